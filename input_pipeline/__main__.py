@@ -1,0 +1,3 @@
+from input_pipeline.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""From slabs to global arrays."""

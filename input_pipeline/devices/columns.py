@@ -1,0 +1,56 @@
+"""Derives a batch's columns on the device from tokens and their marks."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from input_pipeline import marks
+
+
+@dataclass(frozen=True)
+class Columns:
+    row_length: int
+    prompt_length: int = 0  # above 0 for DPO
+    with_source: bool = False
+
+    @property
+    def width(self) -> int:
+        """The tokens in a row."""
+        return 2 * self.row_length - self.prompt_length if self.prompt_length else self.row_length
+
+    def derive(self, rows: jax.Array) -> dict[str, jax.Array]:
+        """`rows` are those of a slab: tokens, marks, and then the source plus one."""
+        tokens, marked = rows[:, : self.width], rows[:, self.width : 2 * self.width]
+        columns = self._pairs(tokens, marked) if self.prompt_length else self._causal(tokens, marked)
+        return columns | ({"source": rows[:, 2 * self.width] - 1} if self.with_source else {})
+
+    def _pairs(self, tokens: jax.Array, marked: jax.Array) -> dict[str, jax.Array]:
+        prompt, end = self.prompt_length, self.row_length
+        parts = {"prompt": slice(0, prompt), "chosen": slice(prompt, end), "rejected": slice(end, None)}
+        return {
+            f"{name}_{kind}": array[:, part]
+            for name, part in parts.items()
+            for kind, array in (("ids", tokens), ("mask", marked))
+        }
+
+    def _causal(self, tokens: jax.Array, marked: jax.Array) -> dict[str, jax.Array]:
+        if marks.holds_segment(self.row_length):
+            segments = marked >> marks.SEGMENT_SHIFT
+            counted = (marked & ((1 << marks.SEGMENT_SHIFT) - 1)) >> marks.POSITION_SHIFT
+        else:
+            counted = marked >> marks.POSITION_SHIFT
+            segments = jnp.where(counted > 0, jnp.cumsum(counted == 1, axis=1, dtype=jnp.int32), 0)
+        positions = jnp.maximum(counted - 1, 0)
+        return {
+            "inputs": tokens,
+            "inputs_position": positions,
+            "inputs_segmentation": segments,
+            "targets": _shift_left(tokens),
+            "targets_position": positions,
+            "targets_segmentation": _shift_left(segments) * (marked & marks.LOSS),
+        }
+
+
+def _shift_left(array: jax.Array) -> jax.Array:
+    return jnp.pad(array[:, 1:], ((0, 0), (0, 1)))

@@ -1,0 +1,109 @@
+"""A reader's windows, computed ahead on the shared threads."""
+
+import concurrent.futures
+import operator
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future
+
+from input_pipeline import order, threads
+from input_pipeline.errors import DataError, to_wire
+from input_pipeline.rows.window import Encoded, Window, WindowMaker
+from input_pipeline.sources.source import Run
+from input_pipeline.summary import Key, Summary
+
+
+class Windows:
+    def __init__(self, makers: Sequence[WindowMaker], seed: int, salts: Sequence[int]) -> None:
+        self._makers, self._seed, self._salts = makers, seed, salts
+        self._runs: dict[tuple[int, ...], Run] = {}
+        self._futures: dict[Key, Future[Window]] = {}
+        self._small: dict[int, Encoded] = {}
+        self._small_locks = [threading.Lock() for _ in makers]
+        self._closed = False
+
+    def request(self, key: Key) -> None:
+        source, epoch, run, window = key
+        seed = order.seed_of(self._seed, self._salts[source], epoch)
+        if key[:3] not in self._runs:
+            self._runs[key[:3]] = self._makers[source].source.run(run, seed)
+        self._runs[key[:3]].expect(window)
+        self._futures[key] = threads.fetchers.submit(self._compute, key, self._runs[key[:3]], seed)
+
+    def _compute(self, key: Key, run: Run, seed: int) -> Window:
+        source, _, number, window = key
+        maker = self._makers[source]
+        layout = maker.source.layout
+        own_seed = order.seed_of(seed, number, window) if layout.shuffle else None
+        if layout.runs > 1 or window or any(hasattr(each, "random_map") for each in maker.spec.transforms):
+            return self._make(maker, run, window, seed, own_seed)[1]
+        # A source of one window may go through many epochs a step, so it is read and tokenized only once.
+        with self._small_locks[source]:
+            if source not in self._small:
+                encoded, made = self._make(maker, run, window, seed, own_seed)
+                if encoded.summary.last:
+                    self._small[source] = encoded
+                return made
+        return maker.pack(self._small[source], own_seed)
+
+    def _make(
+        self, maker: WindowMaker, run: Run, window: int, seed: int, own_seed: int | None
+    ) -> tuple[Encoded, Window]:
+        fetched = run.fetch(window)
+        if own_seed is not None:
+            fetched.records.sort(key=operator.itemgetter(0, 1))  # so that what is kept does not depend on its epoch
+
+        def work() -> tuple[Encoded, Window]:
+            if self._closed:
+                raise concurrent.futures.CancelledError
+            encoded = maker.encode(fetched, seed)
+            return encoded, maker.pack(encoded, own_seed)
+
+        return threads.workers.submit(work).result()
+
+    def __getitem__(self, key: Key) -> Window:
+        return self._futures[key].result()
+
+    def summary(self, key: Key) -> Summary | None:
+        """None while the window is being computed."""
+        future = self._futures[key]
+        if not future.done():
+            return None
+        return Summary(failed=1) if self.error(key) else future.result().summary
+
+    def error(self, key: Key) -> BaseException | None:
+        future = self._futures[key]
+        return DataError("The iterator was closed.") if future.cancelled() else future.exception()
+
+    def wait(self, keys: Iterable[Key], seconds: float) -> list[Key]:
+        """Returns those that are still not done."""
+        futures = {self._futures[key]: key for key in keys}
+        late = concurrent.futures.wait(futures, seconds).not_done
+        return [key for future, key in futures.items() if future in late]
+
+    def give_up(self, key: Key, error: Exception) -> None:
+        self._futures[key].cancel()
+        self._futures[key] = Future()
+        self._futures[key].set_exception(error)
+
+    def explain(self, key: Key, max_bad_records: int) -> list[str]:
+        """Why the schedule cannot go past a window."""
+        if error := self.error(key):
+            return to_wire(error)
+        if max_bad_records:
+            advice = f"That is more than max_bad_records={max_bad_records} allows, or leaves no record."
+        else:
+            advice = "Mend the data, or set max_bad_records to skip such records."
+        return to_wire(DataError(f"{self[key].problem} {advice}"))
+
+    def drop(self, key: Key) -> None:
+        self._futures.pop(key).cancel()
+
+    def keep_runs(self, runs: Collection[tuple[int, ...]]) -> None:
+        """Forgets the other runs, which closes their files."""
+        self._runs = {key: run for key, run in self._runs.items() if key in runs}
+
+    def close(self) -> None:
+        self._closed = True
+        for future in list(self._futures.values()):
+            future.cancel()

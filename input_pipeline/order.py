@@ -1,0 +1,63 @@
+"""Seeded orders in integer arithmetic, so that they are the same on every version of Python and NumPy."""
+
+import hashlib
+import json
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def seed_of(*parts: object) -> int:
+    """A 64-bit hash of JSON values."""
+    text = json.dumps(parts, sort_keys=True)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def fingerprint(*parts: object) -> str:
+    return f"{seed_of(*parts):016x}"
+
+
+def _scramble(values: np.ndarray, seed: int) -> np.ndarray:
+    """The output function of SplitMix64. It is one to one, so distinct values never tie."""
+    x = values.astype(np.uint64) * _GOLDEN + np.uint64(seed)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def permutation(size: int, seed: int) -> np.ndarray:
+    return _scramble(np.arange(size), seed).argsort()
+
+
+def stratified(size: int, strata: int, seed: int) -> np.ndarray:
+    """A permutation that goes in rounds. Each round draws one element from each of `strata` equal stretches."""
+    shuffled = permutation(size, seed)
+    strata = min(strata, size)
+    stratum = shuffled * strata // size
+    grouped = stratum.argsort(kind="stable")
+    rounds = np.empty(size, np.int64)
+    rounds[grouped] = np.arange(size) - np.searchsorted(stratum[grouped], stratum[grouped])
+    return shuffled[np.lexsort((_scramble(shuffled, seed ^ 1), rounds))]
+
+
+def balanced(values: np.ndarray, seed: int) -> np.ndarray:
+    """A permutation in which every stretch holds a fair sample of `values`."""
+    shuffled = permutation(len(values), seed)
+    ranked = shuffled[values[shuffled].argsort(kind="stable")]
+    return ranked[(np.arange(len(values), dtype=np.uint64) * _GOLDEN + np.uint64(seed)).argsort()]
+
+
+def permute(indices: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Some entries of a permutation that is too long to list: a Feistel network, repeated until it lands in range."""
+    bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    keys = [seed_of(seed, turn) for turn in range(6)]
+    result, outside = indices.astype(np.uint64), np.arange(len(indices))
+    while len(outside):
+        left, right = result[outside] >> bits, result[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (_scramble(right, key) & mask)
+        result[outside] = left << bits | right
+        outside = outside[result[outside] >= size]
+    return result.astype(np.int64)

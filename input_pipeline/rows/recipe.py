@@ -1,0 +1,139 @@
+"""Reads the config once, for everything that decides how records become rows."""
+
+import functools
+import json
+import threading
+from typing import Any
+
+from input_pipeline import order
+from input_pipeline.config.datasets import SourceSpec, load_object
+from input_pipeline.config.keys import Config
+from input_pipeline.errors import ConfigError, log
+from input_pipeline.rows.assembly import RowRules, TokenStream
+from input_pipeline.rows.fast_tokenizer import with_fast_backend
+from input_pipeline.rows.tasks import Column, Preferences, Pretraining, Task
+from input_pipeline.rows.tokenizer_files import TokenizerFiles, find_tokenizer
+from input_pipeline.rows.tokenizers import Tokenizer, load_reference
+from input_pipeline.sources.formats import READERS
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.storage import Storage
+
+
+def prompt_length(config: Config) -> int:
+    """The width of DPO's prompt columns; 0 for the other tasks."""
+    if not config.use_dpo:
+        return 0
+    given = config.dpo.get("max_prompt_length")
+    length = config.max_target_length // 2 if given is None else given
+    if not isinstance(length, int) or not 0 < length < config.max_target_length:
+        raise ConfigError(f"dpo.max_prompt_length={given!r} must be above 0 and below max_target_length.")
+    return length
+
+
+def tokenizes(spec: SourceSpec, listing: Listing) -> bool:
+    return spec.tokenize and not READERS[listing.format].ids_only
+
+
+def row_rules(config: Config, spec: SourceSpec, listing: Listing) -> RowRules:
+    length, truncate, stream = config.max_target_length, config.use_truncation, None
+    packing = (
+        "none" if not config.packing else "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
+    )
+    if READERS[listing.format].ids_only and listing.manifest is None:
+        flat, divisor = listing.format == "npy", config.packing_max_segments_per_sample
+        if flat and not config.packing:
+            raise ConfigError(f"packing=false needs documents, but {spec.key} is a flat stream of tokens. Remove it.")
+        if config.packing:
+            packing = "none" if flat else "concatenate"
+            shortest = length // divisor if divisor > 0 else 0
+            stream = TokenStream(
+                not flat, config.mmap_eod_id, config.reset_attention_mask, config.eod_mask_loss, shortest
+            )
+        elif config.eod_mask_loss:
+            stream = TokenStream(True, config.mmap_eod_id, False, True, 0)
+    if packing == "concatenate" and not tokenizes(spec, listing) and listing.manifest is None:
+        truncate = False  # as in MaxText
+    most = config.max_segments_per_seq if config.max_segments_per_seq > 0 else length
+    return RowRules(
+        length, "pairs" if config.use_dpo else packing, truncate, most, config.mask_document_boundaries, stream
+    )
+
+
+class Recipe:
+    """Loads the tokenizer when a source first needs it, and makes each source's task."""
+
+    def __init__(self, config: Config, storage: Storage) -> None:
+        self._config, self._storage, self._lock = config, storage, threading.Lock()
+
+    @functools.cached_property
+    def files(self) -> TokenizerFiles:
+        return find_tokenizer(self._config, self._storage)
+
+    @functools.cached_property
+    def reference(self) -> Tokenizer:
+        tokenizer = load_reference(self.files)
+        for name, id in (("bos", tokenizer.bos), ("eos", tokenizer.eos)):
+            if id is None and getattr(self._config, f"add_{name}") and not self._config.use_sft:
+                log.warning("add_%s=true, but %s has no such token, so none is added.", name, self.files.path)
+        return tokenizer
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        auto = self._config.tokenizer_backend == "auto"
+        return with_fast_backend(self.reference, self.files) if auto else self.reference
+
+    @functools.cached_property
+    def _template(self) -> str:
+        from input_pipeline.rows.chat_template import find_template
+
+        if self.files.kind != "huggingface":
+            raise ConfigError("use_sft=true needs tokenizer_type=huggingface, which knows a template's special tokens.")
+        return find_template(self._config, self.files, self._storage)
+
+    def fingerprint(self, spec: SourceSpec, listing: Listing) -> str:
+        """Of the tokenizer and template that a source goes through. Refuses data prepared with another tokenizer."""
+        if listing.manifest and self._config.tokenizer_path and listing.manifest["tokenizer"] != self.files.fingerprint:
+            raise ConfigError(
+                f"{spec.key} was prepared with the tokenizer {listing.manifest.get('tokenizer_name')!r}, but "
+                f"tokenizer_path={self.files.path!r} is another. Prepare the data again, or use that tokenizer."
+            )
+        for key in ("add_bos", "add_eos") if listing.manifest else ():
+            if (prepared := listing.manifest and listing.manifest.get(key)) != getattr(self._config, key):
+                raise ConfigError(f"{spec.key} was prepared with {key}={prepared}. Set that, or prepare it again.")
+        if not tokenizes(spec, listing):
+            return ""
+        tokenizer, template = self.reference, self._template if self._config.use_sft else ""
+        return order.fingerprint(self.files.fingerprint, tokenizer.bos, tokenizer.eos, template)
+
+    def task(self, spec: SourceSpec, listing: Listing) -> Task:
+        config = self._config
+        with self._lock:
+            tokenizer = self.tokenizer if tokenizes(spec, listing) else None
+        if READERS[listing.format].ids_only and (config.use_sft or config.use_dpo):
+            raise ConfigError(f"{spec.key} holds bare tokens, which use_sft and use_dpo cannot use. Give the records.")
+        if config.use_sft:
+            return self._chat(spec, tokenizer)
+        column = Column(spec, tokenizer, config.add_bos, config.add_eos)
+        if config.use_dpo:
+            return Preferences(spec, column, config.max_target_length, prompt_length(config))
+        return Pretraining(spec, column)
+
+    def _chat(self, spec: SourceSpec, tokenizer: Tokenizer | None) -> Task:
+        from input_pipeline.rows.chat import Chat
+        from input_pipeline.rows.chat_template import ChatTemplate
+
+        if tokenizer is None:
+            raise ConfigError(f"use_sft=true renders conversations as text, so it needs {spec.tokenize_key}=true.")
+        template = ChatTemplate(self._template, getattr(self.reference, "settings", {}), tokenizer.specials)
+        return Chat(spec, tokenizer, template, self._config.sft_train_on_completion_only, self._formatter())
+
+    def _formatter(self) -> Any:
+        if not self._config.formatting_func_path:
+            return None
+        arguments = dict(self._config.formatting_func_kwargs)
+        if path := arguments.pop("template_path", None):
+            try:
+                arguments["template_config"] = json.loads(self._storage.read_if_there(path) or b"")
+            except ValueError:
+                raise ConfigError(f"formatting_func_kwargs.template_path={path!r} is missing or not JSON.") from None
+        return functools.partial(load_object(self._config.formatting_func_path, "formatting_func_path"), **arguments)

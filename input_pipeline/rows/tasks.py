@@ -1,0 +1,111 @@
+"""Ways to turn records into documents: pre-training here, preference pairs here, and conversations in chat.py."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from input_pipeline.config.datasets import SourceSpec
+from input_pipeline.errors import ConfigError
+from input_pipeline.rows.tokenizers import Tokenizer
+from input_pipeline.rows.values import as_ids, as_text, column_of, out_of_range
+
+_LARGEST_ID = 2**31 - 1
+
+
+class Documents(NamedTuple):
+    ids: list[np.ndarray]
+    flags: list[np.ndarray] | None = None  # for each token: whether it is learnt (SFT), or is not padding (DPO)
+    truncated: list[int] | None = None  # tokens that the task itself dropped
+
+
+class Task(Protocol):
+    def take(self, record: Mapping[str, Any]) -> Any:
+        """What `encode` needs from a record, or None if it is empty. Raises `BadRecord`."""
+
+    def encode(self, taken: list[Any]) -> Documents:
+        """One document for each. Raises `BadRecord` if any is bad."""
+
+
+class Column:
+    """Ids of a column, from text by way of the tokenizer or as they are stored."""
+
+    def __init__(self, spec: SourceSpec, tokenizer: Tokenizer | None, add_bos: bool, add_eos: bool) -> None:
+        self._spec, self._tokenizer = spec, tokenizer
+        self._convert = as_text if tokenizer else as_ids
+        self._before, self._after = (
+            np.array([id] if wanted and id is not None else [], np.int32)
+            for wanted, id in ((add_bos, tokenizer and tokenizer.bos), (add_eos, tokenizer and tokenizer.eos))
+        )
+
+    def take(self, record: Mapping[str, Any], column: str) -> Any:
+        return self._convert(column_of(record, column, self._spec), column, self._spec)
+
+    def encode(self, values: list[Any], column: str) -> list[np.ndarray]:
+        if not values:
+            return []
+        if self._tokenizer:
+            documents = self._tokenizer.encode(values)
+            parts = [part for ids in documents for part in (self._before, ids, self._after)]
+            flat, extra = np.concatenate(parts, dtype=np.int32, casting="unsafe"), len(self._before) + len(self._after)
+        else:
+            documents, flat, extra = values, np.concatenate(values), 0
+            if len(flat) and flat.dtype.kind != "u" and flat.min() < 0:
+                raise out_of_range(int(flat.min()), column, self._spec)
+            if len(flat) and flat.dtype.itemsize >= 4 and flat.max() > _LARGEST_ID:
+                raise out_of_range(int(flat.max()), column, self._spec)
+        end = 0
+        return [flat[end : (end := end + len(ids) + extra)] for ids in documents]
+
+
+class Pretraining:
+    def __init__(self, spec: SourceSpec, column: Column) -> None:
+        if len(spec.columns) != 1:
+            raise ConfigError(
+                f"{spec.columns_key}={list(spec.columns)}, but pre-training reads one column. "
+                "Name one, or set use_sft or use_dpo."
+            )
+        self._name, self._column = spec.columns[0], column
+
+    def take(self, record: Mapping[str, Any]) -> Any:
+        value = self._column.take(record, self._name)
+        return value if len(value) else None
+
+    def encode(self, taken: list[Any]) -> Documents:
+        return Documents(self._column.encode(taken, self._name))
+
+
+class Preferences:
+    """A document is a whole row: the prompt padded on the left, then both responses padded on the right."""
+
+    def __init__(self, spec: SourceSpec, column: Column, row_length: int, prompt_length: int) -> None:
+        if len(spec.columns) not in (2, 3):
+            raise ConfigError(
+                f"{spec.columns_key}={list(spec.columns)}, but use_dpo needs [prompt, chosen, rejected] "
+                "or [chosen, rejected]."
+            )
+        self._names, self._column = spec.columns, column
+        self._prompt, self._response = prompt_length, row_length - prompt_length
+
+    def take(self, record: Mapping[str, Any]) -> Any:
+        return [self._column.take(record, name) for name in self._names]
+
+    def encode(self, taken: list[Any]) -> Documents:
+        columns = [self._column.encode([values[i] for values in taken], name) for i, name in enumerate(self._names)]
+        ids = np.zeros((len(taken), self._prompt + 2 * self._response), np.int32)
+        real, truncated = np.zeros(ids.shape, bool), []
+        for row, parts in enumerate(zip(*columns, strict=True)):
+            if len(parts) == 2:
+                shared = common_prefix(*parts)
+                parts = (parts[0][:shared], parts[0][shared:], parts[1][shared:])
+            kept = (parts[0][-self._prompt :], parts[1][: self._response], parts[2][: self._response])
+            for at, part in zip((self._prompt - len(kept[0]), self._prompt, -self._response), kept, strict=True):
+                ids[row, at:][: len(part)], real[row, at:][: len(part)] = part, True
+            truncated.append(sum(map(len, parts)) - sum(map(len, kept)))
+        return Documents(list(ids), list(real), truncated)
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    size = min(len(first), len(second))
+    differences = np.flatnonzero(first[:size] != second[:size])
+    return int(differences[0]) if len(differences) else size

@@ -1,0 +1,136 @@
+"""From fetched records to a window: decode, transform, tokenize and pack."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline import order
+from input_pipeline.config.datasets import SourceSpec
+from input_pipeline.errors import ConfigError, DataError, describe, log, redact
+from input_pipeline.rows.assembly import RowRules, Rows, assemble
+from input_pipeline.rows.tasks import Documents, Task
+from input_pipeline.rows.values import BadRecord, readable
+from input_pipeline.sources.reader import Bad
+from input_pipeline.sources.source import Fetched, Record, Source
+from input_pipeline.summary import Summary
+
+_LOGGED_PER_WINDOW = 3
+
+
+class Encoded(NamedTuple):
+    documents: Documents
+    origins: list[tuple[int, int]]  # each document's file, and its number in it
+    problem: str  # the first bad record
+    summary: Summary  # but for what packing decides
+
+
+class Window(NamedTuple):
+    rows: Rows
+    origins: list[tuple[int, int]]
+    problem: str
+    summary: Summary
+
+
+class WindowMaker:
+    """`tolerant` says that bad records are being skipped, so each must be logged."""
+
+    def __init__(self, spec: SourceSpec, source: Source, task: Task, rules: RowRules, tolerant: bool) -> None:
+        self.spec, self.source, self._task, self._rules, self._tolerant = spec, source, task, rules, tolerant
+        self._meter = source.options.storage.meter
+
+    def encode(self, fetched: Fetched, seed: int) -> Encoded:
+        """`seed` is that of the epoch."""
+        with self._meter.stage("decode"):
+            records, taken, bad, empty, filtered = self._take(fetched.records, seed)
+        with self._meter.stage("tokenize"):
+            documents = self._encode(records, taken, bad)
+        origins = [record[:2] for record in records]
+        if not all(map(len, documents.ids)):  # a text that its tokenizer turns into nothing
+            kept = [i for i, ids in enumerate(documents.ids) if len(ids)]
+            empty += len(origins) - len(kept)
+            documents, origins = _select(documents, kept), [origins[i] for i in kept]
+        problems = [f"{self.source.where(record)}, {what.problem}" for record, what in bad[:_LOGGED_PER_WINDOW]]
+        problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
+        if bad and not origins and all(what.misfit for _, what in bad) and (len(bad) > 1 or not self._tolerant):
+            raise ConfigError(problems[0])
+        for problem in problems if self._tolerant else ():
+            log.warning("Skipping a bad record (one of %d in its window): %s", len(bad), problem)
+        summary = Summary(span=fetched.span, last=int(fetched.last), bad=len(bad), empty=empty, filtered=filtered)
+        return Encoded(documents, origins, problems[0] if problems else "", summary)
+
+    def pack(self, encoded: Encoded, seed: int | None) -> Window:
+        """`seed` is the window's own, or None to keep the order."""
+        documents, origins = encoded.documents, encoded.origins
+        with self._meter.stage("pack"):
+            if seed is not None:
+                shuffled = order.permutation(len(origins), seed).tolist()
+                documents, origins = _select(documents, shuffled), [origins[i] for i in shuffled]
+            rows = assemble(documents, self._rules, seed and seed ^ 1)
+            checksum = zlib.crc32(rows.counts.astype("<i8").data, zlib.crc32(rows.tokens.data)) or 1
+        summary = encoded.summary._replace(rows=len(rows.pieces), documents=int(rows.counts[-1, 1]), checksum=checksum)
+        return Window(rows, origins, encoded.problem, summary)
+
+    def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], list[Any], list, int, int]:
+        source, take = self.source, self._task.take
+        bad = [(record, record[2]) for record in fetched if type(record[2]) is Bad]
+        if bad:
+            fetched = [record for record in fetched if type(record[2]) is not Bad]
+        records, taken, empty, filtered = [], [], 0, 0
+        for record, value in zip(fetched, source.format.decode([r[2] for r in fetched], source.options), strict=True):
+            try:
+                if type(value) is Bad:
+                    bad.append((record, value))
+                elif value is None and self.spec.dataset is None:
+                    empty += 1
+                elif value is None or (
+                    self.spec.transforms and (value := self._transform(value, record, seed)) is None
+                ):
+                    filtered += 1
+                elif (value := take(value)) is None:  # type: ignore[arg-type]
+                    empty += 1
+                else:
+                    records.append(record)
+                    taken.append(value)
+            except BadRecord as error:
+                bad.append((record, error.bad))
+            except Exception as error:
+                raise DataError(f"{source.where(record)}: a transform or formatter raised {describe(error)}") from error
+        return records, taken, bad, empty, filtered
+
+    def _transform(self, columns: Any, record: Record, seed: int) -> Any:
+        value: Any = readable(columns)
+        for i, transform in enumerate(self.spec.transforms):
+            if hasattr(transform, "filter"):
+                if not transform.filter(value):
+                    return None
+            elif hasattr(transform, "random_map"):
+                rng = np.random.Generator(np.random.Philox(key=order.seed_of(seed, record[0], record[1], i)))
+                value = transform.random_map(value, rng)
+            else:
+                value = transform.map(value)
+        return value if isinstance(value, Mapping) else {self.spec.columns[0]: value}
+
+    def _encode(self, records: list[Record], taken: list[Any], bad: list[tuple[Record, Bad]]) -> Documents:
+        """Encodes all at once. If that fails it looks for the records to blame, and moves them to `bad`."""
+        try:
+            return self._task.encode(taken)
+        except BaseException as failure:  # Rust libraries raise their panics outside `Exception`.
+            good = []
+            for record, value in zip(records, taken, strict=True):
+                try:
+                    self._task.encode([value])
+                    good.append((record, value))
+                except BadRecord as error:
+                    bad.append((record, error.bad))
+                except BaseException as error:
+                    raise DataError(f"{self.source.where(record)}: the tokenizer raised {describe(error)}") from error
+            if len(good) == len(records):
+                raise DataError(f"The tokenizer raised {describe(failure)}") from failure
+        records[:] = [record for record, _ in good]
+        return self._task.encode([value for _, value in good])
+
+
+def _select(documents: Documents, chosen: list[int]) -> Documents:
+    return Documents(*(None if part is None else [part[i] for i in chosen] for part in documents))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Which row goes where. Pure integer logic over summaries, run alike on every host."""

@@ -1,0 +1,52 @@
+"""The table of formats, and which files belong to which."""
+
+import re
+
+from input_pipeline.errors import ConfigError
+from input_pipeline.sources.arrayrecord import ArrayRecord
+from input_pipeline.sources.lines import JsonLines, Text
+from input_pipeline.sources.map_dataset import MapDataset
+from input_pipeline.sources.megatron import Megatron
+from input_pipeline.sources.npy import Npy
+from input_pipeline.sources.reader import Reader
+from input_pipeline.sources.tables import Arrow, Parquet
+from input_pipeline.sources.tfrecord import TFRecord
+
+READERS: dict[str, type[Reader]] = {
+    "arrayrecord": ArrayRecord,
+    "tfrecord": TFRecord,
+    "parquet": Parquet,
+    "arrow": Arrow,
+    "jsonl": JsonLines,
+    "text": Text,
+    "mmap": Megatron,
+    "npy": Npy,
+    "dataset": MapDataset,
+}
+
+_BY_ENDING = {ending: name for name, reader in READERS.items() for ending in reader.endings}
+_STRAY = re.compile(
+    r"""\..*|_(success|metadata|common_metadata|(started|committed)_\d+)|.*_\$folder\$|thumbs\.db|desktop\.ini
+    |(readme|licen[cs]e)(\.\w+)?|(md5|sha\d+)sums?(\.txt)?|checksums?\.\w+|.*\.(crc|md5|sha\d+|md|tmp|idx|index)
+    |(dataset_infos?|dataset_dict|features|state|metadata|prepared)\.json""",
+    re.VERBOSE,
+)
+
+
+def is_stray(path: str) -> bool:
+    """Whether it is one of the markers, checksums, notes and indexes that tools leave beside data."""
+    return _STRAY.fullmatch(path.rpartition("/")[2].lower()) is not None
+
+
+def format_by_name(path: str) -> str | None:
+    """By the last ending that we know, as in `a.jsonl.gz` or `a.tfrecord-00001-of-00008`."""
+    endings = re.findall(r"\.array-record|\.[a-z_]+", path.rpartition("/")[2].lower())
+    return next((_BY_ENDING[ending] for ending in reversed(endings) if ending in _BY_ENDING), None)
+
+
+def infer_format(paths: list[str], key: str) -> str:
+    examples = {format_by_name(path): path for path in paths}
+    if len(examples) > 1:
+        found = ", ".join(f"{path} ({name or 'unknown'})" for name, path in examples.items())
+        raise ConfigError(f"{key} matches files of several formats: {found}. Narrow the pattern.")
+    return next(iter(examples)) or "arrayrecord"

@@ -1,0 +1,81 @@
+"""Formats whose records follow one another with no index. A record belongs to the block in which it starts."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from input_pipeline.errors import DataError
+from input_pipeline.sources.inflate import Inflater, compression_of
+from input_pipeline.sources.reader import Block, File, Options, Reader
+from input_pipeline.sources.storage import RangedFile
+
+_SLACK_BYTES = 8 << 10  # fetched past a block's end, so that its last record seldom costs another request
+
+
+class Buffer:
+    """The bytes of a file from `offset` on, fetched as they are needed."""
+
+    def __init__(self, read: Callable[[int], bytes], offset: int) -> None:
+        self._read, self.offset, self.data = read, offset, b""
+
+    def reach(self, size: int) -> bool:
+        """Whether `data` holds, or can be made to hold, `size` bytes."""
+        if len(self.data) < size:
+            self.data += self._read(size - len(self.data) + _SLACK_BYTES)
+        return len(self.data) >= size
+
+    def drop(self, size: int) -> None:
+        self.data, self.offset = self.data[size:], self.offset + size
+
+
+class Framed(Reader):
+    bytes_per_token = 4
+    may_be_empty = True
+
+    @classmethod
+    def describe(cls, file: File, options: Options, few: bool) -> File:
+        return file._replace(load=file.size, streams=int(file.sliced or compression_of(file.path) is not None))
+
+    def _first_start(self, buffer: Buffer, stop: int) -> int:
+        """Where the first record starts, from byte 1 on; `stop` if none starts before it."""
+        raise NotImplementedError
+
+    def _scan(self, buffer: Buffer, start: int, stop: int) -> tuple[list[int], list[Any], int]:
+        """The offsets and contents of the records that start from `start` and before `stop`, and where they end."""
+        raise NotImplementedError
+
+    def block(self, index: int, blocks: int) -> Block:
+        start, stop = (self.file.size * i // blocks for i in (index, index + 1))
+        file = RangedFile(self.options.storage, self.file.path, self.file.size)
+        buffer = Buffer(file.read, file.seek(max(start - 1, 0)))
+        stop -= buffer.offset
+        buffer.reach(stop)
+        offsets, items, _ = self._scan(buffer, self._first_start(buffer, stop) if start else 0, stop)
+        return Block([buffer.offset + offset for offset in offsets], items)
+
+    def stream(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        return itertools.islice(self._blocks(block_bytes), skip, None)
+
+    def _blocks(self, block_bytes: int) -> Iterator[Block]:
+        file = self.file
+        inflater = Inflater(file.path, file.size, self._read)
+        buffer, number, covered = Buffer(inflater.read, 0), 0, 0
+        end = file.first + file.records if file.sliced else 2**62
+        while number < end and (buffer.reach(block_bytes) or buffer.data):
+            _, items, size = self._scan(buffer, 0, min(block_bytes, len(buffer.data)))
+            buffer.drop(size)
+            numbers = range(max(number, file.first), min(number + len(items), end))
+            kept = items[numbers.start - number :][: len(numbers)]
+            number += len(items)
+            if file.sliced:
+                reached = file.load * (max(numbers.stop, file.first) - file.first) // file.records
+            else:
+                reached = max(covered, inflater.stored(buffer.offset)) if buffer.reach(1) else file.load
+            if kept:
+                yield Block(numbers, kept, reached - covered, size)
+                covered = reached
+        if file.sliced and number < end:
+            raise DataError(f"{file.path} has fewer records than dataset_info.json says. Copy it again.")
+
+    def where(self, number: int) -> str:
+        return f"record {number}" if self.file.streams else f"the record at byte {number}"

@@ -1,0 +1,163 @@
+"""Parquet and Arrow files. Only the wanted columns are decoded, and of Parquet only they are fetched."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import order
+from input_pipeline.errors import DataError
+from input_pipeline.sources.reader import Block, File, Options, Reader
+from input_pipeline.sources.storage import RangedFile, is_remote
+
+_MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
+_BUFFER_BYTES = 2 << 20
+
+
+class _Table(Reader):
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        import pyarrow as pa
+
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(
+                f"{self.file.path} is truncated, damaged or not {type(self).__name__} ({error}). "
+                "Copy it again, or set grain_file_type to its real format."
+            ) from error
+
+    def _file(self) -> RangedFile:
+        return RangedFile(self.options.storage, self.file.path, self.file.size)
+
+    def _wanted(self, names: list[str]) -> list[str]:
+        columns = self.options.columns
+        return list(columns) if columns and set(columns) <= set(names) else names
+
+
+def _values(column: Any) -> list[Any]:
+    """Strings as bytes, so that one that is not UTF-8 spoils only its record, and lists of ids as arrays."""
+    import pyarrow as pa
+
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return _values(column.dictionary_decode())
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return column.cast(pa.large_binary()).to_pylist()
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
+        if types.is_fixed_size_list(kind):
+            return list(column.flatten().to_numpy().reshape(len(column), kind.list_size))
+        ids = column.values.to_numpy(zero_copy_only=False)
+        return [ids[start:stop] for start, stop in itertools.pairwise(np.asarray(column.offsets).tolist())]
+    return column.to_pylist()
+
+
+def _rows(batches: Iterable[Any], skip: int) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        if skip < len(batch):
+            columns = [_values(column) for column in batch.slice(skip).columns]
+            names = batch.schema.names
+            yield from (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
+        skip = max(0, skip - len(batch))
+
+
+class Parquet(_Table):
+    endings = (".parquet", ".parq", ".pq")
+
+    @classmethod
+    def describe(cls, file: File, options: Options, few: bool) -> File:
+        if not few:
+            return file._replace(load=file.size, streams=1)
+        metadata = cls(file, options).index
+        return file._replace(load=file.size, streams=max(1, metadata.num_row_groups), records=metadata.num_rows)
+
+    def _open(self) -> Any:
+        import pyarrow.parquet as pq
+
+        with self._explained():
+            return pq.read_metadata(self._file())
+
+    def count(self) -> int:
+        return self.index.num_rows
+
+    def stream(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        import pyarrow.parquet as pq
+
+        metadata = self.index
+        groups = metadata.num_row_groups
+        starts = [0, *itertools.accumulate(metadata.row_group(i).num_rows for i in range(groups))]
+        with self._explained():
+            file = pq.ParquetFile(
+                self._file(),
+                metadata=metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            columns = self._wanted(file.schema_arrow.names)
+            units = self._units(range(groups * part // parts, groups * (part + 1) // parts), columns, block_bytes)
+            for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
+                unit, size = units[i]
+                first, rows = starts[unit[0]], starts[unit[-1] + 1] - starts[unit[0]]
+                blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
+                if skip < blocks:
+                    batches = file.iter_batches(-(-rows // blocks), unit, columns, use_threads=False)
+                    records = _rows(batches, rows * skip // blocks)
+                    for block in range(skip, blocks):
+                        numbers = range(first + rows * block // blocks, first + rows * (block + 1) // blocks)
+                        with self.options.storage.meter.stage("decode"):
+                            items = list(itertools.islice(records, len(numbers)))
+                        if len(items) < len(numbers):
+                            raise OSError("a row group holds fewer rows than its metadata says")
+                        before, after = (self.file.load * n // starts[-1] for n in (numbers.start, numbers.stop))
+                        yield Block(numbers, items, after - before, size // blocks)
+                skip = max(0, skip - blocks)
+
+    def _units(self, groups: range, columns: list[str], block_bytes: int) -> list[tuple[list[int], int]]:
+        """Row groups with their wanted bytes; small neighbours are joined."""
+        units: list[tuple[list[int], int]] = []
+        for number in groups:
+            group = self.index.row_group(number)
+            chunks = (group.column(i) for i in range(group.num_columns))
+            size = sum(
+                chunk.total_uncompressed_size
+                for chunk in chunks
+                if any(f"{chunk.path_in_schema}.".startswith(f"{column}.") for column in columns)
+            )
+            joined, held = units.pop() if units and units[-1][1] < block_bytes else ([], 0)
+            units.append(([*joined, number], held + size))
+        return units
+
+
+class Arrow(_Table):
+    endings = (".arrow", ".feather")
+
+    @classmethod
+    def describe(cls, file: File, options: Options, few: bool) -> File:
+        return file._replace(load=file.size, streams=1)
+
+    def stream(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        import pyarrow as pa
+
+        path = self.file.path
+        with self._explained():
+            # Batches of a mapped file cost nothing until they are used, so a resume passes over them at once.
+            file = io.BufferedReader(self._file(), _BUFFER_BYTES) if is_remote(path) else pa.memory_map(path)
+            in_file_format = self._read(0, 6) == b"ARROW1"
+            file.seek(8 if in_file_format else 0)  # The file format wraps the stream format.
+            number = covered = 0
+            for whole in pa.ipc.open_stream(file):
+                batch = whole.select(self._wanted(whole.schema.names))
+                blocks = min(len(batch), max(1, round(batch.nbytes / block_bytes)))
+                span, covered = file.tell() - covered, file.tell()
+                for block in range(skip, blocks):
+                    start, stop = (len(batch) * i // blocks for i in (block, block + 1))
+                    piece = batch.slice(start, stop - start)
+                    piece.validate(full=False)
+                    items = list(_rows([piece], 0))
+                    yield Block(range(number + start, number + stop), items, span // blocks, batch.nbytes // blocks)
+                number, skip = number + len(batch), max(0, skip - blocks)

@@ -1,0 +1,91 @@
+"""`dataset_type=synthetic`: one fixed batch of random ids, for measuring a trainer without its input."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from input_pipeline import order
+from input_pipeline.batch_sizes import batching_of
+from input_pipeline.checkpointable import Iterator
+from input_pipeline.config.keys import Config
+from input_pipeline.devices.hosts import Hosts
+from input_pipeline.devices.mesh import dividing, sharded_axes, spec_of
+from input_pipeline.errors import ConfigError, StateError
+from input_pipeline.schedule import state as states
+
+
+class Synthetic(Iterator):
+    """Training never ends. Evaluation has `eval_steps` batches, or one."""
+
+    def __init__(self, config: Config, train: bool, hosts: Hosts) -> None:
+        super().__init__(hosts.processes[0])
+        if config.use_dpo:
+            raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
+        self.source_names = ["synthetic"]
+        self._batching = batching_of(config, hosts.mesh.size, train)
+        self._batches = {
+            rows: _batch(config, hosts.mesh, rows, height) for rows, height in self._batching.shapes().items()
+        }
+        self._length, self._limit = config.max_target_length, None if train else max(config.eval_steps, 1)
+        self._step = self._rows = 0
+
+    def __iter__(self) -> "Synthetic":
+        if self._step == self._limit:
+            self.reset()
+        return self
+
+    def __next__(self) -> dict[str, jax.Array]:
+        self._assert_not_closed()
+        if self._step == self._limit:
+            raise StopIteration
+        rows = self._batching.rows_at(self._step)
+        self._step, self._rows = self._step + 1, self._rows + rows
+        return dict(self._batches[rows])
+
+    def reset(self) -> None:
+        if self._limit is not None:
+            self._step = self._rows = 0
+
+    def stats(self) -> dict[str, float]:
+        counts = {
+            "batches": self._step,
+            "rows": self._rows,
+            "documents": self._rows,
+            "tokens": self._rows * self._length,
+        }
+        return counts | {"padding_fraction": 0.0, "seconds_waited": 0.0, "synchronous_exchanges": 0}
+
+    def get_state(self) -> dict[str, Any]:
+        return states.seal({"step": self._step, "slots": self._rows})
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        state = states.verify(state)
+        if "sources" in state:
+            raise StateError("This state is of real data, but dataset_type=synthetic. Restore the data keys.")
+        self._step, self._rows = state["step"], state["slots"]
+
+
+def _batch(config: Config, mesh: Any, rows: int, height: int) -> dict[str, jax.Array]:
+    length = config.max_target_length
+    drawn = order.permute(np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed))
+    ids = (drawn % config.vocab_size).reshape(rows, length)
+    positions = np.broadcast_to(np.arange(length), ids.shape)
+    columns = {
+        "inputs": ids,
+        "inputs_position": positions,
+        "inputs_segmentation": np.ones_like(ids),
+        "targets": np.pad(ids[:, 1:], ((0, 0), (0, 1))),
+        "targets_position": positions,
+        "targets_segmentation": positions < length - 1,
+    } | ({"source": np.zeros(rows)} if config.add_source_column else {})
+    axes = sharded_axes(config, mesh.shape)
+
+    def place(column: np.ndarray) -> jax.Array:
+        whole = np.full((height, *column.shape[1:]), -1, np.int32)
+        whole[:rows] = column
+        spec = spec_of(*(dividing(entry, mesh.shape, size) for entry, size in zip(axes, whole.shape, strict=False)))
+        return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), whole.__getitem__)
+
+    return {name: place(column) for name, column in columns.items()}
