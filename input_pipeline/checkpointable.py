@@ -10,8 +10,7 @@ import grain
 import jax
 
 from input_pipeline.errors import StateError
-
-STATE_FILE = "input_pipeline.json"
+from input_pipeline.schedule.state import FILE as STATE_FILE
 
 
 def read_state(directory: Any) -> Any:

@@ -22,7 +22,7 @@ from input_pipeline.feed.pipeline import Pipeline, storage_for, together
 from input_pipeline.feed.stats import WaitWatch, stats_of
 from input_pipeline.feed.table import Table
 from input_pipeline.meter import Meter
-from input_pipeline.rows.recipe import Recipe, prompt_length
+from input_pipeline.rows.recipe import Recipe, prompt_length, row_width
 from input_pipeline.schedule import state as states
 from input_pipeline.synthetic import Synthetic
 
@@ -82,7 +82,7 @@ class DataIterator(Iterator):
         self._lock = threading.RLock()
         self._watch = WaitWatch(pipeline.meter)
         config, batching = pipeline.config, pipeline.rules.batching
-        columns = Columns(config.max_target_length, prompt_length(config), config.add_source_column)
+        columns = Columns(config.max_target_length, row_width(config), prompt_length(config), config.add_source_column)
         table = Table(len(pipeline.specs), batching.rows)
         self._exchange = Exchange(hosts, columns, batching.shapes(), sharded_axes(config, hosts.mesh.shape), table.size)
         pipeline.open()

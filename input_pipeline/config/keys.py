@@ -174,7 +174,7 @@ class Config(pydantic.BaseModel):
         return [(key, getattr(self, key)) for key in Config.model_fields if key in self.model_fields_set]
 
     def _refuse_contradictions(self) -> None:
-        files = [key for key in _FILE_KEYS if getattr(self, key)]
+        files = data_keys(self)
         if files and self.dataset_type == "synthetic":
             wanted = {"hf": "hf", "dataset": "tfds"}.get(files[0].split("_")[0], "grain")
             raise ConfigError(
@@ -210,6 +210,11 @@ class Config(pydantic.BaseModel):
         ):
             if contradiction:
                 raise ConfigError(message)
+
+
+def data_keys(config: Config) -> list[str]:
+    """The keys that are set and name data."""
+    return [key for key in _FILE_KEYS if getattr(config, key)]
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -11,13 +11,9 @@ from input_pipeline import marks
 @dataclass(frozen=True)
 class Columns:
     row_length: int
-    prompt_length: int = 0  # above 0 for DPO
-    with_source: bool = False
-
-    @property
-    def width(self) -> int:
-        """The tokens in a row."""
-        return 2 * self.row_length - self.prompt_length if self.prompt_length else self.row_length
+    width: int  # the tokens in a row
+    prompt_length: int  # above 0 for DPO
+    with_source: bool
 
     def derive(self, rows: jax.Array) -> dict[str, jax.Array]:
         """`rows` are those of a slab: tokens, marks, and then the source plus one."""

@@ -236,7 +236,7 @@ class Pipeline:
         return states.Frame(
             self.settings,
             dataclasses.asdict(self.geometry),
-            {"rows": batching.rows, "ramp": " ".join(f"{end}:{rows}" for end, rows in batching.ramp)},
+            {"rows": batching.rows, "ramp": states.write_ramp(batching.ramp)},
             [spec.name for spec in self.specs],
             self.identities,
             [order.seed_of(spec.salt) >> 32 for spec in self.specs],
@@ -268,7 +268,7 @@ class Pipeline:
                 "skipped, but the batches differ. global_batch_size=%d would keep them on any cluster.",
                 *(before["rows"], now["rows"], before["rows"] * self.rules.batching.per_step),
             )
-        ramp_ends = [int(stage.split(":")[0]) for stage in f"{before['ramp']} {now['ramp']}".split()]
+        ramp_ends = [end for batch in (before, now) for end, _ in states.read_ramp(batch["ramp"])]
         if before["ramp"] != now["ramp"] and position.step < max(ramp_ends):
             log.warning(
                 "Ramp-up (end step:rows) was %r and is %r now. To keep it, scale per_device_batch_size_start and "
@@ -283,6 +283,17 @@ class Pipeline:
         digest = order.seed_of(states.to_state(frame, position, progress.delivered.tolist()))
         rules = dataclasses.replace(self.rules, open_runs=self.geometry.open_runs)
         return Feed(self.streams, rules, self.course, progress, digest, self.peers, outlet, windows, self.meter)
+
+
+def open_pipeline(config: Config, train: bool, devices: int, peers: Peers, revisions: Any = None) -> Pipeline:
+    """For tools, which need no mesh."""
+    if config.dataset_type == "synthetic":
+        raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
+    meter = Meter()
+    pipeline = Pipeline(config, train, devices, peers, Recipe(config, storage_for(config, meter)), meter)
+    pipeline.start_listing(revisions)
+    pipeline.open()
+    return pipeline
 
 
 def _weight_text(spec: SourceSpec) -> str:

@@ -51,7 +51,7 @@ def with_fast_backend(reference: Tokenizer, files: TokenizerFiles) -> Tokenizer:
 
 class Checked:
     def __init__(self, fast: Any, reference: Tokenizer) -> None:
-        self.bos, self.eos, self.specials = reference.bos, reference.eos, reference.specials
+        self.bos, self.eos, self.size, self.specials = reference.bos, reference.eos, reference.size, reference.specials
         self.reference, self._fast, self._trusted = reference, fast, True
         # A search for one character is far quicker than a search for any of several strings.
         self._first_characters = {special[0] for special in self.specials if special}

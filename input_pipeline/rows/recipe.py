@@ -30,6 +30,11 @@ def prompt_length(config: Config) -> int:
     return length
 
 
+def row_width(config: Config) -> int:
+    """The tokens in a row. A DPO row holds the prompt and both responses."""
+    return 2 * config.max_target_length - prompt_length(config) if config.use_dpo else config.max_target_length
+
+
 def tokenizes(spec: SourceSpec, listing: Listing) -> bool:
     return spec.tokenize and not READERS[listing.format].ids_only
 
@@ -92,18 +97,22 @@ class Recipe:
 
     def fingerprint(self, spec: SourceSpec, listing: Listing) -> str:
         """Of the tokenizer and template that a source goes through. Refuses data prepared with another tokenizer."""
-        if listing.manifest and self._config.tokenizer_path and listing.manifest["tokenizer"] != self.files.fingerprint:
-            raise ConfigError(
-                f"{spec.key} was prepared with the tokenizer {listing.manifest.get('tokenizer_name')!r}, but "
-                f"tokenizer_path={self.files.path!r} is another. Prepare the data again, or use that tokenizer."
-            )
-        for key in ("add_bos", "add_eos") if listing.manifest else ():
-            if (prepared := listing.manifest and listing.manifest.get(key)) != getattr(self._config, key):
-                raise ConfigError(f"{spec.key} was prepared with {key}={prepared}. Set that, or prepare it again.")
+        if listing.manifest and listing.manifest["tokenizer"]:
+            self._check_prepared(spec, listing.manifest)
         if not tokenizes(spec, listing):
             return ""
         tokenizer, template = self.reference, self._template if self._config.use_sft else ""
         return order.fingerprint(self.files.fingerprint, tokenizer.bos, tokenizer.eos, template)
+
+    def _check_prepared(self, spec: SourceSpec, manifest: dict[str, Any]) -> None:
+        if self._config.tokenizer_path and manifest["tokenizer"] != self.files.fingerprint:
+            raise ConfigError(
+                f"{spec.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, but "
+                f"tokenizer_path={self.files.path!r} is another. Prepare the data again, or use that tokenizer."
+            )
+        for key in ("add_bos", "add_eos"):
+            if manifest.get(key) != getattr(self._config, key):
+                raise ConfigError(f"{spec.key} was prepared with {key}={manifest.get(key)}. Set that, or prepare again.")
 
     def task(self, spec: SourceSpec, listing: Listing) -> Task:
         config = self._config

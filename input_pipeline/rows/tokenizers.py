@@ -15,6 +15,7 @@ from input_pipeline.rows.tokenizer_files import TokenizerFiles
 class Tokenizer(Protocol):
     bos: int | None
     eos: int | None
+    size: int  # above every id
     specials: list[str]  # strings that name a token of their own
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
@@ -29,14 +30,15 @@ class SentencePiece:
         self._model = model = sentencepiece.SentencePieceProcessor()
         model.LoadFromSerializedProto(files.model)
         self.bos, self.eos = (None if id < 0 else id for id in (model.bos_id(), model.eos_id()))
-        ids = range(model.vocab_size())
+        self.size = model.vocab_size()
+        ids = range(self.size)
         self.specials = [model.id_to_piece(id) for id in ids if model.is_control(id) or model.is_unknown(id)]
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return self._model.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([id for id in ids if id < self._model.vocab_size()])
+        return self._model.decode([id for id in ids if id < self.size])
 
 
 class Tiktoken:
@@ -57,6 +59,7 @@ class Tiktoken:
         self.specials = ["<|begin_of_text|>", "<|end_of_text|>"]
         self.bos: int | None = len(ranks)
         self.eos: int | None = len(ranks) + 1
+        self.size = len(ranks) + 2
         special_ids = {name: len(ranks) + i for i, name in enumerate(self.specials)}
         self._model = tiktoken.Encoding("", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=special_ids)
 
@@ -80,7 +83,7 @@ class Tiktoken:
             yield part[start:]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([id for id in ids if id < self._model.n_vocab])
+        return self._model.decode([id for id in ids if id < self.size])
 
 
 class HuggingFace:
@@ -102,6 +105,7 @@ class HuggingFace:
             model.no_truncation()
         self._model = model
         self.specials = [token.content for token in model.get_added_tokens_decoder().values()]
+        self.size = max(model.get_vocab().values()) + 1
         self.settings = files.settings()
         self.bos, self.eos = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)
 

@@ -13,6 +13,7 @@ from input_pipeline.schedule.stream import Place
 
 FORMAT = "input_pipeline"
 VERSION = 1
+FILE = "input_pipeline.json"
 DELIVERED = ("rows", "tokens", "documents", "truncated")
 _POSITION = [each.name for each in dataclasses.fields(Position) if each.name != "places"]
 _PLACE = [each.name for each in dataclasses.fields(Place) if each.name != "cursors"]
@@ -57,6 +58,14 @@ def to_state(frame: Frame, position: Position, delivered: Sequence[Sequence[int]
     return seal(
         state | {"settings": frame.settings, "geometry": frame.geometry, "batch": frame.batch, "sources": sources}
     )
+
+
+def write_ramp(ramp: Sequence[tuple[int, int]]) -> str:
+    return " ".join(f"{end}:{rows}" for end, rows in ramp)
+
+
+def read_ramp(text: str) -> tuple[tuple[int, int], ...]:
+    return tuple((int(stage.split(":")[0]), int(stage.split(":")[1])) for stage in text.split())
 
 
 def seal(content: dict[str, Any]) -> dict[str, Any]:

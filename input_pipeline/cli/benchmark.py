@@ -1,0 +1,152 @@
+"""Measures the loader alone. Run it on every host of a cluster, or start local hosts with --hosts."""
+
+import argparse
+import resource
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.cli import cluster, terminal
+from input_pipeline.config.loading import load_config
+from input_pipeline.meter import Meter
+
+_STAGES = ("read", "decode", "tokenize", "pack", "schedule", "exchange", "devices", "wait")
+_WARM_UP_STEPS = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    terminal.add_config(parser)
+    cluster.add_hosts(parser)
+    parser.add_argument("--steps", type=terminal.positive_int, help="at most; default: the key steps, up to 1,000")
+    parser.add_argument("--step-time", type=terminal.positive_float, help="simulate a trainer with steps this long (s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(*arguments.config)
+    if (status := cluster.relaunch(arguments)) is not None:
+        return status
+    steps = arguments.steps or (min(config.steps, 1000) if config.steps > 0 else 1000)
+    if report := measure(config, steps, arguments.step_time or 0, show_progress=not arguments.json):
+        (terminal.print_json if arguments.json else _show)(report)
+    return 0
+
+
+def measure(config: Any, steps: int, step_time: float, show_progress: bool) -> dict[str, Any] | None:
+    """The report, on the first host. The clock starts before the iterator exists."""
+    import jax
+
+    from input_pipeline.devices.hosts import Hosts
+    from input_pipeline.devices.mesh import create_mesh
+    from input_pipeline.iterator import create_data_iterator
+
+    mesh = create_mesh(config)
+    hosts = Hosts(mesh)
+    hosts.choose_readers(config.expansion_factor_real_data)
+    calls, readies, warm = [], [], None
+    with terminal.progress_bar(show_progress and hosts.index == 0) as bar:
+        task = bar.add_task("batches", total=steps)
+        start, cpu = time.perf_counter(), time.process_time()
+        train, _ = create_data_iterator(config, mesh)
+        first = end = time.perf_counter()
+        for step in range(steps):
+            before = time.perf_counter()
+            if (batch := next(train, None)) is None:
+                break
+            calls.append(time.perf_counter() - before)
+            jax.block_until_ready(batch)
+            end = time.perf_counter()
+            readies.append(end - before)
+            first = end if step == 0 else first
+            warm = train.stats() if step == _WARM_UP_STEPS else warm
+            bar.advance(task)
+            if step_time:
+                time.sleep(step_time)
+        cpu, stats = time.process_time() - cpu, train.stats()
+        train.close()
+
+    totals = getattr(train, "meter", Meter()).totals()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    per_host = hosts.gather(
+        {
+            "host": hosts.processes[hosts.index],
+            "reader": hosts.index in hosts.readers,
+            "requests": int(totals.get("requests", 0)),
+            "bytes": int(totals.get("bytes", 0)),
+            "peak_memory_bytes": peak,
+            "cpu_seconds": cpu,
+            "stage_seconds": {stage: totals.get(f"seconds/{stage}", 0) for stage in _STAGES},
+            "stage_cpu_seconds": {stage: totals.get(f"cpu/{stage}", 0) for stage in _STAGES},
+        }
+    )
+    report = {
+        "platform": mesh.devices.flat[0].platform,
+        "devices": mesh.size,
+        "steps": len(readies),
+        "tokens": stats["tokens"],
+        "seconds": end - start,
+        "time_to_first_batch_s": first - start,
+        "tokens_per_second": stats["tokens"] / (end - start),
+        "step_time_ms": _percentiles(readies[1:]),
+        "next_call_ms": _percentiles(calls[1:]),
+        "fill": stats["tokens"] and 1 - stats["padding_fraction"],
+        "synchronous_exchanges": stats["synchronous_exchanges"],
+        "synchronous_exchanges_after_warm_up": stats["synchronous_exchanges"]
+        - (warm or stats)["synchronous_exchanges"],
+        "hosts": per_host,
+    }
+    if step_time:
+        waited = sum(readies[1:])
+        report |= {"waiting_s": waited, "waiting_fraction": waited / max(end - first, 1e-9)}
+    return report if hosts.index == 0 else None
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float]:
+    values = np.percentile(seconds or [0], [50, 90, 99, 100]) * 1e3
+    return dict(zip(("p50", "p90", "p99", "max"), values.tolist(), strict=True))
+
+
+def _show(report: dict[str, Any]) -> None:
+    def spread(key: str) -> str:
+        return "  ".join(f"{name} {value:.2f}" for name, value in report[key].items())
+
+    hosts = report["hosts"]
+    lines = [
+        ("first batch", f"{report['time_to_first_batch_s']:.2f} s"),
+        ("tokens a second", f"{terminal.short(report['tokens_per_second'])}, start-up included"),
+        ("until a batch is ready, ms", spread("step_time_ms")),
+        ("in next(), ms", spread("next_call_ms")),
+        ("rows filled", f"{report['fill']:.2%}"),
+        (
+            "synchronous exchanges",
+            f"{report['synchronous_exchanges']}, {report['synchronous_exchanges_after_warm_up']} of them after step "
+            f"{_WARM_UP_STEPS}",
+        ),
+    ]
+    if "waiting_s" in report:
+        lines.append(("trainer waited", f"{report['waiting_s']:.2f} s, {report['waiting_fraction']:.2%} of the time"))
+    title = f"{report['steps']:,} batches; hosts: {len(hosts)}, {report['platform']} devices: {report['devices']}"
+    terminal.print_table(title, ["", ""], lines)
+    terminal.print_table(
+        "",
+        ["host", "reads", "requests", "MB read", "peak MB", "CPU s"],
+        [
+            [
+                *(host["host"], "yes" if host["reader"] else "no", host["requests"], f"{host['bytes'] / 1e6:.1f}"),
+                *(host["peak_memory_bytes"] // 10**6, f"{host['cpu_seconds']:.1f}"),
+            ]
+            for host in hosts
+        ],
+    )
+    terminal.print_table(
+        "Summed over hosts and threads",
+        ["stage", "seconds", "CPU seconds"],
+        [
+            [
+                stage,
+                *(f"{sum(host[key][stage] for host in hosts):.2f}" for key in ("stage_seconds", "stage_cpu_seconds")),
+            ]
+            for stage in _STAGES
+        ],
+    )

@@ -1,0 +1,98 @@
+"""Starts JAX hosts on this machine, or joins the cluster that this process is part of."""
+
+import argparse
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from input_pipeline.cli.terminal import positive_int
+
+_PLACE = "INPUT_PIPELINE_LOCAL_HOST"  # port, hosts, this host's number, and its devices
+_GRACE_S = 10
+
+
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hosts", type=positive_int, help="start this many CPU hosts here, and join no cluster")
+    parser.add_argument("--devices-per-host", type=positive_int, default=1, help="with --hosts (default: 1)")
+
+
+def is_local_host() -> bool:
+    return _PLACE in os.environ
+
+
+def relaunch(arguments: argparse.Namespace) -> int | None:
+    """With --hosts, runs the same command on each and returns its exit status. Else joins the cluster."""
+    if arguments.hosts and not is_local_host():
+        return launch(["-m", "input_pipeline", *arguments.argv], arguments.hosts, arguments.devices_per_host)
+    join()
+    return None
+
+
+def start(arguments: Sequence[str], hosts: int, devices_per_host: int = 1) -> list[subprocess.Popen]:
+    """Runs Python with `arguments` once for each host. Each must call `join`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            env=os.environ | {_PLACE: f"{port},{hosts},{host},{devices_per_host}", "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.PIPE,
+        )
+        for host in range(hosts)
+    ]
+
+
+def stop(processes: list[subprocess.Popen]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.communicate()
+
+
+def launch(arguments: Sequence[str], hosts: int, devices_per_host: int = 1, timeout_s: float = float("inf")) -> int:
+    """Returns 0 if every host did. Once one has failed, the others get a few seconds to say why."""
+    processes = start(arguments, hosts, devices_per_host)
+    deadline = time.monotonic() + timeout_s
+    try:
+        while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + _GRACE_S)
+            time.sleep(0.02)
+        return next((code for code in codes if code), int(None in codes))
+    finally:
+        stop(processes)
+
+
+def join() -> None:
+    import jax
+
+    if jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    if not is_local_host():
+        if os.environ.get("JAX_PLATFORMS") != "cpu" or "JAX_COORDINATOR_ADDRESS" in os.environ:
+            with contextlib.suppress(ValueError):  # JAX finds no cluster, so this host is alone.
+                jax.distributed.initialize()
+        return
+    port, hosts, host, devices = map(int, os.environ[_PLACE].split(","))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # The CPU collectives announce each connection on standard output, where our results go.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    jax.config.update("jax_num_cpu_devices", devices)
+    if hosts > 1:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address, hosts, host, cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # The parent writes nothing, so this returns when it is gone.
+    os._exit(1)

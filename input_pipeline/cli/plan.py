@@ -1,0 +1,224 @@
+"""Shows what a config will do on a pod. It needs no devices, and reads a few windows of each source."""
+
+import argparse
+import collections
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import order
+from input_pipeline.batch_sizes import batching_of, per_device_size, sizes_of
+from input_pipeline.cli import terminal
+from input_pipeline.cli.forecast import Sample, forecast
+from input_pipeline.config.keys import data_keys
+from input_pipeline.config.loading import load_config
+from input_pipeline.devices.readers import choose_readers
+from input_pipeline.errors import ConfigError
+from input_pipeline.feed.links import Alone
+from input_pipeline.feed.pipeline import Pipeline, open_pipeline
+
+_SAMPLE_WINDOWS = 3
+_HEADROOM = 2  # A reader should need half of what it has.
+_MANY_EPOCHS, _MUCH_TRUNCATED = 4, 0.05
+_BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    terminal.add_config(parser)
+    parser.add_argument("--hosts", type=terminal.positive_int, default=1)
+    parser.add_argument("--devices-per-host", type=terminal.positive_int, default=1)
+    parser.add_argument("--slices", type=terminal.positive_int, default=1)
+    parser.add_argument("--step-time", type=terminal.positive_float, help="seconds; adds what each reader will need")
+    parser.add_argument("--cores-per-host", type=terminal.positive_int, default=100, help="default: 100")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config, hosts = load_config(*arguments.config), arguments.hosts
+    if hosts % arguments.slices:
+        raise ConfigError(f"--slices {arguments.slices} does not divide --hosts {hosts}.")
+    devices = hosts * arguments.devices_per_host
+    batching_of(config, devices, train=True)  # refuses a ramp-up that cannot be
+    report: dict[str, Any] = {
+        "hosts": hosts,
+        "devices": devices,
+        "readers": choose_readers(
+            [h * arguments.slices // hosts for h in range(hosts)], config.expansion_factor_real_data
+        ),
+        "per_device_batch_size": per_device_size(config, devices),
+        **sizes_of(config, devices, train=True)._asdict(),
+        "global_batch_size_to_eval_on": sizes_of(config, devices, train=False).global_batch_size_to_train_on,
+        "sources": [],
+        "warnings": [],
+    }
+    if report["global_batch_size_to_train_on"] % devices:
+        report["warnings"].append(f"The batch does not divide by {devices} devices, so some will hold the same rows.")
+    if data_keys(config):
+        pipeline = open_pipeline(config, True, devices, Alone())
+        samples = [_sample(pipeline, index) for index in range(len(pipeline.specs))]
+        report |= _data(pipeline, samples)
+        report["warnings"] += _warnings(report, config.steps)
+        if arguments.step_time:
+            report |= _needs(pipeline, samples, report, arguments.step_time, arguments.cores_per_host)
+    if arguments.json:
+        terminal.print_json(report)
+    else:
+        _show(report, config, arguments.slices)
+
+
+def _sample(pipeline: Pipeline, index: int) -> Sample:
+    maker, totals = pipeline.makers[index], collections.Counter[str]()
+    layout, before = maker.source.layout, pipeline.meter.totals()
+    for number in sorted({layout.runs * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
+        run, seed = maker.source.run(number, order.seed_of(index)), order.seed_of(number)
+        # A stream reads several windows at once, and a small source is read whole.
+        for window in range(_SAMPLE_WINDOWS if layout.streamed or layout.runs == 1 else 1):
+            fetched = run.fetch(window)
+            cpu = time.thread_time()
+            made = maker.pack(maker.encode(fetched, seed), seed)
+            tokens, documents, truncated = made.rows.counts[-1].tolist()
+            totals.update(rows=made.summary.rows, tokens=tokens, documents=documents, truncated=truncated)
+            totals.update(span=fetched.span, cpu=time.thread_time() - cpu)  # type: ignore[arg-type]
+            if fetched.last:
+                break
+    spent = collections.Counter(pipeline.meter.totals())
+    spent.subtract(before)  # type: ignore[arg-type]
+    rows = max(totals["rows"], 1)
+    return Sample(
+        epoch_rows=max(1, totals["rows"] * layout.span / max(totals["span"], 1)),
+        tokens=totals["tokens"] / rows,
+        documents=max(totals["documents"], 1) / rows,
+        truncated=totals["truncated"] / rows,
+        cpu_s=(totals["cpu"] + spent["cpu/read"]) / rows,
+        locked_s=(spent["cpu/decode"] + spent["cpu/pack"] + spent["cpu/tokenize"] * _locked_share(pipeline)) / rows,
+        requests=spent["requests"] / rows,
+        bytes=spent["bytes"] / rows,
+    )
+
+
+def _locked_share(pipeline: Pipeline) -> float:
+    """Of tokenizing, the share that holds the GIL; rounded up from docs/benchmarks.md."""
+    return 0.5 if pipeline.config.use_sft else 0.1
+
+
+def _data(pipeline: Pipeline, samples: list[Sample]) -> dict[str, Any]:
+    outlook = forecast(pipeline.streams, pipeline.rules, samples, max(pipeline.config.steps, 1))
+    sources = [
+        {
+            "name": spec.name,
+            "format": listing.format,
+            "files": len(listing.files),
+            "bytes": sum(file.size for file in listing.files),
+            "estimated_tokens": round(sample.tokens * sample.epoch_rows),
+            "share_of_rows": rows / max(sum(outlook.rows), 1),
+            "epochs": rows / sample.epoch_rows,
+            "runs_out_at_step": runs_out,
+            "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
+        }
+        for spec, listing, sample, rows, runs_out in zip(
+            pipeline.specs, pipeline.listings, samples, outlook.rows, outlook.runs_out, strict=True
+        )
+    ]
+    return {"sources": sources, "data_ends_at_step": outlook.end}
+
+
+def _warnings(report: dict[str, Any], steps: int) -> list[str]:
+    warnings = []
+    if report["data_ends_at_step"] is not None:
+        warnings.append(
+            f"The data ends near step {report['data_ends_at_step']:,}, before steps={steps}. "
+            "Raise num_epoch or the repetitions, or change stop_criterion."
+        )
+    for source in report["sources"]:
+        if source["epochs"] > _MANY_EPOCHS:
+            warnings.append(
+                f"{source['name']} is repeated {source['epochs']:,.1f} times. Lower its weight, or add data."
+            )
+        if source["truncated_fraction"] > _MUCH_TRUNCATED:
+            warnings.append(
+                f"{source['name']} loses {source['truncated_fraction']:.0%} of its tokens to truncation. "
+                "use_truncation=false keeps them."
+            )
+    return warnings
+
+
+def _needs(
+    pipeline: Pipeline, samples: list[Sample], report: dict[str, Any], step_s: float, cores: int
+) -> dict[str, Any]:
+    rows, readers, hosts = report["global_batch_size_to_train_on"], len(report["readers"]), report["hosts"]
+    shares = [source["share_of_rows"] for source in report["sources"]]
+    row = Sample(*np.dot(shares, np.array(samples)).tolist())
+    rate = rows / step_s
+    needed = math.ceil(_HEADROOM * rate * max(row.cpu_s / cores, row.locked_s))
+    factor = max((e for e in range(1, hosts + 1) if hosts % e == 0 and hosts // e >= needed), default=1)
+    if needed > readers:
+        remedy = f"Set expansion_factor_real_data={factor}" if needed <= hosts else "Run `input-pipeline prepare` first"
+        report["warnings"].append(f"This needs {needed} readers to be safe from waiting, and has {readers}. {remedy}.")
+    if rate * row.requests > _BUCKET_REQUESTS:
+        report["warnings"].append(f"{rate * row.requests:,.0f} requests a second is more than a new bucket serves.")
+    # A reader holds the open windows and those that it computes ahead, at 8 bytes a token.
+    windows = max(pipeline.geometry.open_runs, rows // 4, len(samples)) * pipeline.streams[0].window_rows
+    held = min(windows * 2, sum(sample.epoch_rows for sample in samples) * 2) + 16 * rows
+    per_reader = {
+        "cores": rate * row.cpu_s / readers,
+        "share_of_gil": rate * row.locked_s / readers,
+        "memory_bytes": round(8 * row.tokens * held / readers),
+        "requests_per_second": rate * row.requests / readers,
+        "bytes_per_second": rate * row.bytes / readers,
+    }
+    return {"per_reader": per_reader, "recommended_expansion_factor_real_data": factor}
+
+
+def _show(report: dict[str, Any], config: Any, slices: int) -> None:
+    size, devices, hosts = report["per_device_batch_size"], report["devices"], report["hosts"]
+    steps, expansion = config.gradient_accumulation_steps, max(config.expansion_factor_real_data, 1)
+    micro = report["micro_batch_size_to_train_on"]
+    terminal.print_table(
+        "Batch",
+        ["", "", ""],
+        [
+            ("micro batch", micro, f"{devices} devices x {size:g} rows"),
+            ("trained rows", report["global_batch_size_to_train_on"], f"{micro} x {steps} accumulation steps"),
+            (
+                "loaded rows",
+                report["global_batch_size_to_load"],
+                f"{devices} x {max(size, 1):g} x {expansion:g} expansion x {steps}; only with batch_layout=loaded",
+            ),
+            ("tokens a step", micro * steps * config.max_target_length, f"rows of {config.max_target_length}"),
+        ],
+    )
+    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R); the others feed placeholders (.)")
+    readers, per_slice = set(report["readers"]), hosts // slices
+    for first in (start + at for start in range(0, hosts, per_slice) for at in range(0, per_slice, 64)):
+        last = min(first + 64, (first // per_slice + 1) * per_slice)
+        terminal.say(f"  {first:>5} " + "".join("R" if host in readers else "." for host in range(first, last)))
+    terminal.say()
+    if report["sources"]:
+        terminal.print_table(
+            f"Sources over {config.steps:,} steps, estimated from a few windows",
+            ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at"],
+            [
+                [
+                    *(s["name"], s["files"], terminal.short(s["bytes"]), terminal.short(s["estimated_tokens"])),
+                    *(f"{s['share_of_rows']:.1%}", f"{s['epochs']:,.2f}", s["runs_out_at_step"] or "-"),
+                ]
+                for s in report["sources"]
+            ],
+        )
+    if needs := report.get("per_reader"):
+        terminal.print_table(
+            "Each reader needs, on cores like this machine's",
+            ["", ""],
+            [
+                ("cores", f"{needs['cores']:.2f}, holding the GIL {needs['share_of_gil']:.0%} of the time"),
+                ("memory for windows", f"{terminal.short(needs['memory_bytes'])}B"),
+                (
+                    "requests a second",
+                    f"{needs['requests_per_second']:.1f} ({terminal.short(needs['bytes_per_second'])}B)",
+                ),
+            ],
+        )
+        terminal.say(f"Recommended: expansion_factor_real_data={report['recommended_expansion_factor_real_data']}")
+    for warning in report["warnings"]:
+        terminal.say(f"Warning: {warning}", "yellow")

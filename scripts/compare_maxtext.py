@@ -1,0 +1,121 @@
+"""Runs MaxText 0.2.7's unmodified pipeline and ours in turn on the same files, and prints the ratios.
+
+    python -m scripts.compare_maxtext CORPUS [case ...]      # in an environment from scripts/setup_maxtext.sh
+
+CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens, the batch is 32, and the tokenizer is Llama 2's. Each
+run is a new process. MaxText gets its best grain_worker_count, and its speed leaves out the time to its first batch.
+Our clock starts before the iterator exists, and stops at the end of the one epoch.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from input_pipeline.config.other_keys import maxtext_folder
+from tests.support.fake_gcs import FakeGcs
+
+COMMON = ["dataset_type=grain", "per_device_batch_size=32", "max_target_length=2048"]
+QUIET = [
+    f"{key}=false"
+    for key in "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics "
+    "enable_tensorboard enable_checkpointing log_config".split()
+] + ["skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"]
+CASES = {  # folder, keys for both, keys for ours
+    "text": ("text", [], []),
+    "text-reference": ("text", [], ["tokenizer_backend=reference"]),
+    "ids": ("ids", ["tokenize_train_data=false"], []),
+    "parquet": ("parquet", ["grain_file_type=parquet"], []),
+    "tfrecord": ("tfrecord", ["grain_file_type=tfrecord"], []),
+}
+MAXTEXT_BATCHES = 150
+
+
+def measure_maxtext(keys):
+    import jax
+    import numpy as np
+    from maxtext.configs import pyconfig
+    from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloading
+    from maxtext.utils import maxtext_utils
+
+    # Its iterators would signal every orphaned multiprocessing process on the machine, whoever started it.
+    multihost_dataloading._cleanup_orphaned_multiprocessing_processes = lambda *_, **__: None
+    config = pyconfig.initialize(["", str(maxtext_folder() / "configs" / "base.yml"), *keys, *QUIET])
+    mesh = jax.sharding.Mesh(maxtext_utils.create_device_mesh(config), config.mesh_axes)
+    start = time.perf_counter()
+    train, _ = input_pipeline_interface.create_data_iterator(config, mesh)
+    jax.block_until_ready(next(train))
+    first = time.perf_counter()
+    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)]
+    seconds, filled = time.perf_counter() - first, np.array(segments) > 0
+    return {"tokens_per_second": filled.sum() / seconds, "time_to_first_batch_s": first - start, "fill": filled.mean()}
+
+
+def run(command):
+    """The JSON that a process prints last, with the peak memory of it and its children."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process, peak = psutil.Popen([sys.executable, *command], stdout=output, stderr=errors), 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(0.25)
+        output.seek(0), errors.seek(0)
+        text = "\n" + output.read()
+        if process.returncode:
+            raise SystemExit(f"{command} failed:\n{errors.read()[-3000:]}")
+    result = json.JSONDecoder().raw_decode(text[text.rindex("\n{") + 1 :])[0]
+    return result | {"memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)}
+
+
+def compare(corpus, name, repeats, best_workers):
+    folder, both, own = CASES[name]
+    tokenizer = maxtext_folder() / "assets" / "tokenizers" / "tokenizer.llama2"
+    keys = [*COMMON, f"grain_train_files={corpus / folder}/part-*", f"tokenizer_path={tokenizer}", *both]
+
+    def theirs(workers):
+        return run(["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"])
+
+    if folder not in best_workers:
+        speeds = {workers: theirs(workers)["tokens_per_second"] for workers in range(os.cpu_count() + 2)}
+        print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.2f}M" for n, speed in speeds.items()})
+        best_workers[folder] = max(speeds, key=speeds.get)
+    ours = ["-m", "input_pipeline", "benchmark", "--json", *keys, *own]
+    pairs = [(theirs(best_workers[folder]), run(ours)) for _ in range(repeats)]
+    for who, runs in zip((f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True):
+        speed, first, fill, memory = (
+            statistics.median(each[key] for each in runs)
+            for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
+        )
+        print(f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, fill {fill:.2%}, {memory / 1e6:.0f} MB")
+    ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
+    print(f"{name:15}{'ratio':20}{statistics.median(ratios):6.1f} (from {ratios[0]:.1f} to {ratios[-1]:.1f})", flush=True)
+
+
+def main():
+    if sys.argv[1:2] == ["--maxtext"]:
+        print("\n" + json.dumps(measure_maxtext(sys.argv[2:])), flush=True)
+        return
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_intermixed_args()
+    if not maxtext_folder():
+        raise SystemExit("MaxText is not installed here. scripts/setup_maxtext.sh installs it.")
+    with contextlib.closing(FakeGcs(arguments.corpus)) as server:  # so that no client can reach for Google
+        os.environ.update(server.environment())
+        best_workers = {}
+        for name in arguments.cases or CASES:
+            compare(arguments.corpus.resolve(), name, arguments.repeats, best_workers)
+
+
+if __name__ == "__main__":
+    main()
