@@ -4,6 +4,7 @@ import abc
 import asyncio
 import json
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import grain
@@ -24,6 +25,25 @@ def read_state(directory: Any) -> Any:
         return json.loads(file.read_text())
     except ValueError:
         raise StateError(f"{file} is damaged: it is not JSON. Restore an earlier checkpoint.") from None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A state that Orbax v1 can save."""
+
+    state: dict[str, Any]
+    writer: int  # the one process that writes it
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        async def write() -> None:
+            path = await directory.await_creation()
+            if jax.process_index() == self.writer:
+                await asyncio.to_thread((path / STATE_FILE).write_text, json.dumps(self.state))
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        raise TypeError("A snapshot is only saved. Load into an iterator.")
 
 
 class Iterator(grain.DatasetIterator):
@@ -50,14 +70,7 @@ class Iterator(grain.DatasetIterator):
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax v1. Takes the state now, and returns the task that writes it."""
-        text = json.dumps(self.get_state())
-
-        async def write() -> None:
-            path = await directory.await_creation()
-            if jax.process_index() == self._writer:
-                await asyncio.to_thread((path / STATE_FILE).write_text, text)
-
-        return write()
+        return await Snapshot(self.get_state(), self._writer).save(directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax v1."""

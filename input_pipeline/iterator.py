@@ -116,7 +116,7 @@ class DataIterator(Iterator):
                 self._pipeline.open()
                 self._go(*self._pipeline.restore(state))
             batch = self._now[1].next()
-            self._ended = batch is None
+            self._ended = batch is None or self._now[1].at_limit()
         if batch is None:
             raise StopIteration
         if self._pipeline.reads and self._train:

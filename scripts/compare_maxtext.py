@@ -94,9 +94,13 @@ def compare(corpus, name, repeats, best_workers):
             statistics.median(each[key] for each in runs)
             for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
         )
-        print(f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, fill {fill:.2%}, {memory / 1e6:.0f} MB")
+        print(
+            f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, fill {fill:.2%}, {memory / 1e6:.0f} MB"
+        )
     ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
-    print(f"{name:15}{'ratio':20}{statistics.median(ratios):6.1f} (from {ratios[0]:.1f} to {ratios[-1]:.1f})", flush=True)
+    print(
+        f"{name:15}{'ratio':20}{statistics.median(ratios):6.1f} (from {ratios[0]:.1f} to {ratios[-1]:.1f})", flush=True
+    )
 
 
 def main():

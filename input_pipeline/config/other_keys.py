@@ -46,7 +46,7 @@ REFUSED_VALUES = {
 # Keys of the trainer that people pass along with data keys, or that look like ours.
 _TRAINERS = re.compile(
     r"""run_name|model_name|override_model_config|hardware|d_?type|attention|learning_rate\w*|base_\w+|\w*checkpoint\w*
-    |load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
+    |init_weights_seed|load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
     |reuse_example_batch|max_checkify|max_corpus_chars|use_chat_template|data_template_path|default_prompt
     |(train|eval)_(image|audio)_column|olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path""",
     re.VERBOSE,

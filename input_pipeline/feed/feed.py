@@ -97,6 +97,10 @@ class Feed:
             progress = self._count(progress)
         return progress
 
+    def at_limit(self) -> bool:
+        position = self.progress.position
+        return 0 < self._course.most_steps <= position.step + position.padded
+
     def close(self) -> None:
         if self.windows:
             self.windows.close()
@@ -113,7 +117,7 @@ class Feed:
         batching, course = self._rules.batching, self._course
         while True:
             before = self.progress.position
-            if 0 < course.most_steps <= before.step + before.padded:
+            if self.at_limit():
                 return None
             position, step = self._advance()
             number = before.step // batching.per_step

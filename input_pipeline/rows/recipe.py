@@ -112,7 +112,9 @@ class Recipe:
             )
         for key in ("add_bos", "add_eos"):
             if manifest.get(key) != getattr(self._config, key):
-                raise ConfigError(f"{spec.key} was prepared with {key}={manifest.get(key)}. Set that, or prepare again.")
+                raise ConfigError(
+                    f"{spec.key} was prepared with {key}={manifest.get(key)}. Set that, or prepare again."
+                )
 
     def task(self, spec: SourceSpec, listing: Listing) -> Task:
         config = self._config

@@ -1,7 +1,7 @@
 """A small GCS and Hugging Face Hub on loopback, with a request log and injected faults.
 
 It runs in a process of its own, since pyarrow hangs against a server thread. A bucket is a folder of the root, and so
-is a data set of the Hub: `hub/<owner>/<name>/<commit>/`, whose last commit in sorted order is the head.
+is a data set or model of the Hub: `hub/<owner>/<name>/<commit>/`, whose last commit in sorted order is the head.
 """
 
 import base64
@@ -75,7 +75,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=(), kind="other", name="", cut=False):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.server.log.append({"client": self.client, "kind": kind, "name": name, "bytes": len(body), "status": status})
+        self.server.log.append(
+            {"client": self.client, "kind": kind, "name": name, "bytes": len(body), "status": status}
+        )
         self.send_response(status)
         for header in (("Content-Length", len(body)), ("Content-Type", "application/json"), *headers):
             self.send_header(*header)
@@ -115,7 +117,7 @@ class Handler(BaseHTTPRequestHandler):
                     return self.refuse(fault["status"])
         if match := re.fullmatch(r"(?:/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)", path):
             return self.gcs(self.server.root / match.group(1), match.group(2), match.group(3))
-        if match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+))?/?(.*)", path):
+        if match := re.fullmatch(r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+))?/?(.*)", path):
             return self.hub(*match.groups())
         return self.refuse(404)
 
@@ -167,7 +169,9 @@ class Handler(BaseHTTPRequestHandler):
         if asked:
             headers.append(("Content-Range", f"bytes {start}-{stop - 1}/{size}"))
         else:
-            headers.append(("x-goog-hash", f"crc32c={base64.b64encode(google_crc32c.Checksum(body).digest()).decode()}"))
+            headers.append(
+                ("x-goog-hash", f"crc32c={base64.b64encode(google_crc32c.Checksum(body).digest()).decode()}")
+            )
         return self.reply(206 if asked else 200, body, headers, "media", name, self.cut)
 
     def hub(self, repo, verb, revision, name):
@@ -176,16 +180,22 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.root / "hub" / repo / str(commit)
         if commit not in commits:
             return self.reply(404, {"error": "Not found"}, [("X-Error-Code", "RepoNotFound")])
-        if (folder / ".gated").exists() and self.headers.get("Authorization") != f"Bearer {(folder / '.gated').read_text()}":
+        if (folder / ".gated").exists() and self.headers.get(
+            "Authorization"
+        ) != f"Bearer {(folder / '.gated').read_text()}":
             return self.refuse(403)
         if not (folder / name).exists():
-            return self.reply(404, {"error": "Not found"}, [("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)])
+            return self.reply(
+                404, {"error": "Not found"}, [("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)]
+            )
         if verb == "resolve":
             return self.media(folder / name, name, [("X-Repo-Commit", commit), ("ETag", f'"{hash((commit, name)):x}"')])
         if verb == "tree":
             paths = (folder / name).glob("**/*" if self.query.get("recursive", "").lower() in ("true", "1") else "*")
         elif verb == "paths-info":
-            paths = [folder / value for key, value in parse_qsl(self.form) if key == "paths" and (folder / value).exists()]
+            paths = [
+                folder / value for key, value in parse_qsl(self.form) if key == "paths" and (folder / value).exists()
+            ]
         else:
             files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
             return self.reply(200, {"id": repo, "sha": commit, "siblings": files})

@@ -1,0 +1,64 @@
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support.fake_gcs import FakeGcs
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Starts the fake server, and points every client at it, before any test module is imported."""
+    root = Path(tempfile.mkdtemp(prefix="input_pipeline_tests_"))
+    config.gcs = FakeGcs(root)
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", *(name for name in os.environ if name.startswith("M_"))):
+        os.environ.pop(name, None)
+    os.environ.update(config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4")
+
+
+def pytest_unconfigure(config):
+    config.gcs.close()
+    shutil.rmtree(config.gcs.root)
+
+
+@pytest.fixture
+def gcs(request):
+    server = request.config.gcs
+    server.take_log()
+    yield server
+    server.set_faults()
+
+
+@pytest.fixture
+def bucket(gcs):
+    """A folder, and its gs:// URL."""
+    folder = gcs.root / f"b{uuid.uuid4().hex}"
+    folder.mkdir()
+    return folder, f"gs://{folder.name}"
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    from tests.support.loading import SMALL
+
+    monkeypatch.setattr("input_pipeline.feed.pipeline.Geometry", SMALL)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model(tmp_path_factory):
+    from tests.support.data import train_sentencepiece
+
+    return train_sentencepiece(tmp_path_factory.mktemp("tokenizer") / "tokenizer.model")
+
+
+@pytest.fixture(scope="session")
+def hf_tokenizer(tmp_path_factory):
+    from tests.support.data import write_hf_tokenizer
+
+    return write_hf_tokenizer(tmp_path_factory.mktemp("hf_tokenizer"))

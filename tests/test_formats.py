@@ -1,0 +1,394 @@
+import codecs
+import collections
+import gc
+import gzip
+import json
+import random
+import struct
+from pathlib import Path
+
+import grain
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import sentencepiece
+
+import input_pipeline as ip
+from input_pipeline.feed.links import Alone
+from input_pipeline.feed.pipeline import open_pipeline
+from tests.support import data
+from tests.support.data import EOD, id_documents, text_documents, write, write_shards
+from tests.support.hosts import run_hosts, whole
+from tests.support.loading import (
+    check_resume_at_every_step,
+    config_for,
+    digests,
+    documents_of,
+    iterator,
+    load,
+    rows_of,
+    take,
+)
+
+IDS, TEXTS = id_documents(300), text_documents(300)
+EITHER = ["array_record", "tfrecord", "tfrecord.gz", "parquet", "arrow", "jsonl", "jsonl.gz", "jsonl.zst", "json.gz"]
+CASES = [(e, text) for e in EITHER for text in (True, False)] + [
+    ("txt", True),
+    ("txt.gz", True),
+    ("bin", False),
+    ("npy", False),
+]
+FAULTS = [
+    {"status": 429, "rate": 0.025},
+    {"status": 503, "rate": 0.025},
+    {"cut": True, "times": 1, "match": "download"},
+]
+
+
+def case_keys(folder, ending, text, model):
+    write_shards(folder, ending, TEXTS if text else IDS, 3)
+    keys = {"mmap_eod_id": EOD, "packing_max_segments_per_sample": 0, "max_target_length": 64}
+    return keys | ({"tokenizer_path": model} if text else {})
+
+
+@pytest.mark.parametrize(("ending", "text"), CASES)
+def test_a_format_gives_each_document_once_and_resumes_from_disk_and_a_faulty_bucket(
+    bucket, gcs, small_windows, sentencepiece_model, ending, text
+):
+    folder, url = bucket
+    keys = case_keys(folder, ending, text, sentencepiece_model)
+    encode = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode
+    expected = [tuple(ids) for ids in encode(TEXTS, add_bos=True, add_eos=True)] if text else IDS
+    batches = check_resume_at_every_step(lambda: iterator(folder, **keys))
+    if ending in ("bin", "npy"):  # Their documents run on from row to row.
+        assert sorted(id for piece in documents_of(batches) for id in piece) == sorted(id for ids in IDS for id in ids)
+    else:
+        assert sorted(documents_of(batches)) == sorted(expected)
+    in_order = documents_of(load(folder, enable_data_shuffling=False, packing=ending == "npy", **keys))
+    assert [id for piece in in_order for id in piece] == [id for ids in expected for id in ids]
+    gcs.set_faults(*FAULTS)
+    with iterator(url, **keys) as first, iterator(url, **keys) as second:
+        start = take(first, 3)
+        second.set_state(first.get_state())
+        assert digests(start + take(second)) == digests(batches)
+
+
+def _all_formats(url, cases):
+    return [digests(whole(iterator(f"{url}/{name}", expansion_factor_real_data=1.5, **keys))) for name, keys in cases]
+
+
+def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_windows, sentencepiece_model):
+    folder, url = bucket
+    cases = [(f"{e}-{text}", case_keys(folder / f"{e}-{text}", e, text, sentencepiece_model)) for e, text in CASES]
+    expected = [digests(load(folder / name, **keys)) for name, keys in cases]
+    gcs.set_faults(*FAULTS)
+    assert run_hosts(_all_formats, 3, url=url, cases=cases) == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "row_group"), [("parquet", 10**6), ("jsonl.gz", 0), ("parquet", 1), ("arrow", 10**6)]
+)
+def test_one_stream_far_larger_than_a_window_is_read_once_and_shuffled(tmp_path, small_windows, ending, row_group):
+    files = write(tmp_path / f"a.{ending}", documents := id_documents(1500), row_group)
+    found = documents_of(check_resume_at_every_step(lambda: iterator(files, global_batch_size=24), ahead=1))
+    assert sorted(found) == documents and found[:50] != sorted(found[:50])
+
+
+def test_plain_and_compressed_files_mix_in_one_source(tmp_path, small_windows):
+    write(tmp_path / "a.jsonl", IDS[:200])
+    write(tmp_path / "b.jsonl.gz", IDS[200:])
+    assert sorted(documents_of(check_resume_at_every_step(lambda: iterator(tmp_path)))) == IDS
+
+
+@pytest.mark.parametrize("ending", ["array_record", "bin"])
+def test_a_global_shuffle_mixes_record_by_record(tmp_path, small_windows, ending):
+    files = write_shards(tmp_path, ending, IDS, 3)
+    found = documents_of(check_resume_at_every_step(lambda: iterator(files, data_shuffle="global", packing=False)))
+    assert sorted(found) == IDS
+    with pytest.raises(ip.ConfigError, match="needs an index"):
+        iterator(write(tmp_path / "x" / "a.jsonl", IDS), data_shuffle="global")
+
+
+LINES = b"".join(json.dumps({"text": text}).encode() + b"\n" for text in TEXTS[:20])
+UNTIDY = {
+    "BOM.JSONL": codecs.BOM_UTF8 + LINES,
+    "crlf.jsonl": LINES.replace(b"\n", b"\r\n"),
+    "blank lines.jsonl": b"\n" + LINES.replace(b"\n", b"\n \t\r\n"),
+    "no final newline [1].ndjson": LINES.rstrip(),
+    "empty text.jsonl": b'{"text": ""}\n' + LINES,
+    "other fields.jsonl": b"".join(
+        line[:-1] + b', "x": %s}\n' % x
+        for line, x in zip(LINES.splitlines(), [b"1", b'"a"', b"[{}]", b"NaN"] * 5, strict=True)
+    ),
+    "A.JSONL.GZ": gzip.compress(LINES[:99]) + gzip.compress(codecs.BOM_UTF8[:0] + LINES[99:]) + bytes(100),
+    "crlf.txt": codecs.BOM_UTF8 + "\r\n\r\n".join(TEXTS[:20]).encode(),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_untidy_files_give_the_clean_result(tmp_path, sentencepiece_model, name):
+    expected = digests(load(write(tmp_path / "clean.jsonl", TEXTS[:20]), tokenizer_path=sentencepiece_model))
+    (folder := tmp_path / "my data").mkdir()
+    for each, content in {
+        name: UNTIDY[name],
+        "_SUCCESS": b"",
+        f".{name}.crc": b"x",
+        "SHA256SUMS": b"x",
+        "README.md": b"x",
+    }.items():
+        (folder / each).write_bytes(content)
+    for pattern in (folder, f"{folder}/*", folder / name):
+        assert digests(load(pattern, tokenizer_path=sentencepiece_model)) == expected
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.large_string(), pa.dictionary(pa.int8(), pa.string()), pa.binary(), pa.string_view()]
+)
+def test_parquet_text_of_any_type(tmp_path, sentencepiece_model, kind):
+    pq.write_table(pa.table({"id": range(20), "text": pa.array(TEXTS[:20]).cast(kind)}), tmp_path / "a.parquet")
+    found, expected = (
+        load(path, tokenizer_path=sentencepiece_model)
+        for path in (tmp_path / "a.parquet", write(tmp_path / "b.txt", TEXTS[:20]))
+    )
+    assert digests(found) == digests(expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", ">u2"])
+def test_ids_of_any_width(tmp_path, dtype):
+    ids = np.arange(1, 65).astype(dtype).reshape(2, 32)
+    np.save(tmp_path / "a.npy", ids)
+    cases = [("a.npy", {})]
+    if dtype[0] != ">":
+        ids.tofile(tmp_path / "bare.npy")
+        cases.append(("bare.npy", {"token_dtype": dtype}))
+        item = pa.from_numpy_dtype(ids.dtype)
+        for i, kind in enumerate((pa.list_(item), pa.large_list(item), pa.list_(item, 32))):
+            pq.write_table(pa.table({"text": pa.array(ids.tolist(), kind)}), tmp_path / f"{i}.parquet")
+            cases.append((f"{i}.parquet", {}))
+    for name, keys in cases:
+        assert sorted(documents_of(load(tmp_path / name, **keys))) == [tuple(range(1, 33)), tuple(range(33, 65))]
+
+
+def test_parquet_fetches_only_the_wanted_column(bucket, gcs):
+    rng = random.Random(0)
+    write(bucket[0] / "a.parquet", [{"text": ids, "image": rng.randbytes(20000)} for ids in IDS], row_group=100)
+    assert sorted(documents_of(load(bucket[1]))) == IDS
+    assert sum(entry["bytes"] for entry in gcs.take_log()) < 300_000  # of 6 MB
+
+
+BROKEN = {
+    "array.json": (json.dumps([{"text": "a"}] * 3, indent=1).encode(), "holds a JSON array"),
+    "wide.jsonl": (LINES.decode().encode("utf-16"), "UTF-16"),
+    "wide.txt": (LINES.decode().encode("utf-16-le"), "UTF-16"),
+    "mac.txt": (b"one\rtwo\rthree\r", "lone CR"),
+    "latin.txt": ("a\ncafé\n".encode("latin-1"), "line 2, has text in the column 'text' that is not UTF-8"),
+    "null.jsonl": (LINES + b'{"text": null}\n', "line 21, has null"),
+    "half.jsonl": (LINES + b'{"text": "\\ud800"}\n', "line 21.*not UTF-8"),
+    "cut.jsonl": (LINES[:-9], "line 20, is not valid JSON"),
+    "packed.jsonl": (gzip.compress(LINES), "holds gzip data"),
+    "plain.jsonl.gz": (LINES, "not gzip"),
+    "cut.jsonl.gz": (gzip.compress(LINES)[:-5], "truncated"),
+    "cut.jsonl.zst": (data.compress(LINES, ".zst")[:-5], "truncated"),
+    "cut.tfrecord": (data.tfrecord_bytes([data.example({"text": "a"})] * 2)[:-1], "truncated"),
+    "packed.tfrecord": (gzip.compress(LINES), "is compressed"),
+    "other.tfrecord": (data.tfrecord_bytes([b"\xff" * 5]), "not a tf.train.Example"),
+    "junk.parquet": (LINES, "not Parquet"),
+    "junk.arrow": (LINES, "not Arrow"),
+    "junk.array_record": (LINES * 500, "not ArrayRecord"),
+    "nothing.array_record": (b"", "has 0 bytes"),
+    "lone.bin": (b"abcd", "lone.idx is missing"),
+    "bare.npy": (b"abcd", "token_dtype"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, sentencepiece_model, name):
+    content, message = BROKEN[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises((ip.DataError, ip.ConfigError), match=message) as error:
+        load(tmp_path / name, tokenizer_path=sentencepiece_model)
+    assert name.partition(".")[0] in str(error.value)
+
+
+def test_a_pattern_must_match_files_of_one_format(tmp_path):
+    with pytest.raises(ip.ConfigError, match=r"grain_train_files=.*matches no data file"):
+        iterator(f"{tmp_path}/*.jsonl")
+    write(tmp_path / "a.jsonl", IDS)
+    (tmp_path / "notes.csv").write_text("x")
+    with pytest.raises(ip.ConfigError, match=r"several formats.*notes\.csv"):
+        iterator(tmp_path)
+
+
+def test_a_record_of_no_sane_size_is_refused_at_once(tmp_path):
+    length = struct.pack("<Q", 1 << 40)
+    header = data.tfrecord_bytes([length])[12:24]
+    (tmp_path / "lie.tfrecord").write_bytes(header + bytes(100))
+    (tmp_path / "bomb.jsonl.gz").write_bytes(gzip.compress(b"a" * (1 << 24)) * 4096)  # 64 GiB
+    for name in ("lie.tfrecord", "bomb.jsonl.gz"):
+        with pytest.raises(ip.DataError, match="limit of 256 MiB"):
+            load(tmp_path / name, max_bad_records=10)
+
+
+def test_tfrecords_within_a_record_are_never_taken_for_records(tmp_path, small_windows):
+    inner = data.tfrecord_bytes([data.example({"text": ids}) for ids in IDS[:50]])
+    with pytest.raises(ip.DataError, match="holds TFRecord data itself"):
+        load(write(tmp_path / "a.tfrecord", [{"text": IDS[99], "attachment": inner}]))
+
+
+def read_all(path, **keys):
+    """The documents, one a row, and the count of skipped records, with no JAX."""
+    pipeline = open_pipeline(
+        config_for(path, packing=str(path).endswith("npy"), global_batch_size=64, **keys), True, 1, Alone()
+    )
+    feed, rows = pipeline.feed(*pipeline.beginning(), Alone(32)), []
+    while (slab := feed.next()) is not None:
+        rows += [tuple(row[:32][row[32:64] > 0].tolist()) for row in slab if row[-1]]
+    return rows, feed.progress.position.places[0].bad
+
+
+@pytest.mark.parametrize(
+    "name", ["a.tfrecord", "a.tfrecord.gz", "a.jsonl.gz", "a.array_record", "a.idx", "a.jsonl", "a.npy", "a.parquet"]
+)
+def test_fuzzed_files_raise_our_errors_and_checksummed_ones_lose_nothing_silently(tmp_path, small_windows, name):
+    path, rng = write(tmp_path / name.replace(".idx", ".bin"), IDS[:60]), random.Random(name)
+    original, outcomes = (tmp_path / name).read_bytes(), collections.Counter()
+    places = [i for i in range(len(original)) if any(original[i : i + 16])]
+    for _ in range(150):
+        at, content = rng.choice(places), bytearray(original)
+        kind = rng.choice(["flip", "flip", "cut", "insert", "zero"])
+        content[at : len(content) if kind == "cut" else at + 1] = {
+            "flip": bytes([content[at] ^ 1 << rng.randrange(8)]),
+            "cut": b"",
+            "insert": rng.randbytes(rng.randint(2, 40)),
+            "zero": b"\0",
+        }[kind]
+        (tmp_path / name).write_bytes(content)
+        try:
+            found, skipped = read_all(path, max_bad_records=100)
+        except (ip.DataError, ip.ConfigError):
+            outcomes["refused"] += 1
+            continue
+        outcomes["skipped" if skipped else "read"] += 1
+        if name not in ("a.jsonl", "a.npy", "a.parquet") and kind != "cut":
+            assert len(set(found)) == len(found) and set(found) <= set(IDS)
+            assert skipped or len(found) == 60
+    assert outcomes["refused"] + outcomes["skipped"] > 50
+
+
+def test_bad_records_are_skipped_counted_and_logged_up_to_the_limit(tmp_path, small_windows, caplog):
+    lines = [json.dumps({"text": ids}) for ids in IDS]
+    for at, line in ((30, "{broken"), (150, '{"text": null}'), (280, '{"other": 1}')):
+        lines[at] = line
+    (files := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    batches = check_resume_at_every_step(lambda: iterator(files, max_bad_records=3, num_epoch=2))
+    assert sorted(documents_of(batches)) == sorted([ids for i, ids in enumerate(IDS) if i not in (30, 150, 280)] * 2)
+    assert "a.jsonl, line 151, has null" in caplog.text
+    strict, tolerant = iterator(files, max_bad_records=2), iterator(files, max_bad_records=3)
+    with pytest.raises(ip.DataError, match=r"a\.jsonl, line \d+.*max_bad_records=2"):
+        take(strict)
+    tolerant.set_state(strict.get_state())
+    take(tolerant)
+    assert (tolerant.stats()["records_skipped"], tolerant.stats()["documents"]) == (3, 297)
+
+
+def test_grain_reads_the_tfrecord_files_that_the_tests_write(tmp_path):
+    files = write(tmp_path / "a.tfrecord", IDS[:5])
+    assert list(grain.experimental.TFRecordIterDataset(files)) == [data.example({"text": ids}) for ids in IDS[:5]]
+
+
+def test_examples_with_unpacked_integers_are_read(tmp_path):
+    integers = b"\x08\x05\x08\x81\x01"  # 5 and 129, each with a tag of its own
+    feature = b"\x1a" + bytes([len(integers)]) + integers
+    entry = b"\x0a\x04text\x12" + bytes([len(feature)]) + feature
+    record = b"\x0a" + bytes([len(entry) + 2]) + b"\x0a" + bytes([len(entry)]) + entry
+    (tmp_path / "a.tfrecord").write_bytes(data.tfrecord_bytes([record, data.example({"text": [3]})]))
+    assert sorted(documents_of(load(tmp_path))) == [(3,), (5, 129)]
+
+
+@pytest.mark.parametrize("ending", ["bin", "npy"])
+@pytest.mark.parametrize(
+    ("keys", "segments", "positions", "loss"),
+    [
+        ({}, "11122333", "01201012", "11010110"),
+        ({"mask_document_boundaries": False}, "11122333", "01201012", "11111110"),
+        ({"mask_document_boundaries": False, "eod_mask_loss": True}, "11122333", "01201012", "11010110"),
+        ({"mask_document_boundaries": False, "reset_attention_mask": False}, "11111111", "01234567", "11111110"),
+        ({"packing_max_segments_per_sample": 4}, "11122222", "01201234", "11010110"),
+        ({"max_segments_per_seq": 2}, "11122222", "01201234", "11010110"),
+    ],
+)
+def test_token_files_follow_maxtexts_mmap_keys(tmp_path, ending, keys, segments, positions, loss):
+    files = write(tmp_path / f"a.{ending}", [(1, 2, 9), (3, 9), (4, 0, 9)])
+    [batch] = load(files, mmap_eod_id=9, max_target_length=8, global_batch_size=1, enable_data_shuffling=False, **keys)
+    columns = batch["inputs"], batch["inputs_segmentation"], batch["inputs_position"], batch["targets_segmentation"] > 0
+    assert ["".join(str(int(value)) for value in column[0]) for column in columns] == [
+        "12939409",
+        segments,
+        positions,
+        loss,
+    ]
+
+
+def test_megatron_sentences_are_joined_into_documents(tmp_path):
+    data.write_megatron(tmp_path / "a", [(1, 2), (3,), (4, 0, 5)], "int32", boundaries=[0, 2, 3])
+    assert sorted(documents_of(load(tmp_path / "a", packing=False))) == [(1, 2), (3,), (4, 0, 5)]
+    assert sorted(documents_of(load(tmp_path / "a", mmap_split_sentences=True))) == [(1, 2, 3), (4, 0, 5)]
+
+
+class Odd(grain.transforms.Filter):
+    def filter(self, record):
+        return record["number"] % 2
+
+
+class Double(grain.transforms.Map):
+    def map(self, record):
+        return {"text": [record["number"]] * 2}
+
+
+class AddNoise(grain.transforms.RandomMap):
+    def random_map(self, record, rng):
+        return {"text": [*record["text"], int(rng.integers(2**30))]}
+
+
+@pytest.mark.parametrize("kind", ["dataset", "factory", "file"])
+def test_grain_transforms_run_seeded_by_record_and_epoch(tmp_path, small_windows, kind):
+    records = [{"number": i} for i in range(100)]
+    dataset = grain.MapDataset.source(records)
+    source = {"dataset": dataset, "factory": lambda: dataset, "file": write(tmp_path / "a.parquet", records)}[kind]
+    keys = {"train_transforms": [Odd(), f"{__name__}.Double", AddNoise()], "num_epoch": 2, "packing": False}
+    found = documents_of(check_resume_at_every_step(lambda: iterator(source, **keys)))
+    assert sorted(document[:2] for document in found) == sorted([(i, i) for i in range(1, 100, 2)] * 2)
+    assert len({document[2] for document in found}) == 100
+    train = iterator(source, global_batch_size=3, **keys)
+    assert sorted(documents_of(take(train))) == sorted(found)
+    assert train.stats()["records_filtered"] == 100
+
+
+def test_a_map_dataset_may_hold_bare_values_and_filters():
+    dataset = grain.MapDataset.source([np.array(ids) for ids in IDS]).filter(lambda ids: ids[0] % 2)
+    assert sorted(documents_of(load(mixture={"mine": {"path": dataset}}))) == IDS[1::2]
+    with pytest.raises(ip.ConfigError, match="repeats for ever"):
+        iterator(dataset.repeat())
+    with pytest.raises(ip.DataError, match="no rows in a whole epoch"):
+        load(dataset.filter(lambda ids: False), stop_criterion="cycle_forever")
+    with pytest.raises(ip.DataError, match=r"record \d+: a transform or formatter raised KeyError"):
+        load(dataset, train_transforms=[Double()])
+
+
+def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
+    files = write_shards(tmp_path, "array_record", id_documents(20000), 200)
+    train, samples = iterator(files, packing=False, global_batch_size=4, enable_data_shuffling=False), []
+    for steps in (500, 4000):
+        take(train, steps)
+        feed = train._now[1]
+        feed.windows.wait(feed.windows._futures, 60)
+        gc.collect()
+        opened = [file for file in psutil.Process().open_files() if Path(file.path).parent == tmp_path]
+        samples.append((len(opened), len(feed.windows._futures), len(feed.ledger.owners)))
+    assert samples[1] == pytest.approx(samples[0], rel=0.1, abs=2)
+    assert 0 < samples[1][0] < 20
+    train.close()
+    gc.collect()
+    assert not [file for file in psutil.Process().open_files() if Path(file.path).parent == tmp_path]
