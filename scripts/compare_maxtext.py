@@ -4,7 +4,7 @@
 
 CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens, the batch is 32, and the tokenizer is Llama 2's. Each
 run is a new process. MaxText gets its best grain_worker_count, and its speed leaves out the time to its first batch.
-Our clock starts before the iterator exists, and stops at the end of the one epoch.
+Our clock starts before the iterator exists, and runs for enough epochs to take about ten seconds. Every epoch is read and tokenized anew.
 """
 
 import argparse
@@ -30,13 +30,13 @@ QUIET = [
     "enable_tensorboard enable_checkpointing log_config".split()
 ] + ["skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"]
 CASES = {  # folder, keys for both, keys for ours
-    "text": ("text", [], []),
+    "text": ("text", [], ["num_epoch=3"]),
     "text-reference": ("text", [], ["tokenizer_backend=reference"]),
-    "ids": ("ids", ["tokenize_train_data=false"], []),
-    "parquet": ("parquet", ["grain_file_type=parquet"], []),
-    "tfrecord": ("tfrecord", ["grain_file_type=tfrecord"], []),
+    "ids": ("ids", ["tokenize_train_data=false"], ["num_epoch=8"]),
+    "parquet": ("parquet", ["grain_file_type=parquet"], ["num_epoch=3"]),
+    "tfrecord": ("tfrecord", ["grain_file_type=tfrecord"], ["num_epoch=3"]),
 }
-MAXTEXT_BATCHES = 150
+MAXTEXT_BATCHES = 100
 
 
 def measure_maxtext(keys):
@@ -87,7 +87,7 @@ def compare(corpus, name, repeats, best_workers):
         speeds = {workers: theirs(workers)["tokens_per_second"] for workers in range(os.cpu_count() + 2)}
         print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.2f}M" for n, speed in speeds.items()})
         best_workers[folder] = max(speeds, key=speeds.get)
-    ours = ["-m", "input_pipeline", "benchmark", "--json", *keys, *own]
+    ours = ["-m", "input_pipeline", "benchmark", "--json", "--steps", "100000", *keys, *own]
     pairs = [(theirs(best_workers[folder]), run(ours)) for _ in range(repeats)]
     for who, runs in zip((f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True):
         speed, first, fill, memory = (

@@ -3,6 +3,7 @@
 import json
 import uuid
 
+import numpy as np
 import pytest
 
 import input_pipeline as ip
@@ -26,7 +27,7 @@ def write_tfds(root, stored, version="1.0.0"):
         splits.append({"name": split, "shardLengths": [len(shard) for shard in shards]})
     info = {"name": "sample", "version": version, "fileFormat": stored, "splits": splits}
     (folder / "dataset_info.json").write_text(json.dumps(info))
-    tfds.features.FeaturesDict({"text": tfds.features.Tensor(shape=(None,), dtype="int64")}).save_config(folder)
+    tfds.features.FeaturesDict({"text": tfds.features.Tensor(shape=(None,), dtype=np.int64)}).save_config(folder)
     return folder
 
 
@@ -90,10 +91,10 @@ LAYOUTS = {
         ["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet", "data/test-00000-of-00001.parquet"],
         {},
     ),
-    "folder names": (["train/a.jsonl", "train/b.jsonl", "test/a.jsonl"], {}),
+    "folder names": (["train/a.arrow", "train/b.arrow", "test/a.arrow"], {}),
     "file names": (["my_training_1.jsonl.gz", "my_training_2.jsonl.gz", "eval.jsonl.gz"], {}),
     "a named config": (["s/a-1.parquet", "s/a-2.parquet", "s/b.parquet"], {"hf_name": "small"}),
-    "the default config": (["l/train.0.arrow", "l/train.1.arrow", "l/test.arrow"], {}),
+    "the default config": (["l/train.0.parquet", "l/train.1.parquet", "l/test.parquet"], {}),
     "a data folder": (["en/c4-train.0.json.gz", "en/c4-train.1.json.gz", "en/c4-test.json.gz"], {"hf_data_dir": "en"}),
 }
 
@@ -105,6 +106,9 @@ def publish(gcs, names, repo=None, commit="a", documents=IDS):
         write(folder / name, documents[110 * i : 110 * (i + 1)])
     if names[0][:2] in ("s/", "l/"):
         (folder / "README.md").write_text(CARD)
+        for other in ("s/a-1.parquet", "s/b.parquet", "l/train.parquet"):
+            if other[0] != names[0][0]:
+                write(folder / other, id_documents(3, first=900))
     return repo, folder
 
 

@@ -115,8 +115,8 @@ def _rows(pipeline: Pipeline, feed: Feed, chosen: list[int] | None) -> list[dict
         else:
             real, learnt = np.ones(len(tokens), bool), np.append(False, marked[:-1] & marks.LOSS > 0)
         documents, at = [], 0
-        for document, start, stop in window.rows.pieces[row]:
-            (file, number), kept = window.origins[document], at + np.flatnonzero(real[at : at + stop - start])
+        for document, start, stop in window.rows.pieces[slice(*window.rows.first_pieces[row : row + 2])].tolist():
+            (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
             at += stop - start
             documents.append(
                 {

@@ -32,15 +32,12 @@ class Exchange:
             rows: slab_sizes(rows, len(hosts.readers), hosts.fewest_devices) if hosts.count > 1 else [shapes[rows]]
             for rows in shapes
         }
-        self._inputs = {rows: NamedSharding(hosts.mesh, spec_of(self._row_axes(rows))) for rows in shapes}
         self._programs = {(rows, size): self._compile(rows, size) for rows in shapes for size in self._sizes[rows]}
         hosts.compile_total(table_size)
 
-    def _row_axes(self, rows: int) -> tuple[str, ...]:
-        return dividing(self._axes[0], self.hosts.mesh.shape, self._shapes[rows])
-
     def _compile(self, rows: int, size: int) -> Any:
-        hosts, shape, axes = self.hosts, self.hosts.mesh.shape, self._row_axes(rows)
+        hosts, shape = self.hosts, self.hosts.mesh.shape
+        axes = dividing(self._axes[0], shape, self._shapes[rows])
         one_row = jax.eval_shape(self._columns.derive, jax.ShapeDtypeStruct((1, self._words), np.int32))
         along = {name: dividing(self._axes[1], shape, a.shape[1]) if a.ndim > 1 else () for name, a in one_row.items()}
         specs = {name: spec_of(axes, along[name]) for name in along}
@@ -58,7 +55,7 @@ class Exchange:
             return batch
 
         if hosts.count == 1:
-            whole = jax.ShapeDtypeStruct((size, self._words), np.int32, sharding=self._inputs[rows])
+            whole = jax.ShapeDtypeStruct((size, self._words), np.int32, sharding=NamedSharding(hosts.mesh, spec_of(axes)))
             return compile_for(hosts.mesh, finish, specs, whole)
 
         def exchange(slab: jax.Array, table: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
@@ -104,7 +101,7 @@ class Exchange:
         hosts, size = self.hosts, self._size(rows, most)
         program = self._programs[rows, size]
         if hosts.count == 1:
-            return program(jax.device_put(slab, self._inputs[rows])), lambda: table
+            return program(slab), lambda: table
         parts = [slab[start : start + size] for start in range(0, len(slab), size)]
         batch, total = program(
             hosts.spread(parts, (size, self._words), np.int32),

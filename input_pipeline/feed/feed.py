@@ -262,14 +262,16 @@ class Feed:
     ) -> None:
         assert self.windows
         width, alone = self._outlet.width, self._peers.count == 1
-        labels: list[tuple[int, int]] = []
+        # A memoryview copies without giving up the GIL, which this thread would wait for after every row.
+        words, stride, row = slab.reshape(-1).data, slab.shape[1], 0
         for key, first, count, at in takes:
-            tokens, marks, offsets, totals, _ = self.windows[key].rows
-            counts[key[0]] += totals[first + count] - totals[first]
+            rows = self.windows[key].rows
+            tokens, marks, offsets = rows.tokens.data, rows.marks.data, rows.offsets
+            counts[key[0]] += rows.counts[first + count] - rows.counts[first]
             for i in range(count):
                 place, start, stop = places[at + i], offsets[first + i], offsets[first + i + 1]
-                row = place if alone else len(labels)
-                slab[row, : stop - start] = tokens[start:stop]
-                slab[row, width : width + stop - start] = marks[start:stop]
-                labels.append((key[0] + 1, place + 1))
-        slab[places if alone else slice(len(labels)), -2:] = labels
+                to = stride * (place if alone else row)
+                words[to : to + stop - start] = tokens[start:stop]
+                words[to + width : to + width + stop - start] = marks[start:stop]
+                words[to + stride - 2], words[to + stride - 1] = key[0] + 1, place + 1
+                row += 1

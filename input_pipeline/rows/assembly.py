@@ -9,6 +9,7 @@ import numpy as np
 
 from input_pipeline import marks, order
 from input_pipeline.rows import packing
+from input_pipeline.rows.arrays import join
 from input_pipeline.rows.packing import Piece
 from input_pipeline.rows.tasks import Documents
 
@@ -34,13 +35,14 @@ class RowRules:
 
 
 class Rows(NamedTuple):
-    """Rows without their padding, one after another."""
+    """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
 
     tokens: np.ndarray
     marks: np.ndarray
     offsets: list[int]
     counts: np.ndarray  # [rows + 1, 3], cumulative: tokens, documents and truncated tokens
-    pieces: list[list[Piece]]
+    pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
+    first_pieces: np.ndarray  # [rows + 1]
 
 
 def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
@@ -48,7 +50,8 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     lengths = [len(ids) for ids in documents.ids]
     rows = _pack(lengths, rules)
     if not rows:
-        return Rows(np.empty(0, np.int32), np.empty(0, np.int32), [0], np.zeros((1, 3), np.int64), [])
+        nothing = np.empty(0, np.int32)
+        return Rows(nothing, nothing, [0], np.zeros((1, 3), np.int64), nothing, nothing)
     if seed is None:
         rows.sort(key=min)
     else:
@@ -56,10 +59,11 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
         rows = [rows[i] for i in order.balanced(np.fromiter(map(len, rows), np.int64), seed).tolist()]
     pieces = list(itertools.chain.from_iterable(rows))
     ids, flags = documents.ids, documents.flags
-    tokens = np.concatenate([ids[d][a:b] for d, a, b in pieces], dtype=np.int32, casting="unsafe")
-    flagged = None if flags is None else np.concatenate([flags[d][a:b] for d, a, b in pieces])
+    tokens = join([ids[d][a:b] for d, a, b in pieces]).astype(np.int32, copy=False)
+    flagged = None if flags is None else join([flags[d][a:b] for d, a, b in pieces])
 
-    document, start, stop = np.fromiter(itertools.chain.from_iterable(pieces), np.int64).reshape(-1, 3).T
+    table = np.fromiter(itertools.chain.from_iterable(pieces), np.int64).reshape(-1, 3)
+    document, start, stop = table.T
     piece_offsets = np.concatenate([[0], np.cumsum(stop - start)])
     first_pieces = np.cumsum([0, *map(len, rows)])
     offsets = piece_offsets[first_pieces]
@@ -71,7 +75,7 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     if rules.packing == "pairs":
         assert flagged is not None
         counts[1:, 0] = np.cumsum(flagged.reshape(len(rows), -1).sum(axis=1))
-        return Rows(tokens, flagged.astype(np.int32), offsets.tolist(), counts, rows)
+        return Rows(tokens, flagged.astype(np.int32), offsets.tolist(), counts, table, first_pieces)
     edges = segments = piece_offsets
     if stream := rules.stream:
         after_eod = np.flatnonzero(tokens == stream.eod_id) + 1
@@ -90,7 +94,7 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
         marked[after_eod - 1] &= ~marks.LOSS
     if flagged is not None:
         marked[:-1] &= ~marks.LOSS | flagged[1:].astype(np.int32)
-    return Rows(tokens, marked, offsets.tolist(), counts, rows)
+    return Rows(tokens, marked, offsets.tolist(), counts, table, first_pieces)
 
 
 def _pack(lengths: list[int], rules: RowRules) -> list[list[Piece]]:

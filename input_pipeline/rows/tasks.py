@@ -7,6 +7,7 @@ import numpy as np
 
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError
+from input_pipeline.rows.arrays import join
 from input_pipeline.rows.tokenizers import Tokenizer
 from input_pipeline.rows.values import as_ids, as_text, column_of, out_of_range
 
@@ -44,16 +45,15 @@ class Column:
     def encode(self, values: list[Any], column: str) -> list[np.ndarray]:
         if not values:
             return []
-        if self._tokenizer:
-            documents = self._tokenizer.encode(values)
-            parts = [part for ids in documents for part in (self._before, ids, self._after)]
-            flat, extra = np.concatenate(parts, dtype=np.int32, casting="unsafe"), len(self._before) + len(self._after)
-        else:
-            documents, flat, extra = values, np.concatenate(values), 0
-            if len(flat) and flat.dtype.kind != "u" and flat.min() < 0:
-                raise out_of_range(int(flat.min()), column, self._spec)
-            if len(flat) and flat.dtype.itemsize >= 4 and flat.max() > _LARGEST_ID:
-                raise out_of_range(int(flat.max()), column, self._spec)
+        if not self._tokenizer:
+            if not all(ids.dtype == np.uint16 for ids in values) and len(flat := join(values)):
+                for id in (int(flat.min()), int(flat.max())):
+                    if not 0 <= id <= _LARGEST_ID:
+                        raise out_of_range(id, column, self._spec)
+            return values
+        documents = self._tokenizer.encode(values)
+        before, after = (ids.astype(documents[0].dtype) for ids in (self._before, self._after))
+        flat, extra = join([part for ids in documents for part in (before, ids, after)]), len(before) + len(after)
         end = 0
         return [flat[end : (end := end + len(ids) + extra)] for ids in documents]
 

@@ -104,7 +104,8 @@ class HuggingFace:
             model.no_padding()
             model.no_truncation()
         self._model = model
-        self.specials = [token.content for token in model.get_added_tokens_decoder().values()]
+        added = model.added_tokens if self.compiled else model.get_added_tokens_decoder()
+        self.specials = [token.content for token in added.values()]
         self.size = max(model.get_vocab().values()) + 1
         self.settings = files.settings()
         self.bos, self.eos = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)

@@ -1,9 +1,9 @@
 """From fetched records to a window: decode, transform, tokenize and pack."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from input_pipeline import order
@@ -21,14 +21,14 @@ _LOGGED_PER_WINDOW = 3
 
 class Encoded(NamedTuple):
     documents: Documents
-    origins: list[tuple[int, int]]  # each document's file, and its number in it
+    origins: np.ndarray  # each document's file, and its number in it
     problem: str  # the first bad record
     summary: Summary  # but for what packing decides
 
 
 class Window(NamedTuple):
     rows: Rows
-    origins: list[tuple[int, int]]
+    origins: np.ndarray
     problem: str
     summary: Summary
 
@@ -46,14 +46,14 @@ class WindowMaker:
             records, taken, bad, empty, filtered = self._take(fetched.records, seed)
         with self._meter.stage("tokenize"):
             documents = self._encode(records, taken, bad)
-        origins = [record[:2] for record in records]
+        origins = np.array([[record[0] for record in records], [record[1] for record in records]], np.int64).T
         if not all(map(len, documents.ids)):  # a text that its tokenizer turns into nothing
             kept = [i for i, ids in enumerate(documents.ids) if len(ids)]
             empty += len(origins) - len(kept)
-            documents, origins = _select(documents, kept), [origins[i] for i in kept]
+            documents, origins = _select(documents, kept), origins[kept]
         problems = [f"{self.source.where(record)}, {what.problem}" for record, what in bad[:_LOGGED_PER_WINDOW]]
         problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
-        if bad and not origins and all(what.misfit for _, what in bad) and (len(bad) > 1 or not self._tolerant):
+        if bad and not len(origins) and all(what.misfit for _, what in bad) and (len(bad) > 1 or not self._tolerant):
             raise ConfigError(problems[0])
         for problem in problems if self._tolerant else ():
             log.warning("Skipping a bad record (one of %d in its window): %s", len(bad), problem)
@@ -66,10 +66,10 @@ class WindowMaker:
         with self._meter.stage("pack"):
             if seed is not None:
                 shuffled = order.permutation(len(origins), seed).tolist()
-                documents, origins = _select(documents, shuffled), [origins[i] for i in shuffled]
+                documents, origins = _select(documents, shuffled), origins[shuffled]
             rows = assemble(documents, self._rules, seed and seed ^ 1)
-            checksum = zlib.crc32(rows.counts.astype("<i8").data, zlib.crc32(rows.tokens.data)) or 1
-        summary = encoded.summary._replace(rows=len(rows.pieces), documents=int(rows.counts[-1, 1]), checksum=checksum)
+            checksum = google_crc32c.value(b"".join([rows.tokens.data, rows.counts.data])) or 1
+        summary = encoded.summary._replace(rows=len(rows.offsets) - 1, documents=int(rows.counts[-1, 1]), checksum=checksum)
         return Window(rows, origins, encoded.problem, summary)
 
     def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], list[Any], list, int, int]:

@@ -1,6 +1,8 @@
 """`tf.train.Example` without TensorFlow."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,14 +12,14 @@ from google.protobuf.message import DecodeError
 
 from input_pipeline.sources.reader import Bad
 
-_SEPARATOR = -(2**63) + 12345
+_PASS_BYTES = 128 << 10  # Larger temporaries miss the cache, and are mapped anew each time.
 _STAND_INS = {"text": "messages", "messages": "text"}  # as in MaxText
 _NOT_AN_EXAMPLE = Bad("is not a tf.train.Example")
 
 
 @functools.cache
 def _messages() -> dict[str, Any]:
-    """The schema, but with integer lists left as bytes: parsing many in one call is three times as fast."""
+    """The schema, but with integer lists left as bytes: `_integers` decodes many at once."""
     kinds = descriptor_pb2.FieldDescriptorProto
     schema: dict[str, list[tuple[str, Any, bool]]] = {
         "Bytes": [("value", kinds.TYPE_BYTES, True)],
@@ -55,22 +57,23 @@ def serialize_example(record: Mapping[str, str | Sequence[int]]) -> bytes:
 
 def decode_examples(items: list[Any], columns: tuple[str, ...] | None) -> list[Any]:
     parse = _messages()["Example"].FromString
+    wanted = set(columns or ())
     records: list[Any] = []
     slots: list[tuple[int, dict[str, Any], str]] = []
     for item in items:
         try:
-            features = {entry.key: entry.value for entry in parse(item).features.feature}
+            # Iterating over a protobuf container ends with an exception, which costs more than the slice.
+            features = {entry.key: entry.value for entry in parse(item).features.feature[:]}
         except DecodeError:
             features = {}
         if not features:
             records.append(_NOT_AN_EXAMPLE)
             continue
-        try:
-            chosen = [(c, features[c if c in features else _STAND_INS[c]]) for c in columns or features]
-        except KeyError:
-            chosen = list(features.items())
+        if wanted and features.keys() != wanted:
+            with contextlib.suppress(KeyError):
+                features = {c: features[c if c in features else _STAND_INS[c]] for c in wanted}
         record: dict[str, Any] = {}
-        for column, feature in chosen:
+        for column, feature in features.items():
             if integers := feature.integers:
                 record[column] = integers
                 slots.append((len(records), record, column))
@@ -79,7 +82,10 @@ def decode_examples(items: list[Any], columns: tuple[str, ...] | None) -> list[A
             else:
                 record[column] = list(feature.floats.value)
         records.append(record)
-    for (place, record, column), values in zip(slots, _integers([r[c] for _, r, c in slots]), strict=True):
+    payloads = [record[column] for _, record, column in slots]
+    parts = max(1, sum(map(len, payloads)) // _PASS_BYTES)
+    lists = (_integers(payloads[len(slots) * i // parts : len(slots) * (i + 1) // parts]) for i in range(parts))
+    for (place, record, column), values in zip(slots, itertools.chain.from_iterable(lists), strict=True):
         record[column] = values
         if values is None:
             records[place] = _NOT_AN_EXAMPLE
@@ -87,17 +93,34 @@ def decode_examples(items: list[Any], columns: tuple[str, ...] | None) -> list[A
 
 
 def _integers(payloads: list[bytes]) -> list[np.ndarray | None]:
-    """Serialized lists that stand one after another parse as one list."""
+    """Decodes the varints of all the lists in a few passes that do not hold the GIL.
+
+    It knows the usual form: the tag 10, a length, and values below 2**28. Protobuf's parser takes the rest.
+    """
     if not payloads:
         return []
-    message = _messages()["Integers"]
+    sizes = np.fromiter(map(len, payloads), np.int64)
+    data = np.frombuffer(b"".join([*payloads, bytes(4)]), np.uint8)
+    begins = np.empty(len(data) - 3, bool)  # of a varint; the last is the end of the data
+    begins[0] = True
+    np.less(data[:-4], 128, out=begins[1:])
+    starts = np.flatnonzero(begins)
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=(1,)).take(starts, mode="wrap")
+    stops = ~words & np.uint32(0x80808080)
+    edges = np.concatenate([[0], np.cumsum(sizes)])
+    if stops.all() and begins[edges].all() and np.diff(firsts := np.searchsorted(starts, edges)).min() >= 2:
+        stops ^= stops - np.uint32(1)
+        words &= stops
+        words = (words & np.uint32(0x007F007F)) | ((words & np.uint32(0x7F007F00)) >> np.uint32(1))
+        values = ((words & np.uint32(0x3FFF)) | ((words >> np.uint32(16)) << np.uint32(14))).view(np.int32)
+        heads = firsts[:-1]
+        if (values[heads] == 10).all() and (values[heads + 1] == edges[1:] - starts[heads + 2]).all():
+            return [values[start + 2 : stop] for start, stop in itertools.pairwise(firsts.tolist())]
+    return [_parse_integers(payload) for payload in payloads]
+
+
+def _parse_integers(payload: bytes) -> np.ndarray | None:
     try:
-        joined = message(value=[_SEPARATOR]).SerializeToString().join(payloads)
-        values = np.asarray(message.FromString(joined).value, np.int64)
+        return np.asarray(_messages()["Integers"].FromString(payload).value, np.int64)
     except DecodeError:
-        values = None
-    if len(payloads) == 1:
-        return [values]
-    if values is not None and len(ends := np.flatnonzero(values == _SEPARATOR).tolist()) == len(payloads) - 1:
-        return [values[start + 1 : stop] for start, stop in zip([-1, *ends], [*ends, len(values)], strict=True)]
-    return [_integers([payload])[0] for payload in payloads]
+        return None

@@ -40,6 +40,8 @@ def status_of(error: BaseException | None) -> int | None:
     """The HTTP status behind a client's error, if it has one."""
     if error is None:
         return None
+    if type(error).__module__ == "aiohttp.http_exceptions":  # They say 400 of any broken reply, such as a cut body.
+        return None
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status", "code"):
             if str(value := getattr(holder, name, "")).isdigit() and int(value) >= 400:
