@@ -78,6 +78,7 @@ class DataIterator(Iterator):
         self.source_names = [spec.name for spec in pipeline.specs]
         self.meter = pipeline.meter
         self._pipeline, self._hosts, self._train = pipeline, hosts, train
+        self._stop: Any = lambda: None
         self._thread = threading.get_ident()
         self._lock = threading.RLock()
         self._watch = WaitWatch(pipeline.meter)
@@ -86,7 +87,6 @@ class DataIterator(Iterator):
         table = Table(len(pipeline.specs), batching.rows)
         self._exchange = Exchange(hosts, columns, batching.shapes(), sharded_axes(config, hosts.mesh.shape), table.size)
         pipeline.open()
-        self._stop: Any = lambda: None
         self._go(*pipeline.beginning())
 
     def _go(self, frame: states.Frame, progress: Progress) -> None:
@@ -164,4 +164,4 @@ class DataIterator(Iterator):
     def close(self) -> None:
         super().close()
         self._stop()
-        self._pipeline.storage.closed.set()
+        self._pipeline.close()

@@ -4,7 +4,8 @@
 
 CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens, the batch is 32, and the tokenizer is Llama 2's. Each
 run is a new process. MaxText gets its best grain_worker_count, and its speed leaves out the time to its first batch.
-Our clock starts before the iterator exists, and runs for enough epochs to take about ten seconds. Every epoch is read and tokenized anew.
+Our clock starts before the iterator exists, and runs for enough epochs to take about ten seconds.
+Every epoch is read and tokenized anew.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,10 +25,10 @@ from tests.support.fake_gcs import FakeGcs
 
 COMMON = ["dataset_type=grain", "per_device_batch_size=32", "max_target_length=2048"]
 QUIET = [
-    f"{key}=false"
-    for key in "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics "
-    "enable_tensorboard enable_checkpointing log_config".split()
-] + ["skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"]
+    *("enable_goodput_recording=false", "monitor_goodput=false", "enable_gcp_goodput_metrics=false"),
+    *("enable_gcp_step_deviation_metrics=false", "enable_tensorboard=false", "enable_checkpointing=false"),
+    *("log_config=false", "skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"),
+]
 CASES = {  # folder, keys for both, keys for ours
     "text": ("text", [], ["num_epoch=3"]),
     "text-reference": ("text", [], ["tokenizer_backend=reference"]),
@@ -95,7 +95,8 @@ def compare(corpus, name, repeats, best_workers):
             for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
         )
         print(
-            f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, fill {fill:.2%}, {memory / 1e6:.0f} MB"
+            f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, "
+            f"fill {fill:.2%}, {memory / 1e6:.0f} MB"
         )
     ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
     print(

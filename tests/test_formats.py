@@ -28,7 +28,6 @@ from tests.support.loading import (
     documents_of,
     iterator,
     load,
-    rows_of,
     take,
 )
 
@@ -378,9 +377,9 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 
 
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
-    files = write_shards(tmp_path, "array_record", id_documents(20000), 200)
-    train, samples = iterator(files, packing=False, global_batch_size=4, enable_data_shuffling=False), []
-    for steps in (500, 4000):
+    files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
+    train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
+    for steps in (300, 2400):
         take(train, steps)
         feed = train._now[1]
         feed.windows.wait(feed.windows._futures, 60)

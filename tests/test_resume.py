@@ -4,6 +4,7 @@ import shutil
 import threading
 
 import grain
+import jax
 import pytest
 
 import input_pipeline as ip
@@ -51,12 +52,13 @@ def test_a_resume_at_the_very_end_of_an_epoch_starts_the_next(files):
 def test_grains_own_checker_passes(tmp_path):
     files = write(tmp_path / "a.jsonl", id_documents(100))
 
-    class Dataset:
+    class Dataset(grain.IterDataset):
         def __iter__(self):
             return iterator(files)
 
     assert isinstance(iter(Dataset()), grain.DatasetIterator)
-    grain.experimental.assert_equal_output_after_checkpoint(Dataset())
+    # The checker can compare only NumPy's arrays.
+    grain.experimental.assert_equal_output_after_checkpoint(Dataset().map(jax.device_get))
 
 
 def test_more_epochs_leave_the_first_as_it_was_and_shuffle_anew(files):
@@ -110,7 +112,8 @@ def test_changed_files_are_refused(files, tmp_path, change):
         iterator(files).set_state(state)
 
 
-def test_a_file_rewritten_at_the_same_size_is_refused(tmp_path):
+def test_a_file_rewritten_at_the_same_size_is_refused(tmp_path, monkeypatch):
+    monkeypatch.undo()  # At the usual sizes the file is one window, which is still open after a row.
     files = write(tmp_path / "a.array_record", DOCUMENTS[:20])
     state, size = state_after(1, files, global_batch_size=1), os.path.getsize(files)
     assert os.path.getsize(write(tmp_path / "a.array_record", DOCUMENTS[20:40])) == size

@@ -89,7 +89,7 @@ def test_tuning_keys_never_change_the_batches(tmp_path):
     assert len(runs[0]) == 3
 
 
-@pytest.mark.parametrize(("bos", "eos"), itertools.product([True, False], repeat=2))
+@pytest.mark.parametrize(("bos", "eos"), list(itertools.product([True, False], repeat=2)))
 def test_bos_and_eos_are_exactly_as_asked(tmp_path, sentencepiece_model, hf_tokenizer, bos, eos):
     files = write(tmp_path / "a.txt", ["the river"])
     pieces, hf = sentencepiece.SentencePieceProcessor(sentencepiece_model), data.hf_reference(Path(hf_tokenizer))

@@ -135,7 +135,7 @@ def test_a_hundred_sources_get_one_percent_each():
     assert counts(play(world, world.streams([0.01] * 100), 32, steps=100)[0], 100) == [32] * 100
 
 
-@pytest.mark.parametrize("weight", [{0: 0, 5: 1, 7: 0}, lambda step: 5 <= step < 7 and 1 or 0])
+@pytest.mark.parametrize("weight", [{0: 0, 5: 1, 7: 0}, lambda step: (5 <= step < 7 and 1) or 0])
 def test_a_weight_is_in_force_at_exactly_its_step(weight):
     world = World([cut(400)] * 2)
     batches, _ = play(world, world.streams([1, weight]), 8, steps=9)

@@ -2,11 +2,10 @@
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
-from input_pipeline.errors import PipelineError, log, redact
+from input_pipeline.errors import PipelineError, redact
 
 COMMANDS = {
     "demo": "run four local hosts, resume on two, and check the batches",
@@ -32,9 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.configure(parser)
     arguments = parser.parse_intermixed_args(argv[1:])
     arguments.argv = argv
-    if not log.handlers and argv[0] != "maxtext":  # MaxText sets up logging itself.
-        log.addHandler(logging.StreamHandler())
-        log.propagate = False
     try:
         return command.run(arguments) or 0
     except PipelineError as error:

@@ -88,7 +88,7 @@ def _check_repetitions(sources: list[SourceSpec], config: Config, train: bool) -
     for key in ("stop_criterion", "end_of_data", "num_epoch"):
         if getattr(config, key) != Config.model_fields[key].default:
             raise ConfigError(
-                f"{key}={getattr(config, key)} is for weights, but repetitions decide when this mixture ends. Remove it."
+                f"{key}={getattr(config, key)} is for weights, but repetitions end this mixture. Remove it."
             )
     if any(source.weight for source in sources):
         raise ConfigError("mixture has both weights and repetitions. Use one or the other for all its sources.")

@@ -55,7 +55,9 @@ class Exchange:
             return batch
 
         if hosts.count == 1:
-            whole = jax.ShapeDtypeStruct((size, self._words), np.int32, sharding=NamedSharding(hosts.mesh, spec_of(axes)))
+            whole = jax.ShapeDtypeStruct(
+                (size, self._words), np.int32, sharding=NamedSharding(hosts.mesh, spec_of(axes))
+            )
             return compile_for(hosts.mesh, finish, specs, whole)
 
         def exchange(slab: jax.Array, table: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:

@@ -75,6 +75,7 @@ class Pipeline:
         self._options = [self._options_of(spec) for spec in self.specs]
         self._listing: dict[int, Future[Listing]] = {}
         self.geometry = Geometry()
+        self.makers: list[WindowMaker] = []
         batching = batching_of(config, devices, train)
         self.settings = {key: getattr(config, key) for key in _ROW_KEYS} | {
             "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),
@@ -230,6 +231,11 @@ class Pipeline:
             if self.reads:
                 source = Source(listing, layout, self._options[i])
                 self.makers.append(WindowMaker(spec, source, self._tasks[i], rules, self.config.max_bad_records > 0))
+
+    def close(self) -> None:
+        self.storage.closed.set()
+        for maker in self.makers:
+            maker.source.everlasting.clear()
 
     def frame(self) -> states.Frame:
         batching = self.rules.batching

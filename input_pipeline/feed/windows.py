@@ -1,5 +1,6 @@
 """A reader's windows, computed ahead on the shared threads."""
 
+import collections
 import concurrent.futures
 import operator
 import threading
@@ -97,7 +98,8 @@ class Windows:
         return to_wire(DataError(f"{self[key].problem} {advice}"))
 
     def drop(self, key: Key) -> None:
-        self._futures.pop(key).cancel()
+        self._futures[key].cancel()
+        del self._futures[key]
 
     def keep_runs(self, runs: Collection[tuple[int, ...]]) -> None:
         """Forgets the other runs, which closes their files."""
@@ -105,5 +107,13 @@ class Windows:
 
     def close(self) -> None:
         self._closed = True
-        for future in list(self._futures.values()):
+        futures, self._runs, self._small = self._futures, {}, {}
+        self._futures = collections.defaultdict(_cancelled)  # Another thread may be in the middle of a step.
+        for future in list(futures.values()):
             future.cancel()
+
+
+def _cancelled() -> Future[Window]:
+    future: Future[Window] = Future()
+    future.set_exception(DataError("The iterator was closed."))
+    return future

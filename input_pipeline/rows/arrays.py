@@ -6,7 +6,7 @@ import numpy as np
 
 
 def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate` gives up the GIL for each array and must queue to get it back, which costs more than the copy."""
+    """`np.concatenate` gives up the GIL for each array and must queue for it again, which costs more than the copy."""
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
         try:

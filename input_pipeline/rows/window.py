@@ -69,7 +69,9 @@ class WindowMaker:
                 documents, origins = _select(documents, shuffled), origins[shuffled]
             rows = assemble(documents, self._rules, seed and seed ^ 1)
             checksum = google_crc32c.value(b"".join([rows.tokens.data, rows.counts.data])) or 1
-        summary = encoded.summary._replace(rows=len(rows.offsets) - 1, documents=int(rows.counts[-1, 1]), checksum=checksum)
+        summary = encoded.summary._replace(
+            rows=len(rows.offsets) - 1, documents=int(rows.counts[-1, 1]), checksum=checksum
+        )
         return Window(rows, origins, encoded.problem, summary)
 
     def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], list[Any], list, int, int]:

@@ -147,10 +147,9 @@ class Schedule:
         if not spent:
             return draws
         # The batch ends with the row that ends the data; each source gives its share of that part of it.
-        if self.cycles:
-            part = max(spent) if self._has_ended(position, draws, live) else Fraction(1)
-        else:
-            part = min(spent)
+        if self.cycles and not self._has_ended(position, draws, live):
+            spent = [Fraction(1)]
+        part = max(spent) if self.cycles else min(spent)
 
         def settle(i: int) -> int:
             index, target = live[i].index, int(counts[i] * part + Fraction(1, 2))

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from input_pipeline.sources.reader import Bad
 
-_PASS_BYTES = 128 << 10  # Larger temporaries miss the cache, and are mapped anew each time.
+_PASS_BYTES = 1 << 20  # of varints at a time, which bounds the temporaries
 _STAND_INS = {"text": "messages", "messages": "text"}  # as in MaxText
 _NOT_AN_EXAMPLE = Bad("is not a tf.train.Example")
 
@@ -56,14 +56,16 @@ def serialize_example(record: Mapping[str, str | Sequence[int]]) -> bytes:
 
 
 def decode_examples(items: list[Any], columns: tuple[str, ...] | None) -> list[Any]:
-    parse = _messages()["Example"].FromString
+    # One message serves for all. Protobuf trims the whole process's heap after every few thousand that it frees.
+    example = _messages()["Example"]()
     wanted = set(columns or ())
     records: list[Any] = []
     slots: list[tuple[int, dict[str, Any], str]] = []
     for item in items:
         try:
+            example.ParseFromString(item)
             # Iterating over a protobuf container ends with an exception, which costs more than the slice.
-            features = {entry.key: entry.value for entry in parse(item).features.feature[:]}
+            features = {entry.key: entry.value for entry in example.features.feature[:]}
         except DecodeError:
             features = {}
         if not features:

@@ -12,7 +12,24 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
 
-WORDS = "the of and river stone light seven window march quiet orange harbour pencil valley thunder copper".split()
+WORDS = [
+    "the",
+    "of",
+    "and",
+    "river",
+    "stone",
+    "light",
+    "seven",
+    "window",
+    "march",
+    "quiet",
+    "orange",
+    "harbour",
+    "pencil",
+    "valley",
+    "thunder",
+    "copper",
+]
 EOD = 7
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"

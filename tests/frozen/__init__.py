@@ -1,0 +1,101 @@
+"""States and prepared data of each format version, with digests of the batches that follow them.
+
+A version's folder never changes once it is released. `python -m tests.frozen` writes the folder of a new version.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+from input_pipeline.cli import main
+from input_pipeline.schedule.state import VERSION
+from tests.support import data
+from tests.support.loading import digests, iterator, take
+
+HERE = Path(__file__).parent
+ENDINGS = [
+    "array_record",
+    "tfrecord",
+    "tfrecord.gz",
+    "parquet",
+    "arrow",
+    "jsonl",
+    "jsonl.gz",
+    "jsonl.zst",
+    "bin",
+    "npy",
+]
+BEFORE, AFTER = 3, 12
+
+
+def counted_documents(count):
+    """Ids from arithmetic alone, so that a large data set need not be stored."""
+    return [[(i * 7919 + j * j * 31) % 50000 for j in range(20 + i * i % 613)] for i in range(count)]
+
+
+def write_large(folder):
+    """Enough for many runs and windows at the usual sizes, in the formats whose bytes no library decides."""
+    documents = counted_documents(12000)
+    for ending in ("jsonl", "bin"):
+        data.write_shards(folder / ending, ending, documents, 5)
+
+
+def resolve(keys, folder, large):
+    return json.loads(json.dumps(keys).replace("$DATA", str(folder)).replace("$LARGE", str(large)))
+
+
+def cases():
+    text, chat = {"tokenizer_path": "$DATA/tokenizer.model"}, {"tokenizer_path": "$DATA/hf", "max_target_length": 128}
+    found = {ending: {"files": f"$DATA/{ending}", "mmap_eod_id": data.EOD} for ending in ENDINGS}
+    moving = {"a": {"path": "$DATA/jsonl", "weight": {0: 1, 9: 0.1}}, "b": {"path": "$DATA/parquet", "weight": 0.37}}
+    blend = {"a": {"path": "$DATA/jsonl.gz", "repetitions": 0.7}, "b": {"path": "$DATA/tfrecord", "repetitions": 1.5}}
+    found |= {
+        "txt": {"files": "$DATA/txt", "use_truncation": False, **text},
+        "prepared": {"files": "$DATA/prepared", **text},
+        "global": {"files": "$DATA/array_record", "data_shuffle": "global"},
+        "unshuffled": {
+            "files": "$DATA/jsonl",
+            "enable_data_shuffling": False,
+            "grain_packing_type": "concat_then_split",
+        },
+        "mixture": {"mixture": moving, "mixture_interpolation": "linear", "stop_criterion": "cycle_forever"},
+        "documents": {"files": "$DATA/jsonl,0.3;$DATA/bin,0.7"},
+        "blend": {"mixture": blend},
+        "sft": {"files": "$DATA/chat.jsonl", "train_data_columns": ["prompt", "completion"], "use_sft": True, **chat}
+        | {"sft_train_on_completion_only": True},
+        "dpo": {"files": "$DATA/chat.jsonl", "train_data_columns": ["prompt", "completion"], "use_dpo": True, **chat}
+        | {"packing": False},
+    }
+    large = {"max_target_length": 2048, "global_batch_size": 96}
+    return found | {f"large {ending}": {"files": f"$LARGE/{ending}", **large} for ending in ("jsonl", "bin")}
+
+
+def freeze(scratch):
+    from unittest import mock
+
+    from tests.support.loading import SMALL
+
+    folder = HERE / f"v{VERSION}"
+    folder.mkdir()
+    files = folder / "data"
+    for ending in ENDINGS:
+        data.write_shards(files / ending, ending, data.id_documents(200), 1 if ending == "array_record" else 2)
+    texts = data.text_documents(200)
+    data.write_shards(files / "txt", "txt", texts, 2)
+    data.write(files / "chat.jsonl", [{"prompt": text[:20], "completion": text[:30]} for text in texts[:100]])
+    data.write_hf_tokenizer(files / "hf")
+    model = data.train_sentencepiece(files / "tokenizer.model")
+    keys = ["dataset_type=grain", f"grain_train_files={files / 'txt'}", f"tokenizer_path={model}"]
+    main(["prepare", *keys, "--output", str(files / "prepared")])
+    write_large(scratch)
+    frozen = {}
+    for name, keys in cases().items():
+        # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
+        with mock.patch("input_pipeline.feed.pipeline.Geometry", SMALL.func if name.startswith("large") else SMALL):
+            train = iterator(**resolve(keys, files, scratch))
+        take(train, BEFORE)
+        frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}
+    (folder / "cases.json").write_text(
+        "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in frozen.items()) + "\n}\n"
+    )
+    shutil.rmtree(scratch)

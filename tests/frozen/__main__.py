@@ -1,0 +1,6 @@
+import tempfile
+from pathlib import Path
+
+from tests.frozen import freeze
+
+freeze(Path(tempfile.mkdtemp()))

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from input_pipeline.schedule.state import VERSION
+from tests import frozen
+from tests.support.loading import digests, iterator, take
+
+CASES = {
+    f"{path.parent.name} {name}": (path.parent / "data", case)
+    for path in sorted(frozen.HERE.glob("v*/cases.json"))
+    for name, case in json.loads(path.read_text()).items()
+}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    frozen.write_large(folder := tmp_path_factory.mktemp("large"))
+    return folder
+
+
+def test_every_format_version_has_its_fixtures():
+    assert {name.split()[0] for name in CASES} == {f"v{version}" for version in range(1, VERSION + 1)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_saved_state_resumes_to_the_same_batches(large, name):
+    folder, case = CASES[name]
+    train = iterator(**frozen.resolve(case["keys"], folder, large))
+    if "large" in name:  # These were saved at the usual sizes, so a new run reaches them too.
+        assert digests(take(train, frozen.BEFORE + 2))[frozen.BEFORE :] == case["digests"][:2]
+    train.set_state(case["state"])
+    assert len(case["digests"]) > 3
+    assert digests(take(train, frozen.AFTER)) == case["digests"]
