@@ -152,7 +152,8 @@ class Measurements:
                 )
                 cpu = report["hosts"][0]["cpu_seconds"]
                 print(
-                    f"{name}: GIL held for {held / cpu:.0%} of the CPU time; ceiling {report['tokens'] / held / 1e6:.1f}M tokens/s"
+                    f"{name}: GIL held for {held / cpu:.0%} of the CPU time; "
+                    f"ceiling {report['tokens'] / held / 1e6:.1f}M tokens/s"
                 )
 
     def sources(self):
@@ -193,7 +194,8 @@ class Measurements:
             log, size = self.server.take_log(), sum(path.stat().st_size for path in (self.corpus / folder).iterdir())
             records = sum(1 for path in (self.corpus / "jsonl").iterdir() for _ in path.open())
             print(
-                f"{folder}: {records / len(log):.0f} records a request, {sum(e['bytes'] for e in log) / size:.2f} times its bytes"
+                f"{folder}: {records / len(log):.0f} records a request, "
+                f"{sum(e['bytes'] for e in log) / size:.2f} times its bytes"
             )
             self.server.set_faults({"delay": 0.05})
             self.ratio(
@@ -255,7 +257,8 @@ class Measurements:
                     time.sleep(0.1)
                 report = json.load(process.stdout)
                 print(
-                    f"{name} x{times}: {report['tokens'] / 1e6:.0f}M tokens, {report['seconds']:.1f} s, {memory / 1e6:.0f} MB, {opened} descriptors"
+                    f"{name} x{times}: {report['tokens'] / 1e6:.0f}M tokens, {report['seconds']:.1f} s, "
+                    f"{memory / 1e6:.0f} MB, {opened} descriptors"
                 )
                 shutil.rmtree(folder)
 

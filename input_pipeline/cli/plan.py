@@ -68,7 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _sample(pipeline: Pipeline, index: int) -> Sample:
-    maker, totals = pipeline.makers[index], collections.Counter[str]()
+    maker = pipeline.makers[index]
+    totals: Any = collections.Counter()
     layout, before = maker.source.layout, pipeline.meter.totals()
     for number in sorted({layout.runs * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
         run, seed = maker.source.run(number, order.seed_of(index)), order.seed_of(number)
@@ -79,11 +80,11 @@ def _sample(pipeline: Pipeline, index: int) -> Sample:
             made = maker.pack(maker.encode(fetched, seed), seed)
             tokens, documents, truncated = made.rows.counts[-1].tolist()
             totals.update(rows=made.summary.rows, tokens=tokens, documents=documents, truncated=truncated)
-            totals.update(span=fetched.span, cpu=time.thread_time() - cpu)  # type: ignore[arg-type]
+            totals.update(span=fetched.span, cpu=time.thread_time() - cpu)
             if fetched.last:
                 break
-    spent = collections.Counter(pipeline.meter.totals())
-    spent.subtract(before)  # type: ignore[arg-type]
+    spent: Any = collections.Counter(pipeline.meter.totals())
+    spent.subtract(before)
     rows = max(totals["rows"], 1)
     return Sample(
         epoch_rows=max(1, totals["rows"] * layout.span / max(totals["span"], 1)),

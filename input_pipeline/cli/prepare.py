@@ -126,7 +126,7 @@ class _Preparation:
         return totals.tolist()
 
     def _write(self, part: int) -> list[int]:
-        prefix, lengths, bad = join(self._folder, f"part-{part:05}"), [], 0
+        prefix, lengths, bad = join(self._folder, f"part-{part:05}"), list[int](), 0
         with _atomic(self._storage, f"{prefix}.bin") as file:
             for encoded in self._windows(part):
                 bad += encoded.summary.bad

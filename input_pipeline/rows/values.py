@@ -34,7 +34,7 @@ def as_text(value: Any, column: str, spec: SourceSpec) -> str:
             if isinstance(value, bytes):
                 return value.decode()
             value.isascii() or value.encode()  # JSON can spell half of a surrogate pair.
-        except UnicodeError as error:
+        except (UnicodeDecodeError, UnicodeEncodeError) as error:
             raise BadRecord(f"has text in the column {column!r} that is not UTF-8 ({error.reason})") from None
         return value
     if isinstance(value, list | np.ndarray) and len(value) and isinstance(value[0], int | np.integer):

@@ -23,7 +23,7 @@ class Identity(NamedTuple):
     """What tells one source from another, and must be the same at a resume; but for `weight`."""
 
     files: str  # a fingerprint of their relative names and sizes
-    count: int
+    file_count: int
     bytes: int
     reading: str  # format, columns and the keys that only this format reads
     tokenizer: str
@@ -160,12 +160,12 @@ def _match(frame: Frame, saved: Mapping[str, Any]) -> list[str | None]:
 def _check_same(name: str, identity: Identity, entry: Mapping[str, Any]) -> None:
     advice = "or start the data anew."
     if entry["files"] != identity.files:
-        more = identity.count - entry["count"]
+        more = identity.file_count - entry["file_count"]
         what = "added" if more > 0 else "removed" if more < 0 else "rewritten or renamed"
         raise StateError(
-            f"A file of the source {name!r} was {what} since this state was saved: it had {entry['count']} files of "
-            f"{entry['bytes']:,} bytes, and has {identity.count} of {identity.bytes:,}. Restore the files, {advice} "
-            "New files can join as a source of their own."
+            f"A file of the source {name!r} was {what} since this state was saved: it had {entry['file_count']} "
+            f"files of {entry['bytes']:,} bytes, and has {identity.file_count} of {identity.bytes:,}. "
+            f"Restore the files, {advice} New files can join as a source of their own."
         )
     if entry["reading"] != identity.reading:
         raise StateError(

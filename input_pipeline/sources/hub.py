@@ -64,7 +64,7 @@ def _choose(spec: SourceSpec, split: str, root: str, sizes: dict[str, int], stor
     if not splits.get(split):
         known = [name for name in splits if splits[name]]
         raise ConfigError(
-            f"{root} has no Parquet, JSON Lines, text or Arrow files for the split {split!r}. It has {known or 'none'}. "
+            f"{root} has no Parquet, JSON Lines, text or Arrow files for the split {split!r}. It has {known}. "
             "Set train_split or hf_eval_split, or name the files in hf_train_files or hf_eval_files."
         )
     return splits[split]

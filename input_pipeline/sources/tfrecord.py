@@ -72,8 +72,8 @@ class TFRecord(Framed):
             at = end + 4
         if not self.file.streams and at > stop and _next_header(buffer, stop, at) != at:
             raise DataError(
-                f"{self.file.path}: the record at byte {buffer.offset + offsets[-1]} holds TFRecord data itself, so the "
-                "file cannot be entered in the middle. Compress it with gzip, and it will be read from its start."
+                f"{self.file.path}: the record at byte {buffer.offset + offsets[-1]} holds TFRecord data itself, so "
+                "the file cannot be entered in the middle. Compress it with gzip, and it will be read from its start."
             )
         return offsets, items, at
 
