@@ -3,6 +3,7 @@
 import difflib
 import logging
 import re
+import traceback
 from collections.abc import Iterable
 
 log = logging.getLogger("input_pipeline")
@@ -25,7 +26,9 @@ class StateError(PipelineError, ValueError):
 
 
 _BY_NAME = {kind.__name__: kind for kind in (ConfigError, DataError, StateError)}
-_SECRETS = re.compile(r"(?<=://)[^/@\s]+:[^/@\s]+(?=@)|(?<=\w\?)[\w-]+=[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+")
+_SECRETS = re.compile(
+    r"(?<=://)(?:[^/@\s]*:[^@\s]*|[^/@\s]+)(?=@)|(?<=\w\?)[\w-]+=[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+"
+)
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -47,6 +50,12 @@ def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
+
+
+def cause_of(error: BaseException | None) -> BaseException | None:
+    """What an error of ours that retells `error` may be chained to: nothing, if its traceback would show a secret."""
+    cause = error.__cause__ if isinstance(error, PipelineError) else error
+    return None if cause is None or _SECRETS.search("".join(traceback.format_exception(cause))) else cause
 
 
 def to_wire(error: BaseException) -> list[str]:

@@ -18,7 +18,8 @@ from input_pipeline.devices.hosts import Hosts
 from input_pipeline.devices.mesh import sharded_axes
 from input_pipeline.errors import ConfigError
 from input_pipeline.feed.feed import Feed, Progress
-from input_pipeline.feed.pipeline import Pipeline, storage_for, together
+from input_pipeline.feed.links import together
+from input_pipeline.feed.pipeline import Pipeline, storage_for
 from input_pipeline.feed.stats import WaitWatch, stats_of
 from input_pipeline.feed.table import Table
 from input_pipeline.meter import Meter

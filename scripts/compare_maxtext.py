@@ -75,7 +75,7 @@ def run(command):
     return result | {"memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)}
 
 
-def compare(corpus, name, repeats, best_workers):
+def compare(corpus, name, repeats, best_workers, candidates):
     folder, both, own = CASES[name]
     tokenizer = maxtext_folder() / "assets" / "tokenizers" / "tokenizer.llama2"
     keys = [*COMMON, f"grain_train_files={corpus / folder}/part-*", f"tokenizer_path={tokenizer}", *both]
@@ -84,7 +84,7 @@ def compare(corpus, name, repeats, best_workers):
         return run(["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"])
 
     if folder not in best_workers:
-        speeds = {workers: theirs(workers)["tokens_per_second"] for workers in range(os.cpu_count() + 2)}
+        speeds = {workers: theirs(workers)["tokens_per_second"] for workers in candidates}
         print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.2f}M" for n, speed in speeds.items()})
         best_workers[folder] = max(speeds, key=speeds.get)
     ours = ["-m", "input_pipeline", "benchmark", "--json", "--steps", "100000", *keys, *own]
@@ -112,6 +112,7 @@ def main():
     parser.add_argument("corpus", type=Path)
     parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workers", type=int, nargs="+", default=range(os.cpu_count() + 2), help="counts to try")
     arguments = parser.parse_intermixed_args()
     if not maxtext_folder():
         raise SystemExit("MaxText is not installed here. scripts/setup_maxtext.sh installs it.")
@@ -119,7 +120,7 @@ def main():
         os.environ.update(server.environment())
         best_workers = {}
         for name in arguments.cases or CASES:
-            compare(arguments.corpus.resolve(), name, arguments.repeats, best_workers)
+            compare(arguments.corpus.resolve(), name, arguments.repeats, best_workers, arguments.workers)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def simulate(hosts, expansion, rows, sources):
         feed.next()
     sizes = slab_sizes(rows, readers, DEVICES)
     used = [next(size for size in sizes if size * DEVICES >= most) for most in cluster.fullest]
-    identity = states.Identity("f" * 16, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123")
+    identity = states.Identity(
+        "f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123"
+    )
     frame = states.Frame({}, {}, {}, [f"source_number_{i}" for i in range(sources)], [identity] * sources, [])
     state = states.to_state(frame, feed.progress.position, [[10**9, 10**12, 10**10, 10**10]] * sources)
     balance = np.array(cluster.fullest) * readers / rows

@@ -164,9 +164,12 @@ def test_builders_with_files_and_saved_folders(tmp_path):
     saved = datasets.Dataset.from_dict({"text": IDS})
     saved.save_to_disk(tmp_path / "one", num_shards=3)
     datasets.DatasetDict(train=saved, test=saved.select(range(5))).save_to_disk(tmp_path / "both")
+    write(tmp_path / "splits" / "train.jsonl", IDS)
+    write(tmp_path / "splits" / "test.jsonl", IDS[:5])
     for keys in (
         {"hf_path": tmp_path / "one"},
         {"hf_path": tmp_path / "both"},
+        {"hf_path": "json", "hf_data_dir": tmp_path / "splits"},
         {"hf_path": "parquet", "hf_train_files": data.write_shards(tmp_path / "p", "parquet", IDS, 2) + "/*.parquet"},
         {"hf_path": "json", "hf_data_dir": tmp_path, "hf_train_files": [write(tmp_path / "a.jsonl", IDS)]},
     ):

@@ -43,7 +43,7 @@ def test_the_benchmark_reports_each_host(tmp_path):
     assert report["tokens"] == sum(map(len, IDS))
     assert report["fill"] == pytest.approx(report["tokens"] / (report["steps"] * 8 * 32))
     assert [(host["reader"], host["bytes"]) for host in report["hosts"]] == [
-        (True, Path(files).stat().st_size),
+        (True, Path(files).stat().st_size + 4096),
         (False, 0),
     ]
     assert 0 < report["waiting_fraction"] < 1

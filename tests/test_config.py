@@ -92,6 +92,7 @@ def test_an_argument_must_be_a_known_key():
 
 def test_a_token_is_in_no_text(tmp_path):
     config = ip.load_config("hf_access_token=sesame")
+    assert "sesame" not in repr(config_for("sftp://me:sesame@host/a"))
     assert config.hf_access_token.get_secret_value() == "sesame"
     assert "sesame" not in f"{config} {config!r} {config.model_dump()}"
     (tmp_path / "a.yml").write_text("hf_access_token: 'sesame\nsteps: 1")
@@ -156,6 +157,7 @@ def test_a_bad_mixture_is_refused(entry, message):
         ({"files": "a", "mixture": {"b": "b"}}, "both name the data"),
         ({"mixture": {"a": {"path": "a", "repetitions": 2}}, "num_epoch": 2}, "num_epoch=2 is for weights"),
         ({"mixture": {"a": {"path": "a", "repetitions": 2}}, "stop_criterion": "cycle_forever"}, "is for weights"),
+        ({"mixture": {"a": None}}, "at least one source"),
         ({}, "Set grain_train_files"),
     ],
 )

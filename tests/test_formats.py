@@ -3,6 +3,7 @@ import collections
 import gc
 import gzip
 import json
+import lzma
 import random
 import struct
 from pathlib import Path
@@ -136,6 +137,8 @@ def test_untidy_files_give_the_clean_result(tmp_path, sentencepiece_model, name)
         f".{name}.crc": b"x",
         "SHA256SUMS": b"x",
         "README.md": b"x",
+        f"{name}.bak": UNTIDY[name],
+        f"{name}~": UNTIDY[name],
     }.items():
         (folder / each).write_bytes(content)
     for pattern in (folder, f"{folder}/*", folder / name):
@@ -187,6 +190,7 @@ BROKEN = {
     "half.jsonl": (LINES + b'{"text": "\\ud800"}\n', "line 21.*not UTF-8"),
     "cut.jsonl": (LINES[:-9], "line 20, is not valid JSON"),
     "packed.jsonl": (gzip.compress(LINES), "holds gzip data"),
+    "a.jsonl.xz": (lzma.compress(LINES), "holds xz data"),
     "plain.jsonl.gz": (LINES, "not gzip"),
     "cut.jsonl.gz": (gzip.compress(LINES)[:-5], "truncated"),
     "cut.jsonl.zst": (data.compress(LINES, ".zst")[:-5], "truncated"),
@@ -209,6 +213,28 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, sentencepiece_model, na
     with pytest.raises((ip.DataError, ip.ConfigError), match=message) as error:
         load(tmp_path / name, tokenizer_path=sentencepiece_model)
     assert name.partition(".")[0] in str(error.value)
+
+
+def test_hidden_and_temporary_folders_are_left_out_on_disk_and_in_a_bucket(bucket):
+    for name in ("license.jsonl", ".ipynb_checkpoints/a.jsonl", "_temporary/0/a.jsonl"):
+        write(bucket[0] / ".cache" / name, IDS[:5])
+    for root in bucket:
+        for pattern in (".cache", ".cache/", ".cache/**/*.jsonl"):
+            assert sorted(documents_of(load(f"{root}/{pattern}"))) == IDS[:5]
+
+
+def test_an_arrow_file_cut_between_batches_is_refused(tmp_path):
+    path = Path(write(tmp_path / "a.arrow", IDS[:7]))
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(ip.DataError, match="truncated"):
+        load(path)
+
+
+@pytest.mark.parametrize("ending", ["parquet", "arrow"])
+def test_a_null_id_or_a_stretch_of_misfits_spoils_only_those_records(tmp_path, small_windows, ending):
+    files = write(tmp_path / f"a.{ending}", [*IDS[:99], [1, None], *[[-1]] * 200, *IDS[99:]], row_group=10**6)
+    batches = check_resume_at_every_step(lambda: iterator(files, max_bad_records=201, enable_data_shuffling=False))
+    assert sorted(documents_of(batches)) == IDS
 
 
 def test_a_pattern_must_match_files_of_one_format(tmp_path):
@@ -363,6 +389,16 @@ def test_grain_transforms_run_seeded_by_record_and_epoch(tmp_path, small_windows
     train = iterator(source, global_batch_size=3, **keys)
     assert sorted(documents_of(take(train))) == sorted(found)
     assert train.stats()["records_filtered"] == 100
+
+
+class KeepTokens(grain.transforms.Filter):
+    def filter(self, record):
+        return len(record["tokens"])
+
+
+def test_transforms_see_bare_values_under_the_configured_column(tmp_path):
+    for source in (write(tmp_path / "a.npy", IDS[:1]), grain.MapDataset.source(IDS[:1])):
+        assert documents_of(load(source, train_data_columns="tokens", train_transforms=[KeepTokens()])) == IDS[:1]
 
 
 def test_a_map_dataset_may_hold_bare_values_and_filters():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -29,14 +30,17 @@ MODEL = """base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 base_num_qu
 
 
 def train(folder, name, *arguments, hosts=1, devices=2):
-    """Returns the process, and each step's metrics."""
+    """Returns the process, each step's count of targets and loss, and all the metrics of the last step."""
     metrics = folder / f"{name}.jsonl"
     metrics.unlink(missing_ok=True)
     command = [sys.executable, "-m", "input_pipeline", "maxtext", f"--hosts={hosts}", f"--devices-per-host={devices}"]
     keys = [*QUIET, *MODEL, f"base_output_directory={folder}", f"run_name={name}", f"metrics_file={metrics}"]
     process = subprocess.run([*command, *map(str, arguments), *keys], capture_output=True, text=True, timeout=600)
+    # MaxText empties that file at each evaluation, so it has only the last steps. The log has them all.
+    logged = re.findall(r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr)
     lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
-    return process, {int(line["step"]): line for line in lines if "learning/loss" in line}, lines
+    last = next((line for line in reversed(lines) if "learning/loss" in line), None)
+    return process, {int(step): (int(weights), float(loss)) for step, weights, loss in logged}, last
 
 
 def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path, sentencepiece_model):
@@ -49,33 +53,31 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
     keys |= {"grain_eval_files": write(tmp_path / "e.parquet", text_documents(40, first=2000)), "mixture": mixture}
     (config := tmp_path / "run.yml").write_text(yaml.safe_dump(keys))
 
-    unbroken, expected, lines = train(tmp_path, "unbroken", config, "steps=7", "enable_checkpointing=false")
+    unbroken, expected, last = train(tmp_path, "unbroken", config, "steps=7", "enable_checkpointing=false")
     assert unbroken.returncode == 0, unbroken.stderr[-3000:]
     assert unbroken.stderr.count("Unlike stock MaxText") == 1
-    assert [expected[step]["data/sources/a/rows"] for step in range(7)] == [6, 12, 18, 22, 26, 30, 34]
-    rounds = [
-        line["eval/total_weights"] for line in lines if "eval/avg_loss" in line and line.get("eval/total_weights")
-    ]
-    assert len(rounds) >= 3 and len(set(rounds[-1:] + rounds[:1])) <= 2
+    assert (last["data/sources/a/rows"], last["data/sources/b/rows"]) == (3 * 6 + 4 * 4, 3 * 2 + 4 * 4)
+    rounds = re.findall(r"Completed eval after train step.*total_weights=([\d.]+)", unbroken.stderr)
+    assert len(rounds) >= 3 and len(set(rounds)) == 1 and float(rounds[0]) > 0
 
     first, before, _ = train(tmp_path, "run", config, "steps=4", "expansion_factor_real_data=2", hosts=2, devices=1)
     assert first.returncode == 0, first.stderr[-3000:]
     saved = tmp_path / "run" / "checkpoints" / "3" / "iter"
     assert [path.name for path in saved.iterdir()] == ["input_pipeline.json"]
     shutil.copytree(tmp_path / "run", tmp_path / "stock")
-    second, after, _ = train(tmp_path, "run", config, "steps=7")
+    second, after, resumed_last = train(tmp_path, "run", config, "steps=7")
     assert second.returncode == 0, second.stderr[-3000:]
     assert (list(before), list(after)) == ([0, 1, 2, 3], [4, 5, 6])
-    for step, metrics in (before | after).items():
-        assert metrics["learning/loss"] == pytest.approx(expected[step]["learning/loss"], rel=1e-4)
-        assert metrics["learning/total_weights"] == expected[step]["learning/total_weights"]
+    for step, figures in (before | after).items():
+        assert figures == pytest.approx(expected[step], abs=0.0011)  # The log has three decimals.
+    assert resumed_last["learning/loss"] == pytest.approx(last["learning/loss"], rel=1e-5)
 
     stock = tmp_path / "stock" / "checkpoints" / "3" / "iter"
     (stock / "input_pipeline.json").rename(stock / "process_0-of-1.json")
     refused, _, _ = train(tmp_path, "stock", config, "steps=5")
     assert refused.returncode and "another Grain pipeline" in refused.stderr and "allow_data_restart" in refused.stderr
-    restarted, again, _ = train(tmp_path, "stock", config, "steps=5", "allow_data_restart=true")
-    assert restarted.returncode == 0 and again[4]["data/batches"] == 1
+    restarted, _, again = train(tmp_path, "stock", config, "steps=5", "allow_data_restart=true")
+    assert restarted.returncode == 0 and (again["step"], again["data/batches"]) == (4, 1)
 
 
 def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_not(tmp_path):
@@ -85,7 +87,7 @@ def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_
     ramp = ["enable_rampup_batch_size=true", "per_device_batch_size_start=2", "global_rampup_samples=8"]
     ended, steps, _ = train(tmp_path, "end", *keys, *ramp)
     assert ended.returncode == 0, ended.stderr[-3000:]
-    assert [metrics["learning/total_weights"] / 127 for metrics in steps.values()] == [4, 4, 8, 8, 6]
+    assert [weights / 127 for weights, _ in steps.values()] == [4, 4, 8, 8, 6]
     content = bytearray((tmp_path / "a.array_record").read_bytes())
     content[300] ^= 1
     (tmp_path / "a.array_record").write_bytes(content)
@@ -105,7 +107,8 @@ def test_fine_tuning_resumes_at_its_place_in_the_data(tmp_path, hf_tokenizer, tr
     keys = [
         CONFIGS / "post_train" / f"{trainer[:3]}.yml",
         f"--trainer={trainer}",
-        "model_name=default",
+        "model_name=qwen3-0.6b",
+        "override_model_config=true",
         "hf_path=parquet",
     ]
     keys += [
@@ -126,10 +129,11 @@ def test_fine_tuning_resumes_at_its_place_in_the_data(tmp_path, hf_tokenizer, tr
 
 
 @pytest.fixture
-def stock_config():
+def stock_config(tmp_path):
     from maxtext.configs import pyconfig
 
     local = ["hardware=cpu", "skip_jax_distributed_system=true", "run_name=test", "jax_cache_dir=none"]
+    local.append(f"base_output_directory={tmp_path}")
     return lambda *keys: pyconfig.initialize(["", str(CONFIGS / "base.yml"), *QUIET, *local, *keys])
 
 
@@ -151,7 +155,7 @@ def test_maxtexts_files_and_config_objects_load_with_our_defaults_and_batch_size
 
 
 def by_document(batches):
-    """Each document's columns, with its segment's number taken out, and whether another follows it in its row."""
+    """Each document's columns, after checking those that depend on its place in its row."""
     found = {}
     for batch in batches:
         for row, segments in enumerate(batch["inputs_segmentation"]):
@@ -159,10 +163,10 @@ def by_document(batches):
                 at = np.flatnonzero(segments == segment)
                 if len(at) and batch["inputs"][row, at].any():
                     part = {name: column[row, at] for name, column in batch.items()}
-                    follows = segment < segments.max()
-                    assert (part["targets"][-1], part["targets_segmentation"][-1]) == (
-                        (1, segment + 1) if follows else (0, 0)
-                    )
+                    if segment < segments.max():
+                        assert (part["targets"][-1], part["targets_segmentation"][-1]) == (1, segment + 1)
+                    else:  # The target is padding, whose id differs.
+                        assert part["targets_segmentation"][-1] == 0
                     assert (part["targets_segmentation"][:-1] == segment).all()
                     found[part["inputs"].tobytes()] = [
                         part[n].tolist() for n in ("inputs_position", "targets_position")

@@ -125,6 +125,21 @@ def test_reordering_or_renaming_sources_keeps_the_batches(paths, small_windows):
         assert digests(take(other)) == expected
 
 
+def test_a_new_source_with_the_names_and_sizes_of_a_removed_one_starts_anew(paths, tmp_path):
+    paths |= {name: write(tmp_path / name / "part.npy", [[id] * 64]) for name, id in (("old", 5), ("new", 6))}
+    keys = {"stop_criterion": "all_datasets_exhausted"}
+    before, after = (iterator(mixture=mixture(paths, c=1, **{name: 1}), **keys) for name in ("old", "new"))
+    take(before)
+    after.set_state(before.get_state())
+    assert documents_of(take(after)) == [(6,) * 32] * 2
+
+
+def test_an_end_that_leaves_rows_of_weight_zero_says_so(paths, caplog):
+    for criterion in ("all_datasets_exhausted", "cycle_until_all_datasets_exhausted"):
+        load(mixture=mixture(paths, c=1, a=lambda step: int(step > 99)), stop_criterion=criterion)
+    assert caplog.text.count("have weight 0: ['a']") == 2
+
+
 def test_a_single_source_can_become_part_of_a_mixture(paths, small_windows):
     train, mixed = (
         iterator(paths["a"]),

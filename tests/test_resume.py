@@ -113,14 +113,18 @@ def test_changed_files_are_refused(files, tmp_path, change):
 
 
 def test_a_file_rewritten_at_the_same_size_is_refused(tmp_path, monkeypatch):
-    monkeypatch.undo()  # At the usual sizes the file is one window, which is still open after a row.
-    files = write(tmp_path / "a.array_record", DOCUMENTS[:20])
-    state, size = state_after(1, files, global_batch_size=1), os.path.getsize(files)
-    assert os.path.getsize(write(tmp_path / "a.array_record", DOCUMENTS[20:40])) == size
+    monkeypatch.undo()  # At the usual sizes the source is one window, which is still open after a row.
+    files = write_shards(tmp_path, "array_record", DOCUMENTS[:40], 4)
+    within, at_the_end = (state_after(steps, files, global_batch_size=1) for steps in (1, None))
+    size = os.path.getsize(tmp_path / "part-001.array_record")
+    assert os.path.getsize(write(tmp_path / "part-001.array_record", DOCUMENTS[40:50])) == size
     train = iterator(files, global_batch_size=1)
-    train.set_state(state)
+    train.set_state(within)
     with pytest.raises(ip.StateError, match="rewritten"):
-        take(train)
+        next(train)
+    write(tmp_path / "part-000.array_record", DOCUMENTS[50:60])
+    with pytest.raises(ip.StateError, match="rewritten"):
+        iterator(files).set_state(at_the_end)
 
 
 def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(files, tmp_path, sentencepiece_model):

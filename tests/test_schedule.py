@@ -111,6 +111,11 @@ def test_the_data_ends_when_a_source_ends_with_a_full_batch():
     assert counts(play(world, world.streams(), 8)[0]) == [8, 8]
 
 
+def test_the_data_ends_when_a_source_runs_out_just_before_its_weight_does():
+    world = World([cut(5), cut(300)])
+    assert [len(batch) for batch in play(world, world.streams([{0: 1, 2: 0}, 1]), 8)[0]] == [8, 2]
+
+
 def test_survivors_keep_their_relative_weights():
     world = World([cut(4), cut(400), cut(400)])
     batches, _ = play(world, world.streams([4, 1, 3]), 8, steps=20, criterion="all_datasets_exhausted")

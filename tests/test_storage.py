@@ -1,7 +1,9 @@
 import random
+import traceback
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import input_pipeline as ip
 from input_pipeline.errors import redact
@@ -87,10 +89,36 @@ def test_any_fsspec_url_is_read(tmp_path):
     write(tmp_path / "a.parquet", IDS)
     fsspec.filesystem("memory").put(str(tmp_path / "a.parquet"), f"{tmp_path}/a.parquet")
     assert digests(load(f"memory://{tmp_path}/*.parquet")) == digests(load(f"file://{tmp_path}/a.parquet"))
-    with pytest.raises(ip.ConfigError, match="nosuch://"):
+    with pytest.raises(ip.ConfigError, match="nosuch://a/b"):
         iterator("nosuch://a/b")
 
 
+class Guarded(MemoryFileSystem):
+    """Like sftp: the server is in the URL, and not in the names that come back."""
+
+    protocol = "guarded"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.split("/", 3)[3] if "://" in path else path
+
+    def cat_file(self, path, **options):
+        if not path.startswith("guarded://me:sesame@host/") or "/secret/" in path:
+            raise PermissionError(path)
+        return super().cat_file(path, **options)
+
+
+def test_a_url_keeps_its_server_and_its_password_is_in_no_traceback(tmp_path):
+    fsspec.register_implementation("guarded", Guarded, clobber=True)
+    for folder in ("open", "secret"):
+        fsspec.filesystem("memory").put(write(tmp_path / "a.jsonl", IDS), f"{tmp_path}/{folder}/a.jsonl")
+    root = f"guarded://me:sesame@host{tmp_path}"
+    assert sorted(documents_of(load(f"{root}/open/*"))) == IDS
+    with pytest.raises(ip.DataError, match=r"\*\*\*@host.*403") as error:
+        load(f"{root}/secret/*")
+    assert "sesame" not in "".join(traceback.format_exception(error.value))
+
+
 def test_messages_hide_credentials_and_control_characters():
-    text = "https://me:pw@host/a?X-Goog-Signature=abc Bearer xyz hf_" + "a" * 30 + " \x1b[2J part-?.json"
+    text = "https://me:p/w@host/a?X-Goog-Signature=abc Bearer xyz hf_" + "a" * 30 + " \x1b[2J part-?.json"
     assert redact(text) == "https://***@host/a?*** Bearer *** *** \\x1b[2J part-?.json"

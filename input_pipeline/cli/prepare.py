@@ -21,7 +21,8 @@ from input_pipeline import order, threads
 from input_pipeline.cli import cluster, terminal
 from input_pipeline.config.loading import load_config
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.feed.pipeline import Pipeline, open_pipeline, together
+from input_pipeline.feed.links import together
+from input_pipeline.feed.pipeline import Pipeline, open_pipeline
 from input_pipeline.rows.window import Encoded, WindowMaker
 from input_pipeline.sources.listing import MANIFEST, MANIFEST_VERSION, read_manifest
 from input_pipeline.sources.megatron import make_index
@@ -83,7 +84,7 @@ class _Preparation:
         self._manifest = {
             "version": MANIFEST_VERSION,
             "parts": self._parts,
-            "source": order.fingerprint(identity.files, identity.reading, layout.runs),
+            "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.runs),
             "tokenizer": recipe.files.fingerprint if text else "",
             "tokenizer_name": os.path.basename(recipe.files.path.rstrip("/")) if text else "",
             "add_bos": config.add_bos,

@@ -16,6 +16,7 @@ from input_pipeline.config.weights import Weight, amount, nest, parse_weight
 from input_pipeline.errors import ConfigError, redact, suggest
 
 _HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "text": "text", "arrow": "arrow"}
+_DEEPEST_MIXTURE = 20
 _CHOICES = {"format": typing.get_args(FileType), "dataset_type": ("grain", "tfds", "hf"), "tokenize": (True, False)}
 _ENTRY_KEYS = (
     *_CHOICES,
@@ -123,11 +124,12 @@ def _unnamed(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
     """The sources that MaxText's own keys give."""
     files = getattr(config, base.key)
     if config.dataset_type == "hf" and config.hf_path in _HF_BUILDERS:
-        if not files and not (train and config.hf_data_dir):
-            raise ConfigError(f"hf_path={config.hf_path} reads the files in {base.key}, which is empty. Set it.")
+        if not files:
+            if not config.hf_data_dir:
+                raise ConfigError(f"hf_path={config.hf_path} reads the files in {base.key}, which is empty. Set it.")
+            return [dataclasses.replace(base, key="hf_data_dir", format=None, paths=(config.hf_data_dir,))]
         paths = tuple(
-            path if "://" in path else os.path.join(config.hf_data_dir, path)
-            for path in _strings(files or "", base.key)
+            path if "://" in path else os.path.join(config.hf_data_dir, path) for path in _strings(files, base.key)
         )
         return [dataclasses.replace(base, dataset_type="grain", format=_HF_BUILDERS[config.hf_path], paths=paths)]
     if config.hf_path and (config.dataset_type == "hf" or (not files and config.grain_file_type == "parquet")):
@@ -171,11 +173,14 @@ def _short_names(patterns: list[str]) -> list[str]:
 
 
 def _mixture(entries: Any, key: str, base: SourceSpec, config: Config, prefix: str = "") -> list[SourceSpec]:
+    if prefix.count("/") > _DEEPEST_MIXTURE:
+        raise ConfigError(f"{key[:60]}... nests without end. Does a mixture file name itself?")
     if isinstance(entries, str):
         entries = documents.read(entries, key)
+    if isinstance(entries, Mapping):  # null removes a source that a base_config has
+        entries = {name: entry for name, entry in entries.items() if entry is not None}
     if not isinstance(entries, Mapping) or not entries:
         raise ConfigError(f"{key} must be {{name: {{path: ..., weight: ...}}}} with at least one source.")
-    entries = {name: entry for name, entry in entries.items() if entry is not None}  # null removes an inherited source
     heads = [_entry(entry, f"{key}.{name}", f"{prefix}{name}", base, config) for name, entry in entries.items()]
     if any(head.weight for head in heads) and not any(head.repetitions is not None for head in heads):
         for head in heads:
@@ -219,7 +224,8 @@ def _entry(entry: Any, key: str, name: str, base: SourceSpec, config: Config) ->
             raise ConfigError(f"{key}.{field}={value!r}, but it must be one of {_CHOICES[field]}.")
     if ("path" in entry) == ("mixture" in entry):
         raise ConfigError(f"{key} needs either a path or a mixture of its own.")
-    changes = {field: entry[field] for field in (*_CHOICES, "split", "hf_name", "hf_data_dir") if field in entry}
+    changes = {field: entry[field] for field in _CHOICES if field in entry}
+    changes |= {field: str(entry[field]) for field in ("split", "hf_name", "hf_data_dir") if entry.get(field)}
     changes |= {f"{field}_key": f"{key}.{field}" for field in ("columns", "tokenize") if field in entry}
     changes |= {"name": name, "salt": name, "key": f"{key}.path", "weight": None, "repetitions": None}
     if "columns" in entry:

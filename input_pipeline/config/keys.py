@@ -8,11 +8,12 @@ import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
 from input_pipeline.config import other_keys
-from input_pipeline.errors import ConfigError, suggest
+from input_pipeline.errors import ConfigError, redact, suggest
 
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else _plain(value))]
 Secret = Annotated[SecretStr, BeforeValidator(lambda value: value or "")]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Axes = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[Axes, Field(min_length=1)]
 FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "text", "mmap", "npy"]
 Criterion = Literal[
     "first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"
@@ -152,7 +153,7 @@ class Config(pydantic.BaseModel):
     allow_data_restart: bool = False
 
     mesh_axes: Names = Field(default=["diloco", *DATA_AXES])
-    data_sharding: list[Names] = Field(default=[DATA_AXES])
+    data_sharding: list[Axes] = Field(default=[DATA_AXES])
     ici_fsdp_parallelism: int = -1
     dcn_data_parallelism: int = -1
     num_slices: int = -1
@@ -172,6 +173,9 @@ class Config(pydantic.BaseModel):
     def __repr_args__(self) -> Any:
         # The trainer's keys may hold its secrets.
         return [(key, getattr(self, key)) for key in Config.model_fields if key in self.model_fields_set]
+
+    def __repr_str__(self, join_str: str) -> str:
+        return redact(super().__repr_str__(join_str))  # type: ignore[misc]
 
     def _refuse_contradictions(self) -> None:
         files = data_keys(self)

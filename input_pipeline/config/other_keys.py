@@ -48,7 +48,8 @@ _TRAINERS = re.compile(
     r"""run_name|model_name|override_model_config|hardware|d_?type|attention|learning_rate\w*|base_\w+|\w*checkpoint\w*
     |init_weights_seed|load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
     |reuse_example_batch|max_checkify|max_corpus_chars|use_chat_template|data_template_path|default_prompt
-    |(train|eval)_(image|audio)_column|olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path""",
+    |(train|eval)_(image|audio)_column|olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path
+    |mtc_data_parallelism""",
     re.VERBOSE,
 )
 _DATA_PREFIXES = ("grain_", "hf_", "mmap_", "mixture", "tokenizer_", "tokenize_", "dataset_", "olmo_")

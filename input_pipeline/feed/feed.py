@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.errors import DataError, PipelineError, StateError, from_wire, log
+from input_pipeline.errors import DataError, PipelineError, StateError, cause_of, log
 from input_pipeline.feed.ledger import Ledger
-from input_pipeline.feed.links import Outlet, Peers
+from input_pipeline.feed.links import Outlet, Peers, error_of
 from input_pipeline.feed.table import Sent, Table
 from input_pipeline.feed.windows import Windows
 from input_pipeline.meter import Meter
@@ -172,15 +172,13 @@ class Feed:
             self._synchronize(keys)
 
     def _cause(self, key: Key) -> BaseException | None:
-        error = self.windows.error(key) if self.windows and self.ledger.is_mine(key) else None
-        return error.__cause__ if isinstance(error, PipelineError) else error
+        return cause_of(self.windows.error(key)) if self.windows and self.ledger.is_mine(key) else None
 
     def _explain(self, key: Key) -> PipelineError:
         peers, mine = self._peers, self.windows and self.ledger.is_mine(key)
         said = peers.gather(self.windows.explain(key, self._rules.max_bad_records) if self.windows and mine else None)
         reader = peers.readers[self.ledger.owners[key[:3]]]
-        kind, message = said[reader]
-        return from_wire([kind, f"{message} (on host {peers.processes[reader]})" if peers.count > 1 else message])
+        return error_of(peers, reader, said[reader])
 
     def _synchronize(self, missing: list[Key]) -> None:
         """Exchanges tables, with no batch, until the missing summaries are known."""

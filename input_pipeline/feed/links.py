@@ -1,9 +1,13 @@
 """What the feed needs of the other hosts and of the devices, and a stand-alone host for tools that have neither."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+
+from input_pipeline.errors import PipelineError, cause_of, from_wire, to_wire
+
+T = TypeVar("T")
 
 
 class Peers(Protocol):
@@ -27,6 +31,24 @@ class Outlet(Protocol):
     def send(
         self, slab: np.ndarray, rows: int, most: int, table: np.ndarray
     ) -> tuple[Any, Callable[[], np.ndarray]]: ...
+
+
+def together(peers: Peers, attempt: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
+    """Returns the first of `attempt`'s results, and every host's second. If it raises on any host, all raise."""
+    try:
+        (mine, shared), failure = attempt(), None
+    except Exception as error:
+        failure = error
+    said = peers.gather({"error": to_wire(failure)} if failure else None if shared is None else {"value": shared})
+    for host, message in enumerate(said):
+        if message and "error" in message:
+            raise error_of(peers, host, message["error"]) from cause_of(failure)
+    return mine, [message and message["value"] for message in said]
+
+
+def error_of(peers: Peers, host: int, wire: list[str]) -> PipelineError:
+    kind, text = wire
+    return from_wire([kind, f"{text} (on host {peers.processes[host]})" if peers.count > 1 else text])
 
 
 class Alone:

@@ -3,25 +3,25 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
 from input_pipeline import order, threads
-from input_pipeline.batch_sizes import batching_of
-from input_pipeline.config.datasets import SourceSpec, mixture_unit, sources_of
+from input_pipeline.config.datasets import SourceSpec, sources_of
 from input_pipeline.config.keys import Config
-from input_pipeline.errors import ConfigError, DataError, from_wire, log, to_wire
-from input_pipeline.feed.feed import Course, Feed, Progress
-from input_pipeline.feed.links import Outlet, Peers
+from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.feed.feed import Feed, Progress
+from input_pipeline.feed.links import Outlet, Peers, together
+from input_pipeline.feed.terms import terms_of, warn_of_other_batches
 from input_pipeline.feed.windows import Windows
 from input_pipeline.meter import Meter
-from input_pipeline.rows.recipe import Recipe, prompt_length, row_rules, tokenizes
+from input_pipeline.rows.recipe import Recipe, row_rules, tokenizes
 from input_pipeline.rows.window import WindowMaker
 from input_pipeline.schedule import state as states
-from input_pipeline.schedule.schedule import Position, Rules
+from input_pipeline.schedule.schedule import Position
 from input_pipeline.schedule.stream import Place, Stream
 from input_pipeline.sources.formats import READERS
 from input_pipeline.sources.listing import Listing, list_source
@@ -32,30 +32,10 @@ from input_pipeline.sources.source import Source
 from input_pipeline.sources.storage import Storage
 
 T = TypeVar("T")
-_ROW_KEYS = (
-    *("max_target_length", "packing", "use_truncation", "max_segments_per_seq", "mask_document_boundaries"),
-    *("add_bos", "add_eos", "use_sft", "sft_train_on_completion_only", "use_dpo"),
-)
 _TOKEN_FILE_KEYS = (
     *("mmap_eod_id", "reset_attention_mask", "eod_mask_loss", "mmap_split_sentences"),
     *("packing_max_segments_per_sample", "token_dtype"),
 )
-
-
-def together(peers: Peers, attempt: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
-    """Returns the first of `attempt`'s results, and every host's second. If it raises on any host, all raise."""
-    try:
-        (mine, shared), failure = attempt(), None
-    except Exception as error:
-        failure = error
-    said = peers.gather({"error": to_wire(failure)} if failure else None if shared is None else {"value": shared})
-    for process, message in zip(peers.processes, said, strict=True):
-        if message and "error" in message:
-            kind, text = message["error"]
-            raise from_wire([kind, f"{text} (on host {process})" if peers.count > 1 else text]) from (
-                failure.__cause__ if failure and type(failure).__name__ == kind else failure
-            )
-    return mine, [message and message["value"] for message in said]
 
 
 def storage_for(config: Config, meter: Meter) -> Storage:
@@ -70,42 +50,12 @@ class Pipeline:
         self.specs = sources_of(config, train)
         self.reads = peers.index in peers.readers
         self.storage = storage_for(config, meter)
-        self._shuffle = config.data_shuffle if train and config.enable_data_shuffling else None
-        self._seed = config.data_shuffle_seed if train else 0
         self._options = [self._options_of(spec) for spec in self.specs]
         self._listing: dict[int, Future[Listing]] = {}
         self.geometry = Geometry()
         self.makers: list[WindowMaker] = []
-        batching = batching_of(config, devices, train)
-        self.settings = {key: getattr(config, key) for key in _ROW_KEYS} | {
-            "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),
-            "dpo.max_prompt_length": prompt_length(config),
-            "enable_data_shuffling": self._shuffle is not None,
-            "data_shuffle": self._shuffle or "block",
-            "data_shuffle_seed": self._seed,
-        }
-        self.rules = Rules(
-            batching,
-            None,
-            unit=mixture_unit(config),
-            criterion="all_datasets_exhausted",
-            max_bad_records=config.max_bad_records,
-        )
-        self.course = Course(
-            (), config.generate_padding_batch_eval, max(config.eval_steps, 0), config.data_stall_timeout_s
-        )
-        if train:
-            self.rules = dataclasses.replace(
-                self.rules,
-                seed=self._seed if self._shuffle else None,
-                passes=config.num_epoch,
-                criterion=config.stop_criterion,
-                stop_first=config.end_of_data == "stop_first",
-                drop_remainder=config.drop_remainder,
-            )
-            self.course = Course(
-                config.skip_steps or (), config.generate_padding_batch_train, 0, config.data_stall_timeout_s
-            )
+        self.settings, self.rules, self.course = terms_of(config, train, devices)
+        self._shuffle = self.settings["data_shuffle"] if self.settings["enable_data_shuffling"] else None
 
     def _options_of(self, spec: SourceSpec) -> Options:
         config = self.config
@@ -113,6 +63,7 @@ class Pipeline:
         return Options(
             self.storage,
             None if all_columns else spec.columns,
+            spec.columns[0],
             config.max_target_length,
             config.token_dtype,
             config.mmap_split_sentences,
@@ -206,7 +157,14 @@ class Pipeline:
             reading += "".join(f" {key}={value}" for key, value in values.items() if value != defaults[key].default)
         size, tokenizer = sum(file.size for file in listing.files), self.recipe.fingerprint(spec, listing)
         return states.Identity(
-            listing.fingerprint(), len(listing.files), size, reading, tokenizer, listing.revision, _weight_text(spec)
+            listing.fingerprint(),
+            listing.sample,
+            len(listing.files),
+            size,
+            reading,
+            tokenizer,
+            listing.revision,
+            _weight_text(spec),
         )
 
     def _lay_out(self) -> None:
@@ -267,25 +225,16 @@ class Pipeline:
         if state["geometry"] != frame.geometry:
             self.geometry = Geometry(**state["geometry"])
             self._lay_out()
-        before, now = state["batch"], frame.batch
-        if before["rows"] != now["rows"]:
-            log.warning(
-                "This state was saved with batches of %d rows, and they have %d now. No document is repeated or "
-                "skipped, but the batches differ. global_batch_size=%d would keep them on any cluster.",
-                *(before["rows"], now["rows"], before["rows"] * self.rules.batching.per_step),
-            )
-        ramp_ends = [end for batch in (before, now) for end, _ in states.read_ramp(batch["ramp"])]
-        if before["ramp"] != now["ramp"] and position.step < max(ramp_ends):
-            log.warning(
-                "Ramp-up (end step:rows) was %r and is %r now. To keep it, scale per_device_batch_size_start and "
-                "per_device_batch_size_increment against the number of devices.",
-                *(before["ramp"], now["ramp"]),
-            )
+        warn_of_other_batches(state, self.rules.batching)
         return dataclasses.replace(frame, geometry=state["geometry"]), Progress(position, np.array(delivered, np.int64))
 
     def feed(self, frame: states.Frame, progress: Progress, outlet: Outlet) -> Feed:
         position = progress.position
-        windows = Windows(self.makers, self._seed, [place.salt for place in position.places]) if self.reads else None
+        windows = (
+            Windows(self.makers, self.settings["data_shuffle_seed"], [place.salt for place in position.places])
+            if self.reads
+            else None
+        )
         digest = order.seed_of(states.to_state(frame, position, progress.delivered.tolist()))
         rules = dataclasses.replace(self.rules, open_runs=self.geometry.open_runs)
         return Feed(self.streams, rules, self.course, progress, digest, self.peers, outlet, windows, self.meter)

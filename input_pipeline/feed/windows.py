@@ -74,7 +74,7 @@ class Windows:
 
     def error(self, key: Key) -> BaseException | None:
         future = self._futures[key]
-        return DataError("The iterator was closed.") if future.cancelled() else future.exception()
+        return (_cancelled() if future.cancelled() else future).exception()
 
     def wait(self, keys: Iterable[Key], seconds: float) -> list[Key]:
         """Returns those that are still not done."""

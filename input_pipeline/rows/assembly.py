@@ -9,7 +9,7 @@ import numpy as np
 
 from input_pipeline import marks, order
 from input_pipeline.rows import packing
-from input_pipeline.rows.arrays import join
+from input_pipeline.rows.joining import join
 from input_pipeline.rows.packing import Piece
 from input_pipeline.rows.tasks import Documents
 

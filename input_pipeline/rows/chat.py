@@ -9,9 +9,9 @@ import numpy as np
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, describe
 from input_pipeline.rows.chat_template import ChatTemplate, Message
+from input_pipeline.rows.record_checks import BadRecord, as_text, column_of, readable
 from input_pipeline.rows.tasks import Documents, common_prefix
 from input_pipeline.rows.tokenizers import Tokenizer
-from input_pipeline.rows.values import BadRecord, as_text, column_of, readable
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"))
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError
-from input_pipeline.rows.arrays import join
+from input_pipeline.rows.joining import join
+from input_pipeline.rows.record_checks import as_ids, as_text, column_of, out_of_range
 from input_pipeline.rows.tokenizers import Tokenizer
-from input_pipeline.rows.values import as_ids, as_text, column_of, out_of_range
 
 _LARGEST_ID = 2**31 - 1
 

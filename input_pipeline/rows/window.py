@@ -10,8 +10,8 @@ from input_pipeline import order
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, DataError, describe, log, redact
 from input_pipeline.rows.assembly import RowRules, Rows, assemble
+from input_pipeline.rows.record_checks import BadRecord, readable
 from input_pipeline.rows.tasks import Documents, Task
-from input_pipeline.rows.values import BadRecord, readable
 from input_pipeline.sources.reader import Bad
 from input_pipeline.sources.source import Fetched, Record, Source
 from input_pipeline.summary import Summary
@@ -53,7 +53,7 @@ class WindowMaker:
             documents, origins = _select(documents, kept), origins[kept]
         problems = [f"{self.source.where(record)}, {what.problem}" for record, what in bad[:_LOGGED_PER_WINDOW]]
         problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
-        if bad and not len(origins) and all(what.misfit for _, what in bad) and (len(bad) > 1 or not self._tolerant):
+        if bad and not len(origins) and all(what.misfit for _, what in bad) and not self._tolerant:
             raise ConfigError(problems[0])
         for problem in problems if self._tolerant else ():
             log.warning("Skipping a bad record (one of %d in its window): %s", len(bad), problem)

@@ -170,7 +170,9 @@ class Schedule:
             return all(draw.exhausted() for draw in live) and all(draw.exhausted() for draw in later)
         if self.rules.stop_first and any(d.place.drained and (d.place.epoch + 1) * EPOCH >= d.end for d in live):
             return True
-        return any(draw.exhausted() for draw in live)
+        # A source may have given its last row just before its weight fell to 0.
+        before = self.weights(max(position.step - 1, 0))
+        return any(draw.exhausted() for draw in (*live, *(draw for draw in draws if before[draw.index])))
 
     def _deal(self, live: list[Draw], size: int, nominal: list[int]) -> tuple[list[int], list[int], list[int]]:
         """Each source's share of `size` rows, what it gave of that, and its open runs."""
@@ -206,7 +208,7 @@ class Schedule:
 
     def leftovers(self, position: Position) -> list[str]:
         """The sources that the data ended without, because their weight was 0."""
-        if self.rules.criterion != "all_datasets_exhausted":
+        if not self.rules.criterion.endswith("all_datasets_exhausted"):
             return []
         return [
             stream.name

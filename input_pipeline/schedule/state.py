@@ -23,6 +23,7 @@ class Identity(NamedTuple):
     """What tells one source from another, and must be the same at a resume; but for `weight`."""
 
     files: str  # a fingerprint of their relative names and sizes
+    sample: str  # and of how some begin, or ""
     file_count: int
     bytes: int
     reading: str  # format, columns and the keys that only this format reads
@@ -140,26 +141,23 @@ def from_state(frame: Frame, state: dict[str, Any]) -> tuple[Frame, Position, li
 
 
 def _match(frame: Frame, saved: Mapping[str, Any]) -> list[str | None]:
-    """Each source's saved entry: that with its name and files, else that with its files, else that with its name."""
+    """Each source's saved entry: that with its name, or else an unclaimed one with its data."""
 
-    def same_data(identity: Identity, other: str) -> bool:
-        return (saved[other]["files"], saved[other]["reading"]) == (identity.files, identity.reading)
-
-    matches: list[str | None] = [None] * len(frame.names)
-    for rule in (
-        lambda name, identity, other: name == other and same_data(identity, other),
-        lambda name, identity, other: other not in frame.names and same_data(identity, other) and name not in saved,
-        lambda name, identity, other: name == other,
-    ):
-        for i, (name, identity) in enumerate(zip(frame.names, frame.identities, strict=True)):
-            if matches[i] is None:
-                matches[i] = next((o for o in saved if rule(name, identity, o) and o not in matches), None)
+    matches: list[str | None] = []
+    for name, identity in zip(frame.names, frame.identities, strict=True):
+        renamed = (
+            other
+            for other, entry in saved.items()
+            if other not in frame.names and other not in matches and identity.sample
+            if all(entry[key] == getattr(identity, key) for key in ("files", "sample", "reading"))
+        )
+        matches.append(name if name in saved else next(renamed, None))
     return matches
 
 
 def _check_same(name: str, identity: Identity, entry: Mapping[str, Any]) -> None:
     advice = "or start the data anew."
-    if entry["files"] != identity.files:
+    if entry["files"] != identity.files or len({entry["sample"], identity.sample} - {""}) > 1:
         more = identity.file_count - entry["file_count"]
         what = "added" if more > 0 else "removed" if more < 0 else "rewritten or renamed"
         raise StateError(

@@ -44,7 +44,7 @@ class ArrayRecord(Indexed):
                 f"{self.file.path} is truncated, damaged or not ArrayRecord ({error}). "
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
-        if self.file.sliced and self.file.first + self.file.records > reader.num_records():
+        if self.file.first + self.file.records > reader.num_records():
             raise DataError(f"{self.file.path} has fewer records than dataset_info.json says. Copy it again.")
         return reader
 

@@ -26,16 +26,19 @@ READERS: dict[str, type[Reader]] = {
 
 _BY_ENDING = {ending: name for name, reader in READERS.items() for ending in reader.endings}
 _STRAY = re.compile(
-    r"""\..*|_(success|metadata|common_metadata|(started|committed)_\d+)|.*_\$folder\$|thumbs\.db|desktop\.ini
-    |(readme|licen[cs]e)(\.\w+)?|(md5|sha\d+)sums?(\.txt)?|checksums?\.\w+|.*\.(crc|md5|sha\d+|md|tmp|idx|index)
+    r"""_(success|metadata|common_metadata|(started|committed)_\d+)|.*_\$folder\$|thumbs\.db|desktop\.ini
+    |(readme|licen[cs]e|(md5|sha\d+)sums?|checksums?)(\.txt|\.rst)?|.*\.(crc|md5|sha\d+|md|idx|index)
+    |.*(~|\.(bak|old|orig|swp|tmp|temp|part|partial|gstmp|crdownload|incomplete))
     |(dataset_infos?|dataset_dict|features|state|metadata|prepared)\.json""",
     re.VERBOSE,
 )
 
 
 def is_stray(path: str) -> bool:
-    """Whether it is one of the markers, checksums, notes and indexes that tools leave beside data."""
-    return _STRAY.fullmatch(path.rpartition("/")[2].lower()) is not None
+    """Whether a relative path is hidden, or a marker, checksum, note, index, backup or draft beside the data."""
+    parts = path.lower().split("/")
+    hidden = any(part.startswith(".") or part in ("_temporary", "__macosx") for part in parts)
+    return hidden or _STRAY.fullmatch(parts[-1]) is not None
 
 
 def format_by_name(path: str) -> str | None:

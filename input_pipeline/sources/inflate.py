@@ -8,7 +8,13 @@ from typing import Any
 from input_pipeline.errors import DataError
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MAGIC = {
+    b"\x1f\x8b\x08": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\0": "xz",
+    b"BZh91AY&SY": "bzip2",
+    b"PK\3\4": "zip",
+}
 _REQUEST_BYTES = 1 << 20
 _FEED_BYTES = 32 << 10
 _MOST_BYTES = 1 << 20
@@ -17,6 +23,15 @@ _MOST_BYTES = 1 << 20
 def compression_of(path: str) -> str | None:
     name = path.lower().rpartition("/")[2]
     return next((kind for ending, kind in COMPRESSIONS.items() if name.endswith(ending) or f"{ending}-" in name), None)
+
+
+def refuse_compressed(path: str, head: bytes) -> None:
+    """For the first bytes of what should be records."""
+    for magic, kind in _MAGIC.items():
+        if head.startswith(magic):
+            raise DataError(
+                f"{path} is compressed: it holds {kind} data. Use gzip or zstd, and end its name in .gz or .zst."
+            )
 
 
 def _decompressor(kind: str) -> Any:

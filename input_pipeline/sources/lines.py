@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from input_pipeline.errors import DataError
 from input_pipeline.sources.framed import Buffer, Framed
-from input_pipeline.sources.inflate import MAGIC
+from input_pipeline.sources.inflate import refuse_compressed
 from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, Options
 
 _COUNT_LINES_BYTES = 16 << 20
@@ -44,9 +44,8 @@ class Text(Framed):
         wide = first and sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if wide or (b"\0\0\0\0" not in sample and sample.count(0) > len(sample) / 3):
             raise DataError(f"{self.file.path} is UTF-16 or UTF-32. Save it as UTF-8.")
-        for magic, kind in MAGIC.items():
-            if first and sample.startswith(magic):
-                raise DataError(f"{self.file.path} holds {kind} data. Make its name end in .gz or .zst, once.")
+        if first:
+            refuse_compressed(self.file.path, sample)
 
     @classmethod
     def decode(cls, items: list[Any], options: Options) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any, NamedTuple
 
 from input_pipeline import order, threads
@@ -9,11 +10,12 @@ from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, DataError, log, redact
 from input_pipeline.sources import formats, hub, tfds
 from input_pipeline.sources.reader import File, Indexed, Options
-from input_pipeline.sources.storage import Storage, join
+from input_pipeline.sources.storage import Storage, is_remote, join, local_path
 
 MANIFEST = "prepared.json"
 MANIFEST_VERSION = 1
 _FEW_FILES = 256
+_SAMPLED_FILES = 2
 _MAY_HOLD_NOTHING = {"arrayrecord": 128 << 10}  # the largest file with no records, where it is over 4 KiB
 
 
@@ -22,6 +24,7 @@ class Listing(NamedTuple):
     files: list[File]
     revision: str = ""  # of a Hub data set
     manifest: dict[str, Any] | None = None  # of prepared data
+    sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Listing":
@@ -33,7 +36,7 @@ class Listing(NamedTuple):
         return order.fingerprint([(f.path[folder:], f.size, f.sliced and [f.first, f.records]) for f in self.files])
 
 
-def list_source(spec: SourceSpec, options: Options, count: bool, revision: str = "") -> Listing:
+def list_source(spec: SourceSpec, options: Options, count: bool, revision: str) -> Listing:
     """With `count`, opens every file of a format that knows how many records it has."""
     listing = _find(spec, options.storage, revision)
     reader = formats.READERS[listing.format]
@@ -54,7 +57,11 @@ def list_source(spec: SourceSpec, options: Options, count: bool, revision: str =
     files = threads.requests.map(describe, [file for file in listing.files if file.size or spec.dataset is not None])
     if not any(_has_records(file, listing.format, options) for file in files):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")
-    return listing._replace(files=files)
+    if spec.dataset is not None or not (spec.weight.at(0) if spec.weight else spec.repetitions):
+        return listing._replace(files=files)  # A source that is not needed yet is not read.
+    spread = files[:: -(-len(files) // _SAMPLED_FILES)]
+    heads = threads.requests.map(lambda file: options.storage.read(file.path, 0, min(file.size, 4096)).hex(), spread)
+    return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
 
 
 def _has_records(file: File, name: str, options: Options) -> bool:
@@ -85,14 +92,20 @@ def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:
 
 def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
     found = storage.find(pattern) or storage.find(f"{pattern}.bin")  # Megatron's data goes by its prefix.
-    if list(found) == [pattern] and not pattern.endswith(".idx"):
-        return found
-    data = {path: size for path, size in found.items() if not formats.is_stray(path)}
+    # Only the part of a path that the pattern leaves open can make it a stray.
+    absolute = pattern.rstrip("/") if is_remote(pattern) else os.path.abspath(local_path(pattern))
+    fixed = re.match(r"[^*?[]*/", f"{absolute}/")
+    depth = fixed.group().count("/") if fixed else 0
+    inner = {path: "/".join(path.split("/")[min(depth, path.count("/")) :]) for path in found}
+    named = len(found) == 1 and absolute in found and not absolute.endswith(".idx")
+    data = {path: size for path, size in found.items() if named or not formats.is_stray(inner[path])}
     if not data:
         stray = f", only {next(iter(found))}" if found else ""
         raise ConfigError(f"{spec.key}={pattern!r} matches no data file{stray}. Check the path and the pattern.")
     if ignored := [path for path in found if path not in data and not path.endswith((".idx", MANIFEST))]:
-        log.info("%s: leaving out %d files that are not data, such as %s", spec.key, len(ignored), redact(ignored[0]))
+        log.warning(
+            "%s: leaving out %d files that are not data, such as %s", spec.key, len(ignored), redact(ignored[0])
+        )
     return data
 
 

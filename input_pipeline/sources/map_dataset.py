@@ -49,12 +49,11 @@ class MapDataset(Indexed):
     @classmethod
     def decode(cls, items: list[Any], options: Options) -> list[Any]:
         """An element is a mapping, a serialized Example, the column's value itself, or None if it was filtered out."""
-        column = options.columns[0] if options.columns else "text"
         examples = iter(decode_examples([item for item in items if isinstance(item, bytes)], options.columns))
 
         def decode(item: Any) -> Any:
             if isinstance(item, bytes):
                 return next(examples)
-            return item if item is None or isinstance(item, Mapping) else {column: item}
+            return item if item is None or isinstance(item, Mapping) else {options.bare_column: item}
 
         return [decode(item) for item in items]

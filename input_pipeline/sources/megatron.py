@@ -103,10 +103,4 @@ class Megatron(Indexed):
 
     @classmethod
     def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return as_records(items, options)
-
-
-def as_records(items: list[Any], options: Options) -> list[Any]:
-    """Token files have one column, which goes by any name."""
-    column = options.columns[0] if options.columns else "text"
-    return [{column: ids} for ids in items]
+        return [{options.bare_column: ids} for ids in items]

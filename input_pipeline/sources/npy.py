@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.sources.megatron import as_records
 from input_pipeline.sources.reader import Indexed, Options
 
 _HEADER_BYTES = 4096
@@ -58,4 +57,4 @@ class Npy(Indexed):
 
     @classmethod
     def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return as_records(items, options)
+        return [{options.bare_column: ids} for ids in items]

@@ -39,6 +39,7 @@ class Block(NamedTuple):
 class Options:
     storage: Storage
     columns: tuple[str, ...] | None  # None: all of them
+    bare_column: str  # what a value is called in a format that has no names
     row_length: int
     token_dtype: str = ""
     split_sentences: bool = False

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from input_pipeline import threads
-from input_pipeline.errors import ConfigError, DataError, describe, log, redact
+from input_pipeline.errors import ConfigError, DataError, cause_of, describe, log, redact
 from input_pipeline.meter import Meter
 
 T = TypeVar("T")
@@ -70,27 +70,29 @@ class Storage:
         self._lock = threading.Lock()
 
     def filesystem(self, path: str) -> Any:
-        protocol = path.partition("://")[0]
+        server = "/".join(path.split("/")[:3])
         with self._lock:
-            if protocol not in self._filesystems:
-                self._filesystems[protocol] = self._connect(protocol)
-            return self._filesystems[protocol]
+            if server not in self._filesystems:
+                self._filesystems[server] = self._connect(path)
+            return self._filesystems[server]
 
-    def _connect(self, protocol: str) -> Any:
+    def _connect(self, path: str) -> Any:
         import fsspec
 
-        if protocol in ("gs", "gcs"):
+        if "::" in path:
+            raise ConfigError(redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files."))
+        if path.startswith(("gs://", "gcs://")):
             fs = fsspec.filesystem(
-                protocol, skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S
+                "gs", skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S
             )
             # gcsfs retries six times over half a minute, also after a 401, and has no setting for it. `retry` decides.
             if once := getattr(fs._request, "__wrapped__", None):
                 fs._request = types.MethodType(once, fs)
             return fs
         try:
-            return fsspec.filesystem(protocol, **({"token": self.hf_token} if protocol == "hf" else {}))
-        except (ImportError, ValueError) as error:
-            raise ConfigError(f"Cannot open {protocol}:// paths: {error}") from None
+            return fsspec.url_to_fs(path, **({"token": self.hf_token} if path.startswith("hf://") else {}))[0]
+        except Exception as error:
+            raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
 
     def retry(self, path: str, request: Callable[[], T], listing: bool = False) -> T:
         """Repeats `request` through passing faults, with exponential backoff and jitter."""
@@ -109,7 +111,7 @@ class Storage:
                     log.warning("Still retrying %s", redact(f"{path}: {describe(error)}"))
                 if not again or threads.exiting.is_set() or self.closed.wait(pause):
                     advice = _ADVICE.get(status_of(error) or 0, describe(error))
-                    raise DataError(redact(f"Cannot read {path}. {advice}")) from error
+                    raise DataError(redact(f"Cannot read {path}. {advice}")) from cause_of(error)
             attempt += 1
 
     def find(self, pattern: str) -> dict[str, int]:
@@ -131,7 +133,10 @@ class Storage:
                     f"{name} is stored with Content-Encoding: gzip, so GCS ignores ranges in it. "
                     "Upload it again without that header."
                 )
-        return {fs.unstrip_protocol(name): int(info["size"]) for name, info in files.items()}
+        # The names come back without the protocol, and for some without the server.
+        start = pattern.rstrip("/").removesuffix(fs._strip_protocol(pattern))
+        restore = (lambda name: start + name) if start != pattern.rstrip("/") else fs.unstrip_protocol
+        return {restore(name): int(info["size"]) for name, info in files.items()}
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop`, which the caller keeps within the listed size."""

@@ -51,8 +51,8 @@ def _values(column: Any) -> list[Any]:
     if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
         if types.is_fixed_size_list(kind):
             return list(column.flatten().to_numpy().reshape(len(column), kind.list_size))
-        ids = column.values.to_numpy(zero_copy_only=False)
-        return [ids[start:stop] for start, stop in itertools.pairwise(np.asarray(column.offsets).tolist())]
+        ids, offsets = column.flatten().to_numpy(), np.asarray(column.offsets)
+        return [ids[start:stop] for start, stop in itertools.pairwise((offsets - offsets[0]).tolist())]
     return column.to_pylist()
 
 
@@ -148,6 +148,9 @@ class Arrow(_Table):
             # Batches of a mapped file cost nothing until they are used, so a resume passes over them at once.
             file = io.BufferedReader(self._file(), _BUFFER_BYTES) if is_remote(path) else pa.memory_map(path)
             in_file_format = self._read(0, 6) == b"ARROW1"
+            ending = b"ARROW1" if in_file_format else b"\xff\xff\xff\xff\0\0\0\0"
+            if not self._read(max(self.file.size - 8, 0), self.file.size).endswith(ending):
+                raise OSError("it lacks the mark that ends one")
             file.seek(8 if in_file_format else 0)  # The file format wraps the stream format.
             number = covered = 0
             for whole in pa.ipc.open_stream(file):

@@ -8,7 +8,7 @@ import google_crc32c
 from input_pipeline.errors import DataError
 from input_pipeline.sources.example import decode_examples
 from input_pipeline.sources.framed import Buffer, Framed
-from input_pipeline.sources.inflate import MAGIC
+from input_pipeline.sources.inflate import refuse_compressed
 from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, Options
 
 _HEADER = struct.Struct("<QI")
@@ -89,8 +89,8 @@ class TFRecord(Framed):
     def _bad_header(self, buffer: Buffer, at: int) -> Bad:
         if len(buffer.data) < at + _HEADER.size:
             raise self._truncated(buffer, at)
-        if buffer.offset + at == 0 and buffer.data.startswith(tuple(MAGIC)):
-            raise DataError(f"{self.file.path} is compressed. Make its name end in .gz or .zst, once.")
+        if buffer.offset + at == 0:
+            refuse_compressed(self.file.path, buffer.data)
         return Bad("has a damaged header, or the file is not TFRecord")
 
     def _truncated(self, buffer: Buffer, at: int) -> DataError:
