@@ -9,6 +9,7 @@ topics and those of the whole. Then the evaluation loss of the example trainer a
 import argparse
 import io
 import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -97,6 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--characters", type=int, default=400_000, help="of each topic, to train on")
     arguments = parser.parse_args()
+    logging.getLogger("input_pipeline").setLevel(logging.ERROR)
     all_topics = [json.loads(path.read_text()) for path in sorted((arguments.corpus / "topics").iterdir())]
     with tempfile.TemporaryDirectory() as scratch:
         variation(all_topics, arguments.tokenizer, Path(scratch))

@@ -415,13 +415,16 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
     train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
-    for steps in (300, 2400):
+    for steps in (300, 1800):
         take(train, steps)
-        feed = train._now[1]
+        feed, held = train._now[1], []
+        for _ in range(300):
+            next(train)
+            held.append((len(feed.windows._futures), len(feed.ledger.owners)))
         feed.windows.wait(feed.windows._futures, 60)
         gc.collect()
         opened = [file for file in psutil.Process().open_files() if Path(file.path).parent == tmp_path]
-        samples.append((len(opened), len(feed.windows._futures), len(feed.ledger.owners)))
+        samples.append((len(opened), *np.mean(held, axis=0)))
     assert samples[1] == pytest.approx(samples[0], rel=0.1, abs=2)
     assert 0 < samples[1][0] < 20
     train.close()

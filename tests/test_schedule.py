@@ -162,7 +162,7 @@ def test_the_sources_of_a_blend_end_together():
 
 
 def test_stop_first_leaves_the_rest_to_lead_the_next_pass():
-    world = World([[[4], [30], [30]]])
+    world = World([[[4], [15, 15], [15, 15]]])
     first, position = play(world, world.streams(), 6, stop_first=True)
     assert counts(first, 1) == [12]
     position = Schedule(world.streams(), Rules(Batching(6, 6)), world).next_pass(position)
@@ -170,6 +170,12 @@ def test_stop_first_leaves_the_rest_to_lead_the_next_pass():
     assert [row[1] for batch in second[:8] for row in batch] == [0] * 48
     assert {row[1] for row in second[-1]} == {1}
     check_nothing_is_repeated_or_lost(world, first + second)
+
+
+def test_the_last_windows_of_an_epoch_end_together():
+    world = World([[[40], [200], [90]]])
+    batches, _ = play(world, world.streams(), 10)
+    assert {row[2] for batch in batches[-3:] for row in batch} == {0, 1, 2}
 
 
 def test_a_dropped_last_batch_is_counted_once():

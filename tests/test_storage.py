@@ -100,7 +100,7 @@ class Guarded(MemoryFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path):
-        return "/" + path.split("/", 3)[3] if "://" in path else path
+        return ("/" + path.split("/", 3)[3] if "://" in path else path).rstrip("/")
 
     def cat_file(self, path, **options):
         if not path.startswith("guarded://me:sesame@host/") or "/secret/" in path:

@@ -1,5 +1,6 @@
 """One source's rows in order: its open runs, their cursors and its epochs."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -127,14 +128,19 @@ class Draw:
         """Deals `count` rows to the first `lanes` cursors. A window that ends gives less than it was dealt."""
         place, takes, index, epoch = self.place, self.takes, self.index, self.place.epoch
         each, extra = divmod(count, lanes)
-        summaries = self._look_up(min(count, lanes) or lanes)
+        ending = place.next_run == self.stream.runs and lanes == len(place.cursors)
+        summaries = self._look_up(lanes if ending else min(count, lanes) or lanes)
+        if ending and all(summary.last and summary.rows for summary in summaries):
+            sizes = self._to_end_together(count, summaries)
+        else:
+            sizes = [each + 1] * extra + [each] * (lanes - extra)
         moved: list[Cursor | None] = []
         total = 0
         for lane, (summary, (run, window, row, checksum)) in enumerate(zip(summaries, place.cursors, strict=False)):
             key = (index, epoch, run, window)
             if checksum != summary.checksum or summary.failed:
                 self._first_sight(key, summary, checksum)
-            size = min(each + (lane < extra), summary.rows - row)
+            size = min(sizes[lane], summary.rows - row)
             if size:
                 takes.append((key, row, size))
                 total += size
@@ -152,6 +158,14 @@ class Draw:
         if not place.cursors and place.next_run == self.stream.runs:
             self._next_epoch()
         return total
+
+    def _to_end_together(self, count: int, summaries: list[Summary]) -> list[int]:
+        """Deals by the rows that each window has left, so that an epoch's last batches mix as well as the others."""
+        left = (max(summary.rows - cursor[2], 0) for summary, cursor in zip(summaries, self.place.cursors, strict=True))
+        edges = [0, *itertools.accumulate(left)]
+        total = max(edges[-1], 1)
+        shift = (self.place.taken * 2654435761 % 2**32) * total >> 32  # varies who gets the rows that round off
+        return [(count * b + shift) // total - (count * a + shift) // total for a, b in itertools.pairwise(edges)]
 
     def _first_sight(self, key: Key, summary: Summary, checksum: int) -> None:
         if summary.failed:
