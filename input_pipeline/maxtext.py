@@ -48,7 +48,8 @@ def install(**keys: Any) -> None:
         ("utils.train_utils", "create_dataloader", ("config", "mesh", "data_iterator"), _without_ramp_up),
         ("common.data_loader", "loader_exception_guard", ("config",), _stop_only_at_the_end),
         ("common.grain_utility", "for_save", ("data_iterator",), lambda _, iterator, *__: iterator),
-        ("common.checkpointing", "save_checkpoint", ("checkpoint_manager", "step", "state", "config"), _save),
+        ("common.checkpointing", "save_checkpoint", ("checkpoint_manager", "step", "state", "config"), _adapter.save),
+        ("trainers.pre_train.train", "train_loop", ("config", "recorder"), _adapter.train),
         ("common.checkpointing", "load_state_if_possible", ("checkpoint_manager", "data_iterator"), _adapter.load),
         ("common.metric_logger", "MetricLogger.record_train_metrics", ("self", "metrics"), _adapter.record),
     ]
@@ -88,6 +89,7 @@ class _Adapter:
         self._keys: dict[str, Any] = {}  # those that MaxText's config lacks or disguises
         self._restart = False
         self._train: Any = None
+        self._saving: Any = None  # the checkpoint manager, once it has been given a step
 
     def take_keys(self, original: Callable[..., Any], raw_keys: dict[str, Any], config_class: Any = None) -> Any:
         from maxtext.configs.types import MaxTextConfig
@@ -131,6 +133,24 @@ class _Adapter:
         if tunix and config.checkpoint_dir:
             self._follow_tunix(config.checkpoint_dir)
         return self._train, evaluation
+
+    def save(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        bound = inspect.signature(original).bind(*arguments, **keywords)
+        if isinstance(bound.arguments.get("data_iterator"), checkpointable.Iterator):
+            bound.arguments["config"] = _AsGrain(bound.arguments["config"])
+            self._saving = bound.arguments["checkpoint_manager"]
+        return original(*bound.args, **bound.kwargs)
+
+    def train(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """When its loop ends early, MaxText leaves a checkpoint half written, and its hosts then hang at exit."""
+        from maxtext.common import checkpointing
+
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            if manager := self._saving:
+                self._saving = None
+                checkpointing.wait_until_finished(manager)
 
     def load(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         from etils import epath
@@ -232,10 +252,3 @@ class _AsGrain:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._config, name)
-
-
-def _save(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    bound = inspect.signature(original).bind(*arguments, **keywords)
-    if isinstance(bound.arguments.get("data_iterator"), checkpointable.Iterator):
-        bound.arguments["config"] = _AsGrain(bound.arguments["config"])
-    return original(*bound.args, **bound.kwargs)

@@ -83,11 +83,12 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
 def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_not(tmp_path):
     files = write(tmp_path / "a.array_record", [[5] * 128] * 30)
     keys = ["dataset_type=grain", f"grain_train_files={files}", "tokenize_train_data=false", "per_device_batch_size=4"]
-    keys += ["steps=99", "enable_checkpointing=false"]
+    keys += ["steps=99", "checkpoint_period=4"]
     ramp = ["enable_rampup_batch_size=true", "per_device_batch_size_start=2", "global_rampup_samples=8"]
     ended, steps, _ = train(tmp_path, "end", *keys, *ramp)
     assert ended.returncode == 0, ended.stderr[-3000:]
     assert [weights / 127 for weights, _ in steps.values()] == [4, 4, 8, 8, 6]
+    assert (tmp_path / "end" / "checkpoints" / "4" / "iter").exists()  # It was being written when the data ended.
     content = bytearray((tmp_path / "a.array_record").read_bytes())
     content[300] ^= 1
     (tmp_path / "a.array_record").write_bytes(content)

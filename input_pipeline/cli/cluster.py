@@ -25,11 +25,11 @@ def is_local_host() -> bool:
     return _PLACE in os.environ
 
 
-def relaunch(arguments: argparse.Namespace) -> int | None:
+def relaunch(arguments: argparse.Namespace, preemptible: bool = False) -> int | None:
     """With --hosts, runs the same command on each and returns its exit status. Else joins the cluster."""
     if arguments.hosts and not is_local_host():
         return launch(["-m", "input_pipeline", *arguments.argv], arguments.hosts, arguments.devices_per_host)
-    join()
+    join(preemptible)
     return None
 
 
@@ -69,12 +69,13 @@ def launch(arguments: Sequence[str], hosts: int, devices_per_host: int = 1, time
         stop(processes)
 
 
-def join() -> None:
+def join(preemptible: bool = False) -> None:
+    """If `preemptible`, JAX takes SIGTERM for notice of a preemption, and the process goes on."""
     import jax
 
     if jax.distributed.is_initialized():
         return
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", preemptible)
     if not is_local_host():
         if os.environ.get("JAX_PLATFORMS") != "cpu" or "JAX_COORDINATOR_ADDRESS" in os.environ:
             with contextlib.suppress(ValueError):  # JAX finds no cluster, so this host is alone.

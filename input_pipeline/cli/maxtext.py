@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if trainer in ("sft", "dpo") and not importlib.util.find_spec("tunix"):
         raise ConfigError(f"MaxText's {trainer} trainer needs Tunix. Run `pip install google-tunix`.")
     # On a real cluster MaxText joins it itself.
-    if arguments.hosts and (status := cluster.relaunch(arguments)) is not None:
+    if arguments.hosts and (status := cluster.relaunch(arguments, preemptible=True)) is not None:
         return status
     from input_pipeline.maxtext import install
 
