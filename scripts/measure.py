@@ -27,6 +27,13 @@ from tests.support.fake_gcs import FakeGcs
 IDS = "tokenize_train_data=false"
 
 
+class CloseUpSpaces:
+    """A transform of the usual kind."""
+
+    def map(self, record):
+        return {"text": " ".join(record["text"].split())}
+
+
 class Measurements:
     def __init__(self, corpus, tokenizer, server, repeats):
         self.corpus, self.tokenizer, self.server, self.repeats = corpus, tokenizer, server, repeats
@@ -121,6 +128,7 @@ class Measurements:
             sft = [f"grain_train_files={folder}/chat.jsonl", f"tokenizer_path={qwen}", "train_data_columns=messages"]
             cases = {
                 "text": [self.files("text"), "num_epoch=2"],
+                "text with a transform": [self.files("text"), "train_transforms=[scripts.measure.CloseUpSpaces]"],
                 "ids": [self.files("ids"), IDS, "num_epoch=5"],
                 "npy": [self.files("npy"), "mmap_eod_id=2", "num_epoch=10"],
                 "chat": [*sft, "use_sft=true", "sft_train_on_completion_only=true"],
