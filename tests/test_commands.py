@@ -120,6 +120,15 @@ def test_inspect_shows_the_loss_mask_and_keeps_text_as_text(tmp_path, call, hf_t
     assert r"+ done\u202e<|im_end|>" in lines
 
 
+def test_inspect_shows_ids_that_decode_to_nothing(tmp_path, call, sentencepiece_model):
+    keys = [
+        f"grain_train_files={write(tmp_path / 'a.jsonl', [[1, 99999, 2]])}",
+        f"tokenizer_path={sentencepiece_model}",
+    ]
+    shown = call("inspect", *KEYS, *keys, "--step=0", "--devices=1")
+    assert "- <bos>" in shown and "+ <unknown id 99999><eos>" in shown
+
+
 def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
     tmp_path, call, sentencepiece_model, small_windows
 ):

@@ -90,6 +90,16 @@ def test_an_argument_must_be_a_known_key():
         ip.load_config("steps=1", "packing")
 
 
+def test_keys_that_would_have_no_effect_do_not_pass_silently(tmp_path, caplog):
+    (tmp_path / "a.yml").write_text("global_batch_size: 8\nmax_seq_length: 5")
+    with pytest.raises(ip.ConfigError, match="global_batch_size=null"):
+        ip.load_config(tmp_path / "a.yml", "per_device_batch_size=2")
+    config = ip.load_config(tmp_path / "a.yml", "per_device_batch_size=2", "global_batch_size=null")
+    assert "Did you mean 'max_target_length'" in caplog.text
+    with pytest.raises(ip.ConfigError, match="cannot be changed"):
+        config.steps = 1
+
+
 def test_a_token_is_in_no_text(tmp_path):
     config = ip.load_config("hf_access_token=sesame")
     assert "sesame" not in repr(config_for("sftp://me:sesame@host/a"))
@@ -132,6 +142,7 @@ def test_nested_weights_and_repetitions_multiply():
         ({"weight": "heavy"}, "must be a number"),
         ({"weight": float("nan")}, "must be a number"),
         ({"weight": float("inf")}, "must be a number"),
+        ({"weight": {"0:1": None}}, "a space after each colon"),
         ({"weight": True}, "must be a number"),
         ({"weight": 0}, "Every weight of mixture is 0 at step 5"),
         ({"weight": {5: 1, 2: 1}}, "rising order"),

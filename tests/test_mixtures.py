@@ -161,6 +161,11 @@ def test_each_source_has_its_own_format_columns_and_tokenizing(tmp_path, sentenc
     assert sorted(document[0] for document in found) == [1] * 5 + [1000, 1001, 1002, 1003, 1004]
 
 
+def test_a_wrong_column_names_the_key_of_its_source(paths):
+    with pytest.raises(ip.ConfigError, match=r"mixture\.a\.columns or train_data_columns=\['body'\]"):
+        load(mixture=mixture(paths, a=1), train_data_columns="body")
+
+
 def test_weights_count_optimizer_steps_also_when_micro_batches_are_fetched(paths):
     keys = {
         "gradient_accumulation_steps": 2,

@@ -30,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"{__name__}.{argv[0]}")
     parser = argparse.ArgumentParser(prog=f"input-pipeline {argv[0]}", description=command.__doc__, allow_abbrev=False)
     command.configure(parser)
-    arguments = parser.parse_intermixed_args(argv[1:])
+    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        parser.error(f"unrecognized arguments: {redact(' '.join(unknown))}. Config keys are key=value, with no dashes.")
     arguments.argv = argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The data may hold what the terminal cannot show.

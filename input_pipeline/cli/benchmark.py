@@ -10,6 +10,7 @@ import numpy as np
 
 from input_pipeline.cli import cluster, terminal
 from input_pipeline.config.loading import load_config
+from input_pipeline.errors import DataError
 from input_pipeline.meter import Meter
 
 _STAGES = ("read", "decode", "tokenize", "pack", "schedule", "exchange", "devices", "wait")
@@ -66,6 +67,8 @@ def measure(config: Any, steps: int, step_time: float, show_progress: bool) -> d
         cpu, stats = time.process_time() - cpu, train.stats()
         train.close()
 
+    if not readies:
+        raise DataError("The data ended before the first batch. Lower the batch size, or turn drop_remainder off.")
     totals = getattr(train, "meter", Meter()).totals()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     per_host = hosts.gather(
@@ -82,6 +85,7 @@ def measure(config: Any, steps: int, step_time: float, show_progress: bool) -> d
     )
     report = {
         "platform": mesh.devices.flat[0].platform,
+        "dataset_type": config.dataset_type,
         "devices": mesh.size,
         "steps": len(readies),
         "tokens": stats["tokens"],
@@ -118,15 +122,14 @@ def _show(report: dict[str, Any]) -> None:
         ("until a batch is ready, ms", spread("step_time_ms")),
         ("in next(), ms", spread("next_call_ms")),
         ("rows filled", f"{report['fill']:.2%}"),
-        (
-            "synchronous exchanges",
-            f"{report['synchronous_exchanges']}, {report['synchronous_exchanges_after_warm_up']} of them after step "
-            f"{_WARM_UP_STEPS}",
-        ),
     ]
+    if report["steps"] > _WARM_UP_STEPS:
+        late = report["synchronous_exchanges_after_warm_up"]
+        lines.append(("times the data was late", f"{late} after step {_WARM_UP_STEPS} (synchronous exchanges)"))
     if "waiting_s" in report:
         lines.append(("trainer waited", f"{report['waiting_s']:.2f} s, {report['waiting_fraction']:.2%} of the time"))
-    title = f"{report['steps']:,} batches; hosts: {len(hosts)}, {report['platform']} devices: {report['devices']}"
+    title = f"{report['steps']:,} {report['dataset_type']} batches; "
+    title += f"hosts: {len(hosts)}, {report['platform']} devices: {report['devices']}"
     terminal.print_table(title, ["", ""], lines)
     terminal.print_table(
         "",

@@ -19,6 +19,7 @@ from input_pipeline.feed.links import Alone
 from input_pipeline.feed.pipeline import Pipeline, open_pipeline, storage_for
 from input_pipeline.meter import Meter
 from input_pipeline.rows.recipe import prompt_length, row_width
+from input_pipeline.rows.tokenizers import Tokenizer
 from input_pipeline.schedule import state as states
 from input_pipeline.sources.storage import Storage, join
 
@@ -92,9 +93,7 @@ def _find_states(path: str, storage: Storage) -> list[dict[str, Any]]:
             except ValueError as error:
                 raise StateError(f"{file}: {error}") from None
     if not found:
-        raise StateError(
-            f"--checkpoint {path} holds no state of input_pipeline. Give the folder with the step numbers."
-        )
+        raise StateError(f"--checkpoint {path} is missing or holds no state. Give the folder with the step numbers.")
     return sorted(found, key=_given)
 
 
@@ -139,9 +138,27 @@ def _spans(pipeline: Pipeline, ids: list[int], learnt: list[bool]) -> list[dict[
     for loss, group in itertools.groupby(zip(ids, learnt, strict=True), key=lambda pair: pair[1]):
         part = [id for id, _ in group]
         spans.append(
-            {"loss": loss, "ids": part, "text": tokenizer.decode(part) if tokenizer else " ".join(map(str, part))}
+            {"loss": loss, "ids": part, "text": _text(tokenizer, part) if tokenizer else " ".join(map(str, part))}
         )
     return spans
+
+
+def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Also shows the ids that decode to nothing, and those that the tokenizer does not have."""
+
+    def name(id: int) -> str:
+        if id >= tokenizer.size:
+            return f"<unknown id {id}>"
+        return (
+            ""
+            if id not in (tokenizer.bos, tokenizer.eos) or tokenizer.decode([id])
+            else "<bos>"
+            if id == tokenizer.bos
+            else "<eos>"
+        )
+
+    groups = ((label, list(group)) for label, group in itertools.groupby(ids, key=name))
+    return "".join(label * len(group) or tokenizer.decode(group) for label, group in groups)
 
 
 def _show(report: dict[str, Any], full: bool) -> None:

@@ -27,10 +27,15 @@ _BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
 
 def configure(parser: argparse.ArgumentParser) -> None:
     terminal.add_config(parser)
-    parser.add_argument("--hosts", type=terminal.positive_int, default=1)
-    parser.add_argument("--devices-per-host", type=terminal.positive_int, default=1)
-    parser.add_argument("--slices", type=terminal.positive_int, default=1)
-    parser.add_argument("--step-time", type=terminal.positive_float, help="seconds; adds what each reader will need")
+    for flag, meaning in (
+        ("--hosts", "in all"),
+        ("--devices-per-host", "as JAX counts them"),
+        ("--slices", "of the pod"),
+    ):
+        parser.add_argument(flag, type=terminal.positive_int, default=1, help=f"{meaning} (default: 1)")
+    parser.add_argument(
+        "--step-time", type=terminal.positive_float, help="seconds; adds what a reader needs, and an expansion factor"
+    )
     parser.add_argument("--cores-per-host", type=terminal.positive_int, default=100, help="default: 100")
 
 
@@ -55,6 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     if report["global_batch_size_to_train_on"] % devices:
         report["warnings"].append(f"The batch does not divide by {devices} devices, so some will hold the same rows.")
     if data_keys(config):
+        if config.steps < 1:
+            raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
         pipeline = open_pipeline(config, True, devices, Alone())
         samples = [_sample(pipeline, index) for index in range(len(pipeline.specs))]
         report |= _data(pipeline, samples)
@@ -104,7 +111,7 @@ def _locked_share(pipeline: Pipeline) -> float:
 
 
 def _data(pipeline: Pipeline, samples: list[Sample]) -> dict[str, Any]:
-    outlook = forecast(pipeline.streams, pipeline.rules, samples, max(pipeline.config.steps, 1))
+    outlook = forecast(pipeline.streams, pipeline.rules, samples, pipeline.config.steps)
     sources = [
         {
             "name": spec.name,
@@ -114,7 +121,7 @@ def _data(pipeline: Pipeline, samples: list[Sample]) -> dict[str, Any]:
             "estimated_tokens": round(sample.tokens * sample.epoch_rows),
             "share_of_rows": rows / max(sum(outlook.rows), 1),
             "epochs": rows / sample.epoch_rows,
-            "runs_out_at_step": runs_out,
+            "runs_out_at_step": None if pipeline.rules.criterion == "cycle_forever" else runs_out,
             "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
         }
         for spec, listing, sample, rows, runs_out in zip(
@@ -184,18 +191,21 @@ def _show(report: dict[str, Any], config: Any, slices: int) -> None:
             (
                 "loaded rows",
                 report["global_batch_size_to_load"],
-                f"{devices} x {max(size, 1):g} x {expansion:g} expansion x {steps}; only with batch_layout=loaded",
+                f"{devices} devices x {max(size, 1):g} rows x {expansion:g} expansion x {steps} accumulation steps, "
+                "only with batch_layout=loaded",
             ),
             ("tokens a step", micro * steps * config.max_target_length, f"rows of {config.max_target_length}"),
         ],
     )
-    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R); the others feed placeholders (.)")
+    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R: reads, .: feeds placeholders)")
     readers, per_slice = set(report["readers"]), hosts // slices
     for first in (start + at for start in range(0, hosts, per_slice) for at in range(0, per_slice, 64)):
         last = min(first + 64, (first // per_slice + 1) * per_slice)
         terminal.say(f"  {first:>5} " + "".join("R" if host in readers else "." for host in range(first, last)))
     terminal.say()
-    if report["sources"]:
+    if not report["sources"]:
+        terminal.say("The config names no data, so its batches would be synthetic.")
+    else:
         terminal.print_table(
             f"Sources over {config.steps:,} steps, estimated from a few windows",
             ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at"],

@@ -58,12 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
         folder = output if len(pipeline.specs) == 1 else join(output, quote(spec.name, safe="").replace(".", "%2E"))
         documents, tokens, bad = _Preparation(pipeline, index, folder).run()
         if hosts.index == 0:
-            terminal.say(
-                f"{spec.name}: wrote {documents:,} documents and {tokens:,} tokens; skipped {bad} bad records."
-            )
-            terminal.say(
-                f"Read it with dataset_type=grain grain_{'eval' if arguments.eval else 'train'}_files={folder}"
-            )
+            done = f"wrote {documents:,} documents and {tokens:,} tokens; skipped {bad} bad records"
+            terminal.say(f"{spec.name}: {done if documents or bad else 'nothing was left to do'}.")
+            files = f"dataset_type=grain grain_{'eval' if arguments.eval else 'train'}_files"
+            terminal.say(f"Read it with {spec.key if spec.key.endswith('.path') else files}={folder}")
     return 0
 
 

@@ -141,7 +141,7 @@ def _unnamed(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
         return [_with_data(dataclasses.replace(base, key=key, dataset_type="tfds"), getattr(config, key), config)]
     if config.dataset_type != "grain" or not files:
         key = {"grain": base.key, "tfds": "dataset_path", "hf": "hf_path"}[config.dataset_type]
-        other = "mixture" if train else "eval_sets, or set eval_interval=-1"
+        other = "mixture" if train else "eval_sets" + ", or set eval_interval=-1" * (config.eval_interval > 0)
         raise ConfigError(f"dataset_type={config.dataset_type} has no data for {base.name}. Set {key} or {other}.")
     if not isinstance(files, str) or not (";" in files or re.search(r",\s*[-+\d.eE]+$", files)):
         return [_with_data(base, files, config)]
@@ -223,10 +223,11 @@ def _entry(entry: Any, key: str, name: str, base: SourceSpec, config: Config) ->
         if field in _CHOICES and value not in _CHOICES[field]:
             raise ConfigError(f"{key}.{field}={value!r}, but it must be one of {_CHOICES[field]}.")
     if ("path" in entry) == ("mixture" in entry):
-        raise ConfigError(f"{key} needs either a path or a mixture of its own.")
+        raise ConfigError(f"{key} needs either a path or a mixture of its own. Is its name misspelt?")
     changes = {field: entry[field] for field in _CHOICES if field in entry}
     changes |= {field: str(entry[field]) for field in ("split", "hf_name", "hf_data_dir") if entry.get(field)}
-    changes |= {f"{field}_key": f"{key}.{field}" for field in ("columns", "tokenize") if field in entry}
+    for field, inherited in (("columns", base.columns_key), ("tokenize", base.tokenize_key)):
+        changes[f"{field}_key"] = f"{key}.{field}" if field in entry else f"{key}.{field} or {inherited.split()[-1]}"
     changes |= {"name": name, "salt": name, "key": f"{key}.path", "weight": None, "repetitions": None}
     if "columns" in entry:
         changes["columns"] = _strings(entry["columns"], f"{key}.columns")

@@ -167,8 +167,11 @@ class Config(pydantic.BaseModel):
         try:
             super().__init__(**{key: other_keys.unwrap(value) for key, value in keys.items()})
         except pydantic.ValidationError as error:
-            raise ConfigError(" ".join(_explain(problem) for problem in error.errors())) from None
+            raise ConfigError(" ".join(dict.fromkeys(map(_explain, error.errors())))) from None
         self._refuse_contradictions()
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        raise ConfigError(f"A config cannot be changed. Make another with load_config(config, {key}=...).")
 
     def __repr_args__(self) -> Any:
         # The trainer's keys may hold its secrets.
@@ -226,5 +229,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     value = "***" if key == "hf_access_token" else problem["input"]
     if (key, str(value)) in other_keys.REFUSED_VALUES:
         return f"{key}={value} is not supported. {other_keys.REFUSED_VALUES[key, value]}"
+    if key == "skip_steps":
+        return "skip_steps must be a list of [first, last] steps, such as [[3, 5]]."
     choices = re.findall(r"'(\w+)'", problem.get("ctx", {}).get("expected", ""))
     return f"{key}={value!r}: {problem['msg'].replace('Input', 'it', 1)}.{suggest(str(value), choices)}"

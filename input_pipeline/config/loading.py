@@ -36,6 +36,11 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
     given = merge(given, overrides)
     stored = read_chain(path) if path else {}
     keys = merge(stored, _model_keys(path, merge(stored, given), given))
+    if "per_device_batch_size" in given and "global_batch_size" not in given and keys.get("global_batch_size"):
+        raise ConfigError(
+            f"per_device_batch_size is given, but {path} has a global_batch_size, which sets it. "
+            "Give global_batch_size instead, or add global_batch_size=null."
+        )
     from_files = set(keys)
     keys = merge(keys, given)
     keys |= environment_keys({*keys, *Config.model_fields, *REFUSED}, given)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from input_pipeline.errors import ConfigError, suggest
+from input_pipeline.errors import ConfigError, log, suggest
 
 TUNING = frozenset(
     """grain_worker_count grain_worker_count_eval grain_per_worker_buffer_size grain_per_worker_buffer_size_eval
@@ -38,6 +38,8 @@ REFUSED: dict[str, Any] = {
 """Data keys of MaxText that we do not honour, each with the one value that we accept."""
 
 REFUSED_VALUES = {
+    **{("dataset_type", name): "Files of any format are dataset_type=grain." for name in ("jsonl", "json", "parquet")},
+    **{("data_shuffle", flag): "The switch is enable_data_shuffling." for flag in ("True", "False")},
     ("dataset_type", "c4_mlperf"): "Use dataset_type=tfds with grain_packing_type=concat_then_split.",
     ("dataset_type", "olmo_grain"): "Use dataset_type=grain with grain_file_type=npy.",
     ("grain_file_type", "mmap_npy"): "grain_file_type=mmap reads the same .bin and .idx files, in another order.",
@@ -52,6 +54,13 @@ _TRAINERS = re.compile(
     |mtc_data_parallelism""",
     re.VERBOSE,
 )
+_ELSEWHERE = {  # what other pipelines call our keys
+    **dict.fromkeys(("batch_size", "train_batch_size"), "global_batch_size"),
+    **dict.fromkeys(("max_seq_length", "max_seq_len", "max_length", "seq_len", "sequence_length"), "max_target_length"),
+    **dict.fromkeys(("epochs", "num_train_epochs"), "num_epoch"),
+    "seed": "data_shuffle_seed",
+    "shuffle": "enable_data_shuffling",
+}
 _DATA_PREFIXES = ("grain_", "hf_", "mmap_", "mixture", "tokenizer_", "tokenize_", "dataset_", "olmo_")
 
 
@@ -90,5 +99,9 @@ def check(key: str, value: Any, ours: Collection[str], strict: bool) -> None:
     if key in _installed_maxtext_keys():
         return
     choices = [*ours, *TUNING, *REFUSED]
+    hint = f" Did you mean {_ELSEWHERE[key]!r}?" if key in _ELSEWHERE else suggest(key, choices)
+    message = f"{key!r} is not a key of input_pipeline.{hint or ' See configs/base.yml.'}"
     if strict or key.startswith(_DATA_PREFIXES) or suggest(key, choices, cutoff=0.86):
-        raise ConfigError(f"{key!r} is not a key of input_pipeline.{suggest(key, choices) or ' See configs/base.yml.'}")
+        raise ConfigError(message)
+    if key in _ELSEWHERE:
+        log.warning("%s It is left to the trainer.", message)

@@ -34,6 +34,8 @@ class Weight:
 def parse_weight(value: Any, key: str, linear: bool) -> Weight:
     if callable(value):
         return Weight(lambda step: amount(_call(value, step, key), f"{key}({step})"), "a function", None)
+    if isinstance(value, list) or (isinstance(value, Mapping) and None in value.values()):
+        raise ConfigError(f"{key}={value!r}. Write a number, or {{step: weight, ...}} with a space after each colon.")
     if not isinstance(value, Mapping):
         number = amount(value, key)
         return Weight(lambda step: number, f"{number:g}")

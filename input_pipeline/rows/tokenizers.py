@@ -38,7 +38,7 @@ class SentencePiece:
         return self._model.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([id for id in ids if id < self.size])
+        return self._model.decode(list(ids))
 
 
 class Tiktoken:
@@ -83,7 +83,7 @@ class Tiktoken:
             yield part[start:]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([id for id in ids if id < self.size])
+        return self._model.decode(list(ids))
 
 
 class HuggingFace:

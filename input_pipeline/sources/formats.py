@@ -52,4 +52,6 @@ def infer_format(paths: list[str], key: str) -> str:
     if len(examples) > 1:
         found = ", ".join(f"{path} ({name or 'unknown'})" for name, path in examples.items())
         raise ConfigError(f"{key} matches files of several formats: {found}. Narrow the pattern.")
+    if None in examples and (ending := re.search(r"\.(csv|tsv|md|zip|tar|pkl|h5|xlsx)\b", paths[0].lower()[-12:])):
+        raise ConfigError(f"{key}: {paths[0]} is a {ending.group()} file, which is not read. Convert it to JSON Lines.")
     return next(iter(examples)) or "arrayrecord"

@@ -101,7 +101,10 @@ def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
     data = {path: size for path, size in found.items() if named or not formats.is_stray(inner[path])}
     if not data:
         stray = f", only {next(iter(found))}" if found else ""
-        raise ConfigError(f"{spec.key}={pattern!r} matches no data file{stray}. Check the path and the pattern.")
+        raise ConfigError(
+            f"{spec.key}={pattern!r} matches no data file{stray}. Check the path; a pattern may have *, ? and [0-3]. "
+            "Several go in a list, as in [a.jsonl, b.jsonl]."
+        )
     if ignored := [path for path in found if path not in data and not path.endswith((".idx", MANIFEST))]:
         log.warning(
             "%s: leaving out %d files that are not data, such as %s", spec.key, len(ignored), redact(ignored[0])
