@@ -73,7 +73,7 @@ def _hook(module: str, name: str, parameters: tuple[str, ...], ours: Callable[..
     if found != parameters:
         raise ConfigError(
             f"This MaxText has no {module}.{name}({', '.join(parameters)}, ...); found {', '.join(found)}. "
-            "Its hooks have moved, or it is not whole. Install maxtext==0.2.7."
+            "Its hooks have moved. Install maxtext==0.2.7, and for Tunix google-tunix==0.1.8."
         )
 
     def replacement(*arguments: Any, **keywords: Any) -> Any:

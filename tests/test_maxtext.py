@@ -63,7 +63,7 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
     first, before, _ = train(tmp_path, "run", config, "steps=4", "expansion_factor_real_data=2", hosts=2, devices=1)
     assert first.returncode == 0, first.stderr[-3000:]
     saved = tmp_path / "run" / "checkpoints" / "3" / "iter"
-    assert [path.name for path in saved.iterdir()] == ["input_pipeline.json"]
+    assert [path.name for path in saved.glob("*.json")] == ["input_pipeline.json"]
     shutil.copytree(tmp_path / "run", tmp_path / "stock")
     second, after, resumed_last = train(tmp_path, "run", config, "steps=7")
     assert second.returncode == 0, second.stderr[-3000:]

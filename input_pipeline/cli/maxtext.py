@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     path, given = split_arguments(arguments.config)
     trainer = arguments.trainer or _choose(merge(read_chain(path) if path else {}, given))
     if trainer in ("sft", "dpo") and not importlib.util.find_spec("tunix"):
-        raise ConfigError(f"MaxText's {trainer} trainer needs Tunix. Run `pip install google-tunix`.")
+        raise ConfigError(f"MaxText's {trainer} trainer needs Tunix. Run `pip install google-tunix==0.1.8`.")
     # On a real cluster MaxText joins it itself.
     if arguments.hosts and (status := cluster.relaunch(arguments, preemptible=True)) is not None:
         return status
