@@ -5,7 +5,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python="$1/bin/python"
-install() { if command -v uv >/dev/null; then uv pip install -q --compile-bytecode -p "$python" "$@"; else "$python" -m pip install -q "$@"; fi; }
+install() { if command -v uv >/dev/null; then uv pip install -q -p "$python" "$@"; else "$python" -m pip install -q "$@"; fi; }
 install --no-deps maxtext==0.2.7
 install -e "$root[test]" ml_collections transformers omegaconf flax google-cloud-storage pillow etils pathwaysutils \
     aqtp qwix tokamax drjax chex jaxtyping ml-goodput-measurement tensorboardx cloud-accelerator-diagnostics \
