@@ -107,7 +107,10 @@ def compare(corpus, name, repeats, best_workers, candidates):
 def main():
     if sys.argv[1:2] == ["--maxtext"]:
         print("\n" + json.dumps(measure_maxtext(sys.argv[2:])), flush=True)
-        return
+        for worker in psutil.Process().children(recursive=True):  # MaxText is slow to stop them itself.
+            if "resource_tracker" not in " ".join(worker.cmdline()):  # That one frees their shared memory.
+                worker.kill()
+        os._exit(0)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
