@@ -14,6 +14,7 @@ from input_pipeline.sources.reader import Block, File, Options, Reader
 from input_pipeline.sources.storage import RangedFile, is_remote
 
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
+_HELD_BLOCKS = 16  # The rows of a group this small take less memory than the buffers that read it.
 _BUFFER_BYTES = 2 << 20
 
 
@@ -85,6 +86,7 @@ class Parquet(_Table):
         return self.index.num_rows
 
     def stream(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         metadata = self.index
@@ -105,8 +107,12 @@ class Parquet(_Table):
                 first, rows = starts[unit[0]], starts[unit[-1] + 1] - starts[unit[0]]
                 blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
                 if skip < blocks:
-                    batches = file.iter_batches(-(-rows // blocks), unit, columns, use_threads=False)
-                    records = _rows(batches, rows * skip // blocks)
+                    batch_rows, skipped = -(-rows // blocks), rows * skip // blocks
+                    records = _rows(file.iter_batches(batch_rows, unit, columns, use_threads=False), skipped)
+                    if blocks <= _HELD_BLOCKS:
+                        with self.options.storage.meter.stage("decode"):
+                            records = iter(list(records))
+                        pa.default_memory_pool().release_unused()
                     for block in range(skip, blocks):
                         numbers = range(first + rows * block // blocks, first + rows * (block + 1) // blocks)
                         with self.options.storage.meter.stage("decode"):
