@@ -10,7 +10,7 @@ import input_pipeline as ip
 PACKAGE = Path(ip.__file__).parent
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 LAYERS = [  # A module imports from earlier layers, and from its own folder.
-    ["errors", "marks", "meter", "order", "summary", "threads"],
+    ["errors", "marks", "meter", "order", "ragged", "summary", "threads"],
     ["config"],
     ["batch_sizes", "sources"],
     ["devices", "rows", "schedule"],

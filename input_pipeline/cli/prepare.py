@@ -133,8 +133,8 @@ class _Preparation:
                 if self._bad > self._most_bad and encoded.summary.bad:
                     raise DataError(f"{encoded.problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
                 if ids := encoded.documents.ids:
-                    file.write(np.concatenate(ids, dtype=self._dtype, casting="unsafe").data)
-                    lengths += map(len, ids)
+                    file.write(ids.joined().astype(self._dtype, copy=False).data)
+                    lengths += ids.lengths.tolist()
         with _atomic(self._storage, f"{prefix}.idx") as file:
             file.write(make_index(np.array(lengths, np.int64), self._dtype))
         return [len(lengths), sum(lengths), bad]

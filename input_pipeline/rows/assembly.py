@@ -1,16 +1,14 @@
 """Lays documents out as rows of tokens and marks."""
 
 import functools
-import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline import marks, order
+from input_pipeline.ragged import offsets_of
 from input_pipeline.rows import packing
-from input_pipeline.rows.joining import join
-from input_pipeline.rows.packing import Piece
 from input_pipeline.rows.tasks import Documents
 
 
@@ -47,34 +45,26 @@ class Rows(NamedTuple):
 
 def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     """With a seed the rows are shuffled; without, they follow the documents' order."""
-    lengths = [len(ids) for ids in documents.ids]
-    rows = _pack(lengths, rules)
-    if not rows:
+    ids, flags, lengths = documents.ids, documents.flags, documents.ids.lengths
+    if not len(ids):
         nothing = np.empty(0, np.int32)
         return Rows(nothing, nothing, [0], np.zeros((1, 3), np.int64), nothing, nothing)
-    if seed is None:
-        rows.sort(key=min)
-    else:
-        # Every stretch of a window then holds its share of the documents, which weights by documents rely on.
-        rows = [rows[i] for i in order.balanced(np.fromiter(map(len, rows), np.int64), seed).tolist()]
-    pieces = list(itertools.chain.from_iterable(rows))
-    ids, flags = documents.ids, documents.flags
-    tokens = join([ids[d][a:b] for d, a, b in pieces]).astype(np.int32, copy=False)
-    flagged = None if flags is None else join([flags[d][a:b] for d, a, b in pieces])
-
-    table = np.fromiter(itertools.chain.from_iterable(pieces), np.int64).reshape(-1, 3)
+    kept = np.minimum(lengths, rules.length) if rules.truncate and rules.packing != "pairs" else lengths
+    table, first_pieces = _arrange(_pack(kept, rules), seed)
     document, start, stop = table.T
-    piece_offsets = np.concatenate([[0], np.cumsum(stop - start)])
-    first_pieces = np.cumsum([0, *map(len, rows)])
+    tokens = ids.parts(document, start, stop).joined()
+    tokens = tokens.view(np.int32) if tokens.dtype == np.uint32 else tokens.astype(np.int32, copy=False)
+    flagged = None if flags is None else flags.parts(document, start, stop).joined()
+
+    dropped = lengths - kept if documents.truncated is None else documents.truncated
+    totals = np.zeros((len(table) + 1, 3), np.int64)
+    np.cumsum(np.stack([stop - start, start == 0, (start == 0) * dropped[document]], axis=1), axis=0, out=totals[1:])
+    piece_offsets, counts = totals[:, 0], totals[first_pieces]
     offsets = piece_offsets[first_pieces]
-    kept = np.bincount(document, stop - start, len(lengths)).astype(np.int64)
-    dropped = np.array(documents.truncated if documents.truncated else lengths - kept)
-    per_piece = np.stack([stop - start, start == 0, (start == 0) * dropped[document]], axis=1)
-    counts = np.concatenate([[[0, 0, 0]], np.cumsum(per_piece, axis=0)])[first_pieces]
 
     if rules.packing == "pairs":
         assert flagged is not None
-        counts[1:, 0] = np.cumsum(flagged.reshape(len(rows), -1).sum(axis=1))
+        counts[1:, 0] = np.cumsum(flagged.reshape(len(table), -1).sum(axis=1))
         return Rows(tokens, flagged.astype(np.int32), offsets.tolist(), counts, table, first_pieces)
     edges = segments = piece_offsets
     if stream := rules.stream:
@@ -83,7 +73,7 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
         if stream.indexed:
             # The index is the better witness: the id splits a document only if the document also ends with it.
             owners = document[np.searchsorted(piece_offsets, after_eod) - 1]
-            inner = after_eod[np.array([ids[d][-1] == stream.eod_id for d in owners.tolist()], bool)]
+            inner = after_eod[ids.values[ids.stops[owners] - 1] == stream.eod_id]
         else:
             counts[:, 1] = np.searchsorted(after_eod, offsets, side="right")
         edges = np.union1d(piece_offsets, inner)
@@ -97,16 +87,25 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     return Rows(tokens, marked, offsets.tolist(), counts, table, first_pieces)
 
 
-def _pack(lengths: list[int], rules: RowRules) -> list[list[Piece]]:
-    if rules.packing == "pairs":
-        return [[(document, 0, length)] for document, length in enumerate(lengths)]
+def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:
+    if rules.packing == "whole":
+        return packing.best_fit_decreasing(lengths, rules.length, rules.most_segments)
     if rules.packing == "concatenate":
-        kept = [min(length, rules.length) for length in lengths] if rules.truncate else lengths
-        return packing.concatenate(kept, rules.length, rules.length if rules.stream else rules.most_segments)
-    pieces = packing.cut(lengths, rules.length, rules.truncate)
-    if rules.packing == "none":
-        return [[piece] for piece in pieces]
-    return packing.best_fit_decreasing(pieces, rules.length, rules.most_segments)
+        return packing.concatenate(lengths, rules.length, rules.length if rules.stream else rules.most_segments)
+    return packing.one_each(lengths, int(lengths[0]) if rules.packing == "pairs" else rules.length)
+
+
+def _arrange(packed: packing.Packed, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The pieces in the order of their rows, and each row's first piece."""
+    pieces, rows = packed
+    sizes = np.bincount(rows)
+    if seed is None:
+        in_order = rows[np.lexsort((pieces[:, 1], pieces[:, 0]))]
+        ranking = np.unique(in_order, return_index=True)[1].argsort()
+    else:
+        # Every stretch of a window then holds its share of the documents, which weights by documents rely on.
+        ranking = order.balanced(sizes, seed)
+    return pieces[ranking.argsort()[rows].argsort(kind="stable")], offsets_of(sizes[ranking])
 
 
 def _merge(edges: np.ndarray, offsets: np.ndarray, stream: TokenStream, most_segments: int) -> np.ndarray:

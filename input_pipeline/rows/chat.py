@@ -8,6 +8,7 @@ import numpy as np
 
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, describe
+from input_pipeline.ragged import Ragged
 from input_pipeline.rows.chat_template import ChatTemplate, Message
 from input_pipeline.rows.record_checks import BadRecord, as_text, column_of, readable
 from input_pipeline.rows.tasks import Documents, common_prefix
@@ -87,15 +88,16 @@ class Chat:
         )
 
     def encode(self, taken: list[Any]) -> Documents:
-        documents = [ids.astype(np.int32) for ids in self._tokenizer.encode([text for text, _ in taken])]
+        documents = Ragged.of(self._tokenizer.encode([text for text, _ in taken]))
         if not self._completion_only:
             return Documents(documents)
-        return Documents(documents, [self._learnt(ids, *one) for ids, one in zip(documents, taken, strict=True)])
+        learnt = [self._learnt(ids, *one) for ids, one in zip(documents, taken, strict=True)]
+        return Documents(documents, Ragged.of(learnt))
 
     def _learnt(self, ids: np.ndarray, text: str, spans: list[tuple[int, int]]) -> np.ndarray:
         """A token that straddles the edge of a reply counts as part of it. Not every library gives offsets."""
         learnt = np.zeros(len(ids), bool)
-        prefixes = self._tokenizer.encode([text[:edge] for span in spans for edge in span])
+        prefixes = list(self._tokenizer.encode([text[:edge] for span in spans for edge in span]))
         for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
             stop = common_prefix(through, ids)
             learnt[common_prefix(before, ids) : stop + (stop < len(through))] = True

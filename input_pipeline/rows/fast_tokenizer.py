@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.errors import describe, log
+from input_pipeline.ragged import Arrays, Ragged
 from input_pipeline.rows.tokenizer_files import TokenizerFiles
 from input_pipeline.rows.tokenizers import Tokenizer
 
@@ -57,25 +58,23 @@ class Checked:
         self._first_characters = {special[0] for special in self.specials if special}
         self._special = re.compile("|".join(map(re.escape, filter(None, self.specials))) or "(?!)")
 
-    def unchecked(self, texts: list[str]) -> list[np.ndarray]:
+    def unchecked(self, texts: list[str]) -> Ragged:
         # Only `str` may be passed: bytes that are not UTF-8 crash the process.
         layout = self._fast.encode_batch(texts, parallel=False).layout
-        ids = layout.content.data
-        return [ids[start:stop] for start, stop in itertools.pairwise(layout.offsets.data.tolist())]
+        return Ragged.cut(layout.content.data, layout.offsets.data)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: list[str]) -> Arrays:
         if not texts or not self._trusted:
             return self.reference.encode(texts)
         ids = self.unchecked(texts)
         suspects = {i for first in self._first_characters for i, text in enumerate(texts) if first in text}
         special = [i for i in sorted(suspects) if self._special.search(texts[i])]
         # Each call is checked on one text of its own, and on one that is not ASCII, where the libraries differ most.
-        plain = [i for i, text in enumerate(texts) if len(text) <= _SPOT_CHECK_CHARACTERS and i not in special]
-        spots = plain[:1] + [i for i in plain if not texts[i].isascii()][:1]
-        for i, expected in zip(
-            special + spots, self.reference.encode([texts[i] for i in special + spots]), strict=True
-        ):
-            if i in spots and not np.array_equal(ids[i], expected):
+        plain = (i for i, text in enumerate(texts) if len(text) <= _SPOT_CHECK_CHARACTERS and i not in special)
+        spots = [*itertools.islice(plain, 1), *itertools.islice((i for i in plain if not texts[i].isascii()), 1)]
+        expected = dict(zip(special + spots, self.reference.encode([texts[i] for i in special + spots]), strict=True))
+        for i in spots:
+            if not np.array_equal(ids[i], expected[i]):
                 self._trusted = False
                 log.warning(
                     "The fast tokenizer disagrees with the reference on %r, so this host has stopped using it. "
@@ -83,8 +82,9 @@ class Checked:
                     texts[i][:80],
                 )
                 return self.reference.encode(texts)
-            ids[i] = expected
-        return ids
+        if not special:
+            return ids
+        return [expected[i].astype(own.dtype) if i in expected else own for i, own in enumerate(ids)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.reference.decode(ids)

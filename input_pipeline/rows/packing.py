@@ -1,52 +1,62 @@
 """Decides which pieces of which documents share a row."""
 
 import bisect
-from collections.abc import Sequence
+from typing import NamedTuple
 
-Piece = tuple[int, int, int]
-"""A document, and the first and the end token of the piece."""
+import numpy as np
 
-
-def cut(lengths: Sequence[int], row_length: int, truncate: bool) -> list[Piece]:
-    if truncate:
-        return [(document, 0, min(length, row_length)) for document, length in enumerate(lengths)]
-    return [
-        (document, start, min(start + row_length, length))
-        for document, length in enumerate(lengths)
-        for start in range(0, length, row_length)
-    ]
+from input_pipeline.ragged import offsets_of
 
 
-def best_fit_decreasing(pieces: list[Piece], row_length: int, most_segments: int) -> list[list[Piece]]:
+class Packed(NamedTuple):
+    pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
+    rows: np.ndarray  # the row of each piece; a row's pieces stand in it in this order
+
+
+def cut(lengths: np.ndarray, row_length: int) -> np.ndarray:
+    """Pieces that fit a row, in the documents' order."""
+    counts = -(-lengths // row_length)
+    documents = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(len(documents)) - offsets_of(counts)[documents]) * row_length
+    return np.stack([documents, starts, np.minimum(starts + row_length, lengths[documents])], axis=1)
+
+
+def one_each(lengths: np.ndarray, row_length: int) -> Packed:
+    pieces = cut(lengths, row_length)
+    return Packed(pieces, np.arange(len(pieces)))
+
+
+def best_fit_decreasing(lengths: np.ndarray, row_length: int, most_segments: int) -> Packed:
     """Puts each piece, longest first, in the fullest row that has room for it."""
-    rows: list[list[Piece]] = []
+    pieces = cut(lengths, row_length)
+    pieces = pieces[(pieces[:, 1] - pieces[:, 2]).argsort(kind="stable")]
+    rows: list[int] = []
+    held: list[int] = []  # the pieces in each row
     room: list[int] = []  # for each open row, in order: its free tokens << 32 | its number
-    for piece in sorted(pieces, key=lambda piece: piece[1] - piece[2]):
-        needed = (piece[2] - piece[1]) << 32
-        at = bisect.bisect_left(room, needed)
-        if at == len(room):
-            entry = row_length << 32 | len(rows)
-            rows.append([])
+    for needed in ((pieces[:, 2] - pieces[:, 1]) << 32).tolist():
+        if room and room[-1] >= needed:
+            entry = room.pop(bisect.bisect_left(room, needed))
         else:
-            entry = room.pop(at)
-        row = rows[entry & 0xFFFFFFFF]
-        row.append(piece)
-        if (entry := entry - needed) >> 32 and len(row) < most_segments:
+            entry = row_length << 32 | len(held)
+            held.append(0)
+        rows.append(row := entry & 0xFFFFFFFF)
+        held[row] += 1
+        if (entry := entry - needed) >> 32 and held[row] < most_segments:
             bisect.insort(room, entry)
-    return rows
+    return Packed(pieces, np.array(rows, np.int64))
 
 
-def concatenate(lengths: Sequence[int], row_length: int, most_segments: int) -> list[list[Piece]]:
+def concatenate(lengths: np.ndarray, row_length: int, most_segments: int) -> Packed:
     """Fills each row to its end; a document that does not fit goes on in the next."""
-    rows: list[list[Piece]] = []
-    free = 0
-    for document, length in enumerate(lengths):
+    table: list[int] = []
+    row, free, held = -1, 0, 0
+    for document, length in enumerate(lengths.tolist()):
         start = 0
         while start < length:
-            if not free or len(rows[-1]) == most_segments:
-                rows.append([])
-                free = row_length
+            if not free or held == most_segments:
+                row, free, held = row + 1, row_length, 0
             size = min(free, length - start)
-            rows[-1].append((document, start, start + size))
-            start, free = start + size, free - size
-    return rows
+            table += document, start, start + size, row
+            start, free, held = start + size, free - size, held + 1
+    columns = np.array(table, np.int64).reshape(-1, 4)
+    return Packed(columns[:, :3], columns[:, 3])

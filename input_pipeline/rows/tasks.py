@@ -7,7 +7,7 @@ import numpy as np
 
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError
-from input_pipeline.rows.joining import join
+from input_pipeline.ragged import Ragged, offsets_of
 from input_pipeline.rows.record_checks import as_ids, as_text, column_of, out_of_range
 from input_pipeline.rows.tokenizers import Tokenizer
 
@@ -15,16 +15,24 @@ _LARGEST_ID = 2**31 - 1
 
 
 class Documents(NamedTuple):
-    ids: list[np.ndarray]
-    flags: list[np.ndarray] | None = None  # for each token: whether it is learnt (SFT), or is not padding (DPO)
-    truncated: list[int] | None = None  # tokens that the task itself dropped
+    ids: Ragged
+    flags: Ragged | None = None  # for each token: whether it is learnt (SFT), or is not padding (DPO)
+    truncated: np.ndarray | None = None  # tokens that the task itself dropped
+
+    def select(self, chosen: np.ndarray) -> "Documents":
+        ids, flags, truncated = self
+        return Documents(
+            ids.select(chosen),
+            None if flags is None else flags.select(chosen),
+            None if truncated is None else truncated[chosen],
+        )
 
 
 class Task(Protocol):
     def take(self, record: Mapping[str, Any]) -> Any:
         """What `encode` needs from a record, or None if it is empty. Raises `BadRecord`."""
 
-    def encode(self, taken: list[Any]) -> Documents:
+    def encode(self, taken: Any) -> Documents:
         """One document for each. Raises `BadRecord` if any is bad."""
 
 
@@ -34,28 +42,24 @@ class Column:
     def __init__(self, spec: SourceSpec, tokenizer: Tokenizer | None, add_bos: bool, add_eos: bool) -> None:
         self._spec, self._tokenizer = spec, tokenizer
         self._convert = as_text if tokenizer else as_ids
-        self._before, self._after = (
-            np.array([id] if wanted and id is not None else [], np.int32)
-            for wanted, id in ((add_bos, tokenizer and tokenizer.bos), (add_eos, tokenizer and tokenizer.eos))
-        )
+        self.holds_ids = tokenizer is None
+        self._before = [tokenizer.bos] if add_bos and tokenizer and tokenizer.bos is not None else []
+        self._after = [tokenizer.eos] if add_eos and tokenizer and tokenizer.eos is not None else []
 
     def take(self, record: Mapping[str, Any], column: str) -> Any:
         return self._convert(column_of(record, column, self._spec), column, self._spec)
 
-    def encode(self, values: list[Any], column: str) -> list[np.ndarray]:
-        if not values:
-            return []
+    def encode(self, values: Any, column: str) -> Ragged:
         if not self._tokenizer:
-            if not all(ids.dtype == np.uint16 for ids in values) and len(flat := join(values)):
-                for id in (int(flat.min()), int(flat.max())):
+            ids = Ragged.of(values)
+            if ids.values.dtype != np.uint16 and len(ids.values):
+                for id in (int(ids.values.min()), int(ids.values.max())):
                     if not 0 <= id <= _LARGEST_ID:
                         raise out_of_range(id, column, self._spec)
-            return values
-        documents = self._tokenizer.encode(values)
-        before, after = (ids.astype(documents[0].dtype) for ids in (self._before, self._after))
-        flat, extra = join([part for ids in documents for part in (before, ids, after)]), len(before) + len(after)
-        end = 0
-        return [flat[end : (end := end + len(ids) + extra)] for ids in documents]
+            return ids
+        ids = Ragged.of(self._tokenizer.encode(values) if values else [])
+        lengths = ids.lengths + len(self._before) + len(self._after)
+        return Ragged.cut(ids.joined(self._before, self._after), offsets_of(lengths))
 
 
 class Pretraining:
@@ -65,14 +69,14 @@ class Pretraining:
                 f"{spec.columns_key}={list(spec.columns)}, but pre-training reads one column. "
                 "Name one, or set use_sft or use_dpo."
             )
-        self._name, self._column = spec.columns[0], column
+        self.name, self.column = spec.columns[0], column
 
     def take(self, record: Mapping[str, Any]) -> Any:
-        value = self._column.take(record, self._name)
+        value = self.column.take(record, self.name)
         return value if len(value) else None
 
-    def encode(self, taken: list[Any]) -> Documents:
-        return Documents(self._column.encode(taken, self._name))
+    def encode(self, taken: Any) -> Documents:
+        return Documents(self.column.encode(taken, self.name))
 
 
 class Preferences:
@@ -102,7 +106,8 @@ class Preferences:
             for at, part in zip((self._prompt - len(kept[0]), self._prompt, -self._response), kept, strict=True):
                 ids[row, at:][: len(part)], real[row, at:][: len(part)] = part, True
             truncated.append(sum(map(len, parts)) - sum(map(len, kept)))
-        return Documents(list(ids), list(real), truncated)
+        offsets = np.arange(len(ids) + 1) * ids.shape[1]
+        return Documents(Ragged.cut(ids.ravel(), offsets), Ragged.cut(real.ravel(), offsets), np.array(truncated, int))
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:

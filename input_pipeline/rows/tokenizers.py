@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from input_pipeline.errors import ConfigError, describe
+from input_pipeline.ragged import Arrays
 from input_pipeline.rows.tokenizer_files import TokenizerFiles
 
 
@@ -18,7 +19,7 @@ class Tokenizer(Protocol):
     size: int  # above every id
     specials: list[str]  # strings that name a token of their own
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
+    def encode(self, texts: list[str]) -> Arrays: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 

@@ -11,7 +11,7 @@ from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, DataError, describe, log, redact
 from input_pipeline.rows.assembly import RowRules, Rows, assemble
 from input_pipeline.rows.record_checks import BadRecord, readable
-from input_pipeline.rows.tasks import Documents, Task
+from input_pipeline.rows.tasks import Documents, Pretraining, Task
 from input_pipeline.sources.reader import Bad
 from input_pipeline.sources.source import Fetched, Record, Source
 from input_pipeline.summary import Summary
@@ -47,10 +47,9 @@ class WindowMaker:
         with self._meter.stage("tokenize"):
             documents = self._encode(records, taken, bad)
         origins = np.array([[record[0] for record in records], [record[1] for record in records]], np.int64).T
-        if not all(map(len, documents.ids)):  # a text that its tokenizer turns into nothing
-            kept = [i for i, ids in enumerate(documents.ids) if len(ids)]
+        if len(kept := np.flatnonzero(documents.ids.lengths)) < len(origins):  # texts that gave no tokens
             empty += len(origins) - len(kept)
-            documents, origins = _select(documents, kept), origins[kept]
+            documents, origins = documents.select(kept), origins[kept]
         problems = [f"{self.source.where(record)}, {what.problem}" for record, what in bad[:_LOGGED_PER_WINDOW]]
         problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
         if bad and not len(origins) and all(what.misfit for _, what in bad) and not self._tolerant:
@@ -65,22 +64,27 @@ class WindowMaker:
         documents, origins = encoded.documents, encoded.origins
         with self._meter.stage("pack"):
             if seed is not None:
-                shuffled = order.permutation(len(origins), seed).tolist()
-                documents, origins = _select(documents, shuffled), origins[shuffled]
+                shuffled = order.permutation(len(origins), seed)
+                documents, origins = documents.select(shuffled), origins[shuffled]
             rows = assemble(documents, self._rules, seed and seed ^ 1)
-            checksum = google_crc32c.value(b"".join([rows.tokens.data, rows.counts.data])) or 1
+            checksum = google_crc32c.extend(google_crc32c.value(rows.tokens), rows.counts.tobytes()) or 1
         summary = encoded.summary._replace(
             rows=len(rows.offsets) - 1, documents=int(rows.counts[-1, 1]), checksum=checksum
         )
         return Window(rows, origins, encoded.problem, summary)
 
-    def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], list[Any], list, int, int]:
-        source, take = self.source, self._task.take
+    def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], Any, list, int, int]:
+        source, task = self.source, self._task
         bad = [(record, record[2]) for record in fetched if type(record[2]) is Bad]
         if bad:
             fetched = [record for record in fetched if type(record[2]) is not Bad]
+        items = [record[2] for record in fetched]
+        if isinstance(task, Pretraining) and not self.spec.transforms:
+            column = source.format.column(items, task.name, task.column.holds_ids)
+            if column is not None:
+                return list(fetched), column, bad, 0, 0
         records, taken, empty, filtered = [], [], 0, 0
-        for record, value in zip(fetched, source.format.decode([r[2] for r in fetched], source.options), strict=True):
+        for record, value in zip(fetched, source.format.decode(items, source.options), strict=True):
             try:
                 if type(value) is Bad:
                     bad.append((record, value))
@@ -90,7 +94,7 @@ class WindowMaker:
                     self.spec.transforms and (value := self._transform(value, record, seed)) is None
                 ):
                     filtered += 1
-                elif (value := take(value)) is None:  # type: ignore[arg-type]
+                elif (value := task.take(value)) is None:  # type: ignore[arg-type]
                     empty += 1
                 else:
                     records.append(record)
@@ -114,7 +118,7 @@ class WindowMaker:
                 value = transform.map(value)
         return value if isinstance(value, Mapping) else {self.spec.columns[0]: value}
 
-    def _encode(self, records: list[Record], taken: list[Any], bad: list[tuple[Record, Bad]]) -> Documents:
+    def _encode(self, records: list[Record], taken: Any, bad: list[tuple[Record, Bad]]) -> Documents:
         """Encodes all at once. If that fails it looks for the records to blame, and moves them to `bad`."""
         try:
             return self._task.encode(taken)
@@ -132,7 +136,3 @@ class WindowMaker:
                 raise DataError(f"The tokenizer raised {describe(failure)}") from failure
         records[:] = [record for record, _ in good]
         return self._task.encode([value for _, value in good])
-
-
-def _select(documents: Documents, chosen: list[int]) -> Documents:
-    return Documents(*(None if part is None else [part[i] for i in chosen] for part in documents))  # type: ignore[arg-type]

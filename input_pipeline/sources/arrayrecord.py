@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.sources.example import decode_examples
+from input_pipeline.sources.example import Examples
 from input_pipeline.sources.reader import Bad, File, Indexed, Options
 from input_pipeline.sources.storage import is_remote
 
@@ -16,7 +16,7 @@ _PADDING = 96 << 10  # on average: a file's data and its index are each padded t
 _DAMAGE = re.compile("Corrupted|Truncated Riegeli|Invalid Riegeli")
 
 
-class ArrayRecord(Indexed):
+class ArrayRecord(Examples, Indexed):
     endings = (".array_record", ".arrayrecord", ".array-record", ".ar")
 
     @classmethod
@@ -77,7 +77,3 @@ class ArrayRecord(Indexed):
             return self.records(start, (start + stop) // 2) + self.records((start + stop) // 2, stop)
         self.options.storage.meter.add(bytes=(self.file.size - _PADDING) * (stop - start) // reader.num_records())
         return items
-
-    @classmethod
-    def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return decode_examples(items, options.columns)

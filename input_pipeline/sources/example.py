@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,25 +9,28 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from input_pipeline.sources.reader import Bad
+from input_pipeline.ragged import Ragged
+from input_pipeline.sources import wire
+from input_pipeline.sources.reader import MAX_RECORD_BYTES, Bad, Options, Reader
 
-_PASS_BYTES = 1 << 20  # of varints at a time, which bounds the temporaries
 _STAND_INS = {"text": "messages", "messages": "text"}  # as in MaxText
 _NOT_AN_EXAMPLE = Bad("is not a tf.train.Example")
 
 
 @functools.cache
 def _messages() -> dict[str, Any]:
-    """The schema, but with integer lists left as bytes: `_integers` decodes many at once."""
+    """The schema, and `Shallow`, which leaves each feature's entry as bytes."""
     kinds = descriptor_pb2.FieldDescriptorProto
     schema: dict[str, list[tuple[str, Any, bool]]] = {
         "Bytes": [("value", kinds.TYPE_BYTES, True)],
         "Floats": [("value", kinds.TYPE_FLOAT, True)],
         "Integers": [("value", kinds.TYPE_INT64, True)],
-        "Feature": [("texts", "Bytes", False), ("floats", "Floats", False), ("integers", kinds.TYPE_BYTES, False)],
+        "Feature": [("texts", "Bytes", False), ("floats", "Floats", False), ("integers", "Integers", False)],
         "Entry": [("key", kinds.TYPE_STRING, False), ("value", "Feature", False)],
         "Features": [("feature", "Entry", True)],
         "Example": [("features", "Features", False)],
+        "Entries": [("feature", kinds.TYPE_BYTES, True)],
+        "Shallow": [("features", "Entries", False)],
     }
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for name, fields in schema.items():
@@ -51,78 +53,78 @@ def serialize_example(record: Mapping[str, str | Sequence[int]]) -> bytes:
         if isinstance(value, str):
             feature.texts.value.append(value.encode())
         else:
-            feature.integers = _messages()["Integers"](value=value).SerializeToString()
+            feature.integers.SetInParent()
+            feature.integers.value.extend(value)
     return example.SerializeToString()
 
 
-def decode_examples(items: list[Any], columns: tuple[str, ...] | None) -> list[Any]:
-    # One message serves for all. Protobuf trims the whole process's heap after every few thousand that it frees.
-    example = _messages()["Example"]()
-    wanted = set(columns or ())
-    records: list[Any] = []
-    slots: list[tuple[int, dict[str, Any], str]] = []
-    for item in items:
+class Examples(Reader):
+    """A format whose records are serialized examples."""
+
+    @classmethod
+    def decode(cls, items: list[Any], options: Options) -> list[Any]:
+        # One message serves for all. Protobuf trims the whole process's heap after every few thousand that it frees.
+        example, wanted = _messages()["Example"](), set(options.columns or ())
+        return [_decode(item, example, wanted) for item in items]
+
+    @classmethod
+    def column(cls, items: list[Any], name: str, ids: bool) -> Ragged | list[str] | None:
         try:
-            example.ParseFromString(item)
-            # Iterating over a protobuf container ends with an exception, which costs more than the slice.
-            features = {entry.key: entry.value for entry in example.features.feature[:]}
-        except DecodeError:
-            features = {}
-        if not features:
-            records.append(_NOT_AN_EXAMPLE)
-            continue
-        if wanted and features.keys() != wanted:
-            with contextlib.suppress(KeyError):
-                features = {c: features[c if c in features else _STAND_INS[c]] for c in wanted}
-        record: dict[str, Any] = {}
-        for column, feature in features.items():
-            if integers := feature.integers:
-                record[column] = integers
-                slots.append((len(records), record, column))
-            elif texts := feature.texts.value:
-                record[column] = texts[0] if len(texts) == 1 else list(texts)
-            else:
-                record[column] = list(feature.floats.value)
-        records.append(record)
-    payloads = [record[column] for _, record, column in slots]
-    parts = max(1, sum(map(len, payloads)) // _PASS_BYTES)
-    lists = (_integers(payloads[len(slots) * i // parts : len(slots) * (i + 1) // parts]) for i in range(parts))
-    for (place, record, column), values in zip(slots, itertools.chain.from_iterable(lists), strict=True):
-        record[column] = values
-        if values is None:
-            records[place] = _NOT_AN_EXAMPLE
-    return records
+            payloads = _payloads(items, name.encode(), ids)
+            if not payloads or max(map(len, payloads)) > MAX_RECORD_BYTES:
+                return None
+            return wire.varints(payloads) if ids else [payload.decode() for payload in payloads]
+        except (DecodeError, UnicodeDecodeError):
+            return None
 
 
-def _integers(payloads: list[bytes]) -> list[np.ndarray | None]:
-    """Decodes the varints of all the lists in a few passes that do not hold the GIL.
-
-    It knows the usual form: the tag 10, a length, and values below 2**28. Protobuf's parser takes the rest.
-    """
-    if not payloads:
-        return []
-    sizes = np.fromiter(map(len, payloads), np.int64)
-    data = np.frombuffer(b"".join([*payloads, bytes(4)]), np.uint8)
-    begins = np.empty(len(data) - 3, bool)  # of a varint; the last is the end of the data
-    begins[0] = True
-    np.less(data[:-4], 128, out=begins[1:])
-    starts = np.flatnonzero(begins)
-    words = np.ndarray(len(data) - 3, "<u4", data, strides=(1,)).take(starts, mode="wrap")
-    stops = ~words & np.uint32(0x80808080)
-    edges = np.concatenate([[0], np.cumsum(sizes)])
-    if stops.all() and begins[edges].all() and np.diff(firsts := np.searchsorted(starts, edges)).min() >= 2:
-        stops ^= stops - np.uint32(1)
-        words &= stops
-        words = (words & np.uint32(0x007F007F)) | ((words & np.uint32(0x7F007F00)) >> np.uint32(1))
-        values = ((words & np.uint32(0x3FFF)) | ((words >> np.uint32(16)) << np.uint32(14))).view(np.int32)
-        heads = firsts[:-1]
-        if (values[heads] == 10).all() and (values[heads + 1] == edges[1:] - starts[heads + 2]).all():
-            return [values[start + 2 : stop] for start, stop in itertools.pairwise(firsts.tolist())]
-    return [_parse_integers(payload) for payload in payloads]
-
-
-def _parse_integers(payload: bytes) -> np.ndarray | None:
+def _decode(item: bytes, example: Any, wanted: set[str]) -> dict[str, Any] | Bad:
     try:
-        return np.asarray(_messages()["Integers"].FromString(payload).value, np.int64)
+        example.ParseFromString(item)
     except DecodeError:
-        return None
+        return _NOT_AN_EXAMPLE
+    # Iterating over a protobuf container ends with an exception, which costs more than the slice.
+    features = {entry.key: entry.value for entry in example.features.feature[:]}
+    if wanted and features.keys() != wanted:
+        with contextlib.suppress(KeyError):
+            features = {c: features[c if c in features else _STAND_INS[c]] for c in wanted}
+    return {column: _value(feature) for column, feature in features.items()} or _NOT_AN_EXAMPLE
+
+
+def _value(feature: Any) -> Any:
+    if texts := feature.texts.value:
+        return texts[0] if len(texts) == 1 else list(texts)
+    if integers := feature.integers.value:
+        return np.array(integers, np.int64)
+    return list(feature.floats.value)
+
+
+def _payloads(items: list[bytes], key: bytes, ids: bool) -> list[bytes] | None:
+    """Each item's one text or its packed ids, if all have some and are written in the shortest way, as is usual."""
+    entry_headers, item_headers = _headers(key, ids, False), _headers(key, ids, True)
+    shallow, start = _messages()["Shallow"](), wire.head(1, len(key)) + key
+    payloads = []
+    for item in items:
+        if not item.startswith(header := item_headers(len(item))):  # It has other features too.
+            shallow.ParseFromString(item)
+            entries = [entry for entry in shallow.features.feature[:] if entry.startswith(start)]
+            if len(entries) != 1 or not (item := entries[0]).startswith(header := entry_headers(len(item))):
+                return None
+        payloads.append(item[len(header) :])
+    return payloads
+
+
+@functools.lru_cache(maxsize=16)
+def _headers(key: bytes, ids: bool, whole: bool) -> Any:
+    """What comes before the payload follows from the size alone: of an entry, or of a `whole` example of one entry."""
+
+    @functools.lru_cache(maxsize=1 << 14)
+    def header(size: int) -> bytes | tuple[()]:
+        text = b""
+        for field in (*((1, 1) if whole else ()), 0, 2, 3 if ids else 1, 1):
+            if not (head := wire.head_within(field, size - len(text)) if field else wire.head(1, len(key)) + key):
+                return ()  # Nothing starts with one of no prefixes.
+            text += head
+        return text
+
+    return header

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from input_pipeline.errors import ConfigError
-from input_pipeline.sources.example import decode_examples
+from input_pipeline.sources.example import Examples
 from input_pipeline.sources.reader import File, Indexed, Options
 
 _BYTES_PER_RECORD = 1024  # sizes its windows as those of a compressed file of web text
@@ -49,7 +49,7 @@ class MapDataset(Indexed):
     @classmethod
     def decode(cls, items: list[Any], options: Options) -> list[Any]:
         """An element is a mapping, a serialized Example, the column's value itself, or None if it was filtered out."""
-        examples = iter(decode_examples([item for item in items if isinstance(item, bytes)], options.columns))
+        examples = iter(Examples.decode([item for item in items if isinstance(item, bytes)], options))
 
         def decode(item: Any) -> Any:
             if isinstance(item, bytes):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.errors import DataError
-from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, Indexed, Options
+from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, TokenFile
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, document boundaries
@@ -47,9 +47,8 @@ class _Index(NamedTuple):
         return offsets, offsets + self.array(0, "<i4", start, stop) * self.dtype.itemsize
 
 
-class Megatron(Indexed):
+class Megatron(TokenFile):
     endings = (".bin",)
-    ids_only = True
 
     def _damaged(self, problem: str) -> DataError:
         return DataError(f"{index_path(self.file.path)} {problem}. Copy the .bin and the .idx file again.")
@@ -100,7 +99,3 @@ class Megatron(Indexed):
             return self.records(start, (start + stop) // 2) + self.records((start + stop) // 2, stop)
         ids = np.frombuffer(self._read(int(edges[0]), int(edges[-1])), index.dtype)
         return [ids[a:b] for a, b in itertools.pairwise(((edges - edges[0]) // index.dtype.itemsize).tolist())]
-
-    @classmethod
-    def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return [{options.bare_column: ids} for ids in items]

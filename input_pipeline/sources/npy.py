@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.errors import ConfigError, DataError
-from input_pipeline.sources.reader import Indexed, Options
+from input_pipeline.sources.reader import TokenFile
 
 _HEADER_BYTES = 4096
 
 
-class Npy(Indexed):
+class Npy(TokenFile):
     endings = (".npy",)
-    ids_only = True
 
     def _open(self) -> tuple[int, np.dtype, int]:
         """Where the ids start, their type and their number."""
@@ -54,7 +53,3 @@ class Npy(Indexed):
         length = self.options.row_length
         ids = np.frombuffer(self._read(*(offset + i * length * dtype.itemsize for i in (start, stop))), dtype)
         return [ids[at : at + length] for at in range(0, len(ids), length)]
-
-    @classmethod
-    def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return [{options.bare_column: ids} for ids in items]

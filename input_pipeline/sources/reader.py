@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from input_pipeline.ragged import Ragged
 from input_pipeline.sources.storage import Storage
 
 MAX_RECORD_BYTES = 256 << 20
@@ -81,6 +82,11 @@ class Reader:
         """Each item's columns, or None for a blank. A record that lacks a wanted column comes with all that it has."""
         return items
 
+    @classmethod
+    def column(cls, items: list[Any], name: str, ids: bool) -> Ragged | list[str] | None:
+        """A short cut past `decode`: the ids or the text of every item. None if any needs a closer look."""
+        return None
+
     def where(self, number: int) -> str:
         return f"record {number}"
 
@@ -112,3 +118,17 @@ class Indexed(Reader):
         total = self.file.records if self.file.sliced else self.count()
         start, stop = (self.file.first + total * i // blocks for i in (index, index + 1))
         return Block(range(start, stop), self.records(start, stop) if stop > start else [])
+
+
+class TokenFile(Indexed):
+    """A format whose records are bare arrays of ids."""
+
+    ids_only = True
+
+    @classmethod
+    def decode(cls, items: list[Any], options: Options) -> list[Any]:
+        return [{options.bare_column: ids} for ids in items]
+
+    @classmethod
+    def column(cls, items: list[Any], name: str, ids: bool) -> Ragged | None:
+        return Ragged.of(items)

@@ -6,10 +6,10 @@ from typing import Any
 import google_crc32c
 
 from input_pipeline.errors import DataError
-from input_pipeline.sources.example import decode_examples
+from input_pipeline.sources.example import Examples
 from input_pipeline.sources.framed import Buffer, Framed
 from input_pipeline.sources.inflate import refuse_compressed
-from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, Options
+from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad
 
 _HEADER = struct.Struct("<QI")
 
@@ -37,7 +37,7 @@ def _next_header(buffer: Buffer, at: int, stop: int) -> int:
     return stop
 
 
-class TFRecord(Framed):
+class TFRecord(Examples, Framed):
     endings = (".tfrecord", ".tfrecords", ".tfrec")
 
     def _first_start(self, buffer: Buffer, stop: int) -> int:
@@ -95,7 +95,3 @@ class TFRecord(Framed):
 
     def _truncated(self, buffer: Buffer, at: int) -> DataError:
         return DataError(f"{self.file.path} is truncated in the record at byte {buffer.offset + at}. Copy it again.")
-
-    @classmethod
-    def decode(cls, items: list[Any], options: Options) -> list[Any]:
-        return decode_examples(items, options.columns)
