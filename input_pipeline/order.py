@@ -1,16 +1,18 @@
 """Seeded orders in integer arithmetic, so that they are the same on every version of Python and NumPy."""
 
+import functools
 import hashlib
 import json
 
 import numpy as np
 
+_JSON = json.JSONEncoder(sort_keys=True)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def seed_of(*parts: object) -> int:
     """A 64-bit hash of JSON values."""
-    text = json.dumps(parts, sort_keys=True)
+    text = _JSON.encode(parts)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
@@ -18,9 +20,9 @@ def fingerprint(*parts: object) -> str:
     return f"{seed_of(*parts):016x}"
 
 
-def _scramble(values: np.ndarray, seed: int) -> np.ndarray:
+def _scramble(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
     """The output function of SplitMix64. It is one to one, so distinct values never tie."""
-    x = values.astype(np.uint64) * _GOLDEN + np.uint64(seed)
+    x = values.astype(np.uint64) * _GOLDEN + np.asarray(seed, np.uint64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
@@ -28,6 +30,18 @@ def _scramble(values: np.ndarray, seed: int) -> np.ndarray:
 
 def permutation(size: int, seed: int) -> np.ndarray:
     return _scramble(np.arange(size), seed).argsort()
+
+
+def permutation_at(step: int, size: int, seed: int) -> np.ndarray:
+    """One for each step. Small ones are made many at a time, which costs little more than one."""
+    steps = max(1, min(64, 8192 // size))
+    return _permutations(step // steps * steps, steps, size, seed)[step % steps]
+
+
+@functools.lru_cache(maxsize=8)
+def _permutations(first: int, steps: int, size: int, seed: int) -> np.ndarray:
+    seeds = np.array([[seed_of(seed, step)] for step in range(first, first + steps)], np.uint64)
+    return _scramble(np.arange(size), seeds).argsort()
 
 
 def stratified(size: int, strata: int, seed: int) -> np.ndarray:

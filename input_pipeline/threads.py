@@ -5,6 +5,7 @@ daemon threads, and exit waits for them only briefly.
 """
 
 import atexit
+import collections
 import os
 import queue
 import threading
@@ -14,29 +15,35 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Task = tuple[Future, Callable, tuple]
 CORES = min(64, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 _EXIT_WAIT_S = 5
 exiting = threading.Event()
 
 
 class Pool:
-    """Runs calls in the order given, on up to `size` threads that start when they are needed."""
+    """Runs calls in the order given, on up to `size` threads that start when they are needed.
+
+    The thread that was last busy goes first. Allocators keep freed memory for each thread, so taking turns would
+    multiply it.
+    """
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
-        self._tasks: queue.SimpleQueue[tuple[Future, Callable, tuple]] = queue.SimpleQueue()
+        self._backlog = collections.deque[_Task]()
+        self._idle: list[queue.SimpleQueue[_Task]] = []  # the inboxes of threads
         self._lock = threading.Lock()
-        self._threads = 0
         self.unfinished = 0
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
+            if not self._idle and self.unfinished < self._size:
+                inbox = queue.SimpleQueue[_Task]()
+                threading.Thread(None, self._work, f"input_pipeline-{self._name}", [inbox], daemon=True).start()
+                self._idle.append(inbox)
+            (self._idle.pop().put if self._idle else self._backlog.append)((future, function, args))
             self.unfinished += 1
-            if self._threads < min(self._size, self.unfinished):
-                self._threads += 1
-                threading.Thread(target=self._work, name=f"input_pipeline-{self._name}", daemon=True).start()
-        self._tasks.put((future, function, args))
         return future
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
@@ -47,11 +54,15 @@ class Pool:
             for future in futures:
                 future.cancel()
 
-    def _work(self) -> None:
+    def _work(self, inbox: queue.SimpleQueue[_Task]) -> None:
         while True:
-            self._run(*self._tasks.get())
+            self._run(*inbox.get())
             with self._lock:
                 self.unfinished -= 1
+                if self._backlog:
+                    inbox.put(self._backlog.popleft())
+                else:
+                    self._idle.append(inbox)
 
     @staticmethod
     def _run(future: Future, function: Callable, args: tuple) -> None:

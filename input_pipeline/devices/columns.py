@@ -18,7 +18,7 @@ class Columns:
     def derive(self, rows: jax.Array) -> dict[str, jax.Array]:
         """`rows` are those of a slab: tokens, marks, and then the source plus one."""
         tokens, marked = rows[:, : self.width], rows[:, self.width : 2 * self.width]
-        columns = self._pairs(tokens, marked) if self.prompt_length else self._causal(tokens, marked)
+        columns = self._pairs(tokens, marked) if self.prompt_length else self._causal(tokens, marked, rows[:, 1:])
         return columns | ({"source": rows[:, 2 * self.width] - 1} if self.with_source else {})
 
     def _pairs(self, tokens: jax.Array, marked: jax.Array) -> dict[str, jax.Array]:
@@ -30,23 +30,23 @@ class Columns:
             for kind, array in (("ids", tokens), ("mask", marked))
         }
 
-    def _causal(self, tokens: jax.Array, marked: jax.Array) -> dict[str, jax.Array]:
+    def _causal(self, tokens: jax.Array, marked: jax.Array, shifted: jax.Array) -> dict[str, jax.Array]:
+        """`shifted` is the slab from its second word on, which is cheaper than padding."""
+        width = self.width
         if marks.holds_segment(self.row_length):
             segments = marked >> marks.SEGMENT_SHIFT
+            next_segments = shifted[:, width : 2 * width] >> marks.SEGMENT_SHIFT
             counted = (marked & ((1 << marks.SEGMENT_SHIFT) - 1)) >> marks.POSITION_SHIFT
         else:
             counted = marked >> marks.POSITION_SHIFT
             segments = jnp.where(counted > 0, jnp.cumsum(counted == 1, axis=1, dtype=jnp.int32), 0)
+            next_segments = jnp.roll(segments, -1, axis=1)
         positions = jnp.maximum(counted - 1, 0)
         return {
             "inputs": tokens,
             "inputs_position": positions,
             "inputs_segmentation": segments,
-            "targets": _shift_left(tokens),
+            "targets": jnp.where(jnp.arange(width) < width - 1, shifted[:, :width], 0),
             "targets_position": positions,
-            "targets_segmentation": _shift_left(segments) * (marked & marks.LOSS),
+            "targets_segmentation": next_segments * (marked & marks.LOSS),  # A row's last token has no loss.
         }
-
-
-def _shift_left(array: jax.Array) -> jax.Array:
-    return jnp.pad(array[:, 1:], ((0, 0), (0, 1)))

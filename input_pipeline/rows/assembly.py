@@ -76,7 +76,8 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
             inner = after_eod[ids.values[ids.stops[owners] - 1] == stream.eod_id]
         else:
             counts[:, 1] = np.searchsorted(after_eod, offsets, side="right")
-        edges = np.union1d(piece_offsets, inner)
+        edges = np.sort(np.concatenate([piece_offsets, inner]), kind="stable")
+        edges = edges[np.diff(edges, prepend=-1) > 0]
         segments = _merge(edges, offsets, stream, rules.most_segments) if stream.reset_attention else offsets
     marked = _mark(segments, offsets, rules.length)
     marked[(edges if rules.mask_boundaries else offsets)[1:] - 1] &= ~marks.LOSS
@@ -110,16 +111,19 @@ def _arrange(packed: packing.Packed, seed: int | None) -> tuple[np.ndarray, np.n
 
 def _merge(edges: np.ndarray, offsets: np.ndarray, stream: TokenStream, most_segments: int) -> np.ndarray:
     """Keeps an edge only if it is far enough past the last one kept, and the row may have another segment."""
-    row_starts, kept, in_row = set(offsets.tolist()), [0], 1
-    shortest = stream.shortest_segment if stream.shortest_segment > 1 else 0
-    for edge in edges[1:].tolist():
-        if edge in row_starts:
-            in_row = 0
-        elif edge - kept[-1] <= shortest or in_row == most_segments:
-            continue
-        kept.append(edge)
-        in_row += 1
-    return np.array(kept)
+    rows = np.searchsorted(offsets, edges, side="right") - 1
+    kept = np.ones(len(edges), bool)
+    if (shortest := stream.shortest_segment) > 1:
+        close = np.flatnonzero((np.diff(edges) <= shortest) & (edges != offsets[rows])[1:])
+        dropped: list[int] = []
+        for i, before, edge in zip(close.tolist(), edges[close].tolist(), edges[close + 1].tolist(), strict=True):
+            if not dropped or dropped[-1] != i:
+                last = before
+            if edge - last <= shortest:
+                dropped.append(i + 1)
+        kept[dropped] = False
+    edges, rows = edges[kept], rows[kept]
+    return edges[np.arange(len(edges)) - np.searchsorted(rows, rows) < most_segments]
 
 
 @functools.lru_cache(maxsize=4)

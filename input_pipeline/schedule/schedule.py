@@ -119,7 +119,7 @@ class Schedule:
             moments = np.concatenate([(2 * np.arange(d.rows) + 1) * rows // max(d.rows, 1) for d in draws])
             spread = moments.argsort(kind="stable").argsort()
         else:
-            spread = order.permutation(rows, order.seed_of(self.rules.seed, position.step))
+            spread = order.permutation_at(position.step, rows, self.rules.seed)
         step = Step([take for draw in draws for take in draw.takes], spread, finished)
         return dataclasses.replace(position, places=places, step=position.step + 1), step
 

@@ -194,7 +194,8 @@ class _StreamedRun(Run):
             else:
                 chain = itertools.chain.from_iterable(map(functools.partial(self._pieces, skip=0), slices))
                 self._lanes = [_Lane(itertools.islice(chain, skip, None))]
-        taken = self._source.gather(lambda lane: lane.take(each), self._lanes)
+        # Not on this thread, also from disk: the many that wait here would each keep a chapter's worth of freed memory.
+        taken = threads.requests.map(lambda lane: lane.take(each), self._lanes)
         pieces, ended = [piece for some, _ in taken for piece in some], all(done for _, done in taken)
         records = [record for piece in pieces for record in piece.records]
         if layout.shuffle:
