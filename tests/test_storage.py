@@ -85,6 +85,15 @@ def test_a_file_that_shrinks_or_goes_after_the_listing_is_named(tmp_path):
         next(train)
 
 
+@pytest.mark.parametrize("ending", ["array_record", "jsonl", "tfrecord", "parquet", "bin"])
+def test_an_object_that_is_replaced_after_the_listing_is_not_read(bucket, ending):
+    write(bucket[0] / f"a.{ending}", IDS)
+    train = iterator(bucket[1])
+    write(bucket[0] / f"a.{ending}", IDS[::-1])
+    with pytest.raises(ip.DataError, match=rf"a\.{ending}.*replaced after it was listed"):
+        next(train)
+
+
 def test_any_fsspec_url_is_read(tmp_path):
     write(tmp_path / "a.parquet", IDS)
     fsspec.filesystem("memory").put(str(tmp_path / "a.parquet"), f"{tmp_path}/a.parquet")

@@ -44,6 +44,7 @@ class ArrayRecord(Examples, Indexed):
                 f"{self.file.path} is truncated, damaged or not ArrayRecord ({error}). "
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
+        self.options.storage.check_unchanged(self.file.path)
         if self.file.first + self.file.records > reader.num_records():
             raise DataError(f"{self.file.path} has fewer records than dataset_info.json says. Copy it again.")
         return reader

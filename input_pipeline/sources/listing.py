@@ -47,6 +47,7 @@ def list_source(spec: SourceSpec, options: Options, count: bool, revision: str) 
             log.warning("%s is empty.", redact(file.path))
 
     def describe(file: File) -> File:
+        file = file._replace(generation=options.storage.generations.get(file.path, ""))
         described = reader.describe(file, options, len(listing.files) <= _FEW_FILES)
         if file.sliced:
             return described._replace(load=max(1, described.load * file.load // file.size), records=file.records)

@@ -20,6 +20,7 @@ class File(NamedTuple):
     records: int = -1  # -1 if not counted
     first: int = 0  # a slice of a split takes `records` records from here
     sliced: bool = False
+    generation: str = ""  # of an object on GCS
 
 
 class Bad(NamedTuple):
@@ -57,6 +58,8 @@ class Reader:
 
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
+        if file.generation:  # Another host may have listed it.
+            options.storage.generations[file.path] = file.generation
         self._lock = threading.Lock()
         self._index: Any = None
 

@@ -22,6 +22,7 @@ _ADVICE = {
     403: "Access is forbidden (403). Give this account the right to read it.",
     404: "It does not exist (404). Check the path.",
 }
+_REPLACED = "It was deleted (404) or replaced after it was listed. Leave the files alone while a run reads them."
 
 
 def is_remote(path: str) -> bool:
@@ -65,6 +66,7 @@ class Storage:
     def __init__(self, meter: Meter, patience_s: float, hf_token: str = "") -> None:
         self.meter, self.hf_token = meter, hf_token or None
         self.closed = threading.Event()
+        self.generations: dict[str, str] = {}  # of objects on GCS, as listed. Reads ask for these and no later ones.
         self._patience_s = patience_s
         self._filesystems: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -110,7 +112,9 @@ class Storage:
                 if again and attempt == 5:
                     log.warning("Still retrying %s", redact(f"{path}: {describe(error)}"))
                 if not again or threads.exiting.is_set() or self.closed.wait(pause):
-                    advice = _ADVICE.get(status_of(error) or 0, describe(error))
+                    status = status_of(error) or 0
+                    gone = status == 404 and path in self.generations
+                    advice = _REPLACED if gone else _ADVICE.get(status, describe(error))
                     raise DataError(redact(f"Cannot read {path}. {advice}")) from cause_of(error)
             attempt += 1
 
@@ -136,6 +140,7 @@ class Storage:
         # The names come back without the protocol, and for some without the server.
         start = pattern.rstrip("/").removesuffix(fs._strip_protocol(pattern))
         restore = (lambda name: start + name) if start != pattern.rstrip("/") else fs.unstrip_protocol
+        self.generations |= {restore(name): info["generation"] for name, info in files.items() if "generation" in info}
         return {restore(name): int(info["size"]) for name, info in files.items()}
 
     def read(self, path: str, start: int, stop: int) -> bytes:
@@ -149,7 +154,8 @@ class Storage:
 
     def _read(self, path: str, start: int, stop: int) -> bytes:
         if is_remote(path):
-            data = self.filesystem(path).cat_file(path, start=start, end=stop)
+            pin = {"generation": self.generations[path]} if path in self.generations else {}
+            data = self.filesystem(path).cat_file(path, start=start, end=stop, **pin)
         else:
             with open(path, "rb") as file:
                 file.seek(start)
@@ -160,6 +166,13 @@ class Storage:
                 "It has changed since it was listed, or its server ignores ranges."
             )
         return data
+
+    def check_unchanged(self, path: str) -> None:
+        """For a library that opens an object by itself, and so gets its latest generation."""
+        if listed := self.generations.get(path):
+            with self.meter.reading(path):
+                if self.retry(path, lambda: self.filesystem(path).info(path))["generation"] != listed:
+                    raise DataError(f"Cannot read {path}. {_REPLACED}")
 
     def read_if_there(self, path: str) -> bytes | None:
         """The whole of a small file."""

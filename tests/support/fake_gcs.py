@@ -66,6 +66,10 @@ class FakeGcs:
         self._process.communicate()
 
 
+def generation(file):
+    return str(file.stat().st_mtime_ns // 1000)
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -128,6 +132,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404)
         if not objects:
             return self.reply(200, {"kind": "storage#bucket", "name": bucket.name})
+        if name and self.query.get("generation", generation(bucket / name)) != generation(bucket / name):
+            return self.refuse(404)
         if name and self.query.get("alt") == "media":
             return self.media(bucket / name, name)
         if name:
@@ -150,7 +156,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def describe(self, bucket, name):
         size, moment = str((bucket / name).stat().st_size), "2020-01-01T00:00:00.000Z"
-        described = {"kind": "storage#object", "bucket": bucket.name, "name": name, "size": size, "generation": "1"}
+        described = {"kind": "storage#object", "bucket": bucket.name, "name": name, "size": size}
+        described["generation"] = generation(bucket / name)
         encoding = {"contentEncoding": "gzip"} if "transcoded" in name else {}
         return described | {"metageneration": "1", "updated": moment, "timeCreated": moment} | encoding
 
@@ -165,7 +172,7 @@ class Handler(BaseHTTPRequestHandler):
         with file.open("rb") as opened:
             opened.seek(start)
             body = opened.read(stop - start)
-        headers = [*headers, ("x-goog-generation", "1"), ("x-goog-stored-content-length", size)]
+        headers = [*headers, ("x-goog-generation", generation(file)), ("x-goog-stored-content-length", size)]
         if asked:
             headers.append(("Content-Range", f"bytes {start}-{stop - 1}/{size}"))
         else:
