@@ -86,12 +86,12 @@ class Measurements:
 
         self.ratio(
             "text, against the tokenizer alone",
-            lambda: self.speed(self.files("text"), "num_epoch=3", "use_truncation=false"),
+            lambda: self.speed(self.files("text"), "num_epoch=6", "use_truncation=false"),
             lambda: alone(tokenize, [*range(0, len(texts), 750)] * 3),
         )
         self.ratio(
             "ids, against ArrayRecord's read alone",
-            lambda: self.speed(self.files("ids"), IDS, "num_epoch=6"),
+            lambda: self.speed(self.files("ids"), IDS, "num_epoch=12"),
             lambda: alone(read, [*(self.corpus / "ids").iterdir()] * 6),
         )
 
@@ -208,8 +208,8 @@ class Measurements:
             self.server.set_faults({"delay": 0.05})
             self.ratio(
                 f"{folder}, 50 ms a request against disk",
-                lambda remote=remote: self.speed(remote, "num_epoch=2"),
-                lambda folder=folder: self.speed(self.files(folder), "num_epoch=2"),
+                lambda remote=remote: self.speed(remote, "num_epoch=4"),
+                lambda folder=folder: self.speed(self.files(folder), "num_epoch=4"),
             )
 
     def resume(self):
@@ -248,7 +248,7 @@ class Measurements:
                 pq.write_table(table, folder / "a.parquet", row_group_size=len(table), use_dictionary=False)
             else:
                 for i in range(1000 * times):
-                    (folder / f"{i}.jsonl").write_bytes(b"".join(lines[i % 1000 * 10 :][:10]))
+                    (folder / f"{i}.jsonl").write_bytes(b"".join(lines[i % 1000 * 40 :][:40]))
 
         for name in ("gzip", "row group", "files"):
             for times in (1, 10):

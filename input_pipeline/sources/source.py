@@ -91,25 +91,22 @@ class Run:
 
 
 class _IndexedRun(Run):
-    def __init__(self, source: Source, number: int, seed: int) -> None:
-        super().__init__(source, number, seed)
-        self._blocks: list[tuple[int, int]] = []
+    @functools.cached_property
+    def _plan(self) -> tuple[list[tuple[int, int]], int]:
+        """The run's blocks in order, and the number of windows that they make."""
+        layout, files = self._layout, self._source.files
+        slices = layout.slices_of(self._number, self._seed)
+        blocks = [(piece.file, index) for piece in slices for index in layout.blocks_of(piece)]
+        if layout.shuffle:
+            visits = order.stratified(len(blocks), len(slices), order.seed_of(self._seed, self._number))
+            blocks = [blocks[i] for i in visits.tolist()]
+        # A run of tiny files has many blocks but few bytes.
+        load = sum(files[file].load // int(layout.blocks[file]) for file, _ in blocks)
+        return blocks, max(1, min(len(blocks), round(load / layout.window_bytes)))
 
     def fetch(self, window: int) -> Fetched:
-        layout = self._layout
-        if not self._blocks:
-            slices = layout.slices_of(self._number, self._seed)
-            blocks = [(piece.file, index) for piece in slices for index in layout.blocks_of(piece)]
-            if layout.shuffle:
-                visits = order.stratified(len(blocks), len(slices), order.seed_of(self._seed, self._number))
-                blocks = [blocks[i] for i in visits.tolist()]
-            self._blocks = blocks
-        files = self._source.files
-        # A run of tiny files has many blocks but few bytes.
-        load = sum(files[file].load // int(layout.blocks[file]) for file, _ in self._blocks)
-        count = len(self._blocks)
-        windows = max(1, min(count, round(load / layout.window_bytes)))
-        chosen = self._blocks[count * window // windows : count * (window + 1) // windows]
+        blocks, windows = self._plan
+        chosen = blocks[len(blocks) * window // windows : len(blocks) * (window + 1) // windows]
         parts = self._source.gather(lambda block: self._block(*block), chosen)
         return Fetched([r for records, _ in parts for r in records], sum(s for _, s in parts), window >= windows - 1)
 

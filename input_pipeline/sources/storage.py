@@ -170,9 +170,11 @@ class Storage:
     def check_unchanged(self, path: str) -> None:
         """For a library that opens an object by itself, and so gets its latest generation."""
         if listed := self.generations.get(path):
-            with self.meter.reading(path):
-                if self.retry(path, lambda: self.filesystem(path).info(path))["generation"] != listed:
-                    raise DataError(f"Cannot read {path}. {_REPLACED}")
+            fs = self.filesystem(path)
+            with self.meter.reading(path):  # `fs.info` would also ask for a listing.
+                now = self.retry(path, lambda: fs.call("GET", "b/{}/o/{}", *fs.split_path(path)[:2], json_out=True))
+            if now["generation"] != listed:
+                raise DataError(f"Cannot read {path}. {_REPLACED}")
 
     def read_if_there(self, path: str) -> bytes | None:
         """The whole of a small file."""
