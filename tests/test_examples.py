@@ -25,6 +25,19 @@ def test_ids_of_up_to_28_bits_are_taken_beside_any_other_features(records):
     assert column([example(others | {"text": ids}) for ids, others in records], True) == [ids for ids, _ in records]
 
 
+def test_megabytes_of_ids_are_taken_in_parts():
+    records = [list(range(start, start + 150_000)) for start in range(7)]
+    assert column([example({"text": ids}) for ids in records], True) == records
+    assert column([example({"text": ids}) for ids in (*records, [-1])], True) is None
+
+
+def test_a_second_entry_for_the_column_with_its_key_last_is_left_to_protobuf():
+    first, second = example({"text": "a"})[2:], b"\x12\x05\x0a\x03\x0a\x01b" + b"\x0a\x04text"
+    item = b"\x0a" + bytes([len(first) + 2 + len(second)]) + first + b"\x0a" + bytes([len(second)]) + second
+    assert tf_example_pb2.Example.FromString(item).features.feature["text"].bytes_list.value == [b"b"]
+    assert column([item], False) is None
+
+
 @pytest.mark.parametrize("others", [{}, {"url": "x"}])
 def test_texts_are_taken_at_every_size_where_a_length_grows_by_a_byte(others):
     texts = ["x" * size for size in (*range(1, 140), *range(2**14 - 40, 2**14 + 4), 2**21 - 9, 2**21)]

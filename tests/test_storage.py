@@ -1,4 +1,5 @@
 import random
+import shutil
 import traceback
 
 import fsspec
@@ -85,11 +86,12 @@ def test_a_file_that_shrinks_or_goes_after_the_listing_is_named(tmp_path):
         next(train)
 
 
-@pytest.mark.parametrize("ending", ["array_record", "jsonl", "tfrecord", "parquet", "bin"])
-def test_an_object_that_is_replaced_after_the_listing_is_not_read(bucket, ending):
-    write(bucket[0] / f"a.{ending}", IDS)
+@pytest.mark.parametrize("ending", ["array_record", "jsonl", "tfrecord", "parquet", "bin", "idx"])
+def test_an_object_that_is_replaced_after_the_listing_is_not_read(bucket, tmp_path, ending):
+    write(bucket[0] / f"a.{ending}".replace("idx", "bin"), IDS)
+    write(tmp_path / f"a.{ending}".replace("idx", "bin"), IDS[::-1])
     train = iterator(bucket[1])
-    write(bucket[0] / f"a.{ending}", IDS[::-1])
+    shutil.copyfile(tmp_path / f"a.{ending}", bucket[0] / f"a.{ending}")
     with pytest.raises(ip.DataError, match=rf"a\.{ending}.*replaced after it was listed"):
         next(train)
 

@@ -101,30 +101,28 @@ def _value(feature: Any) -> Any:
 
 def _payloads(items: list[bytes], key: bytes, ids: bool) -> list[bytes] | None:
     """Each item's one text or its packed ids, if all have some and are written in the shortest way, as is usual."""
-    entry_headers, item_headers = _headers(key, ids, False), _headers(key, ids, True)
-    shallow, start = _messages()["Shallow"](), wire.head(1, len(key)) + key
+    shallow, key_field = _messages()["Shallow"](), wire.head(1, len(key)) + key
     payloads = []
     for item in items:
-        if not item.startswith(header := item_headers(len(item))):  # It has other features too.
+        header = _header(len(item), key_field, ids, True)
+        if header is None or not item.startswith(header):  # It may have other features too.
             shallow.ParseFromString(item)
-            entries = [entry for entry in shallow.features.feature[:] if entry.startswith(start)]
-            if len(entries) != 1 or not (item := entries[0]).startswith(header := entry_headers(len(item))):
+            entries = [e for e in shallow.features.feature[:] if e.startswith(key_field) or e[:1] != key_field[:1]]
+            if len(entries) != 1:
+                return None
+            item = entries[0]
+            header = _header(len(item), key_field, ids, False)
+            if header is None or not item.startswith(header):
                 return None
         payloads.append(item[len(header) :])
     return payloads
 
 
-@functools.lru_cache(maxsize=16)
-def _headers(key: bytes, ids: bool, whole: bool) -> Any:
-    """What comes before the payload follows from the size alone: of an entry, or of a `whole` example of one entry."""
-
-    @functools.lru_cache(maxsize=1 << 14)
-    def header(size: int) -> bytes | tuple[()]:
-        text = b""
-        for field in (*((1, 1) if whole else ()), 0, 2, 3 if ids else 1, 1):
-            if not (head := wire.head_within(field, size - len(text)) if field else wire.head(1, len(key)) + key):
-                return ()  # Nothing starts with one of no prefixes.
-            text += head
-        return text
-
-    return header
+@functools.lru_cache(maxsize=1 << 15)
+def _header(size: int, key_field: bytes, ids: bool, whole: bool) -> bytes | None:
+    """What comes before the payload follows from the size: of an entry, or of a `whole` example with one entry."""
+    outer = wire.nest((1, 1) if whole else (), size)  # Example.features, Features.feature
+    if outer is None:
+        return None
+    inner = wire.nest((2, 3 if ids else 1, 1), size - len(outer + key_field))  # Entry.value, its list, the list's value
+    return inner and outer + key_field + inner

@@ -66,7 +66,7 @@ class Storage:
     def __init__(self, meter: Meter, patience_s: float, hf_token: str = "") -> None:
         self.meter, self.hf_token = meter, hf_token or None
         self.closed = threading.Event()
-        self.generations: dict[str, str] = {}  # of objects on GCS, as listed. Reads ask for these and no later ones.
+        self.generations: dict[str, str] = {}  # of objects on GCS, as first listed. Reads ask for these.
         self._patience_s = patience_s
         self._filesystems: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -140,7 +140,9 @@ class Storage:
         # The names come back without the protocol, and for some without the server.
         start = pattern.rstrip("/").removesuffix(fs._strip_protocol(pattern))
         restore = (lambda name: start + name) if start != pattern.rstrip("/") else fs.unstrip_protocol
-        self.generations |= {restore(name): info["generation"] for name, info in files.items() if "generation" in info}
+        for name, info in files.items():
+            if "generation" in info:
+                self.generations.setdefault(restore(name), info["generation"])
         return {restore(name): int(info["size"]) for name, info in files.items()}
 
     def read(self, path: str, start: int, stop: int) -> bytes:

@@ -1,10 +1,13 @@
 """The little of protobuf's wire format that reading a whole window at once needs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from input_pipeline.ragged import Ragged, offsets_of
 
 _MOST_BYTES = 4  # of a varint; protobuf's own parser takes longer ones
+_PASS_BYTES = 1 << 20  # of varints at a time, which bounds the temporaries
 
 
 def head(field: int, length: int) -> bytes:
@@ -13,16 +16,28 @@ def head(field: int, length: int) -> bytes:
     return bytes([field << 3 | 2, *digits[:-1], digits[-1] & 127])
 
 
-def head_within(field: int, size: int) -> bytes | None:
-    """The head of a field that is `size` bytes long with it, and is not empty."""
-    for width in range(2, min(size, 7)):
-        if len(found := head(field, size - width)) == width:
-            return found
-    return None
+def nest(fields: Sequence[int], size: int) -> bytes | None:
+    """The heads of fields that each fill the one before, in `size` bytes. None if they cannot with some to spare."""
+    heads = b""
+    for field in fields:
+        left = size - len(heads)
+        fitting = [found for width in range(2, min(left, 7)) if len(found := head(field, left - width)) == width]
+        if not fitting:
+            return None
+        heads += fitting[0]
+    return heads
 
 
 def varints(payloads: list[bytes]) -> Ragged | None:
     """The numbers in each payload, from a few passes that do not hold the GIL. None if any is long or cut short."""
+    count = min(len(payloads), sum(map(len, payloads)) // _PASS_BYTES)
+    if count < 2:
+        return _varints(payloads)
+    parts = [_varints(payloads[len(payloads) * i // count : len(payloads) * (i + 1) // count]) for i in range(count)]
+    return Ragged.of([ids for part in parts if part for ids in part]) if all(parts) else None
+
+
+def _varints(payloads: list[bytes]) -> Ragged | None:
     padded = np.frombuffer(b"".join([bytes(_MOST_BYTES), *payloads]), np.uint8)
     data = padded[_MOST_BYTES:]
     edges = offsets_of(np.fromiter(map(len, payloads), np.int64, len(payloads)))
