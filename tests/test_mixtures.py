@@ -82,14 +82,19 @@ def test_fractional_repetitions_of_unpacked_documents_are_exact(tmp_path, ending
     assert sorted(seen[document] for document in B[:55]) == [1] * 28 + [2] * 27
 
 
+@pytest.fixture(scope="module")
+def long_documents():
+    return id_documents(24000, shortest=50, longest=150)
+
+
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "jsonl.zst", "parquet"])
-@pytest.mark.parametrize("repetitions", [0.3, 1.5])
-def test_fractional_repetitions_of_packed_documents_are_within_two_percent(tmp_path, ending, repetitions):
-    documents = id_documents(24000, shortest=50, longest=150)
-    paths = {"a": write_shards(tmp_path, ending, documents, 2, row_group=500)}
-    train = iterator(mixture=mixture(paths, "repetitions", a=repetitions), max_target_length=512, global_batch_size=64)
-    collections.deque(train, 0)
-    assert train.stats()["tokens"] == pytest.approx(repetitions * sum(map(len, documents)), rel=0.02)
+def test_fractional_repetitions_of_packed_documents_are_within_two_percent(tmp_path, long_documents, ending):
+    paths = {"a": write_shards(tmp_path, ending, long_documents, 2, row_group=500)}
+    for repetitions in (0.3, 1.5):
+        blend = mixture(paths, "repetitions", a=repetitions)
+        train = iterator(mixture=blend, max_target_length=512, global_batch_size=64)
+        collections.deque(train, 0)
+        assert train.stats()["tokens"] == pytest.approx(repetitions * sum(map(len, long_documents)), rel=0.02)
 
 
 def test_a_changed_mixture_repeats_and_skips_nothing(paths, small_windows, caplog):

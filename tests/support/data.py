@@ -87,7 +87,7 @@ def compress(data, ending):
     """In two members or frames, cut in the middle of a record."""
     halves = data[: len(data) // 2], data[len(data) // 2 :]
     if ending == ".gz":
-        return b"".join(gzip.compress(half, mtime=0) for half in halves)
+        return b"".join(gzip.compress(half, 9 if len(data) < 1 << 20 else 1, mtime=0) for half in halves)
     return b"".join(pa.compress(half, "zstd", asbytes=True) for half in halves)
 
 
