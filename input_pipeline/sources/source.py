@@ -192,7 +192,8 @@ class _StreamedRun(Run):
                 chain = itertools.chain.from_iterable(map(functools.partial(self._pieces, skip=0), slices))
                 self._lanes = [_Lane(itertools.islice(chain, skip, None))]
         # Not on this thread, also from disk: the many that wait here would each keep a chapter's worth of freed memory.
-        taken = threads.requests.map(lambda lane: lane.take(each), self._lanes)
+        pool = threads.requests if self._source.remote else threads.workers
+        taken = pool.map(lambda lane: lane.take(each), self._lanes)
         pieces, ended = [piece for some, _ in taken for piece in some], all(done for _, done in taken)
         records = [record for piece in pieces for record in piece.records]
         if layout.shuffle:
