@@ -58,9 +58,9 @@ Arrays = Sequence[np.ndarray] | Ragged
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of these stretches starts, and then where the last one ends."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    """Where each of these stretches starts, and then where the last one ends. Each column counts by itself."""
+    offsets = np.zeros((len(lengths) + 1, *lengths.shape[1:]), np.int64)
+    np.cumsum(lengths, axis=0, out=offsets[1:])
     return offsets
 
 

@@ -49,7 +49,7 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     if not len(ids):
         nothing = np.empty(0, np.int32)
         return Rows(nothing, nothing, [0], np.zeros((1, 3), np.int64), nothing, nothing)
-    kept = np.minimum(lengths, rules.length) if rules.truncate and rules.packing != "pairs" else lengths
+    kept = np.minimum(lengths, rules.length) if rules.truncate else lengths
     table, first_pieces = _arrange(_pack(kept, rules), seed)
     document, start, stop = table.T
     tokens = ids.parts(document, start, stop).joined()
@@ -57,14 +57,13 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     flagged = None if flags is None else flags.parts(document, start, stop).joined()
 
     dropped = lengths - kept if documents.truncated is None else documents.truncated
-    totals = np.zeros((len(table) + 1, 3), np.int64)
-    np.cumsum(np.stack([stop - start, start == 0, (start == 0) * dropped[document]], axis=1), axis=0, out=totals[1:])
+    totals = offsets_of(np.stack([stop - start, start == 0, (start == 0) * dropped[document]], axis=1))
     piece_offsets, counts = totals[:, 0], totals[first_pieces]
     offsets = piece_offsets[first_pieces]
 
     if rules.packing == "pairs":
         assert flagged is not None
-        counts[1:, 0] = np.cumsum(flagged.reshape(len(table), -1).sum(axis=1))
+        counts[:, 0] = offsets_of(flagged.reshape(len(table), -1).sum(axis=1))
         return Rows(tokens, flagged.astype(np.int32), offsets.tolist(), counts, table, first_pieces)
     edges = segments = piece_offsets
     if stream := rules.stream:
@@ -76,8 +75,7 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
             inner = after_eod[ids.values[ids.stops[owners] - 1] == stream.eod_id]
         else:
             counts[:, 1] = np.searchsorted(after_eod, offsets, side="right")
-        edges = np.sort(np.concatenate([piece_offsets, inner]), kind="stable")
-        edges = edges[np.diff(edges, prepend=-1) > 0]
+        edges = np.union1d(piece_offsets, inner)
         segments = _merge(edges, offsets, stream, rules.most_segments) if stream.reset_attention else offsets
     marked = _mark(segments, offsets, rules.length)
     marked[(edges if rules.mask_boundaries else offsets)[1:] - 1] &= ~marks.LOSS
@@ -93,7 +91,7 @@ def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:
         return packing.best_fit_decreasing(lengths, rules.length, rules.most_segments)
     if rules.packing == "concatenate":
         return packing.concatenate(lengths, rules.length, rules.length if rules.stream else rules.most_segments)
-    return packing.one_each(lengths, int(lengths[0]) if rules.packing == "pairs" else rules.length)
+    return packing.one_each(lengths, rules.length)
 
 
 def _arrange(packed: packing.Packed, seed: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -40,7 +40,7 @@ def tokenizes(spec: SourceSpec, listing: Listing) -> bool:
 
 
 def row_rules(config: Config, spec: SourceSpec, listing: Listing) -> RowRules:
-    length, truncate, stream = config.max_target_length, config.use_truncation, None
+    length, truncate, stream = row_width(config), config.use_truncation, None
     packing = (
         "none" if not config.packing else "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
     )

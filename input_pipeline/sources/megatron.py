@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.errors import DataError
+from input_pipeline.ragged import offsets_of
 from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, TokenFile
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -24,7 +25,7 @@ def index_path(path: str) -> str:
 def make_index(lengths: np.ndarray, dtype: np.dtype) -> bytes:
     """The `.idx` file for documents of one sequence each."""
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
-    offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
+    offsets = offsets_of(lengths)[:-1] * dtype.itemsize
     arrays = (lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8"))
     return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(a.tobytes() for a in arrays)
 
