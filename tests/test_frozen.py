@@ -4,6 +4,7 @@ import pytest
 
 from input_pipeline.schedule.state import VERSION
 from tests import frozen
+from tests.frozen import generated, streams
 from tests.support.loading import digests, iterator, take
 
 CASES = {
@@ -11,6 +12,12 @@ CASES = {
     for path in sorted(frozen.HERE.glob("v*/cases.json"))
     for name, case in json.loads(path.read_text()).items()
 }
+STREAMS = json.loads((streams.V1 / "streams.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return generated.Folders(tmp_path_factory.mktemp("generated"))
 
 
 @pytest.fixture(scope="module")
@@ -32,3 +39,14 @@ def test_a_saved_state_resumes_to_the_same_batches(large, name):
     train.set_state(case["state"])
     assert len(case["digests"]) > 3
     assert digests(take(train, frozen.AFTER)) == case["digests"]
+
+
+@pytest.mark.parametrize("name", streams.CASES)
+def test_a_run_gives_the_released_batches_from_step_0_and_from_released_states(folders, name):
+    expected = STREAMS[name]["digests"]
+    batches, steps = streams.start(name, folders)
+    with batches:
+        assert digests(take(batches, steps)) == expected
+        for step, state in STREAMS[name]["states"].items():
+            batches.set_state(state)
+            assert digests(take(batches, steps and steps - int(step))) == expected[int(step) :]
