@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import itertools
 import json
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import grain
 import jax
 
 from input_pipeline.errors import StateError
-from input_pipeline.schedule.state import FILE as STATE_FILE
+from input_pipeline.schedule.codec import FILE as STATE_FILE
 
 
 def read_state(directory: Any) -> Any:
@@ -50,9 +51,28 @@ class Iterator(grain.DatasetIterator):
     source_names: list[str]
     """The names that the `source` column counts through."""
 
-    def __init__(self, writer: int) -> None:
+    def __init__(self, writer: int, training: "Iterator | None") -> None:
+        """An iterator for evaluation is given that for `training`."""
         super().__init__()
-        self._writer = writer
+        self._writer, self._training = writer, training
+        self._ended, self._given = False, 0
+        self._loops: list[tuple[int, int]] = []  # at each iter() of this pass: the batches given here and in training
+
+    def __iter__(self) -> Self:
+        """Rewinds evaluation that has ended, so that a second loop over it does not silently see nothing."""
+        if self._training is not None:
+            if self._ended:
+                in_slices, self._loops = self._was_read_in_slices(self._training._given), []
+                if not in_slices:
+                    self.reset()
+            self._loops.append((self._given, self._training._given))
+        return self
+
+    def _was_read_in_slices(self, trained: int) -> bool:
+        """`islice` calls iter() too. A loop that takes slices until one is empty must get an empty one."""
+        starts = [given for given, then in self._loops if then == trained]
+        sizes = [stop - start for start, stop in itertools.pairwise([*starts, self._given])]
+        return sum(map(bool, sizes)) > 1 and 0 < sizes[-1] <= next(filter(None, sizes))
 
     @abc.abstractmethod
     def reset(self) -> None:

@@ -1,6 +1,7 @@
 """The errors that users see, and how they are worded and sent between hosts."""
 
 import difflib
+import functools
 import logging
 import re
 import traceback
@@ -40,6 +41,11 @@ def escape(text: str) -> str:
 def redact(text: str) -> str:
     """Makes a message safe to log: no passwords or signatures of URLs, no tokens and no control characters."""
     return escape(_SECRETS.sub("***", text))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning("%s", redact(message))
 
 
 def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -6,7 +6,7 @@ Besides the pipeline's keys it reads MaxText's `base_output_directory`, `run_nam
 `learning_rate`, `base_emb_dim`, `base_num_decoder_layers` and `init_weights_seed`.
 """
 
-import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -117,8 +117,11 @@ def train(config: Any) -> Iterator[tuple[int, Batch, dict[str, float]]]:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ValueError):  # JAX finds no cluster, so this host is alone.
+    try:
         jax.distributed.initialize()
+    except ValueError:  # JAX finds no cluster, so this host is alone, unless it was told of one.
+        if "JAX_COORDINATOR_ADDRESS" in os.environ:
+            raise
     for step, _, metrics in train(ip.load_config(*sys.argv[1:])):
         if jax.process_index() == 0:
             print(step, metrics)

@@ -125,6 +125,7 @@ class _Adapter:
             # The compiled step expects the loaded rows and slices the rest off. DPO's does not slice.
             "batch_layout": "trained" if config.use_dpo else "loaded",
             "use_tunix_gradient_accumulation": tunix,
+            "vocab_size": config.vocab_size,  # Here even the default is the size of the model's embedding.
         }
         ours = load_config(config, **self._keys | fitted)
         self._train, evaluation = create_data_iterator(ours, mesh)

@@ -46,6 +46,11 @@ class Meter:
             with self._lock:
                 del self._reading[token]
 
+    def progress(self) -> float:
+        """A number that grows for as long as reads and listings get on."""
+        with self._lock:
+            return self._totals.get("bytes", 0) + self._totals.get("listed", 0)
+
     def oldest_read(self) -> str | None:
         with self._lock:
             return next(iter(self._reading.values()), None)

@@ -15,4 +15,5 @@ class Summary(NamedTuple):
     bad: int = 0
     empty: int = 0
     filtered: int = 0
+    without_loss: int = 0
     failed: int = 0  # 1 if it could not be computed; its reader knows why

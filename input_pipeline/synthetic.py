@@ -12,15 +12,16 @@ from input_pipeline.checkpointable import Iterator
 from input_pipeline.config.keys import Config
 from input_pipeline.devices.hosts import Hosts
 from input_pipeline.devices.mesh import dividing, sharded_axes, spec_of
-from input_pipeline.errors import ConfigError, StateError
-from input_pipeline.schedule import state as states
+from input_pipeline.errors import ConfigError
+from input_pipeline.schedule import codec
 
 
 class Synthetic(Iterator):
     """Training never ends. Evaluation has `eval_steps` batches, or one."""
 
-    def __init__(self, config: Config, train: bool, hosts: Hosts) -> None:
-        super().__init__(hosts.processes[0])
+    def __init__(self, config: Config, hosts: Hosts, training: Iterator | None = None) -> None:
+        super().__init__(hosts.processes[0], training)
+        train = training is None
         if config.use_dpo:
             raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
         self.source_names = ["synthetic"]
@@ -31,22 +32,19 @@ class Synthetic(Iterator):
         self._length, self._limit = config.max_target_length, None if train else max(config.eval_steps, 1)
         self._step = self._rows = 0
 
-    def __iter__(self) -> "Synthetic":
-        if self._step == self._limit:
-            self.reset()
-        return self
-
     def __next__(self) -> dict[str, jax.Array]:
         self._assert_not_closed()
         if self._step == self._limit:
             raise StopIteration
         rows = self._batching.rows_at(self._step)
         self._step, self._rows = self._step + 1, self._rows + rows
+        self._ended, self._given = self._step == self._limit, self._given + 1
         return dict(self._batches[rows])
 
     def reset(self) -> None:
         if self._limit is not None:
             self._step = self._rows = 0
+            self._ended, self._loops = False, []
 
     def stats(self) -> dict[str, float]:
         counts = {
@@ -58,13 +56,11 @@ class Synthetic(Iterator):
         return counts | {"padding_fraction": 0.0, "seconds_waited": 0.0, "synchronous_exchanges": 0}
 
     def get_state(self) -> dict[str, Any]:
-        return states.seal({"step": self._step, "slots": self._rows})
+        return codec.encode_synthetic(self._step, self._rows)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        state = states.verify(state)
-        if "sources" in state:
-            raise StateError("This state is of real data, but dataset_type=synthetic. Restore the data keys.")
-        self._step, self._rows = state["step"], state["slots"]
+        self._step, self._rows = codec.decode_synthetic(state)
+        self._ended, self._loops = self._step == self._limit, []
 
 
 def _batch(config: Config, mesh: Any, rows: int, height: int) -> dict[str, jax.Array]:

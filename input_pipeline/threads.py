@@ -1,4 +1,4 @@
-"""The process's shared threads.
+"""The threads that read and compute.
 
 `ThreadPoolExecutor` joins its threads at exit, so one request that hangs would keep the process alive. These are
 daemon threads, and exit waits for them only briefly.
@@ -6,10 +6,12 @@ daemon threads, and exit waits for them only briefly.
 
 import atexit
 import collections
+import concurrent.futures
 import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -17,23 +19,28 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _Task = tuple[Future, Callable, tuple]
 CORES = min(64, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+_IDLE_S = 20
 _EXIT_WAIT_S = 5
-exiting = threading.Event()
+exiting: Future[None] = Future()
+"""Done once the process has begun to exit."""
+_awaited_at_exit: weakref.WeakSet["Pool"] = weakref.WeakSet()
 
 
 class Pool:
-    """Runs calls in the order given, on up to `size` threads that start when they are needed.
+    """Runs calls in the order given, on up to `size` threads that start when they are needed and end when idle.
 
     The thread that was last busy goes first. Allocators keep freed memory for each thread, so taking turns would
     multiply it.
     """
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, awaited_at_exit: bool = True) -> None:
         self._name, self._size = name, size
         self._backlog = collections.deque[_Task]()
         self._idle: list[queue.SimpleQueue[_Task]] = []  # the inboxes of threads
         self._lock = threading.Lock()
         self.unfinished = 0
+        if awaited_at_exit:
+            _awaited_at_exit.add(self)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -56,7 +63,14 @@ class Pool:
 
     def _work(self, inbox: queue.SimpleQueue[_Task]) -> None:
         while True:
-            self._run(*inbox.get())
+            try:
+                self._run(*inbox.get(timeout=_IDLE_S))
+            except queue.Empty:
+                with self._lock:
+                    if inbox in self._idle:
+                        self._idle.remove(inbox)
+                        return
+                continue
             with self._lock:
                 self.unfinished -= 1
                 if self._backlog:
@@ -66,7 +80,7 @@ class Pool:
 
     @staticmethod
     def _run(future: Future, function: Callable, args: tuple) -> None:
-        if exiting.is_set():
+        if exiting.done():
             future.cancel()
         if future.set_running_or_notify_cancel():
             try:
@@ -75,16 +89,30 @@ class Pool:
                 future.set_exception(error)
 
 
-# A task may wait only for tasks of a later pool in this list, or the pools could deadlock.
-fetchers = Pool("fetch", CORES + 16)
-workers = Pool("work", CORES)
-requests = Pool("request", 96)
+class Pools:
+    """One iterator's threads. Each has its own, so that a transform that is stuck in one holds up no other."""
+
+    def __init__(self) -> None:
+        # A task may wait only for tasks of a later pool in this list, or the pools could deadlock.
+        self.fetchers = Pool("fetch", CORES + 16)
+        self.workers = Pool("work", CORES)
+        self.requests = Pool("request", 96)
+        self._detached = Pool("callback", 256, awaited_at_exit=False)
+
+    def until_exit(self, function: Callable[..., T], *args: Any) -> T:
+        """For a slow call that C++ makes back into Python. It gives up at exit, so that the thread leaves C++."""
+        future = self._detached.submit(function, *args)
+        concurrent.futures.wait([future, exiting], return_when=concurrent.futures.FIRST_COMPLETED)  # type: ignore[arg-type]
+        return future.result(timeout=0)
 
 
 @atexit.register
 def _drain() -> None:
-    """A thread that returns from C++ while Python shuts down aborts the process, so let running tasks finish."""
-    exiting.set()
+    """A thread that returns to C++ while Python shuts down aborts the process, so let running tasks finish."""
+    exiting.set_result(None)
     deadline = time.monotonic() + _EXIT_WAIT_S
-    while any(pool.unfinished for pool in (fetchers, workers, requests)) and time.monotonic() < deadline:
+    while any(pool.unfinished for pool in list(_awaited_at_exit)) and time.monotonic() < deadline:
         time.sleep(0.005)
+
+
+os.register_at_fork(after_in_child=_awaited_at_exit.clear)  # A child has none of the threads.

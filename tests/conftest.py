@@ -27,6 +27,13 @@ def pytest_unconfigure(config):
     shutil.rmtree(config.gcs.root)
 
 
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    from input_pipeline.errors import warn_once
+
+    warn_once.cache_clear()
+
+
 @pytest.fixture
 def gcs(request):
     server = request.config.gcs

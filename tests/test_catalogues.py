@@ -174,3 +174,48 @@ def test_builders_with_files_and_saved_folders(tmp_path):
         {"hf_path": "json", "hf_data_dir": tmp_path, "hf_train_files": [write(tmp_path / "a.jsonl", IDS)]},
     ):
         assert documents_of(load(dataset_type="hf", **keys, **IN_ORDER)) == IDS
+
+
+ODD_LAYOUTS = [
+    ["a.jsonl", "b.jsonl", "config.json", "__pycache__/c.jsonl"],
+    ["a.parquet", "b.parquet", "c.jsonl"],
+    ["a.jsonl", "b.jsonl", "c.parquet"],
+    ["a.jsonl", "b.parquet"],
+    ["data/train-00000-of-00001-abc.parquet", "train/a.parquet", "extra.parquet"],
+    ["data/train-00000-of-00001/a.parquet", "data/train-00000-of-00001/b.parquet", "train/c.parquet"],
+    ["pretrain.jsonl", "train2.jsonl", "latest.jsonl"],
+    ["x_train/a.jsonl", "x_test/train.jsonl", "train.jsonl"],
+    ["train.csv", "test.csv", "other.csv"],
+]
+
+
+@pytest.mark.parametrize("names", ODD_LAYOUTS, ids=" ".join)
+def test_a_split_has_the_files_that_datasets_chooses(tmp_path, sentencepiece_model, names):
+    datasets = pytest.importorskip("datasets")
+    for i, name in enumerate(names):
+        write(tmp_path / "repo" / name, [f"river {i}"])
+    texts = [row["text"] for row in datasets.load_dataset(str(tmp_path / "repo"), streaming=True)["train"]]
+    keys = {"tokenizer_path": sentencepiece_model}
+    assert sorted(documents_of(load(dataset_type="hf", hf_path=tmp_path / "repo", **keys))) == sorted(
+        documents_of(load(write(tmp_path / "a.txt", texts), **keys))
+    )
+
+
+def test_the_hub_is_asked_for_no_more_than_each_range(gcs, monkeypatch):
+    monkeypatch.undo()
+    repo, folder = publish(gcs, ["train.jsonl"])
+    write(folder / "train.jsonl", [{"text": ids, "unused": "x" * 9000} for ids in IDS])
+    assert sorted(documents_of(load(dataset_type="hf", hf_path=repo))) == IDS
+    assert sum(entry["bytes"] for entry in gcs.take_log()) < 1.3 * (folder / "train.jsonl").stat().st_size
+
+
+def test_a_tfrecord_shard_that_is_cut_between_records_is_refused(tmp_path):
+    folder = write_tfds(tmp_path, "tfrecord")
+    info = json.loads((folder / "dataset_info.json").read_text())
+    info["splits"][0]["numBytes"] = sum(len(data.example({"text": ids})) for ids in IDS[:300])
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    keys = {"dataset_type": "tfds", "dataset_path": tmp_path, "dataset_name": "sample"}
+    iterator(**keys)
+    next(folder.glob("*-00002-of-00003")).write_bytes(data.tfrecord_bytes([data.example({"text": IDS[170]})]))
+    with pytest.raises(ip.DataError, match="truncated, by dataset_info.json"):
+        iterator(**keys)

@@ -148,6 +148,11 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
     assert "already holds" in call("prepare", *keys, "--output", files, status=1)
     call("prepare", *keys, "--output", f"memory://{output}")
     assert fsspec.filesystem("memory").cat(f"{output}/part-00000.bin") == (output / "part-00000.bin").read_bytes()
+    for pattern in (output, f"{output}/*.bin"):
+        (output / "part-00001.bin").unlink()
+        with pytest.raises(ip.DataError, match=r"part-00001\.bin is missing. Run the same"):
+            iterator(pattern)
+        call("prepare", *keys, "--output", output)
     manifest = json.loads((output / "prepared.json").read_text())
     (output / "prepared.json").write_text(json.dumps(manifest | {"version": 2}))
     with pytest.raises(ip.DataError, match="Upgrade input_pipeline"):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import input_pipeline as ip
 from input_pipeline.batch_sizes import batching_of, sizes_of
 from input_pipeline.config.datasets import sources_of
 from input_pipeline.devices.readers import choose_readers, slab_sizes
-from tests.support.loading import config_for
+from tests.support.data import write
+from tests.support.loading import DEFAULTS, config_for, documents_of, iterator, take
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -151,7 +153,7 @@ def test_nested_weights_and_repetitions_multiply():
         ({"weight": lambda step: 1 / step}, "ZeroDivisionError"),
         ({"repetitions": 2}, "both weights and repetitions"),
         ({"wieght": 1}, "Did you mean 'weight'"),
-        ({"weight": 1, "format": "csv"}, "must be one of"),
+        ({"weight": 1, "format": "xml"}, "must be one of"),
         ({}, "mixture.b has no weight"),
     ],
 )
@@ -224,3 +226,89 @@ def test_readers_are_spread_over_hosts_and_slices():
 def test_slabs_reach_from_twice_a_fair_share_to_a_whole_batch():
     assert slab_sizes(4096, readers=64, devices_per_host=4) == [32, 128, 512, 1024]
     assert slab_sizes(5, readers=1, devices_per_host=2) == [3]
+
+
+def test_an_override_merges_into_a_config_however_its_mixture_is_written(tmp_path):
+    (tmp_path / "m.yml").write_text("a: x\nb: {path: y, weight: 1}")
+    for mixture in ({"a": {"path": "x"}, "b": {"path": "y", "weight": 1}}, tmp_path / "m.yml"):
+        config = ip.load_config(config_for(mixture=mixture), "mixture.a.weight=2")
+        assert {s.name: (s.paths, s.weight.at(0)) for s in sources_of(config, True)} == {
+            "a": (("x",), 2),
+            "b": (("y",), 1),
+        }
+    assert ip.load_config(ip.Config(dpo={"algo": "dpo"}), dpo={"max_prompt_length": 4}).dpo["algo"] == "dpo"
+    with pytest.raises(ip.ConfigError, match="global_batch_size=null"):
+        ip.load_config(config, per_device_batch_size=2)
+
+
+BOMBS = {
+    "anchors": "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
+    "merges": "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)),
+    "a circle": "a: &a [*a, *a]",
+    "deep yaml": "a: " + "[" * 5000 + "]" * 5000,
+    "deep json": '{"a": ' + "[" * 500 + "]" * 500 + "}",
+    "deep anchors": "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(900)),
+    "references": "a0: xxxx\n" + "".join(f"a{i + 1}: " + f"${{a{i}}}" * 10 + "\n" for i in range(18)),
+    "size": "#" * (17 << 20),
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_config_past_a_limit_is_refused(tmp_path, name):
+    (tmp_path / "a.yml").write_text(BOMBS[name])
+    with pytest.raises(ip.ConfigError, match="the limit"):
+        ip.load_config(tmp_path / "a.yml")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"mixture": {"a": {"path": "a.jsonl", "split": "train[:90%]"}}}, r"mixture\.a\.split=.*no effect on files"),
+        ({"mixture": {"a": {"path": "a", "split": "test"}}}, "no effect on files"),
+        ({"mixture": {"a": {"path": "a", "hf_name": "en"}}}, r"mixture\.a\.hf_name"),
+        ({"mixture": {"a": {"path": "a", "dataset_type": "tfds", "format": "jsonl"}}}, "no effect on tfds"),
+        ({"mixture": {"a": {"path": ["a", "b"], "dataset_type": "hf"}}}, "is a list"),
+        ({"mixture": {"g": {"mixture": {"a": "a"}, "split": "train[:9]"}}}, "is a slice"),
+        ({"files": "a.jsonl", "train_split": "train[:90%]"}, "is a slice"),
+        ({"dataset_type": "hf", "hf_path": "json", "hf_train_files": "a", "train_split": "train[5:]"}, "is a slice"),
+        ({"files": "a", "dpo": {"max_prompt_len": 5}}, "Did you mean 'max_prompt_length'"),
+    ],
+)
+def test_a_key_that_would_choose_other_data_is_not_ignored(keys, message):
+    with pytest.raises(ip.ConfigError, match=message):
+        weights(**keys)
+
+
+def test_keys_that_the_rest_of_the_config_leaves_idle_are_warned_of(tmp_path, caplog):
+    files = write(tmp_path / "a.jsonl", [[1]])
+    iterator(files)
+    assert caplog.text == ""
+    idle = {"hf_path": "a/b", "train_split": "test", "token_dtype": "uint16", "chat_template": "x"}
+    idle |= {"grain_eval_files": files, "global_rampup_samples": 9, "dpo": {"max_prompt_length": 3}}
+    iterator(files, **idle)
+    assert sorted(re.findall(r"(\w+) is set, but has no effect", caplog.text)) == sorted(idle)
+    iterator(files, grain_eval_files=files, eval_interval=1)
+    assert "gives evaluation the same data as training has" in caplog.text
+
+
+def test_synthetic_data_that_is_asked_for_runs_beside_a_dataset_path():
+    config = ip.load_config(
+        CONFIGS / "base.yml", "dataset_type=synthetic", "dataset_path=gs://data", "max_target_length=8"
+    )
+    assert next(ip.create_data_iterator(config, ip.create_mesh(config))[0])["inputs"].shape == (48, 8)
+    with pytest.raises(ip.ConfigError, match="Set dataset_type=tfds"):
+        ip.load_config(CONFIGS / "base.yml", "dataset_path=gs://data")
+
+
+def test_only_a_vocab_size_that_the_user_set_binds_the_ids(tmp_path):
+    keys = DEFAULTS | {"grain_train_files": write(tmp_path / "a.jsonl", [[1, 2], [3, 40000]])}
+
+    def documents(config):
+        return sorted(documents_of(take(ip.create_data_iterator(config, ip.create_mesh(config))[0])))
+
+    unset = ip.load_config(CONFIGS / "base.yml", **keys)
+    for config in (unset, ip.load_config(unset, steps=1), ip.load_config(unset, vocab_size=40001)):
+        assert documents(config) == [(1, 2), (3, 40000)]
+    for size in (32000, 40000):
+        with pytest.raises(ip.ConfigError, match=f"a.jsonl, line 2, has the id 40000, but vocab_size={size}"):
+            documents(ip.load_config(CONFIGS / "base.yml", vocab_size=size, max_bad_records=5, **keys))

@@ -4,10 +4,14 @@ import gc
 import gzip
 import json
 import lzma
+import os
 import random
+import resource
 import struct
+import zlib
 from pathlib import Path
 
+import fsspec
 import grain
 import numpy as np
 import psutil
@@ -180,8 +184,24 @@ def test_parquet_fetches_only_the_wanted_column(bucket, gcs):
     assert sum(entry["bytes"] for entry in gcs.take_log()) < 300_000  # of 6 MB
 
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 123456\n"
 BROKEN = {
-    "array.json": (json.dumps([{"text": "a"}] * 3, indent=1).encode(), "holds a JSON array"),
+    "array.jsonl": (json.dumps([{"text": "a"}] * 3, indent=1).encode(), "holds a JSON array. End its name in .json"),
+    "cut.json": (json.dumps([{"text": "a"}] * 3).encode()[:-1], "truncated or not valid JSON"),
+    "strings.json": (b'["a"]', "element 1 of its array, is not a JSON object"),
+    "cut.csv": (b'text\na\n"b\nc', "truncated or has a stray quote in the record on line 3"),
+    "ragged.csv": (b'id,text\n1,"a\nb"\n2,b,c\n', "line 4, has 3 fields"),
+    "twice.csv": (b"text,text\na,b\n", "column name twice"),
+    "latin.csv": ("text\ncafé\n".encode("latin-1"), "line 2, has text in the column 'text' that is not UTF-8"),
+    "wide.tsv": ("text\na\n".encode("utf-16"), "UTF-16"),
+    "zlib.tfrecord": (zlib.compress(data.tfrecord_bytes([b"a"] * 50)), "holds ZLIB data. End its name in .zlib"),
+    "packed.parquet.gz": (gzip.compress(LINES), "holds gzip data. Unpack it"),
+    "packed.npy": (gzip.compress(LINES), "holds gzip data. Unpack it"),
+    "packed.bin": (gzip.compress(LINES), "holds gzip data. Unpack it"),
+    "a.dat": (LINES, "no ending that names a format.*grain_file_type"),
+    "a.xlsx": (LINES, "which is not read.*grain_file_type"),
+    **{f"pointer.{ending}": (POINTER, "Git LFS pointer") for ending in ("txt", "jsonl.gz", "parquet", "bin", "ar")},
+    **{f"cut.jsonl{ending}": (data.compress(LINES, ending)[:-5], "truncated") for ending in (".xz", ".bz2", ".lz4")},
     "wide.jsonl": (LINES.decode().encode("utf-16"), "UTF-16"),
     "wide.txt": (LINES.decode().encode("utf-16-le"), "UTF-16"),
     "mac.txt": (b"one\rtwo\rthree\r", "lone CR"),
@@ -190,7 +210,7 @@ BROKEN = {
     "half.jsonl": (LINES + b'{"text": "\\ud800"}\n', "line 21.*not UTF-8"),
     "cut.jsonl": (LINES[:-9], "line 20, is not valid JSON"),
     "packed.jsonl": (gzip.compress(LINES), "holds gzip data"),
-    "a.jsonl.xz": (lzma.compress(LINES), "holds xz data"),
+    "xz.jsonl": (lzma.compress(LINES), "holds xz data. End its name in .xz"),
     "plain.jsonl.gz": (LINES, "not gzip"),
     "cut.jsonl.gz": (gzip.compress(LINES)[:-5], "truncated"),
     "cut.jsonl.zst": (data.compress(LINES, ".zst")[:-5], "truncated"),
@@ -267,7 +287,7 @@ def read_all(path, **keys):
     pipeline = open_pipeline(
         config_for(path, packing=str(path).endswith("npy"), global_batch_size=64, **keys), True, 1, Alone()
     )
-    feed, rows = pipeline.feed(*pipeline.beginning(), Alone(32)), []
+    feed, rows = pipeline.feed(pipeline.beginning(), Alone(32)), []
     while (slab := feed.next()) is not None:
         rows += [tuple(row[:32][row[32:64] > 0].tolist()) for row in slab if row[-1]]
     return rows, feed.progress.position.places[0].bad
@@ -430,3 +450,140 @@ def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_wi
     train.close()
     gc.collect()
     assert not [file for file in psutil.Process().open_files() if Path(file.path).parent == tmp_path]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["csv", "tsv.gz", "array.json", "array.json.gz", "jsonl.xz", "jsonl.bz2", "jsonl.lz4", "txt.xz", "tfrecord.zlib"],
+)
+def test_other_ordinary_files_are_read_and_resume(tmp_path, small_windows, sentencepiece_model, ending):
+    texts = TEXTS[:150] + ([] if "txt" in ending else ['a, "b"\tc\r\nd\n', "é" * 200_000])
+    files = write_shards(tmp_path, ending, texts, 2)
+    encode = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode
+    keys = {"tokenizer_path": sentencepiece_model, "max_target_length": 64, "global_batch_size": 16}
+    expected = sorted(tuple(ids[:64]) for ids in encode(texts, add_bos=True, add_eos=True))
+    assert sorted(documents_of(check_resume_at_every_step(lambda: iterator(files, **keys), ahead=1))) == expected
+
+
+@pytest.mark.parametrize("ending", [".xz", ".bz2", ".lz4", ".zlib", ".zst", ".gz"])
+def test_a_compressed_file_that_inflates_a_thousandfold_loses_nothing(tmp_path, ending):
+    line = json.dumps({"text": [1, 2], "unused": "x" * 100_000}).encode() + b"\n"
+    (tmp_path / f"a.jsonl{ending}").write_bytes(data.compress(line * 70, ending))
+    assert documents_of(load(tmp_path)) == [(1, 2)] * 70
+
+
+def test_a_json_array_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("input_pipeline.sources.lines.MAX_RECORD_BYTES", 1 << 20)
+    with pytest.raises(ip.DataError, match="JSON array that is larger than the limit of 1 MiB"):
+        load(write(tmp_path / "a.array.json", [[1] * 9999] * 30))
+
+
+@pytest.mark.parametrize("compression", ["uncompressed", "zstd"])
+def test_an_arrow_file_of_polars_is_read(tmp_path, sentencepiece_model, compression):
+    import polars
+
+    polars.DataFrame({"text": TEXTS}).write_ipc(tmp_path / "a.arrow", compression=compression)
+    found, expected = (
+        load(path, tokenizer_path=sentencepiece_model)
+        for path in (tmp_path / "a.arrow", write(tmp_path / "a.txt", TEXTS))
+    )
+    assert sorted(documents_of(found)) == sorted(documents_of(expected))
+
+
+@pytest.mark.parametrize("ending", [*EITHER[:7], "array.json", "bin", "npy"])
+def test_a_file_that_is_cut_in_half_during_a_run_is_refused(tmp_path, small_windows, monkeypatch, ending):
+    monkeypatch.setattr("input_pipeline.sources.inflate._REQUEST_BYTES", 4096)
+    path = Path(write(tmp_path / f"a.{ending}", id_documents(4000), row_group=50))
+    train = iterator(path, enable_data_shuffling=False, max_bad_records=10**6)
+    take(train, 0 if ending == "array.json" else 1)  # An array is read whole.
+    os.truncate(path, path.stat().st_size // 3)
+    with pytest.raises(ip.DataError, match=f"a.{ending}.*truncated"):
+        take(train)
+
+
+def test_zeros_in_an_arrow_file_are_not_taken_for_its_end(tmp_path):
+    content = Path(write(tmp_path / "a.arrow", IDS, row_group=50)).read_bytes()
+    reader = pa.ipc.open_stream(file := pa.BufferReader(content))
+    reader.read_next_batch()
+    for at, message in ((file.tell(), "record batches stop at byte"), (file.tell() + 330, "damaged")):
+        (tmp_path / "a.arrow").write_bytes(content[:at] + bytes(4096) + content[at + 4096 :])
+        with pytest.raises(ip.DataError, match=message):
+            load(tmp_path)
+
+
+def test_arrow_files_hold_no_descriptors(tmp_path):
+    files = write_shards(tmp_path, "arrow", id_documents(1200), 300, row_group=1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 100, limits[1]))
+    try:
+        assert len(documents_of(load(files))) == 1200
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "bin"])
+def test_brackets_in_a_name_and_braces_in_a_pattern(bucket, ending):
+    write_shards(bucket[0] / "run[v2]", ending, IDS, 10)
+    fsspec.filesystem("memory").pipe({str(path): path.read_bytes() for path in (bucket[0] / "run[v2]").iterdir()})
+    for root in (*bucket, f"memory://{bucket[0]}"):
+        for pattern, count in (
+            ("", 300),
+            ("/*", 300),
+            (f"/part-00[0-1].{ending}", 60),
+            (f"/part-{{000..004}}.{ending}", 150),
+        ):
+            assert sorted(documents_of(load(f"{root}/run[v2]{pattern}", packing=False))) == IDS[:count]
+        with pytest.raises(ip.ConfigError, match=r"part-010.*matches no data file"):
+            iterator(f"{root}/run[v2]/part-{{000..010}}.{ending}")
+
+
+def test_a_missing_part_is_refused_and_a_missing_shard_is_warned_of(tmp_path, caplog):
+    write_shards(tmp_path / "tokens", "bin", IDS, 3)
+    (tmp_path / "tokens" / "part-001.bin").unlink()
+    with pytest.raises(ip.DataError, match=r"part-001\.bin is missing"):
+        iterator(tmp_path / "tokens")
+    for shard in (0, 1, 3):
+        write(tmp_path / "shards" / f"a-{shard:05}-of-00004.jsonl", IDS)
+    iterator(tmp_path / "shards")
+    assert "only 3 of the 4 files" in caplog.text
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, "uint16"), (20240801, "uint32")])
+def test_only_the_ids_of_a_token_file_become_tokens(tmp_path, magic, dtype):
+    ids = np.arange(1, 1001, dtype=dtype)
+    content = np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + ids.tobytes()
+    (tmp_path / "train.bin").write_bytes(content)
+    (tmp_path / "meta.pkl").write_bytes(b"abc")
+    for keys in ({}, {"token_dtype": dtype, "max_target_length": 600}):
+        found = documents_of(load(tmp_path, grain_file_type="npy", enable_data_shuffling=False, **keys))
+        assert [id for piece in found for id in piece] == ids.tolist()
+    with pytest.raises(ip.ConfigError, match=f"llm.c's header for {dtype}"):
+        load(tmp_path, grain_file_type="npy", token_dtype="uint8")
+    (tmp_path / "train.bin").write_bytes(content[:-4])
+    with pytest.raises(ip.DataError, match="truncated"):
+        load(tmp_path, grain_file_type="npy")
+
+
+@pytest.mark.parametrize("ending", ["parquet", "arrow", "jsonl", "array_record"])
+def test_saved_padding_is_left_out(tmp_path, ending):
+    records = [{"input_ids": [2, 5, 2, 2], "attention_mask": mask} for mask in ([1, 1, 1, 0], [0, 1, 1, 1], [0] * 4)]
+    assert sorted(documents_of(load(write(tmp_path / f"a.{ending}", records), train_data_columns="input_ids"))) == [
+        (2, 5, 2),
+        (5, 2, 2),
+    ]
+    with pytest.raises(ip.DataError, match="'attention_mask' has another length"):
+        load(write(tmp_path / f"a.{ending}", [records[0] | {"input_ids": [1]}]), train_data_columns="input_ids")
+
+
+class Kinds(grain.transforms.Map):
+    def map(self, record):
+        return {"text": [{str: 1, bytes: 2}[type(value)] for value in (record["s"], record["b"], record["list"][0])]}
+
+
+def test_a_transform_gets_binary_columns_as_bytes(tmp_path):
+    records = [{"s": "a", "b": b"a", "list": [b"a"]}]
+    for source in (
+        *(write(tmp_path / f"a.{e}", records) for e in ("parquet", "arrow")),
+        grain.MapDataset.source(records),
+    ):
+        assert documents_of(load(source, train_transforms=[Kinds()])) == [(1, 2, 2)]

@@ -3,6 +3,7 @@
 import collections
 import json
 
+import grain
 import numpy as np
 import pytest
 
@@ -273,3 +274,47 @@ def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, end
         return np.mean([np.abs(count / count.sum() - 1 / 20).sum() / 2 for count in topics])
 
     assert distance("blocks", "block") < 1.5 * distance("indexed", "global")
+
+
+@pytest.mark.parametrize("ending", ["bin", "npy"])
+def test_maxtexts_weights_over_token_files_count_rows(tmp_path, ending):
+    short = write(tmp_path / f"a.{ending}", [[5] * 19 + [0]] * 2000)
+    long = write(tmp_path / f"b.{ending}", [[6] * 1999 + [0]] * 20)
+    batches = take(iterator(f"{short},0.5;{long},0.5", max_target_length=256, add_source_column=True), 10)
+    assert {batch["source"].sum() for batch in batches} == {4}
+
+
+def test_a_fraction_of_a_sorted_compressed_file_is_refused(tmp_path, small_windows):
+    documents = id_documents(1500, longest=4) + id_documents(150, first=2000, shortest=30, longest=32)
+    with pytest.raises(ip.ConfigError, match=r"0.5 of an epoch, but that would be \d+% of its records.*prepare"):
+        iterator(mixture={"a": {"path": write(tmp_path / "a.jsonl.gz", documents), "repetitions": 0.5}})
+
+
+def test_a_source_that_is_renamed_at_weight_0_repeats_nothing(paths, small_windows):
+    for data in (paths["a"], grain.MapDataset.source(A)):
+        batches, state = [], None
+        for name, weight, steps in (("old", 1, 3), ("new", 0, 1), ("new", 1, 1), ("newer", 1, None)):
+            entries = {name: {"path": data, "weight": weight}} | mixture(paths, b=1)
+            train = iterator(mixture=entries, stop_criterion="all_datasets_exhausted")
+            if state:
+                train.set_state(state)
+            batches += take(train, steps)
+            state = train.get_state()
+        assert sorted(documents_of(batches)) == A + B
+
+
+def test_evaluation_does_not_depend_on_how_training_names_its_data(paths, tmp_path):
+    keys = {"eval_interval": 1, "eval_sets": {"b": paths["b"], "short": write(tmp_path / "s.jsonl", [[1, 2]] * 900)}}
+    found = [
+        digests(take(iterators(**keys, **named)[1]))
+        for named in ({"files": paths["a"]}, {"mixture": {"a": paths["a"]}})
+    ]
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("criterion", ["all_datasets_exhausted", "cycle_until_all_datasets_exhausted"])
+def test_only_the_last_batch_is_short(paths, criterion):
+    weights = mixture(paths, c=1, a=lambda step: int(step > 7))  # c's 60 rows end in the middle of batch 7.
+    batches = load(mixture=weights, stop_criterion=criterion, packing=False)
+    assert {len(documents_of([batch])) for batch in batches[:-1]} == {8}
+    assert sorted(set(documents_of(batches))) == A + C

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.schedule import state as states
+from input_pipeline.schedule import codec
 from tests.support import data
 from tests.support.data import id_documents, write, write_shards
 from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, load, take, through_json
@@ -137,7 +137,7 @@ def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(files, tmp_pa
         ({"next_index": 3}, "next_index"),
         (edited, "damaged"),
         ({key: good[key] for key in good if key != "step"}, "damaged"),
-        (good | {"version": states.VERSION + 1}, "Upgrade input_pipeline"),
+        (good | {"version": codec.VERSION + 1}, "Upgrade input_pipeline"),
         (state_after(1, files, data_shuffle_seed=5), "data_shuffle_seed=5"),
         (state_after(1, files, max_target_length=64), "max_target_length=64"),
         (state_after(1, "", dataset_type="synthetic"), "synthetic"),

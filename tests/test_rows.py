@@ -13,6 +13,7 @@ import sentencepiece
 
 import input_pipeline as ip
 from input_pipeline.rows import fast_tokenizer, tokenizers
+from tests.frozen import corrected
 from tests.support import data
 from tests.support.data import id_documents, text_documents, write
 from tests.support.loading import config_for, digests, documents_of, iterator, iterators, load, rows_of, take
@@ -252,3 +253,42 @@ def test_next_compiles_nothing_also_in_another_mesh_context(tmp_path, small_wind
             sizes = collections.Counter(len(batch["inputs"]) for batch in train)
     assert sizes[4] == 5 and sizes[8] > 5
     assert "ompil" not in caplog.text
+
+
+def test_a_sentencepiece_model_in_a_bucket_is_used_also_with_dataset_type_hf(tmp_path, bucket, sentencepiece_model):
+    files = write(tmp_path / "a.txt", text_documents(5))
+    (bucket[0] / "tokenizer.llama2").write_bytes(Path(sentencepiece_model).read_bytes())
+    keys = {"dataset_type": "hf", "hf_path": "text", "hf_train_files": files, "tokenizer_type": "sentencepiece"}
+    assert digests(load(tokenizer_path=f"{bucket[1]}/tokenizer.llama2", **keys)) == digests(
+        load(files, tokenizer_path=sentencepiece_model)
+    )
+
+
+@pytest.mark.parametrize("names", [["vocab.json", "merges.txt"], ["spiece.model"]])
+def test_a_tokenizer_with_only_older_files_is_refused_by_their_names(tmp_path, names):
+    (tmp_path / "tokenizer").mkdir()
+    for name in names:
+        (tmp_path / "tokenizer" / name).write_text("{}")
+    with pytest.raises(ip.ConfigError, match=f"has {' and '.join(names)}, but no tokenizer.json"):
+        iterator(write(tmp_path / "a.txt", ["a"]), tokenizer_path=tmp_path / "tokenizer")
+
+
+def test_special_tokens_that_only_the_models_config_names_are_added(tmp_path):
+    keys = corrected.CASES["bos in config.json"](tmp_path)
+    assert {(document[0], document[-1]) for document in documents_of(load(**keys))} == {(263, 264)}
+
+
+def test_a_resume_uses_the_revision_of_the_tokenizer_in_its_state(tmp_path, gcs, small_windows):
+    files, repo = write(tmp_path / "a.txt", text_documents(99)), f"maker/{tmp_path.name}"
+    data.write_hf_tokenizer(gcs.root / "hub" / repo / ("a" * 40))
+    keys = {"tokenizer_type": "huggingface", "grain_eval_files": files, "eval_interval": 1}
+    train, evaluation = iterators(files, tokenizer_path=repo, **keys)
+    take(train, 2)
+    state, expected = train.get_state(), [digests(take(each)) for each in (train, evaluation)]
+    data.write_hf_tokenizer(moved := gcs.root / "hub" / repo / ("b" * 40))
+    (moved / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    assert digests(take(iterators(files, tokenizer_path=f"{repo}@{'a' * 40}", **keys)[1])) == expected[1]
+    train, evaluation = iterators(files, tokenizer_path=repo, **keys)
+    assert digests(take(evaluation)) != expected[1]
+    train.set_state(state)
+    assert [digests(take(each)) for each in (train, evaluation)] == expected

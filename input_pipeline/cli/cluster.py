@@ -1,7 +1,6 @@
 """Starts JAX hosts on this machine, or joins the cluster that this process is part of."""
 
 import argparse
-import contextlib
 import os
 import socket
 import subprocess
@@ -11,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from input_pipeline.cli.terminal import positive_int
+from input_pipeline.errors import ConfigError
 
 _PLACE = "INPUT_PIPELINE_LOCAL_HOST"  # port, hosts, this host's number, and its devices
 _GRACE_S = 10
@@ -78,8 +78,14 @@ def join(preemptible: bool = False) -> None:
     jax.config.update("jax_enable_preemption_service", preemptible)
     if not is_local_host():
         if os.environ.get("JAX_PLATFORMS") != "cpu" or "JAX_COORDINATOR_ADDRESS" in os.environ:
-            with contextlib.suppress(ValueError):  # JAX finds no cluster, so this host is alone.
+            try:
                 jax.distributed.initialize()
+            except ValueError as error:  # JAX finds no cluster, so this host is alone, unless it was told of one.
+                if "JAX_COORDINATOR_ADDRESS" in os.environ:
+                    raise ConfigError(
+                        f"JAX_COORDINATOR_ADDRESS names a coordinator, but JAX cannot join its cluster: {error} "
+                        "Start the command with Slurm, Open MPI or Kubernetes, or remove the variable."
+                    ) from None
         return
     port, hosts, host, devices = map(int, os.environ[_PLACE].split(","))
     threading.Thread(target=_exit_with_parent, daemon=True).start()

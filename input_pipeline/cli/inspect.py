@@ -20,7 +20,9 @@ from input_pipeline.feed.pipeline import Pipeline, open_pipeline, storage_for
 from input_pipeline.meter import Meter
 from input_pipeline.rows.recipe import prompt_length, row_width
 from input_pipeline.rows.tokenizers import Tokenizer
-from input_pipeline.schedule import state as states
+from input_pipeline.schedule import codec
+from input_pipeline.schedule.state import State
+from input_pipeline.sources.finding import find
 from input_pipeline.sources.storage import Storage, join
 
 
@@ -46,18 +48,16 @@ def run(arguments: argparse.Namespace) -> None:
     state = next((state for state in reversed(found) if _given(state) <= target), None)
     # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
     witness = next((state for state in found if _given(state) > target), state)
-    revisions = {name: entry["revision"] for name, entry in witness.get("sources", {}).items()} if witness else {}
     sized = (
         config.model_copy(update={"global_batch_size": None, "enable_rampup_batch_size": False}) if witness else config
     )
-    pipeline = open_pipeline(sized, True, 1 << 20 if witness else arguments.devices or 1, Alone(), revisions)
+    pipeline = open_pipeline(sized, True, 1 << 20 if witness else arguments.devices or 1, Alone(), witness)
     if witness:
-        states.check_settings(pipeline.settings, witness)
-        rows, ramp = witness["batch"]["rows"], states.read_ramp(witness["batch"]["ramp"])
-        batching = Batching(rows, rows, pipeline.rules.batching.per_step, ramp)
+        witness.check_settings(pipeline.settings)
+        batching = Batching(witness.batch_rows, witness.batch_rows, pipeline.rules.batching.per_step, witness.ramp)
         pipeline.rules = dataclasses.replace(pipeline.rules, batching=batching)
         pipeline.restore(witness)  # checks the files and the tokenizer even if the replay starts from the beginning
-    feed = pipeline.feed(*(pipeline.restore(state) if state else pipeline.beginning()), Alone(row_width(config)))
+    feed = pipeline.feed(pipeline.restore(state) if state else pipeline.beginning(), Alone(row_width(config)))
     begin = _given(state) if state else 0
     with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
         for number in bar.track(range(begin, target + 1), description="replaying"):
@@ -76,20 +76,20 @@ def run(arguments: argparse.Namespace) -> None:
         _show(report, arguments.full)
 
 
-def _given(state: dict[str, Any]) -> int:
-    return state["step"] - state.get("skipped", 0) + state.get("padded", 0)
+def _given(state: State) -> int:
+    return state.position.step - state.position.skipped + state.position.padded
 
 
-def _find_states(path: str, storage: Storage) -> list[dict[str, Any]]:
+def _find_states(path: str, storage: Storage) -> list[State]:
     """In Orbax's folders (`metadata` is what v0's JsonSave writes), or in a file."""
     patterns = [path] if path.endswith((".json", "/metadata")) else []
-    patterns += [join(path, f"{depth}{name}") for depth in ("", "*/", "*/*/") for name in (states.FILE, "metadata")]
+    patterns += [join(path, f"{depth}{name}") for depth in ("", "*/", "*/*/") for name in (codec.FILE, "metadata")]
     found = []
-    for file in (file for pattern in patterns for file in storage.find(pattern) if "orbax-checkpoint-tmp" not in file):
+    for file in (file for pattern in patterns for file in find(storage, pattern) if "orbax-checkpoint-tmp" not in file):
         data = storage.read_if_there(file) or b""
-        if f'"{states.FORMAT}"'.encode() in data:
+        if f'"{codec.FORMAT}"'.encode() in data:
             try:
-                found.append(states.verify(json.loads(data)))
+                found.append(codec.decode(json.loads(data)))
             except ValueError as error:
                 raise StateError(f"{file}: {error}") from None
     if not found:

@@ -23,6 +23,7 @@ _SAMPLE_WINDOWS = 3
 _HEADROOM = 2  # A reader should need half of what it has.
 _MANY_EPOCHS, _MUCH_TRUNCATED = 4, 0.05
 _BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
+_HUB_REQUESTS = 10  # a second: the Hub's smallest quota is 3,000 in five minutes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -165,6 +166,16 @@ def _needs(
         report["warnings"].append(f"This needs {needed} readers to be safe from waiting, and has {readers}. {remedy}.")
     if rate * row.requests > _BUCKET_REQUESTS:
         report["warnings"].append(f"{rate * row.requests:,.0f} requests a second is more than a new bucket serves.")
+    on_hub = sum(
+        share * sample.requests * rate
+        for share, sample, listing in zip(shares, samples, pipeline.listings, strict=True)
+        if listing.files[0].path.startswith("hf://")
+    )
+    if on_hub > _HUB_REQUESTS:
+        report["warnings"].append(
+            f"{on_hub:,.0f} requests a second may pass the Hub's quota, and the run would then wait for minutes at a "
+            "time. Copy the data to a bucket, or run `input-pipeline prepare`."
+        )
     # A reader holds the open windows and those that it computes ahead, at 8 bytes a token.
     windows = max(pipeline.geometry.open_runs, rows // 4, len(samples)) * pipeline.streams[0].window_rows
     held = min(windows * 2, sum(sample.epoch_rows for sample in samples) * 2) + 16 * rows

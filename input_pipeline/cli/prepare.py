@@ -24,8 +24,9 @@ from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.feed.links import together
 from input_pipeline.feed.pipeline import Pipeline, open_pipeline
 from input_pipeline.rows.window import Encoded, WindowMaker
-from input_pipeline.sources.listing import MANIFEST, MANIFEST_VERSION, read_manifest
+from input_pipeline.sources.finding import find
 from input_pipeline.sources.megatron import make_index
+from input_pipeline.sources.prepared import MANIFEST, MANIFEST_VERSION, is_done, read_manifest
 from input_pipeline.sources.storage import Storage, is_remote, join, local_path
 
 _PART_BYTES = 256 << 20  # of the source
@@ -66,8 +67,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _Preparation:
-    """A part is done once its .idx file exists."""
-
     def __init__(self, pipeline: Pipeline, index: int, folder: str) -> None:
         self._peers, self._storage, self._folder = pipeline.peers, pipeline.storage, folder
         self._maker: WindowMaker = pipeline.makers[index]
@@ -92,12 +91,14 @@ class _Preparation:
     def run(self) -> list[int]:
         """The documents, tokens and bad records of the parts that were still to do."""
         peers = self._peers
-        to_do = together(peers, lambda: (None, self._begin() if peers.index == 0 else None))[1][0]
-        totals = np.sum(together(peers, lambda: (None, self._work(to_do[peers.index :: peers.count])))[1], axis=0)
+        to_do = together(peers, lambda: (None, self._begin() if peers.index == 0 else None), slow=True)[1][0]
+        totals = np.sum(
+            together(peers, lambda: (None, self._work(to_do[peers.index :: peers.count])), slow=True)[1], axis=0
+        )
         return totals.tolist()
 
     def _begin(self) -> list[int]:
-        found = {path.rpartition("/")[2] for path in self._storage.find(join(self._folder, "*"))}
+        found = find(self._storage, join(self._folder, "*"))
         manifest = read_manifest(self._folder, self._storage)
         if manifest is None and not found:
             with _atomic(self._storage, join(self._folder, MANIFEST)) as file:
@@ -107,7 +108,7 @@ class _Preparation:
                 f"{self._folder} already holds other files, or data prepared from another source or tokenizer. "
                 "Give --output an empty folder."
             )
-        return [part for part in range(self._parts) if f"part-{part:05}.idx" not in found]
+        return [part for part in range(self._parts) if not is_done(join(self._folder, f"part-{part:05}"), found)]
 
     def _work(self, parts: list[int]) -> list[int]:
         totals = np.zeros(3, np.int64)
@@ -147,7 +148,7 @@ class _Preparation:
                 if self._stop.is_set():
                     raise concurrent.futures.CancelledError
                 fetched = run.fetch(window)
-                ahead.append(threads.workers.submit(self._maker.encode, fetched, self._seed))
+                ahead.append(self._storage.pools.workers.submit(self._maker.encode, fetched, self._seed))
                 if len(ahead) > threads.CORES:
                     yield ahead.popleft().result()
                 if fetched.last:

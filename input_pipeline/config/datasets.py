@@ -13,10 +13,17 @@ from typing import Any
 from input_pipeline.config import documents
 from input_pipeline.config.keys import Config, FileType
 from input_pipeline.config.weights import Weight, amount, nest, parse_weight
-from input_pipeline.errors import ConfigError, redact, suggest
+from input_pipeline.errors import ConfigError, log, redact, suggest
 
-_HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "text": "text", "arrow": "arrow"}
+_HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "csv": "csv", "text": "text", "arrow": "arrow"}
 _DEEPEST_MIXTURE = 20
+_LARGEST_GROUP = 10_000  # sources in a nested mixture, where files that name each other could multiply them
+_NOT_READ = {  # the keys of a source that each kind of data has no use for
+    "files": ("split", "hf_name", "hf_data_dir"),
+    "a grain.MapDataset": ("split", "hf_name", "hf_data_dir", "format"),
+    "tfds": ("hf_name", "hf_data_dir", "format"),
+    "hf": (),
+}
 _CHOICES = {"format": typing.get_args(FileType), "dataset_type": ("grain", "tfds", "hf"), "tokenize": (True, False)}
 _ENTRY_KEYS = (
     *_CHOICES,
@@ -45,6 +52,12 @@ class SourceSpec:
     repetitions: Fraction | None = None
     salt: str = ""  # seeds its order. It must not depend on where the files are.
 
+    @property
+    def kind(self) -> str:
+        if self.dataset is not None:
+            return "a grain.MapDataset"
+        return "files" if self.dataset_type == "grain" else self.dataset_type
+
 
 def load_object(value: Any, key: str) -> Any:
     """`value`, or what it stands for if it is a dotted name."""
@@ -54,8 +67,10 @@ def load_object(value: Any, key: str) -> Any:
         raise ConfigError(f"{key}: cannot import {value!r} ({error}). Write package.module.name.") from None
 
 
-def mixture_unit(config: Config) -> str:
-    return config.mixture_unit or ("rows" if config.mixture else "documents")
+def mixture_unit(config: Config, train: bool, token_streams: bool) -> str:
+    """MaxText's keys weigh what MaxText mixes: documents, or whole rows if all the sources are `token_streams`."""
+    named = config.mixture if train else config.eval_sets
+    return config.mixture_unit or ("rows" if named or token_streams else "documents")
 
 
 def sources_of(config: Config, train: bool) -> list[SourceSpec]:
@@ -71,6 +86,12 @@ def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     sources = _mixture(getattr(config, named[0]), named[0], base, config) if named else _unnamed(config, base, train)
     if len({source.name for source in sources}) < len(sources):
         raise ConfigError(f"{sources[0].key} gives two sources the same name or files. Remove or rename one.")
+    sliced = {source.split for source in sources if re.search(r"[\[%]", source.split)}
+    for split in sliced - {source.split for source in sources if source.kind == "tfds"}:
+        raise ConfigError(
+            f"The split {split!r} of {next(source.key for source in sources if source.split == split)} is a slice, "
+            "which only dataset_type=tfds reads. Name a whole split, or only the files that you want."
+        )
     if any(source.repetitions is not None for source in sources):
         return _check_repetitions(sources, config, train)
     sources = [dataclasses.replace(each, weight=each.weight or parse_weight(1, "", False)) for each in sources]
@@ -192,6 +213,8 @@ def _mixture(entries: Any, key: str, base: SourceSpec, config: Config, prefix: s
             sources += _group(head, _mixture(entry["mixture"], f"{key}.{name}.mixture", head, config, f"{head.name}/"))
         else:
             sources.append(head)
+        if prefix and len(sources) > _LARGEST_GROUP:
+            raise ConfigError(f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. Use fewer.")
     return sources
 
 
@@ -238,7 +261,15 @@ def _entry(entry: Any, key: str, name: str, base: SourceSpec, config: Config) ->
     if "repetitions" in entry:
         changes["repetitions"] = Fraction(str(amount(entry["repetitions"], f"{key}.repetitions")))
     spec = dataclasses.replace(base, **changes)
-    return _with_data(spec, entry["path"], config) if "path" in entry else spec
+    if "path" not in entry:
+        return spec
+    spec = _with_data(spec, entry["path"], config)
+    for field in filter(entry.get, _NOT_READ[spec.kind]):
+        problem = f"{key}.{field}={entry[field]!r} has no effect on {spec.kind}: all of {key}.path is read."
+        if (field, entry[field]) != ("split", "train"):  # Hugging Face calls all of a plain file its split `train`.
+            raise ConfigError(f"{problem} Remove the key and name only the data that you want, or set dataset_type.")
+        log.warning("%s", problem)
+    return spec
 
 
 def _with_data(spec: SourceSpec, data: Any, config: Config) -> SourceSpec:
@@ -247,6 +278,10 @@ def _with_data(spec: SourceSpec, data: Any, config: Config) -> SourceSpec:
             raise ConfigError(f"{spec.key} is a {type(data).__name__}. Give a path, a pattern or a grain.MapDataset.")
         return dataclasses.replace(spec, dataset=data)
     paths = _strings(data, spec.key)
+    if len(paths) > 1 and spec.dataset_type != "grain":
+        raise ConfigError(
+            f"{spec.key} is a list, but a {spec.dataset_type} source is one data set. Make a source of each."
+        )
     if spec.dataset_type == "tfds" and config.dataset_path and not os.path.isabs(paths[0]) and "://" not in paths[0]:
         paths = (f"{config.dataset_path.rstrip('/')}/{paths[0].replace(':', '/')}",)
     return dataclasses.replace(spec, paths=paths)

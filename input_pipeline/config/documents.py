@@ -1,12 +1,17 @@
 """Reads the small YAML and JSON files that people write by hand."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, ValuesView
 from typing import Any
 
 import yaml
 
 from input_pipeline.errors import ConfigError, redact
+
+LARGEST_FILE = 16 << 20
+MOST_VALUES = 1_000_000
+DEEPEST = 64
+_TOO_DEEP = f"it nests deeper than the limit of {DEEPEST} levels. Flatten it"
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -19,17 +24,49 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
+    """Counts an alias as all the values that it stands for, since a few lines of anchors can make billions."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._values = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        before, alias = self._values, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self._values += self._sizes.get(node, MOST_VALUES) if alias else 1  # An unfinished node contains itself.
+        self._sizes.setdefault(node, self._values - before)
+        if self._values > MOST_VALUES:
+            raise ConfigError(f"with its anchors written out, it is over the limit of {MOST_VALUES:,} values. Cut it")
+        return node
+
+
+class _UniqueLoader(_Loader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         _unique((key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<")
         return super().construct_mapping(node, deep)
 
 
-def parse(text: str, where: str) -> Any:
+def _shallow(content: Any) -> Any:
+    level = [content]
+    for _ in range(DEEPEST + 1):
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [value for each in containers if isinstance(each, list | ValuesView) for value in each]):
+            return content
+    raise ConfigError(_TOO_DEEP)
+
+
+def parse(text: str, where: str, unique: bool = True) -> Any:
+    """With `unique`, a key that is given twice is refused."""
     try:
         try:
-            return json.loads(text, object_pairs_hook=_unique)  # YAML refuses JSON that is indented with tabs.
+            return _shallow(
+                json.loads(text, object_pairs_hook=_unique)
+            )  # YAML refuses JSON that is indented with tabs.
         except json.JSONDecodeError:
-            return yaml.load(text, _Loader)
+            return _shallow(yaml.load(text, _UniqueLoader if unique else _Loader))
+    except RecursionError:
+        raise ConfigError(f"{where}: {_TOO_DEEP}.") from None
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}.") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -46,12 +83,14 @@ def read(path: str, key: str) -> dict[Any, Any]:
     where = redact(path)
     try:
         with fsspec.open(path, "rb", expand=False) as file:
-            data = file.read()
-        text = data.decode(json.detect_encoding(data))
+            data = file.read(LARGEST_FILE + 1)
+        text = data.decode(json.detect_encoding(data)) if len(data) <= LARGEST_FILE else None
     except UnicodeDecodeError:
         raise ConfigError(f"{key}: {where} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         raise ConfigError(f"{key}: cannot read {where} ({type(error).__name__}). Check the path.") from None
+    if text is None:
+        raise ConfigError(f"{key}: {where} is larger than the limit of {LARGEST_FILE >> 20} MiB. Is it a config?")
     content = parse(text, where)
     if not isinstance(content, dict | None):
         raise ConfigError(f"{key}: {where} must hold `key: value` lines, but it holds a {type(content).__name__}.")

@@ -14,7 +14,7 @@ Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else _pl
 Secret = Annotated[SecretStr, BeforeValidator(lambda value: value or "")]
 Axes = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Names = Annotated[Axes, Field(min_length=1)]
-FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "text", "mmap", "npy"]
+FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "csv", "tsv", "text", "mmap", "npy"]
 Criterion = Literal[
     "first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"
 ]
@@ -182,6 +182,9 @@ class Config(pydantic.BaseModel):
 
     def _refuse_contradictions(self) -> None:
         files = data_keys(self)
+        for key in self.dpo.keys() - {"max_prompt_length"}:
+            if hint := suggest(key, ["max_prompt_length"], cutoff=0.7):
+                raise ConfigError(f"dpo has the unknown key {key!r}.{hint}")
         if files and self.dataset_type == "synthetic":
             wanted = {"hf": "hf", "dataset": "tfds"}.get(files[0].split("_")[0], "grain")
             raise ConfigError(
@@ -221,7 +224,14 @@ class Config(pydantic.BaseModel):
 
 def data_keys(config: Config) -> list[str]:
     """The keys that are set and name data."""
-    return [key for key in _FILE_KEYS if getattr(config, key)]
+    # MaxText's scripts pass dataset_path whatever the dataset_type, also where they ask for synthetic data.
+    on_purpose = config.dataset_type == "synthetic" and "dataset_type" in config.model_fields_set
+    return [key for key in _FILE_KEYS if getattr(config, key) and not (on_purpose and key == "dataset_path")]
+
+
+def vocabulary_limit(config: Config) -> int | None:
+    """The bound on ids. The default `vocab_size` says nothing about the user's model, so it is none."""
+    return config.vocab_size if "vocab_size" in config.model_fields_set else None
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

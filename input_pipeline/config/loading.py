@@ -1,7 +1,9 @@
 """Resolves a config as MaxText does: files, the model's file, arguments, then `M_*` variables."""
 
+import contextlib
 import enum
 import functools
+import operator
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,11 +14,12 @@ import pydantic
 
 from input_pipeline.config import documents
 from input_pipeline.config.keys import Config
-from input_pipeline.config.other_keys import REFUSED, Trainers, maxtext_folder
+from input_pipeline.config.other_keys import REFUSED, Trainers, maxtext_folder, unwrap
 from input_pipeline.errors import ConfigError, redact
 
 _REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:[^}]+)\}")
 _FREE_TEXT = ("chat_template", "hf_access_token")
+_MIXTURES = ("mixture", "eval_sets")
 
 
 def load_config(*arguments: Any, **overrides: Any) -> Config:
@@ -31,26 +34,40 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
         path, given = split_arguments(arguments[1:])
         if path:
             raise ConfigError(f"Give a config object or the file {path}, not both.")
-        return Config(**_keys_of(arguments[0]) | given | overrides)
+        stored, given = _keys_of(arguments[0]), merge(given, overrides)
+        _refuse_idle_batch_size(stored, given, "the config")
+        trainers = {key for key, value in stored.items() if isinstance(value, Trainers)}
+        keys = merge({key: unwrap(value) for key, value in stored.items()}, given)
+        return Config(**{key: Trainers(value, True) if key in trainers else value for key, value in keys.items()})
     path, given = split_arguments(arguments)
     given = merge(given, overrides)
     stored = read_chain(path) if path else {}
     keys = merge(stored, _model_keys(path, merge(stored, given), given))
-    if "per_device_batch_size" in given and "global_batch_size" not in given and keys.get("global_batch_size"):
-        raise ConfigError(
-            f"per_device_batch_size is given, but {path} has a global_batch_size, which sets it. "
-            "Give global_batch_size instead, or add global_batch_size=null."
-        )
+    _refuse_idle_batch_size(keys, given, path)
     from_files = set(keys)
     keys = merge(keys, given)
     keys |= environment_keys({*keys, *Config.model_fields, *REFUSED}, given)
-    keys = {key: _resolve(value, keys, key) for key, value in keys.items()}
+    references = _References(keys)
+    keys = {key: references.resolve(value, key) for key, value in keys.items()}
     return Config(
         **{
             key: Trainers(value) if key in from_files and key not in Config.model_fields else value
             for key, value in keys.items()
         }
     )
+
+
+def _refuse_idle_batch_size(stored: Mapping[str, Any], given: Mapping[str, Any], where: str) -> None:
+    if "per_device_batch_size" in given and "global_batch_size" not in given and stored.get("global_batch_size"):
+        raise ConfigError(
+            f"per_device_batch_size is given, but {where} has a global_batch_size, which sets it. "
+            "Give global_batch_size instead, or add global_batch_size=null."
+        )
+
+
+def _without_defaults(keys: dict[str, Any], *names: str) -> dict[str, Any]:
+    """For keys that mean more when the user has set them, in a place that lists every key."""
+    return {key: value for key, value in keys.items() if key not in names or value != Config.model_fields[key].default}
 
 
 def as_config(config: Any) -> Config:
@@ -61,7 +78,9 @@ def _keys_of(config: Any) -> dict[str, Any]:
     """The keys of our own config, a mapping, MaxText's read-only wrapper or its pydantic model."""
     if isinstance(config, Mapping):
         return dict(config)
-    if hasattr(config, "get_keys"):
+    if isinstance(config, Config):
+        keys = {key: value for key, value in config if key in config.model_fields_set}
+    elif hasattr(config, "get_keys"):
         keys = dict(config.get_keys())
     elif isinstance(config, pydantic.BaseModel):
         keys = dict(config)
@@ -71,6 +90,7 @@ def _keys_of(config: Any) -> dict[str, Any]:
         raise ConfigError(f"Expected an input_pipeline.Config or a MaxText config, but got a {type(config).__name__}.")
     if not isinstance(config, Config):
         keys = {key: _simplify(value) for key, value in keys.items() if value is not None}
+        keys = _without_defaults(keys, "vocab_size")
     return {key: value if key in Config.model_fields else Trainers(value, checked=True) for key, value in keys.items()}
 
 
@@ -89,6 +109,8 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[str, dict[str, Any]]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise ConfigError(f"The argument {redact(word)!r} is not key=value. Only the first may be a file.")
+        if key.count(".") > documents.DEEPEST:
+            raise ConfigError(f"{key[:60]}... nests deeper than the limit of {documents.DEEPEST} levels. Flatten it.")
         value = _parse_value(key, text)
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -102,13 +124,27 @@ def _parse_value(key: str, text: str) -> Any:
     return text if is_text and not text.startswith(("'", '"')) and text != "null" else documents.parse(text, key)
 
 
-def merge(base: Mapping[Any, Any], top: Mapping[Any, Any]) -> dict[Any, Any]:
+def merge(base: Mapping[Any, Any], top: Mapping[Any, Any], parent: Any = None) -> dict[Any, Any]:
     """Mappings merge and all else is replaced. A weight's `{step: weight}` is one value, so it is replaced too."""
     merged = dict(base)
     for key, value in top.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping) and key != "weight"
-        merged[key] = merge(base[key], value) if both else value
+        old = base.get(key)
+        if isinstance(value, Mapping) and old is not None and not isinstance(old, Mapping):
+            # A source that is a bare path, and a mixture that is a file, are mappings written another way.
+            if parent in _MIXTURES and _is_partial(value):
+                old = {"path": old}
+            elif key in _MIXTURES and isinstance(old, str | os.PathLike) and any(map(_is_partial, value.values())):
+                old = documents.read(os.fspath(old), key)
+        both = isinstance(value, Mapping) and isinstance(old, Mapping) and key != "weight"
+        merged[key] = merge(old, value, key) if both and old else value
     return merged
+
+
+def _is_partial(source: Any) -> bool:
+    """Whether an entry of a mixture only changes or removes a source."""
+    if isinstance(source, Mapping) and isinstance(source.get("mixture"), Mapping):
+        return any(map(_is_partial, source["mixture"].values()))
+    return source is None or (isinstance(source, Mapping) and not {"path", "mixture"} & source.keys())
 
 
 def _folders(beside: str) -> list[Path]:
@@ -124,6 +160,8 @@ def read_chain(path: str, children: tuple[str, ...] = ()) -> dict[str, Any]:
     if os.path.realpath(path) in children:
         raise ConfigError(f"base_config goes round in a circle through {path}. Remove it from one of the files.")
     keys = {str(key): value for key, value in documents.read(path, "base_config" if children else "config").items()}
+    if Path(path).name == "base.yml" and not keys.get("base_config"):
+        keys = _without_defaults(keys, "vocab_size", "dataset_type")
     base = keys.pop("base_config", None)
     if not base:
         return keys
@@ -153,29 +191,36 @@ def environment_keys(keys: set[str], given: Mapping[str, Any]) -> dict[str, Any]
     return {key: _parse_value(key, text) for key, text in found.items()}
 
 
-def _resolve(value: Any, keys: Mapping[str, Any], key: str, depth: int = 0) -> Any:
+class _References:
     """Replaces `${key}`, `${oc.env:NAME,default}` and the word none."""
-    if isinstance(value, dict):
-        return {name: _resolve(item, keys, key, depth) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_resolve(item, keys, key, depth) for item in value]
-    if not isinstance(value, str) or key in _FREE_TEXT:
-        return value
 
-    def look_up(match: re.Match[str]) -> Any:
+    def __init__(self, keys: Mapping[str, Any]) -> None:
+        self._keys = {field: info.default for field, info in Config.model_fields.items()} | dict(keys)
+        self._room = documents.LARGEST_FILE  # References can multiply as YAML's anchors do.
+
+    def resolve(self, value: Any, key: str, depth: int = 0) -> Any:
+        if depth:
+            self._room -= 100 + (len(value) if isinstance(value, str) else 0)
+            if self._room < 0:
+                raise ConfigError(f"The ${{...}} references of {key} grow past the limit for a config. Use fewer.")
+        if isinstance(value, dict):
+            return {name: self.resolve(item, key, depth) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.resolve(item, key, depth) for item in value]
+        if not isinstance(value, str) or key in _FREE_TEXT:
+            return value
+        if whole := _REFERENCE.fullmatch(value):
+            return self._look_up(whole, key, depth)
+        if value.lower() == "none":
+            return None
+        return _REFERENCE.sub(lambda match: str(self._look_up(match, key, depth)), value)
+
+    def _look_up(self, match: re.Match[str], key: str, depth: int) -> Any:
         name = match.group(1)
-        try:
+        with contextlib.suppress(KeyError, TypeError, RecursionError):
             if name.startswith("oc.env:"):
                 variable, comma, default = name.removeprefix("oc.env:").partition(",")
                 return os.environ.get(variable, default) if comma else os.environ[variable]
             if depth < 20:
-                defaults = {field: info.default for field, info in Config.model_fields.items()}
-                found = functools.reduce(lambda inner, part: inner[part], name.split("."), defaults | dict(keys))
-                return _resolve(found, keys, key, depth + 1)
-        except (KeyError, TypeError):
-            pass
+                return self.resolve(functools.reduce(operator.getitem, name.split("."), self._keys), key, depth + 1)
         raise ConfigError(f"{key} refers to {match.group()}, which is not set or refers back to it.")
-
-    if whole := _REFERENCE.fullmatch(value):
-        return look_up(whole)
-    return None if value.lower() == "none" else _REFERENCE.sub(lambda match: str(look_up(match)), value)

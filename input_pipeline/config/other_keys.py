@@ -38,7 +38,10 @@ REFUSED: dict[str, Any] = {
 """Data keys of MaxText that we do not honour, each with the one value that we accept."""
 
 REFUSED_VALUES = {
-    **{("dataset_type", name): "Files of any format are dataset_type=grain." for name in ("jsonl", "json", "parquet")},
+    **{
+        ("dataset_type", name): "Files of any format are dataset_type=grain."
+        for name in ("jsonl", "json", "csv", "parquet")
+    },
     **{("data_shuffle", flag): "The switch is enable_data_shuffling." for flag in ("True", "False")},
     ("dataset_type", "c4_mlperf"): "Use dataset_type=tfds with grain_packing_type=concat_then_split.",
     ("dataset_type", "olmo_grain"): "Use dataset_type=grain with grain_file_type=npy.",

@@ -1,9 +1,11 @@
 """The hosts of a mesh, and the sum over all of them on which every message travels."""
 
 import collections
+import contextlib
 import json
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,9 +13,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from input_pipeline.devices.readers import choose_readers
-from input_pipeline.errors import ConfigError
+from input_pipeline.errors import ConfigError, DataError, redact
 
 _LEAST_WORDS = 2048  # Messages are padded to a few sizes, since each size is compiled.
+_LOST = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Cc]onnection|heartbeat|[Ss]ocket closed")
 
 
 def to_words(values: np.ndarray) -> np.ndarray:
@@ -53,11 +56,29 @@ class Hosts:
         self.fewest_devices = min(map(len, devices.values()))
         self.axes = tuple(axis for axis in mesh.axis_names if mesh.shape[axis] > 1)
         self.everywhere = NamedSharding(mesh, PartitionSpec(self.axes or None))
+        self._lost: DataError | None = None
         self._sums: dict[int, Any] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
     def choose_readers(self, expansion: float) -> None:
         self.readers = choose_readers(self._slices, expansion)
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Lets our transfers through a user's `jax.transfer_guard`, and says in plain words that a host is gone."""
+        if self._lost:
+            raise self._lost
+        try:
+            with jax.transfer_guard("allow"):
+                yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if self.count == 1 or not _LOST.search(str(error)):
+                raise
+            self._lost = DataError(
+                "Another host has died or cannot be reached, so the hosts cannot exchange batches. Look for the first "
+                f"error in the other hosts' logs, and restart the job. JAX says: {redact(str(error).splitlines()[0])}"
+            )
+            raise self._lost from error
 
     def struct(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         """Of an array to which each device gives a part of this shape."""

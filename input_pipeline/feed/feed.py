@@ -10,8 +10,8 @@ import numpy as np
 
 from input_pipeline.errors import DataError, PipelineError, StateError, cause_of, log
 from input_pipeline.feed.ledger import Ledger
-from input_pipeline.feed.links import Outlet, Peers, error_of
-from input_pipeline.feed.table import Sent, Table
+from input_pipeline.feed.links import POLL_S, Outlet, Peers, error_of
+from input_pipeline.feed.table import DIGEST, LEAVING, WAITED_US, Sent, Table
 from input_pipeline.feed.windows import Windows
 from input_pipeline.meter import Meter
 from input_pipeline.schedule.lookahead import LEAST_STEPS, Lookahead
@@ -22,7 +22,18 @@ from input_pipeline.summary import Key
 _LOOK_EVERY = 4  # steps
 _MOST_STEPS_AHEAD = 128
 _TOKENS_AHEAD = 16 << 20  # for each reader
-_POLL_S = 2.0  # Hosts never sit in a collective for longer, so no runtime takes a slow reader for a hang.
+_DISAGREEMENT = (
+    "The hosts disagree about the stream. Every host must restore the same state, call set_state and reset at the same "
+    "step, and get the same weights from a weight function."
+)
+
+
+class _AllLeaving(Exception):
+    """Every host has replaced this feed."""
+
+
+class _SomeLeaving(Exception):
+    """Some hosts have replaced this feed, and others have not."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +79,11 @@ class Feed:
         self._me = peers.readers.index(peers.index) if peers.index in peers.readers else -1
         self.ledger = Ledger(readers, self._me, windows, 2 * ahead)
         self.schedule = Schedule(streams, rules, self.ledger.summaries)
-        self._lookahead = Lookahead(self.schedule, ahead)
+        self._lookahead = Lookahead(self.schedule, ahead, course.most_steps)
         self._table = Table(len(streams), rules.batching.rows)
         self._looked_at: int | None = None
         self._agreed = peers.count == 1
+        self._leaving = False
         self._waited_s = 0.0
         self._error: PipelineError | None = None
         self._finished: list[Key] = []
@@ -83,12 +95,38 @@ class Feed:
 
     def next(self) -> Any:
         """The next batch, or None at the end of the data. An error stays until the feed is replaced."""
-        if self._error is None:
+        try:
             try:
-                return self._next()
+                if self._error is None and (batch := self._next()) is not None:
+                    if self._leaving and (total := self.progress.sent[-1].total())[LEAVING] == self._peers.count:
+                        self._check_leaving(total)
+                    return batch
             except PipelineError as error:
                 self._error = error
-        raise self._error
+            # Every call runs a collective, so that a host which is leaving always has one to join.
+            self._check_leaving(self._peers.total(self._table.write(0, 0, self._leaving, [])))
+        except _SomeLeaving:
+            self.progress, self._error = self.totals(), StateError(_DISAGREEMENT)
+        if self._error:
+            raise self._error
+        return None
+
+    def leave(self) -> None:
+        """Notes that another feed has replaced this one, and stops what `hand_over` will not need."""
+        self._leaving = True
+        if self._error or not self._agreed:
+            self.close()
+
+    def hand_over(self) -> Any:
+        """Joins the collective that the others run next, and returns None if they are all leaving too.
+
+        If some are not, they read that from the table only two calls later. Until then this returns the same batches
+        as they get, so that none hangs; then all raise.
+        """
+        try:
+            return self.next()
+        except _AllLeaving:
+            return None
 
     def totals(self) -> Progress:
         """The progress, with the tables on their way counted in. Waits for the devices to finish the last batch."""
@@ -106,6 +144,8 @@ class Feed:
             self.windows.close()
 
     def _next(self) -> Any:
+        if self._leaving and not self._agreed:
+            return None
         self.start()
         if not self._agreed:
             self._synchronize([])
@@ -126,7 +166,8 @@ class Feed:
             self._commit(dataclasses.replace(position, skipped=position.skipped + 1), step)
         rows = batching.rows_at(before.step)
         if not step.takes:
-            self._report_end(before, position)
+            if not self._leaving:
+                self._report_end(before, position)
             if not course.pad_after_end:
                 self._commit(position, step)
                 return None
@@ -154,7 +195,7 @@ class Feed:
         self._looked_at = position.step
 
     def _advance(self) -> tuple[Position, Step]:
-        position = self.progress.position
+        position, barren_since = self.progress.position, dict[int, float]()
         while True:
             try:
                 with self._meter.stage("schedule"):
@@ -169,7 +210,14 @@ class Feed:
                 raise self._explain(failed.key) from self._cause(failed.key)
             self.ledger.want(keys, position.step)
             self._look_ahead()
+            start = time.perf_counter()
+            for key in keys:
+                overdue = start - barren_since.get(key[0], start) > self._course.stall_timeout_s
+                if overdue and self.windows and self.ledger.is_mine(key):
+                    self.windows.give_up_as_barren(key, self._course.stall_timeout_s)
             self._synchronize(keys)
+            fruitful = {key[0] for key in keys if self.ledger.summaries[key].rows}
+            barren_since = {key[0]: barren_since.get(key[0], start) for key in keys if key[0] not in fruitful}
 
     def _cause(self, key: Key) -> BaseException | None:
         return cause_of(self.windows.error(key)) if self.windows and self.ledger.is_mine(key) else None
@@ -184,13 +232,13 @@ class Feed:
         """Exchanges tables, with no batch, until the missing summaries are known."""
         start, timeout = time.perf_counter(), self._course.stall_timeout_s
         with self._meter.stage("wait"):
-            deadline = start + timeout
+            deadline, progress = start + timeout, self._meter.progress()
             while True:
-                if self.windows:
+                if self.windows and not self._leaving:
                     mine = [key for key in missing if self.ledger.is_mine(key)]
-                    late = self.windows.wait(mine, max(0, min(_POLL_S, deadline - time.perf_counter())))
-                    if len(late) < len(mine):
-                        deadline = time.perf_counter() + timeout
+                    late = self.windows.wait(mine, max(0, min(POLL_S, deadline - time.perf_counter())))
+                    if len(late) < len(mine) or progress < self._meter.progress():
+                        deadline, progress = time.perf_counter() + timeout, self._meter.progress()
                     for key in late if time.perf_counter() >= deadline else ():
                         self.windows.give_up(key, self._stalled(key))
                 asked = self.ledger.to_ask(self._table.places, first=missing)
@@ -214,22 +262,25 @@ class Feed:
         windows, ledger = self.windows, self.ledger
         summaries = [windows.summary(key) if ledger.is_mine(key) else None for key in asked] if windows else []
         digest = hash((self._digest, *asked)) % (1 << 31)  # Python does not salt the hash of integers.
-        return self._table.write(digest, waited_s, summaries), digest
+        return self._table.write(digest, waited_s, self._leaving, summaries), digest
 
     def _learn(self, sent: Sent) -> None:
         total = sent.total()
-        if total[0] != sent.digest * self._peers.count:
-            raise StateError(
-                "The hosts disagree about the stream. Every host must restore the same state, call set_state and reset "
-                "at the same step, and get the same weights from a weight function."
-            )
+        self._check_leaving(total)
+        if total[DIGEST] != sent.digest * self._peers.count:
+            raise StateError(_DISAGREEMENT)
         for key, summary in self._table.summaries(total, sent.asked):
             self.ledger.learn(key, summary)
+
+    def _check_leaving(self, total: np.ndarray) -> None:
+        if total[LEAVING]:
+            counts = {total[LEAVING], *(sent.total()[LEAVING] for sent in self.progress.sent)}
+            raise _AllLeaving if counts <= {0, self._peers.count} else _SomeLeaving
 
     def _count(self, progress: Progress) -> Progress:
         total, delivered = progress.sent[0].total(), progress.delivered.copy()
         delivered[:, 1:] += self._table.counts(total)
-        waited_s = progress.waited_s + int(total[1]) / 1e6 / self._peers.count
+        waited_s = progress.waited_s + int(total[WAITED_US]) / 1e6 / self._peers.count
         return progress._replace(delivered=delivered, sent=progress.sent[1:], waited_s=waited_s)
 
     def _send(self, step: Step, rows: int) -> tuple[Any, Sent, np.ndarray]:

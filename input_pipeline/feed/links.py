@@ -1,13 +1,17 @@
 """What the feed needs of the other hosts and of the devices, and a stand-alone host for tools that have neither."""
 
+import concurrent.futures
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from input_pipeline import threads
 from input_pipeline.errors import PipelineError, cause_of, from_wire, to_wire
 
 T = TypeVar("T")
+POLL_S = 2.0  # Hosts never sit in a collective for longer, so no runtime takes a slow reader for a hang.
 
 
 class Peers(Protocol):
@@ -33,17 +37,37 @@ class Outlet(Protocol):
     ) -> tuple[Any, Callable[[], np.ndarray]]: ...
 
 
-def together(peers: Peers, attempt: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
-    """Returns the first of `attempt`'s results, and every host's second. If it raises on any host, all raise."""
-    try:
-        (mine, shared), failure = attempt(), None
-    except Exception as error:
-        failure = error
-    said = peers.gather({"error": to_wire(failure)} if failure else None if shared is None else {"value": shared})
-    for host, message in enumerate(said):
-        if message and "error" in message:
-            raise error_of(peers, host, message["error"]) from cause_of(failure)
-    return mine, [message and message["value"] for message in said]
+def together(peers: Peers, attempt: Callable[[], tuple[T, Any]], slow: bool = False) -> tuple[T, list[Any]]:
+    """Returns the first of `attempt`'s results, and every host's second. If it raises on any host, all raise.
+
+    A `slow` one runs on a thread, while the hosts tell each other every few seconds whether they are done.
+    """
+    work: Future[tuple[T, Any]] = Future()
+    if slow and peers.count > 1:
+        work = threads.Pool("together", 1).submit(attempt)
+    else:
+        try:
+            work.set_result(attempt())
+        except Exception as error:
+            work.set_exception(error)
+    values: list[Any] = [None] * peers.count
+    busy, told = True, False
+    while busy:
+        message: dict[str, Any] | None = None
+        failure = None
+        if concurrent.futures.wait([work], POLL_S).not_done:
+            message = {"busy": True}
+        elif failure := work.exception():
+            message = {"error": to_wire(failure)}
+        elif not told and work.result()[1] is not None:
+            message, told = {"value": work.result()[1]}, True
+        said = [each or {} for each in peers.gather(message)]
+        for host, each in enumerate(said):
+            if "error" in each:
+                raise error_of(peers, host, each["error"]) from cause_of(failure)
+            values[host] = each.get("value", values[host])
+        busy = any("busy" in each for each in said)
+    return work.result()[0], values
 
 
 def error_of(peers: Peers, host: int, wire: list[str]) -> PipelineError:

@@ -3,39 +3,41 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import functools
+import os
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
-from input_pipeline import order, threads
-from input_pipeline.config.datasets import SourceSpec, sources_of
-from input_pipeline.config.keys import Config
+from input_pipeline import order
+from input_pipeline.config.datasets import SourceSpec, mixture_unit, sources_of
+from input_pipeline.config.keys import Config, vocabulary_limit
 from input_pipeline.errors import ConfigError, DataError
 from input_pipeline.feed.feed import Feed, Progress
+from input_pipeline.feed.identities import Identities, identities_of, weight_text
 from input_pipeline.feed.links import Outlet, Peers, together
-from input_pipeline.feed.terms import terms_of, warn_of_other_batches
+from input_pipeline.feed.terms import terms_of, warn_of_corrections, warn_of_other_batches
 from input_pipeline.feed.windows import Windows
 from input_pipeline.meter import Meter
-from input_pipeline.rows.recipe import Recipe, row_rules, tokenizes
+from input_pipeline.rows.format1 import first_release_maker
+from input_pipeline.rows.recipe import Recipe, row_rules
+from input_pipeline.rows.tasks import mask_of
 from input_pipeline.rows.window import WindowMaker
-from input_pipeline.schedule import state as states
+from input_pipeline.schedule import codec
 from input_pipeline.schedule.schedule import Position
+from input_pipeline.schedule.state import Identity, SavedSource, State, resume
 from input_pipeline.schedule.stream import Place, Stream
 from input_pipeline.sources.formats import READERS
+from input_pipeline.sources.fractions import check_fraction
 from input_pipeline.sources.listing import Listing, list_source
 from input_pipeline.sources.map_dataset import LazyDataset
 from input_pipeline.sources.reader import Indexed, Options
 from input_pipeline.sources.runs import Geometry, Layout
 from input_pipeline.sources.source import Source
-from input_pipeline.sources.storage import Storage
+from input_pipeline.sources.storage import Storage, is_remote, local_path
 
 T = TypeVar("T")
-_TOKEN_FILE_KEYS = (
-    *("mmap_eod_id", "reset_attention_mask", "eod_mask_loss", "mmap_split_sentences"),
-    *("packing_max_segments_per_sample", "token_dtype"),
-)
 
 
 def storage_for(config: Config, meter: Meter) -> Storage:
@@ -47,7 +49,7 @@ class Pipeline:
 
     def __init__(self, config: Config, train: bool, devices: int, peers: Peers, recipe: Recipe, meter: Meter) -> None:
         self.config, self.peers, self.recipe, self.meter = config, peers, recipe, meter
-        self.specs = sources_of(config, train)
+        self.train, self.specs = train, sources_of(config, train)
         self.reads = peers.index in peers.readers
         self.storage = storage_for(config, meter)
         self._options = [self._options_of(spec) for spec in self.specs]
@@ -68,11 +70,12 @@ class Pipeline:
             config.token_dtype,
             config.mmap_split_sentences,
             None if spec.dataset is None else LazyDataset(spec.dataset, spec.key),
+            () if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns))),
         )
 
     def agreement(self) -> dict[str, Any]:
         """What all hosts must have in common. Paths are not in it: a host may have its own copy of the data."""
-        sources = [(spec.name, _weight_text(spec), spec.columns, spec.tokenize) for spec in self.specs]
+        sources = [(spec.name, weight_text(spec), spec.columns, spec.tokenize) for spec in self.specs]
         course = dataclasses.asdict(self.course) | {"stall_timeout_s": None}
         return (
             self.settings
@@ -81,24 +84,35 @@ class Pipeline:
             | {"mixture": sources, "readers": self.peers.readers}
         )
 
-    def start_listing(self, revisions: Mapping[str, str] | None = None) -> None:
-        """The readers share out the sources, and list them in the background."""
-        readers = self.peers.readers
+    def start_listing(self, state: State | None = None) -> None:
+        """Lists in the background, at the revisions of the Hub that `state` has.
+
+        The readers share out the sources. Each also lists those on its own disk, which may differ from the others'.
+        """
+        saved = {name: source.identity.revision for name, source in state.sources.items()} if state else {}
+        self.recipe.pin(state.tokenizer_revision if state else "")
         self._listing = {
-            i: threads.fetchers.submit(self._list, i, (revisions or {}).get(spec.name, ""))
+            i: self.storage.pools.fetchers.submit(self._list, i, saved.get(spec.name, ""))
             for i, spec in enumerate(self.specs)
-            if readers[i % len(readers)] == self.peers.index
+            if self._shares(i) or (self.reads and _is_local(spec))
         }
 
+    def _shares(self, index: int) -> bool:
+        return self.peers.readers[index % len(self.peers.readers)] == self.peers.index
+
     def _list(self, index: int, revision: str) -> Listing:
-        spec = self.specs[index]
-        fraction = spec.repetitions is not None and spec.repetitions.denominator > 1 and self._one_row_each()
-        listing = list_source(spec, self._options[index], fraction or self._shuffle == "global", revision)
+        spec, options = self.specs[index], self._options[index]
+        fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
+        listing = list_source(spec, options, (fraction and self._one_row_each()) or self._shuffle == "global", revision)
         if self._shuffle == "global" and not issubclass(READERS[listing.format], Indexed):
             raise ConfigError(
                 f"data_shuffle=global needs an index of records, and the {listing.format} files of {spec.key} have "
                 "none. Set data_shuffle=block, or convert them with `input-pipeline prepare`."
             )
+        from_starts = listing.format != "parquet" and any(file.streams for file in listing.files)
+        if fraction and from_starts and self._shuffle and self._shares(index):
+            seed = order.seed_of(self.settings["data_shuffle_seed"], _salt(spec), int(spec.repetitions or 0))
+            check_fraction(spec, Source(listing, self._layout(spec, listing), options), seed)
         with contextlib.suppress(Exception):  # Loads the tokenizer early. `open` reports what goes wrong.
             self.recipe.task(spec, listing)
         return listing
@@ -107,71 +121,67 @@ class Pipeline:
         return not self.config.packing and self.config.use_truncation
 
     def _await(self, future: Future[T], spec: SourceSpec) -> T:
-        if concurrent.futures.wait([future], self.config.data_stall_timeout_s).not_done:
-            raise DataError(
-                f"Opening {self.meter.oldest_read() or spec.key} has taken more than "
-                f"data_stall_timeout_s={self.config.data_stall_timeout_s:g}. Check the storage, or raise the timeout."
-            )
+        progress = self.meter.progress()
+        while concurrent.futures.wait([future], self.config.data_stall_timeout_s).not_done:
+            if progress == (progress := self.meter.progress()):
+                raise DataError(
+                    f"Opening {self.meter.oldest_read() or spec.key} has made no progress for data_stall_timeout_s="
+                    f"{self.config.data_stall_timeout_s:g}. Check the storage, or raise the timeout."
+                )
         return future.result()
 
     def open(self) -> None:
         """Shares the listings, and has every reader make its tasks. A collective, after `start_listing`."""
+        peers, specs = self.peers, self.specs
 
         def listed() -> tuple[None, Any]:
-            found = [(i, self.specs[i].paths, self._await(f, self.specs[i])) for i, f in self._listing.items()]
-            return None, found or None
+            found = [(i, specs[i].paths, self._await(f, specs[i])) for i, f in self._listing.items() if self._shares(i)]
+            return None, (found, self.recipe.loaded_revision()) if found else None
 
-        shared = sorted((entry for said in together(self.peers, listed)[1] for entry in said or ()), key=lambda e: e[0])
-        self.listings = [Listing.from_json(listing) for _, _, listing in shared]
+        said = [each for each in together(peers, listed, slow=True)[1] if each]
+        shared = sorted((entry for found, _ in said for entry in found), key=lambda entry: entry[0])
+        self._listed = [Listing.from_json(listing) for _, _, listing in shared]
+        self.recipe.pin(next((revision for _, revision in said if revision), ""))
+        self.tokenizer_revision = self.recipe.revision
 
         def made() -> tuple[list[Any], Any]:
             if not self.reads:
                 return [], None
-            for (i, paths, _), spec in zip(shared, self.specs, strict=True):
-                if tuple(paths) != spec.paths:
-                    self.listings[i] = self._await(
-                        threads.fetchers.submit(self._list, i, self.listings[i].revision), spec
-                    )
-            pairs = list(zip(self.specs, self.listings, strict=True))
-            return [self.recipe.task(*pair) for pair in pairs], [self._identity(*pair) for pair in pairs]
+            for i, paths, _ in shared:
+                if i not in self._listing and tuple(paths) != specs[i].paths:
+                    self._listing[i] = self.storage.pools.fetchers.submit(self._list, i, self._listed[i].revision)
+                if i in self._listing:
+                    self._listed[i] = self._await(self._listing[i], specs[i])
+            pairs = list(zip(specs, self._listed, strict=True))
+            tasks = [self.recipe.task(*pair) for pair in pairs]
+            probes = [listing.probe(self.storage) if peers.readers[1:] else "" for listing in self._listed]
+            return tasks, list(zip((identities_of(*pair, self.recipe) for pair in pairs), probes, strict=True))
 
-        self._tasks, identities = together(self.peers, made)
-        first, *others = (identities[reader] for reader in self.peers.readers)
-        for reader, other in zip(self.peers.readers[1:], others, strict=True):
-            for spec, one, another in zip(self.specs, first, other, strict=True):
-                if one != another:
+        self._tasks, seen = together(peers, made, slow=True)
+        first = seen[peers.readers[0]]
+        for reader in peers.readers[1:]:
+            for spec, (one, probe), (other, other_probe) in zip(specs, first, seen[reader], strict=True):
+                if one[0] != other[0] or len({probe, other_probe} - {""}) > 1:
                     raise ConfigError(
-                        f"Hosts {self.peers.processes[self.peers.readers[0]]} and {self.peers.processes[reader]} see "
+                        f"Hosts {peers.processes[peers.readers[0]]} and {peers.processes[reader]} see "
                         f"different files or tokenizers for {spec.key}. Give every reader the same ones."
                     )
-        self.identities = [states.Identity(*identity) for identity in first]
-        self._lay_out()
+        self._identities = [Identities(Identity(*now), Identity(*old)) for (now, old), _ in first]
+        self.identities = [each.now for each in self._identities]
+        self._token_streams = all(READERS[each.format].ids_only and not each.manifest for each in self._listed)
+        unit = mixture_unit(self.config, self.train, self._token_streams and self.config.packing)
+        self.rules = dataclasses.replace(self.rules, unit=unit)
+        self._lay_out(self._listed)
 
-    def _identity(self, spec: SourceSpec, listing: Listing) -> states.Identity:
-        reading = f"{listing.format} {'text' if tokenizes(spec, listing) else 'ids'}"
-        if not READERS[listing.format].ids_only:
-            reading += f" from {','.join(spec.columns)}"
-        elif listing.manifest is None:
-            defaults = Config.model_fields
-            values = {key: getattr(self.config, key) for key in _TOKEN_FILE_KEYS}
-            reading += "".join(f" {key}={value}" for key, value in values.items() if value != defaults[key].default)
-        size, tokenizer = sum(file.size for file in listing.files), self.recipe.fingerprint(spec, listing)
-        return states.Identity(
-            listing.fingerprint(),
-            listing.sample,
-            len(listing.files),
-            size,
-            reading,
-            tokenizer,
-            listing.revision,
-            _weight_text(spec),
-        )
+    def _layout(self, spec: SourceSpec, listing: Listing) -> Layout:
+        shuffle = "global" if self._shuffle and spec.dataset is not None else self._shuffle
+        return Layout(listing, self.config.max_target_length, shuffle, self.geometry)
 
-    def _lay_out(self) -> None:
-        self.streams, self.makers = [], []
-        for i, (spec, listing) in enumerate(zip(self.specs, self.listings, strict=True)):
-            shuffle = "global" if self._shuffle and spec.dataset is not None else self._shuffle
-            layout = Layout(listing, self.config.max_target_length, shuffle, self.geometry)
+    def _lay_out(self, listings: list[Listing]) -> None:
+        self.listings, self.streams, self.makers = listings, [], []
+        tolerant, vocabulary = self.config.max_bad_records > 0, vocabulary_limit(self.config)
+        for i, (spec, listing) in enumerate(zip(self.specs, listings, strict=True)):
+            layout = self._layout(spec, listing)
             counted = spec.repetitions is not None and self._one_row_each() and not spec.transforms
             self.streams.append(
                 Stream(
@@ -180,7 +190,7 @@ class Pipeline:
                     layout.span,
                     spec.weight,
                     spec.repetitions,
-                    layout.records if counted else 0,
+                    layout.records if counted and not any(file.muted for file in listing.files) else 0,
                     layout.window_rows,
                     layout.run_windows,
                 )
@@ -188,68 +198,94 @@ class Pipeline:
             rules = row_rules(self.config, spec, listing)
             if self.reads:
                 source = Source(listing, layout, self._options[i])
-                self.makers.append(WindowMaker(spec, source, self._tasks[i], rules, self.config.max_bad_records > 0))
+                self.makers.append(WindowMaker(spec, source, self._tasks[i], rules, tolerant, vocabulary))
 
     def close(self) -> None:
-        self.storage.closed.set()
+        self.storage.close()
         for maker in self.makers:
             maker.source.everlasting.clear()
 
-    def frame(self) -> states.Frame:
-        batching = self.rules.batching
-        return states.Frame(
+    def beginning(self, identities: list[Identity] | None = None) -> State:
+        places, batching = tuple(Place(_salt(spec)) for spec in self.specs), self.rules.batching
+        sources = zip(self.specs, identities or self.identities, places, strict=True)
+        return State(
+            Position(places),
             self.settings,
-            dataclasses.asdict(self.geometry),
-            {"rows": batching.rows, "ramp": states.write_ramp(batching.ramp)},
-            [spec.name for spec in self.specs],
-            self.identities,
-            [order.seed_of(spec.salt) >> 32 for spec in self.specs],
+            self.geometry,
+            batching.rows,
+            batching.ramp,
+            self.tokenizer_revision,
+            {spec.name: SavedSource(identity, place) for spec, identity, place in sources},
         )
 
-    def beginning(self) -> tuple[states.Frame, Progress]:
-        frame = self.frame()
-        delivered = np.zeros((len(self.specs), len(states.DELIVERED)), np.int64)
-        return frame, Progress(Position(tuple(map(Place, frame.salts))), delivered)
+    def has_other_revisions(self, state: State) -> bool:
+        """Whether a state is pinned to another revision of the Hub than the one that was listed."""
+        pairs = [(state.tokenizer_revision, self.tokenizer_revision)] + [
+            (state.sources[spec.name].identity.revision, listing.revision)
+            for spec, listing in zip(self.specs, self.listings, strict=True)
+            if spec.name in state.sources
+        ]
+        return any(saved and listed and saved != listed for saved, listed in pairs)
 
-    def other_revisions(self, state: dict[str, Any]) -> dict[str, str]:
-        """The revisions of the Hub that a verified state is pinned to, if any is not the one that was listed."""
-        listed = {spec.name: listing.revision for spec, listing in zip(self.specs, self.listings, strict=True)}
-        saved = {
-            name: state["sources"].get(name, {}).get("revision") or listed[name] for name in listed if listed[name]
+    def restore(self, saved: State) -> State:
+        """The state to go on from. If this raises, nothing has changed."""
+        identities, listings, sources = [each.now for each in self._identities], list(self._listed), dict(saved.sources)
+        for i, each in enumerate(self._identities):
+            sources = {name: old._replace(identity=each.updated(old.identity)) for name, old in sources.items()}
+            # A state that began with files that are now left out keeps them in its layout, where they give nothing.
+            if (muted := listings[i].with_muted) and each.format_1.files in {
+                s.identity.files for s in sources.values()
+            }:
+                listings[i], identities[i] = muted, each.format_1._replace(tokenizer=each.now.tokenizer)
+        state = resume(self.beginning(identities), dataclasses.replace(saved, sources=sources))
+        if (state.geometry, listings) != (self.geometry, self.listings):
+            self.geometry, self.identities = state.geometry, identities
+            self._lay_out(listings)
+        warn_of_other_batches(saved, self.rules.batching)
+        if saved.from_format_1:
+            old_unit = self.config.mixture_unit or ("rows" if self.config.mixture else "documents")
+            other_specials = any(
+                each.now.tokenizer != each.format_1.tokenizer
+                or (self.config.use_dpo and spec.tokenize and spec.columns[2:])
+                for spec, each in zip(self.specs, self._identities, strict=True)
+            )
+            warn_of_corrections(self.config, len(self.specs) > 1 and old_unit != self.rules.unit, other_specials)
+        return state
+
+    def feed(self, state: State, outlet: Outlet) -> Feed:
+        sources = list(state.sources.values())[: len(self.specs)]
+        progress = Progress(state.position, np.array([source.delivered for source in sources], np.int64))
+        carried = {
+            (i, source.place.epoch, run, window): (row, checksum)
+            for i, source in enumerate(sources)
+            for run, window, row, checksum in source.carried
         }
-        return saved if any(saved[name] != listed[name] for name in saved) else {}
-
-    def restore(self, state: dict[str, Any]) -> tuple[states.Frame, Progress]:
-        """From a verified state. If this raises, nothing has changed."""
-        frame, position, delivered = states.from_state(self.frame(), state)
-        if state["geometry"] != frame.geometry:
-            self.geometry = Geometry(**state["geometry"])
-            self._lay_out()
-        warn_of_other_batches(state, self.rules.batching)
-        return dataclasses.replace(frame, geometry=state["geometry"]), Progress(position, np.array(delivered, np.int64))
-
-    def feed(self, frame: states.Frame, progress: Progress, outlet: Outlet) -> Feed:
-        position = progress.position
-        windows = (
-            Windows(self.makers, self.settings["data_shuffle_seed"], [place.salt for place in position.places])
-            if self.reads
-            else None
-        )
-        digest = order.seed_of(states.to_state(frame, position, progress.delivered.tolist()))
+        makers, listings, windows = self.makers, self.listings, None
+        if self.reads:
+            former = functools.cache(lambda i: first_release_maker(makers[i], self.recipe, listings[i]))
+            seed, salts = self.settings["data_shuffle_seed"], [source.place.salt for source in sources]
+            windows = Windows(makers, seed, salts, self.storage.pools, carried, former)
+        digest = order.seed_of(codec.encode(state))
         rules = dataclasses.replace(self.rules, open_runs=self.geometry.open_runs)
         return Feed(self.streams, rules, self.course, progress, digest, self.peers, outlet, windows, self.meter)
 
 
-def open_pipeline(config: Config, train: bool, devices: int, peers: Peers, revisions: Any = None) -> Pipeline:
-    """For tools, which need no mesh."""
+def open_pipeline(config: Config, train: bool, devices: int, peers: Peers, state: State | None = None) -> Pipeline:
+    """For tools, which need no mesh. It lists the revisions of the Hub that `state` has."""
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
     meter = Meter()
     pipeline = Pipeline(config, train, devices, peers, Recipe(config, storage_for(config, meter)), meter)
-    pipeline.start_listing(revisions)
+    pipeline.start_listing(state)
     pipeline.open()
     return pipeline
 
 
-def _weight_text(spec: SourceSpec) -> str:
-    return f"weight {spec.weight.text}" if spec.weight else f"{float(spec.repetitions or 0):g} repetitions"
+def _salt(spec: SourceSpec) -> int:
+    return order.seed_of(spec.salt) >> 32
+
+
+def _is_local(spec: SourceSpec) -> bool:
+    if spec.dataset_type == "hf" and spec.paths:
+        return os.path.isdir(local_path(spec.paths[0]))
+    return not spec.paths or not all(map(is_remote, spec.paths))

@@ -35,6 +35,7 @@ def stats_of(streams: Sequence[Stream], progress: Progress, width: int) -> dict[
         "records_skipped": sum(place.bad for place in position.places),
         "records_empty": sum(place.empty for place in position.places),
         "records_filtered": sum(place.filtered for place in position.places),
+        "records_without_loss": sum(place.without_loss for place in position.places),
         "seconds_waited": progress.waited_s,
         "synchronous_exchanges": progress.synchronous,
     }

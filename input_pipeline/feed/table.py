@@ -8,19 +8,22 @@ import numpy as np
 from input_pipeline.summary import Key, Summary
 
 _FIELDS = len(Summary._fields)
+DIGEST = 0  # of what the host is doing
+WAITED_US = 1
+LEAVING = 2  # 1 if `set_state` or `reset` has replaced this feed
 
 
 class Table:
-    """A digest of what the host is doing, the microseconds that it waited, each source's counts, then summaries."""
+    """Three words about the host, each source's counts, then summaries."""
 
     def __init__(self, sources: int, batch_rows: int) -> None:
         self.places = max(256, 2 * batch_rows)  # Every row of a batch may come from a window of its own.
-        self._start = 2 + 3 * sources
+        self._start = 3 + 3 * sources
         self.size = self._start + self.places * _FIELDS
 
-    def write(self, digest: int, waited_s: float, summaries: list[Summary | None]) -> np.ndarray:
+    def write(self, digest: int, waited_s: float, leaving: bool, summaries: list[Summary | None]) -> np.ndarray:
         values = np.zeros(self.size, np.int64)
-        values[:2] = digest, int(waited_s * 1e6)
+        values[[DIGEST, WAITED_US, LEAVING]] = digest, int(waited_s * 1e6), leaving
         rows = values[self._start :].reshape(-1, _FIELDS)
         for place, summary in enumerate(summaries):
             if summary:
@@ -29,7 +32,7 @@ class Table:
 
     def counts(self, values: np.ndarray) -> np.ndarray:
         """A view of each source's tokens, documents and truncated tokens."""
-        return values[2 : self._start].reshape(-1, 3)
+        return values[3 : self._start].reshape(-1, 3)
 
     def summaries(self, values: np.ndarray, asked: list[Key]) -> Iterator[tuple[Key, Summary]]:
         rows = values[self._start :].reshape(-1, _FIELDS)[: len(asked)]

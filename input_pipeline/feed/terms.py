@@ -10,7 +10,7 @@ from input_pipeline.errors import log
 from input_pipeline.feed.feed import Course
 from input_pipeline.rows.recipe import prompt_length
 from input_pipeline.schedule.schedule import Rules
-from input_pipeline.schedule.state import read_ramp
+from input_pipeline.schedule.state import State
 
 _ROW_KEYS = (
     *("max_target_length", "packing", "use_truncation", "max_segments_per_seq", "mask_document_boundaries"),
@@ -31,7 +31,7 @@ def terms_of(config: Config, train: bool, devices: int) -> tuple[dict[str, Any],
     rules = Rules(
         batching_of(config, devices, train),
         seed=config.data_shuffle_seed if shuffled else None,
-        unit=mixture_unit(config),
+        unit=mixture_unit(config, train, False),
         criterion="all_datasets_exhausted",
         max_bad_records=config.max_bad_records,
     )
@@ -48,17 +48,32 @@ def terms_of(config: Config, train: bool, devices: int) -> tuple[dict[str, Any],
     return settings, rules, Course(config.skip_steps or (), config.generate_padding_batch_train, 0, timeout)
 
 
-def warn_of_other_batches(state: dict[str, Any], now: Batching) -> None:
-    rows, ramp = state["batch"]["rows"], read_ramp(state["batch"]["ramp"])
+def warn_of_other_batches(state: State, now: Batching) -> None:
+    rows, ramp = state.batch_rows, state.ramp
     if rows != now.rows:
         log.warning(
             "This state was saved with batches of %d rows, and they have %d now. No document is repeated or skipped, "
             "but the batches differ. global_batch_size=%d would keep them on any cluster.",
             *(rows, now.rows, rows * now.per_step),
         )
-    if ramp != now.ramp and state["step"] < max(ramp + now.ramp)[0]:
+    if ramp != now.ramp and state.position.step < max(ramp + now.ramp)[0]:
         log.warning(
             "The stages of ramp-up (end step, rows) were %s and are %s now. To keep them, scale "
             "per_device_batch_size_start and per_device_batch_size_increment against the number of devices.",
             *(ramp, now.ramp),
         )
+
+
+def warn_of_corrections(config: Config, other_unit: bool, other_specials: bool) -> None:
+    """For a format 1 state: the corrections that the config shows, whether or not a window's checksum does."""
+    for affected, what in (
+        (config.use_sft and config.sft_train_on_completion_only, "the loss of some chats and templates"),
+        (other_specials, "which special tokens these texts get"),
+        (other_unit, "what these weights count: rows, unless you set mixture_unit=documents"),
+    ):
+        if affected:
+            log.warning(
+                "This state is from the first release. Since then we have corrected %s. No document is repeated or "
+                "skipped, but the batches may differ: see the upgrade notes.",
+                what,
+            )

@@ -4,19 +4,31 @@ import collections
 import concurrent.futures
 import operator
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from input_pipeline import order, threads
 from input_pipeline.errors import DataError, to_wire
+from input_pipeline.rows.format1 import carry_over
 from input_pipeline.rows.window import Encoded, Window, WindowMaker
 from input_pipeline.sources.source import Run
 from input_pipeline.summary import Key, Summary
 
 
 class Windows:
-    def __init__(self, makers: Sequence[WindowMaker], seed: int, salts: Sequence[int]) -> None:
-        self._makers, self._seed, self._salts = makers, seed, salts
+    """`carried` has the row and checksum at which a format 1 state stood in each window that it had open."""
+
+    def __init__(
+        self,
+        makers: Sequence[WindowMaker],
+        seed: int,
+        salts: Sequence[int],
+        pools: threads.Pools,
+        carried: Mapping[Key, tuple[int, int]],
+        first_release_maker: Callable[[int], WindowMaker],
+    ) -> None:
+        self._makers, self._seed, self._salts, self._pools = makers, seed, salts, pools
+        self._carried, self._first_release_maker = carried, first_release_maker
         self._runs: dict[tuple[int, ...], Run] = {}
         self._futures: dict[Key, Future[Window]] = {}
         self._small: dict[int, Encoded] = {}
@@ -29,23 +41,36 @@ class Windows:
         if key[:3] not in self._runs:
             self._runs[key[:3]] = self._makers[source].source.run(run, seed)
         self._runs[key[:3]].expect(window)
-        self._futures[key] = threads.fetchers.submit(self._compute, key, self._runs[key[:3]], seed)
+        self._futures[key] = self._pools.fetchers.submit(self._compute, key, self._runs[key[:3]], seed)
 
     def _compute(self, key: Key, run: Run, seed: int) -> Window:
         source, _, number, window = key
         maker = self._makers[source]
         layout = maker.source.layout
         own_seed = order.seed_of(seed, number, window) if layout.shuffle else None
-        if layout.runs > 1 or window or any(hasattr(each, "random_map") for each in maker.spec.transforms):
-            return self._make(maker, run, window, seed, own_seed)[1]
+        encoded, made = self._make_or_reuse(key, run, seed, own_seed)
+        row, checksum = self._carried.get(key, (0, made.summary.checksum))
+        if checksum == made.summary.checksum:
+            return made
+        former = self._first_release_maker(source)
+        _, old = self._make(former, former.source.run(number, seed), window, seed, own_seed)
+        # If that does not explain the checksum, the data has changed, and the schedule says so.
+        return carry_over(maker, encoded, old, row, own_seed) if old.summary.checksum == checksum else made
+
+    def _make_or_reuse(self, key: Key, run: Run, seed: int, own_seed: int | None) -> tuple[Encoded, Window]:
+        source, _, _, window = key
+        maker = self._makers[source]
+        if maker.source.layout.runs > 1 or window or any(hasattr(t, "random_map") for t in maker.spec.transforms):
+            return self._make(maker, run, window, seed, own_seed)
         # A source of one window may go through many epochs a step, so it is read and tokenized only once.
         with self._small_locks[source]:
             if source not in self._small:
                 encoded, made = self._make(maker, run, window, seed, own_seed)
                 if encoded.summary.last:
                     self._small[source] = encoded
-                return made
-        return maker.pack(self._small[source], own_seed)
+                return encoded, made
+            encoded = self._small[source]
+        return encoded, maker.pack(encoded, own_seed)
 
     def _make(
         self, maker: WindowMaker, run: Run, window: int, seed: int, own_seed: int | None
@@ -60,7 +85,7 @@ class Windows:
             encoded = maker.encode(fetched, seed)
             return encoded, maker.pack(encoded, own_seed)
 
-        return threads.workers.submit(work).result()
+        return self._pools.workers.submit(work).result()
 
     def __getitem__(self, key: Key) -> Window:
         return self._futures[key].result()
@@ -86,6 +111,16 @@ class Windows:
         self._futures[key].cancel()
         self._futures[key] = Future()
         self._futures[key].set_exception(error)
+
+    def give_up_as_barren(self, key: Key, timeout_s: float) -> None:
+        spec = self._makers[key[0]].spec
+        filters = [type(each).__name__ for each in spec.transforms if hasattr(each, "filter")]
+        cause = f"the filter {' or '.join(filters)} drops them" if filters else "they are empty, bad or filtered out"
+        message = (
+            f"The source {spec.name!r} has given no row for data_stall_timeout_s={timeout_s:g}. Its records are "
+            f"being read, but {cause}. Mend the filter or the data, or raise the timeout."
+        )
+        self.give_up(key, DataError(message))
 
     def explain(self, key: Key, max_bad_records: int) -> list[str]:
         """Why the schedule cannot go past a window."""

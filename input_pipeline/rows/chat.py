@@ -1,104 +1,100 @@
 """Supervised fine-tuning: a record is a conversation."""
 
-import json
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from input_pipeline.config.datasets import SourceSpec
-from input_pipeline.errors import ConfigError, describe
+from input_pipeline.errors import ConfigError, describe, warn_once
 from input_pipeline.ragged import Ragged
-from input_pipeline.rows.chat_template import ChatTemplate, Message
-from input_pipeline.rows.record_checks import BadRecord, as_text, column_of, readable
+from input_pipeline.rows.chat_template import ChatTemplate
+from input_pipeline.rows.conversation import Conversation, Conversations
+from input_pipeline.rows.record_checks import BadRecord, as_text
+from input_pipeline.rows.replies import Replies, Unsure
 from input_pipeline.rows.tasks import Documents, common_prefix
 from input_pipeline.rows.tokenizers import Tokenizer
 
-_PAIRS = (("prompt", "completion"), ("question", "answer"))
+_CONTEXT_CHARACTERS = 64
+_COMPARED_TOKENS = 4
 
 
 class Chat:
+    """`templates` has `default`, and perhaps `tool_use`. `replies` has the same keys, or is empty to learn all."""
+
     def __init__(
         self,
-        spec: SourceSpec,
+        conversations: Conversations,
         tokenizer: Tokenizer,
-        template: ChatTemplate,
-        completion_only: bool,
-        formatter: Callable[[dict[str, Any]], Any] | None,
+        templates: Mapping[str, ChatTemplate],
+        replies: Mapping[str, Replies],
     ) -> None:
-        self._spec, self._tokenizer, self._template = spec, tokenizer, template
-        self._completion_only, self._formatter = completion_only, formatter
-        self._with_tools = "tools" in spec.columns
-        columns = tuple(column for column in spec.columns if column != "tools")
-        self._columns = next((pair for pair in _PAIRS if set(pair) == set(columns)), columns)
-        if not formatter and len(columns) != 1 and self._columns not in _PAIRS:
-            raise ConfigError(
-                f"{spec.columns_key}={list(spec.columns)}, but use_sft needs [messages], [prompt, completion] or "
-                "[question, answer]. Set one of these, or a formatting_func_path."
-            )
+        self._conversations, self._tokenizer = conversations, tokenizer
+        self._templates, self._replies = templates, replies
 
     def take(self, record: Mapping[str, Any]) -> Any:
-        messages = self._messages(record)
-        if not messages:
+        conversation = self._conversations.take(record)
+        if not conversation.messages:
             return None
+        learnt, tools = self._learnt_messages(conversation), conversation.tools
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        template, spans = self._templates[name], list[tuple[int, int, int]]()
         try:
-            tools = record.get("tools") if self._with_tools else None
-            tools = json.loads(tools) if isinstance(tools, str | bytes) else tools
-            text = self._template.render(messages, tools)
-            spans = self._template.replies(messages, tools, text) if self._completion_only else []
+            template.warn_of_dropped_parts(conversation.messages, tools)
+            messages = template.adapt(conversation.messages)
+            text = template.render(messages, tools)
+            if self._replies:
+                text, spans = self._replies[name].find(messages, tools, text)
+        except ConfigError:
+            raise
+        except Unsure as error:
+            raise BadRecord(f"cannot be masked. {template.name} {error}. Set another template", misfit=True) from None
         except Exception as error:
             raise BadRecord(f"is refused by the chat template ({describe(error)})") from None
-        if self._completion_only and not spans:
+        edges = [edge for index, start, stop in spans if index in learnt for edge in (start, stop)]
+        return as_text(text, self._conversations.columns[0], self._conversations.spec), edges
+
+    def _learnt_messages(self, conversation: Conversation) -> set[int]:
+        weights = {i: m.get("weight", 1) for i, m in enumerate(conversation.messages) if m["role"] == "assistant"}
+        if not self._replies:
+            if any(weight != 1 for weight in weights.values()):
+                warn_once("A reply's weight has no effect without sft_train_on_completion_only=true.")
+        elif not weights:
             raise BadRecord("has no message with the role 'assistant', so nothing in it would be learnt", misfit=True)
-        return as_text(text, self._columns[0], self._spec), spans
-
-    def _messages(self, record: Mapping[str, Any]) -> list[Message]:
-        if self._formatter:
-            result = self._formatter(readable(record))
-            return self._checked(result.get("messages") if isinstance(result, Mapping) else result, "messages")
-        values = [column_of(record, column, self._spec) for column in self._columns]
-        if len(values) == 1:
-            return self._checked(values[0], self._columns[0])
-        messages = []
-        for role, column, value in zip(("user", "assistant"), self._columns, values, strict=True):
-            if isinstance(value, str | bytes):
-                messages.append({"role": role, "content": as_text(value, column, self._spec)})
-            else:
-                messages += self._checked(value, column)
-        return messages
-
-    def _checked(self, value: Any, column: str) -> list[Message]:
-        try:
-            # A tf.train.Example can hold messages only as JSON: one string for all, or one for each.
-            value = json.loads(value) if isinstance(value, str | bytes) else value
-            messages = [json.loads(item) if isinstance(item, str | bytes) else item for item in value]
-            # Parquet gives every message every field, with null for those that it did not have.
-            messages = [{k: v for k, v in message.items() if v is not None or k == "content"} for message in messages]
-            if all(
-                isinstance(message["role"], str) and (message.get("content") is not None or "tool_calls" in message)
-                for message in messages
-            ):
-                return messages
-        except (ValueError, TypeError, KeyError, AttributeError):
-            pass
-        raise BadRecord(
-            f"has no list of messages, each with a role and content, in the column {column!r}. "
-            f"Check {self._spec.columns_key}, or set formatting_func_path",
-            misfit=True,
-        )
+        elif others := [weight for weight in weights.values() if weight not in (0, 1)]:
+            raise BadRecord(f"has a reply with the weight {others[0]!r}, but only 0 and 1 are supported", misfit=True)
+        return {i for i, weight in weights.items() if weight and i >= conversation.history}
 
     def encode(self, taken: list[Any]) -> Documents:
         documents = Ragged.of(self._tokenizer.encode([text for text, _ in taken]))
-        if not self._completion_only:
+        if not self._replies:
             return Documents(documents)
-        learnt = [self._learnt(ids, *one) for ids, one in zip(documents, taken, strict=True)]
-        return Documents(documents, Ragged.of(learnt))
+        learnt = [self._learnt_tokens(ids, *one) for ids, one in zip(documents, taken, strict=True)]
+        return Documents(documents, Ragged.of(learnt), only_flagged=True)
 
-    def _learnt(self, ids: np.ndarray, text: str, spans: list[tuple[int, int]]) -> np.ndarray:
-        """A token that straddles the edge of a reply counts as part of it. Not every library gives offsets."""
+    def _learnt_tokens(self, ids: np.ndarray, text: str, edges: list[int]) -> np.ndarray:
+        """A token that straddles the edge of a reply counts as part of it."""
+        places = self._places_from_nearby_text(ids, text, edges) or self._places_from_prefixes(ids, text, edges)
         learnt = np.zeros(len(ids), bool)
-        prefixes = list(self._tokenizer.encode([text[:edge] for span in spans for edge in span]))
-        for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-            stop = common_prefix(through, ids)
-            learnt[common_prefix(before, ids) : stop + (stop < len(through))] = True
+        for (start, _), (stop, straddles) in zip(places[::2], places[1::2], strict=True):
+            learnt[start : stop + straddles] = True
         return learnt
+
+    def _places_from_prefixes(self, ids: np.ndarray, text: str, edges: list[int]) -> list[tuple[int, bool]]:
+        """For each edge, the tokens wholly before it and whether the next straddles it. No offsets are needed."""
+        prefixes = self._tokenizer.encode([text[:edge] for edge in edges]) if edges else []
+        return [(shared := common_prefix(prefix, ids), shared < len(prefix)) for prefix in prefixes]
+
+    def _places_from_nearby_text(self, ids: np.ndarray, text: str, edges: list[int]) -> list[tuple[int, bool]]:
+        """The same in linear time, from the tokens that each stretch adds to the text before it; [] if unsure."""
+        stretches = itertools.pairwise([0, *edges, len(text)])
+        texts = [text[max(start - _CONTEXT_CHARACTERS, 0) : end] for start, stop in stretches for end in (start, stop)]
+        encoded, places, count = list(self._tokenizer.encode(texts)), [], 0
+        for context, extended in zip(encoded[::2], encoded[1::2], strict=True):
+            count += len(extended) - len(context)
+            tail = extended[-_COMPARED_TOKENS:]
+            shared = common_prefix(tail, ids[max(count - len(tail), 0) : count])
+            if len(tail) and not shared:
+                return []
+            places.append((count - len(tail) + shared, shared < len(tail)))
+        return places[:-1] if places[-1] == (len(ids), False) else []

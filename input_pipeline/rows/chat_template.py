@@ -1,99 +1,155 @@
-"""Renders chat templates as `transformers` does, in a sandbox, and finds the replies in the result."""
+"""Finds a run's chat templates, and learns by trying what each wants of a message and what it leaves out."""
 
-import datetime
 import json
-import os
-import re
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from collections.abc import Callable
+from typing import Any
 
 from input_pipeline.config.keys import Config
-from input_pipeline.errors import ConfigError
+from input_pipeline.errors import ConfigError, log, redact
+from input_pipeline.rows.sandbox import compile_template
 from input_pipeline.rows.tokenizer_files import TokenizerFiles
 from input_pipeline.sources.storage import Storage
 
 Message = dict[str, Any]
-_STAND_IN = "\ue000\ue001"
-_TODAY = datetime.datetime(2024, 7, 26)  # The real date would change the batches from one day to the next.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PROBE = "Probe7"  # stands for the part of a conversation that we look for
+QUESTION = {"role": "user", "content": "Question1"}
+ANSWER = {"role": "assistant", "content": "Answer2"}
+RESULT = {"role": "tool", "name": "function3", "tool_call_id": "call00004", "content": "Result5"}
 
 
-def find_template(config: Config, files: TokenizerFiles, storage: Storage) -> str:
+def call_of(name: str = "function3", content: str = "") -> Message:
+    function = {"name": name, "arguments": {"key": "Value6"}}
+    calls = [{"type": "function", "id": RESULT["tool_call_id"], "function": function}]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def tools_of(name: str = "function3") -> list[dict[str, Any]]:
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
+    return [{"type": "function", "function": {"name": name, "description": "b", "parameters": parameters}}]
+
+
+def find_templates(config: Config, files: TokenizerFiles, storage: Storage) -> tuple[str, dict[str, str]]:
+    """What to call the template in messages, and its text under `default` and, if there is one, `tool_use`."""
     if config.chat_template:
-        return config.chat_template
+        return "The given chat template", {"default": config.chat_template}
     if path := config.chat_template_path:
         if (data := storage.read_if_there(path)) is None:
             raise ConfigError(f"chat_template_path={path!r} does not exist. Check the path.")
         try:
-            return json.loads(data)["chat_template"] if path.endswith(".json") else data.decode("utf-8-sig")
+            found = json.loads(data)["chat_template"] if path.endswith(".json") else data.decode("utf-8-sig")
+            return f"The chat template {redact(path)}", {"default": _by_name(found)["default"]} | _by_name(found)
         except (ValueError, KeyError, TypeError):
             raise ConfigError(
                 f"chat_template_path={path!r} must be UTF-8 text, or JSON with a chat_template."
             ) from None
-    template = (files.beside("chat_template.jinja") or b"").decode() or files.settings().get("chat_template")
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    if not template:
+    own = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    templates = {name: data.decode() for name, file in own.items() if (data := files.beside(file))}
+    if "default" not in templates:
+        templates = _by_name(files.settings().get("chat_template") or []) | templates
+    if "default" not in templates:
         raise ConfigError(f"The tokenizer {files.path} has no chat template. Set chat_template or chat_template_path.")
-    return template
+    return f"The chat template of {redact(files.path)}", templates
 
 
-class _Generation(jinja2.ext.Extension):
-    """Lets `{% generation %}` through. We find replies in a way that works for templates without it too."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _by_name(found: str | list[dict[str, str]]) -> dict[str, str]:
+    named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
+    return {name: named[name] for name in ("default", "tool_use") if name in named}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, settings: dict[str, Any], specials: list[str]) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        variables = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
-        variables_and_functions = variables | {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
+    """`for_tools` says that it is used only for conversations that have tools."""
+
+    def __init__(self, source: str, name: str, settings: dict[str, Any], for_tools: bool = False) -> None:
+        self.name, self.own_tools = name, tools_of() if for_tools else None
+        self._checked: set[str] = set()
+        self._wants_null_content = self._wants_text_arguments = False
+        self._wants_parts = self._reads_parts = True
         try:
-            self._template = environment.from_string(source, globals=variables_and_functions)
-            probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}])
+            self.render: Callable[..., str] = compile_template(source, name, settings)
+            answer = {"role": "assistant", "content": PROBE}
+            self._reads_parts = self._shows([QUESTION, answer], but="'text'")
+            self._wants_parts = False
+            self._wants_parts = self._reads_parts and not self._shows([QUESTION, answer])
+            plain = self.render(self.adapt([QUESTION, answer]), self.own_tools)
+        except ConfigError:
+            raise
         except Exception as error:
-            raise ConfigError(f"The chat template fails on a plain question and answer: {error}. Mend it.") from None
-        if _STAND_IN not in probe:
-            raise ConfigError("The chat template leaves out the assistant's replies. Set chat_template to another.")
-        # A turn ends with the first special token after the reply, or else with all that the template puts there.
-        ending = probe.rpartition(_STAND_IN)[2]
-        special = re.search("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)", ending)
-        self._ending = ending[: special.end()] if special else ending
+            raise ConfigError(f"{name} fails on a plain question and answer: {error}. Mend it.") from None
+        if PROBE not in plain:
+            raise ConfigError(f"{name} leaves out the assistant's replies. Set chat_template to another.")
+        for null, text in ((False, False), (False, True), (True, False), (True, True), (False, False)):
+            self._wants_null_content, self._wants_text_arguments = null, text
+            if self._shows([QUESTION, call_of(PROBE)], tools_of()):
+                break
 
-    def render(self, messages: list[Message], tools: Any = None) -> str:
-        return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=False)
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """The messages, with content and arguments in the form that this template reads."""
+        return [self._adapt(dict(message)) for message in messages]
 
-    def replies(self, messages: list[Message], tools: Any, text: str) -> list[tuple[int, int]]:
-        """Where each reply and the end of its turn stand in `text`: what changes when the reply is replaced."""
-        spans = []
-        for i, message in enumerate(messages):
-            if message["role"] == "assistant":
-                stand_in = {"role": "assistant", "content": _STAND_IN}
-                before, found, after = self.render([*messages[:i], stand_in, *messages[i + 1 :]], tools).partition(
-                    _STAND_IN
-                )
-                if found:
-                    start = len(before) if text.startswith(before) else len(os.path.commonprefix([text, before]))
-                    if not text.endswith(after):
-                        after = os.path.commonprefix([text[::-1], after[::-1]])
-                    stop = max(start, len(text) - len(after))
-                    spans.append((start, stop + (len(self._ending) if text.startswith(self._ending, stop) else 0)))
-        return spans
+    def _adapt(self, message: Message) -> Message:
+        content = message["content"]
+        if is_parts(content) and not self._wants_parts and (len(content) == 1 or not self._reads_parts):
+            message["content"] = "".join(part["text"] for part in content)
+        elif isinstance(content, str) and self._wants_parts:
+            message = _in_parts(message)
+        if "tool_calls" in message:
+            if self._wants_null_content and not message["content"]:
+                message["content"] = None
+            if self._wants_text_arguments:
+                message["tool_calls"] = [with_arguments(call, _as_json) for call in message["tool_calls"]]
+        return message
+
+    def attempt(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """The text of a made-up conversation, or "" if the template refuses it."""
+        try:
+            return self.render(self.adapt(messages), tools or self.own_tools, prompt)
+        except ConfigError:
+            raise
+        except Exception:
+            return ""
+
+    def _shows(self, messages: list[Message], tools: Any = None, but: str = "\0") -> bool:
+        return PROBE in (text := self.attempt(messages, tools)) and but not in text
+
+    def warn_of_dropped_parts(self, messages: list[Message], tools: Any) -> None:
+        """Once for each kind of thing that a conversation has and that the template would not write."""
+        if tools:
+            self._check("tools", lambda: [QUESTION, ANSWER], tools_of(PROBE))
+        for message in messages:
+            if (role := message["role"]) == "tool":
+                self._check("a tool's results", lambda: [QUESTION, call_of(), RESULT | {"content": PROBE}, ANSWER])
+            elif role not in ("user", "assistant"):
+                first = {"role": role, "content": PROBE}
+                self._check(f"messages with the role {role!r}", lambda first=first: [first, QUESTION, ANSWER])
+            if "tool_calls" in message:
+                self._check("tool_calls", lambda: [QUESTION, call_of(PROBE)])
+                if message["content"]:
+                    self._check("the content beside tool_calls", lambda: [QUESTION, call_of(content=PROBE)])
+            for key in filter(message.get, REASONING_KEYS):
+                self._check(f"a reply's {key!r}", lambda key=key: [QUESTION, ANSWER | {key: PROBE}])
+
+    def _check(self, what: str, conversation: Callable[..., list[Message]], tools: Any = None) -> None:
+        if what not in self._checked:
+            self._checked.add(what)
+            if (text := self.attempt(conversation(), tools)) and PROBE not in text:
+                log.warning("%s leaves out %s, which the data has. Change the data or the template.", self.name, what)
+
+
+def is_parts(content: Any) -> bool:
+    """Whether content is a list of typed parts, and not a tool's result that happens to be a list."""
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+
+
+def with_arguments(call: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": with_arguments(call["function"], change)}
+    return call | {"arguments": change(call["arguments"])} if "arguments" in call else call
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -10,10 +10,14 @@ from input_pipeline.config.datasets import SourceSpec, load_object
 from input_pipeline.config.keys import Config
 from input_pipeline.errors import ConfigError, log
 from input_pipeline.rows.assembly import RowRules, TokenStream
+from input_pipeline.rows.chat import Chat
+from input_pipeline.rows.chat_template import ChatTemplate, find_templates
+from input_pipeline.rows.conversation import Conversations, Formatter
 from input_pipeline.rows.fast_tokenizer import with_fast_backend
+from input_pipeline.rows.replies import Replies
 from input_pipeline.rows.tasks import Column, Preferences, Pretraining, Task
 from input_pipeline.rows.tokenizer_files import TokenizerFiles, find_tokenizer
-from input_pipeline.rows.tokenizers import Tokenizer, load_reference
+from input_pipeline.rows.tokenizers import HuggingFace, Tokenizer, load_reference
 from input_pipeline.sources.formats import READERS
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.storage import Storage
@@ -68,32 +72,53 @@ class Recipe:
     """Loads the tokenizer when a source first needs it, and makes each source's task."""
 
     def __init__(self, config: Config, storage: Storage) -> None:
-        self._config, self._storage, self._lock = config, storage, threading.Lock()
+        self.config, self._storage, self._lock = config, storage, threading.RLock()
+        self.revision = ""  # of a tokenizer on the Hub, once the hosts have agreed on one
+
+    def pin(self, revision: str) -> None:
+        """Later tasks use this revision of the tokenizer."""
+        with self._lock:
+            if revision and self.loaded_revision() not in ("", revision):
+                for name in ("files", "reference", "tokenizer", "template_texts", "_chat_parts"):
+                    vars(self).pop(name, None)
+            self.revision = revision or self.revision
+
+    def loaded_revision(self) -> str:
+        return self.files.revision if "files" in vars(self) else ""
 
     @functools.cached_property
     def files(self) -> TokenizerFiles:
-        return find_tokenizer(self._config, self._storage)
+        return find_tokenizer(self.config, self._storage, self.revision)
 
     @functools.cached_property
     def reference(self) -> Tokenizer:
         tokenizer = load_reference(self.files)
         for name, id in (("bos", tokenizer.bos), ("eos", tokenizer.eos)):
-            if id is None and getattr(self._config, f"add_{name}") and not self._config.use_sft:
+            if id is None and getattr(self.config, f"add_{name}") and not self.config.use_sft:
                 log.warning("add_%s=true, but %s has no such token, so none is added.", name, self.files.path)
         return tokenizer
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        auto = self._config.tokenizer_backend == "auto"
+        auto = self.config.tokenizer_backend == "auto"
         return with_fast_backend(self.reference, self.files) if auto else self.reference
 
     @functools.cached_property
-    def _template(self) -> str:
-        from input_pipeline.rows.chat_template import find_template
-
+    def template_texts(self) -> tuple[str, dict[str, str]]:
         if self.files.kind != "huggingface":
             raise ConfigError("use_sft=true needs tokenizer_type=huggingface, which knows a template's special tokens.")
-        return find_template(self._config, self.files, self._storage)
+        return find_templates(self.config, self.files, self._storage)
+
+    @functools.cached_property
+    def _chat_parts(self) -> tuple[dict[str, ChatTemplate], dict[str, Replies]]:
+        (name, texts), reference = self.template_texts, self.reference
+        assert isinstance(reference, HuggingFace)
+        templates = {
+            key: ChatTemplate(text, name, reference.settings, key == "tool_use") for key, text in texts.items()
+        }
+        if not self.config.sft_train_on_completion_only:
+            return templates, {}
+        return templates, {key: Replies(each, reference.stops(), reference.specials) for key, each in templates.items()}
 
     def fingerprint(self, spec: SourceSpec, listing: Listing) -> str:
         """Of the tokenizer and template that a source goes through. Refuses data prepared with another tokenizer."""
@@ -101,50 +126,46 @@ class Recipe:
             self._check_prepared(spec, listing.manifest)
         if not tokenizes(spec, listing):
             return ""
-        tokenizer, template = self.reference, self._template if self._config.use_sft else ""
-        return order.fingerprint(self.files.fingerprint, tokenizer.bos, tokenizer.eos, template)
+        tokenizer, templates = self.reference, self.template_texts[1].values() if self.config.use_sft else [""]
+        return order.fingerprint(self.files.fingerprint, tokenizer.bos, tokenizer.eos, *templates)
 
     def _check_prepared(self, spec: SourceSpec, manifest: dict[str, Any]) -> None:
-        if self._config.tokenizer_path and manifest["tokenizer"] != self.files.fingerprint:
+        if self.config.tokenizer_path and manifest["tokenizer"] != self.files.fingerprint:
             raise ConfigError(
                 f"{spec.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, but "
                 f"tokenizer_path={self.files.path!r} is another. Prepare the data again, or use that tokenizer."
             )
         for key in ("add_bos", "add_eos"):
-            if manifest.get(key) != getattr(self._config, key):
+            if manifest.get(key) != getattr(self.config, key):
                 raise ConfigError(
                     f"{spec.key} was prepared with {key}={manifest.get(key)}. Set that, or prepare again."
                 )
 
     def task(self, spec: SourceSpec, listing: Listing) -> Task:
-        config = self._config
+        config, format = self.config, READERS[listing.format]
+        if format.ids_only and (config.use_sft or config.use_dpo):
+            raise ConfigError(f"{spec.key} holds bare tokens, which use_sft and use_dpo cannot use. Give the records.")
         with self._lock:
             tokenizer = self.tokenizer if tokenizes(spec, listing) else None
-        if READERS[listing.format].ids_only and (config.use_sft or config.use_dpo):
-            raise ConfigError(f"{spec.key} holds bare tokens, which use_sft and use_dpo cannot use. Give the records.")
-        if config.use_sft:
-            return self._chat(spec, tokenizer)
-        column = Column(spec, tokenizer, config.add_bos, config.add_eos)
+            if config.use_sft:
+                if tokenizer is None:
+                    raise ConfigError(
+                        f"use_sft=true renders conversations as text, so it needs {spec.tokenize_key}=true."
+                    )
+                return Chat(Conversations(spec, self.formatter(), format.adds_nulls), tokenizer, *self._chat_parts)
+        bos, eos = (tokenizer.bos, tokenizer.eos) if tokenizer else (None, None)
+        column = Column(spec, tokenizer, bos if config.add_bos else None, eos if config.add_eos else None)
         if config.use_dpo:
             return Preferences(spec, column, config.max_target_length, prompt_length(config))
         return Pretraining(spec, column)
 
-    def _chat(self, spec: SourceSpec, tokenizer: Tokenizer | None) -> Task:
-        from input_pipeline.rows.chat import Chat
-        from input_pipeline.rows.chat_template import ChatTemplate
-
-        if tokenizer is None:
-            raise ConfigError(f"use_sft=true renders conversations as text, so it needs {spec.tokenize_key}=true.")
-        template = ChatTemplate(self._template, getattr(self.reference, "settings", {}), tokenizer.specials)
-        return Chat(spec, tokenizer, template, self._config.sft_train_on_completion_only, self._formatter())
-
-    def _formatter(self) -> Any:
-        if not self._config.formatting_func_path:
+    def formatter(self) -> Formatter | None:
+        if not self.config.formatting_func_path:
             return None
-        arguments = dict(self._config.formatting_func_kwargs)
+        arguments = dict(self.config.formatting_func_kwargs)
         if path := arguments.pop("template_path", None):
             try:
                 arguments["template_config"] = json.loads(self._storage.read_if_there(path) or b"")
             except ValueError:
                 raise ConfigError(f"formatting_func_kwargs.template_path={path!r} is missing or not JSON.") from None
-        return functools.partial(load_object(self._config.formatting_func_path, "formatting_func_path"), **arguments)
+        return functools.partial(load_object(self.config.formatting_func_path, "formatting_func_path"), **arguments)

@@ -68,17 +68,3 @@ def _kind(value: Any) -> str:
     if isinstance(value, list | np.ndarray) and len(value):
         return f"a list of {', '.join(sorted({type(item).__name__ for item in value}))}"
     return f"a value of type {type(value).__name__}"
-
-
-def readable(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record as users' functions expect it, with text as `str`."""
-
-    def decode(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], bytes):
-            return [decode(item) for item in value]
-        try:
-            return value.decode() if isinstance(value, bytes) else value
-        except UnicodeDecodeError:
-            return value
-
-    return {name: decode(value) for name, value in record.items()}

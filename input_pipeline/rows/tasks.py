@@ -8,7 +8,7 @@ import numpy as np
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError
 from input_pipeline.ragged import Ragged, offsets_of
-from input_pipeline.rows.record_checks import as_ids, as_text, column_of, out_of_range
+from input_pipeline.rows.record_checks import BadRecord, as_ids, as_text, column_of, out_of_range
 from input_pipeline.rows.tokenizers import Tokenizer
 
 _LARGEST_ID = 2**31 - 1
@@ -18,13 +18,15 @@ class Documents(NamedTuple):
     ids: Ragged
     flags: Ragged | None = None  # for each token: whether it is learnt (SFT), or is not padding (DPO)
     truncated: np.ndarray | None = None  # tokens that the task itself dropped
+    only_flagged: bool = False  # whether a document with no flagged target is of no use
 
     def select(self, chosen: np.ndarray) -> "Documents":
-        ids, flags, truncated = self
+        ids, flags, truncated, only_flagged = self
         return Documents(
             ids.select(chosen),
             None if flags is None else flags.select(chosen),
             None if truncated is None else truncated[chosen],
+            only_flagged,
         )
 
 
@@ -36,20 +38,32 @@ class Task(Protocol):
         """One document for each. Raises `BadRecord` if any is bad."""
 
 
+def mask_of(column: str) -> str:
+    """The column that says which of these ids are padding, as `transformers` names it."""
+    return column.replace("input_ids", "attention_mask") if "input_ids" in column else "attention_mask"
+
+
 class Column:
     """Ids of a column, from text by way of the tokenizer or as they are stored."""
 
-    def __init__(self, spec: SourceSpec, tokenizer: Tokenizer | None, add_bos: bool, add_eos: bool) -> None:
+    def __init__(self, spec: SourceSpec, tokenizer: Tokenizer | None, bos: int | None, eos: int | None) -> None:
         self._spec, self._tokenizer = spec, tokenizer
         self._convert = as_text if tokenizer else as_ids
         self.holds_ids = tokenizer is None
-        self._before = [tokenizer.bos] if add_bos and tokenizer and tokenizer.bos is not None else []
-        self._after = [tokenizer.eos] if add_eos and tokenizer and tokenizer.eos is not None else []
+        self._before, self._after = ([] if id is None else [id] for id in (bos, eos))
 
     def take(self, record: Mapping[str, Any], column: str) -> Any:
-        return self._convert(column_of(record, column, self._spec), column, self._spec)
+        value = self._convert(column_of(record, column, self._spec), column, self._spec)
+        if not self.holds_ids or (mask := record.get(mask_of(column))) is None:
+            return value
+        if np.shape(mask) == np.shape(value):
+            return value[np.asarray(mask) != 0]  # type: ignore[index]
+        if "input_ids" in column and not self._spec.transforms:  # Else the mask may be that of other ids.
+            raise BadRecord(f"has {len(value)} ids in {column!r}, but {mask_of(column)!r} has another length")
+        return value
 
-    def encode(self, values: Any, column: str) -> Ragged:
+    def encode(self, values: Any, column: str, opens: bool = True, closes: bool = True) -> Ragged:
+        """Text gets a BOS only if it `opens` a sequence, and an EOS only if it `closes` one."""
         if not self._tokenizer:
             ids = Ragged.of(values)
             if ids.values.dtype != np.uint16 and len(ids.values):
@@ -58,8 +72,8 @@ class Column:
                         raise out_of_range(id, column, self._spec)
             return ids
         ids = Ragged.of(self._tokenizer.encode(values) if values else [])
-        lengths = ids.lengths + len(self._before) + len(self._after)
-        return Ragged.cut(ids.joined(self._before, self._after), offsets_of(lengths))
+        before, after = self._before * opens, self._after * closes
+        return Ragged.cut(ids.joined(before, after), offsets_of(ids.lengths + len(before) + len(after)))
 
 
 class Pretraining:
@@ -95,7 +109,11 @@ class Preferences:
         return [self._column.take(record, name) for name in self._names]
 
     def encode(self, taken: list[Any]) -> Documents:
-        columns = [self._column.encode([values[i] for values in taken], name) for i, name in enumerate(self._names)]
+        # A reply goes on from its prompt, so neither an EOS nor a BOS stands between the two.
+        edges = [(True, False), (False, True), (False, True)] if len(self._names) == 3 else [(True, True)] * 2
+        columns = [
+            self._column.encode([values[i] for values in taken], name, *edges[i]) for i, name in enumerate(self._names)
+        ]
         ids = np.zeros((len(taken), self._prompt + 2 * self._response), np.int32)
         real, truncated = np.zeros(ids.shape, bool), []
         for row, parts in enumerate(zip(*columns, strict=True)):

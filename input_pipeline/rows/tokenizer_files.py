@@ -12,7 +12,11 @@ from typing import Any
 from input_pipeline.config.keys import Config
 from input_pipeline.config.other_keys import maxtext_folder
 from input_pipeline.errors import ConfigError, describe
-from input_pipeline.sources.storage import Storage, is_remote, join, local_path
+from input_pipeline.sources.retries import status_of
+from input_pipeline.sources.storage import Storage, is_remote, join, local_path, refuse_lfs_pointer
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
+_OLDER_FILES = ("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
 
 
 @dataclass(frozen=True)
@@ -21,49 +25,64 @@ class TokenizerFiles:
     kind: str
     model: bytes
     beside: Callable[[str], bytes | None]  # reads another file of a Hugging Face tokenizer
+    revision: str = ""  # the commit that they come from, if they are on the Hub
 
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.model).hexdigest()[:16]
 
+    def json(self, name: str) -> dict[str, Any]:
+        """The keys of a file beside the model, less those that are null or empty."""
+        data = self.beside(name) or "{}"
+        try:
+            return {key: value for key, value in json.loads(data).items() if value or value == 0}
+        except (ValueError, AttributeError):
+            raise ConfigError(f"tokenizer_path={self.path!r}: its {name} is not a JSON object.") from None
+
     def settings(self) -> dict[str, Any]:
         """The special tokens and chat template of a Hugging Face tokenizer."""
-        merged: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            try:
-                merged |= {key: value for key, value in json.loads(self.beside(name) or "{}").items() if value}
-            except (ValueError, AttributeError):
-                raise ConfigError(f"tokenizer_path={self.path!r}: its {name} is not a JSON object.") from None
+        merged = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
         return {k: v["content"] if isinstance(v, dict) and "content" in v else v for k, v in merged.items()}
 
 
-def find_tokenizer(config: Config, storage: Storage) -> TokenizerFiles:
+def find_tokenizer(config: Config, storage: Storage, revision: str = "") -> TokenizerFiles:
+    """`revision` overrules the one in the name of a tokenizer on the Hub."""
     # MaxText's default is its Llama 2 file, unless a model is named.
     default = "tokenizer.llama2" if getattr(config, "model_name", "default") == "default" else ""
     path = _among_assets(config.tokenizer_path or default) or config.tokenizer_path
     if not path:
         raise ConfigError("tokenizer_path is empty. Set it, or set tokenize_train_data=false if the data holds ids.")
-    kind, on_disk = config.tokenizer_type, os.path.exists(local_path(path))
+    kind = config.tokenizer_type
+    on_hub = not os.path.exists(local_path(path)) and not path.endswith(".json") and _HUB_NAME.fullmatch(path)
     if kind == "sentencepiece":  # the default, which gives way where the path leaves no doubt
         if path.endswith(".tiktoken"):
             kind = "tiktoken"
-        elif path.endswith(".json") or os.path.isdir(path) or (config.dataset_type == "hf" and not on_disk):
+        elif path.endswith(".json") or os.path.isdir(path):
             kind = "huggingface"
-
+        elif config.dataset_type == "hf" and not path.endswith(".model"):  # MaxText's hf pipeline has no other kind.
+            is_folder = is_remote(path) and storage.read_if_there(join(path, "tokenizer.json")) is not None
+            kind = "huggingface" if on_hub or is_folder else kind
     folder = (path.rpartition("/")[0] or ".") if path.endswith(".json") else path
+    whole_folder = kind == "huggingface" and folder == path
+    hub = _Hub(on_hub[1], revision or on_hub[2] or "", storage.hf_token) if on_hub and whole_folder else None
 
     def beside(name: str) -> bytes | None:
-        if on_disk or is_remote(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) or folder != path:
-            return storage.read_if_there(join(folder, name))
-        return _from_hub(path, name, storage.hf_token)
+        return hub.read(name) if hub else storage.read_if_there(join(folder, name))
 
-    model = beside("tokenizer.json") if kind == "huggingface" and folder == path else storage.read_if_there(path)
-    if model is None:
-        missing = "has no tokenizer.json" if kind == "huggingface" and folder == path else "does not exist"
+    model = beside("tokenizer.json") if whole_folder else storage.read_if_there(path)
+    if model is None and whole_folder and (older := [name for name in _OLDER_FILES if beside(name)]):
         raise ConfigError(
-            f"tokenizer_path={path!r} {missing}. Check the path; a name on the Hub needs tokenizer_type=huggingface."
+            f"tokenizer_path={path!r} has {' and '.join(older)}, but no tokenizer.json. Write one with transformers' "
+            "AutoTokenizer.from_pretrained(path).save_pretrained(folder), or name a .model file itself with "
+            "tokenizer_type=sentencepiece."
         )
-    return TokenizerFiles(path, kind, model, beside)
+    if model is None:
+        raise ConfigError(
+            f"tokenizer_path={path!r} {'has no tokenizer.json' if whole_folder else 'does not exist'}. "
+            "Check the path; a name on the Hub needs tokenizer_type=huggingface."
+        )
+    refuse_lfs_pointer(path, model)
+    return TokenizerFiles(path, kind, model, beside, hub.revision if hub else "")
 
 
 def _among_assets(path: str) -> str | None:
@@ -75,18 +94,29 @@ def _among_assets(path: str) -> str | None:
     return next((str(file) for file in (Path(root, "tokenizers", name), Path(root, name)) if file.exists()), None)
 
 
-def _from_hub(repo: str, name: str, token: str | None) -> bytes | None:
-    from huggingface_hub import errors, hf_hub_download
+@dataclass
+class _Hub:
+    """Takes all the files from the commit that gave the first, since a branch may move in between."""
 
-    try:
-        return Path(hf_hub_download(repo, name, token=token)).read_bytes()
-    except Exception as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-            return None
-        if unreachable and name != "tokenizer.json" and os.environ.get("HF_HUB_OFFLINE"):
-            return None
-        raise ConfigError(
-            f"tokenizer_path={repo!r} is not on disk, and the Hub did not give its {name} ({describe(error)}). "
-            "Check the name; a gated model needs HF_TOKEN."
-        ) from None
+    repo: str
+    revision: str
+    token: str | None
+
+    def read(self, name: str) -> bytes | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(self.repo, name, revision=self.revision or None, token=self.token))
+        except Exception as error:
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+                return None
+            # A mirror of the Hub may not say what it is that was not found.
+            if name != "tokenizer.json" and (status_of(error) == 404 or (unreachable and os.getenv("HF_HUB_OFFLINE"))):
+                return None
+            raise ConfigError(
+                f"tokenizer_path={self.repo!r} is not on disk, and the Hub did not give its {name} "
+                f"({describe(error)}). Check the name; a gated model needs HF_TOKEN."
+            ) from None
+        self.revision = path.parents[name.count("/")].name  # The cache has a folder for each commit.
+        return path.read_bytes()

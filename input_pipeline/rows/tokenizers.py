@@ -108,8 +108,23 @@ class HuggingFace:
         added = model.added_tokens if self.compiled else model.get_added_tokens_decoder()
         self.specials = [token.content for token in added.values()]
         self.size = max(model.get_vocab().values()) + 1
-        self.settings = files.settings()
-        self.bos, self.eos = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)
+        self._files, self.settings = files, files.settings()
+        self.own_specials = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)
+        self.bos, self.eos = self.own_specials
+        if not self.settings.keys() & {"bos_token", "eos_token"} and None in self.own_specials:  # as with GPT-2
+            self.bos, self.eos = (
+                next(iter(self._ids("config.json", key)), None) if own is None else own
+                for own, key in zip(self.own_specials, ("bos_token_id", "eos_token_id"), strict=True)
+            )
+
+    def stops(self) -> list[str]:
+        """The tokens that end generation."""
+        ids = dict.fromkeys([self.eos, *self._ids("generation_config.json", "eos_token_id")])
+        return [self.decode([id]) for id in ids if id is not None]
+
+    def _ids(self, file: str, key: str) -> list[int]:
+        found = self._files.json(file).get(key, [])
+        return [id for id in (found if isinstance(found, list) else [found]) if id in range(self.size)]
 
     def _special(self, key: str, usual: tuple[str, ...]) -> int | None:
         named = "bos_token" in self.settings or "eos_token" in self.settings

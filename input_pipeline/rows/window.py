@@ -10,7 +10,7 @@ from input_pipeline import order
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, DataError, describe, log, redact
 from input_pipeline.rows.assembly import RowRules, Rows, assemble
-from input_pipeline.rows.record_checks import BadRecord, readable
+from input_pipeline.rows.record_checks import BadRecord
 from input_pipeline.rows.tasks import Documents, Pretraining, Task
 from input_pipeline.sources.reader import Bad
 from input_pipeline.sources.source import Fetched, Record, Source
@@ -34,10 +34,14 @@ class Window(NamedTuple):
 
 
 class WindowMaker:
-    """`tolerant` says that bad records are being skipped, so each must be logged."""
+    """`tolerant` says that bad records are being skipped, so each must be logged. Ids must be below `vocabulary`."""
 
-    def __init__(self, spec: SourceSpec, source: Source, task: Task, rules: RowRules, tolerant: bool) -> None:
-        self.spec, self.source, self._task, self._rules, self._tolerant = spec, source, task, rules, tolerant
+    def __init__(
+        self, spec: SourceSpec, source: Source, task: Task, rules: RowRules, tolerant: bool, vocabulary: int | None
+    ) -> None:
+        self.spec, self.source, self.rules, self.tolerant = spec, source, rules, tolerant
+        self._task, self._vocabulary = task, vocabulary
+        self._muted = {i for i, file in enumerate(source.files) if file.muted and not source.options.format_1}
         self._meter = source.options.storage.meter
 
     def encode(self, fetched: Fetched, seed: int) -> Encoded:
@@ -50,14 +54,34 @@ class WindowMaker:
         if len(kept := np.flatnonzero(documents.ids.lengths)) < len(origins):  # texts that gave no tokens
             empty += len(origins) - len(kept)
             documents, origins = documents.select(kept), origins[kept]
+        self._check_vocabulary(documents, origins)
+        without_loss = 0
+        if documents.only_flagged and len(kept := self._with_loss(documents)) < len(origins):
+            without_loss, documents, origins = len(origins) - len(kept), documents.select(kept), origins[kept]
         problems = [f"{self.source.where(record)}, {what.problem}" for record, what in bad[:_LOGGED_PER_WINDOW]]
         problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
-        if bad and not len(origins) and all(what.misfit for _, what in bad) and not self._tolerant:
+        if bad and not len(origins) and all(what.misfit for _, what in bad) and not without_loss and not self.tolerant:
             raise ConfigError(problems[0])
-        for problem in problems if self._tolerant else ():
+        for problem in problems if self.tolerant else ():
             log.warning("Skipping a bad record (one of %d in its window): %s", len(bad), problem)
-        summary = Summary(span=fetched.span, last=int(fetched.last), bad=len(bad), empty=empty, filtered=filtered)
+        counts = {"bad": len(bad), "empty": empty, "filtered": filtered, "without_loss": without_loss}
+        summary = Summary(span=fetched.span, last=int(fetched.last), **counts)
         return Encoded(documents, origins, problems[0] if problems else "", summary)
+
+    def _check_vocabulary(self, documents: Documents, origins: np.ndarray) -> None:
+        """JAX would clamp a larger id without a word."""
+        if self._vocabulary and len(origins) and int(documents.ids.values.max()) >= self._vocabulary:
+            for ids, (file, number) in zip(documents.ids, origins.tolist(), strict=True):
+                if (largest := int(ids.max())) >= self._vocabulary:
+                    raise ConfigError(
+                        f"{self.source.where((file, number, None))}, has the id {largest}, but vocab_size="
+                        f"{self._vocabulary}. Raise vocab_size, or check the tokenizer and how the ids were saved."
+                    )
+
+    def _with_loss(self, documents: Documents) -> np.ndarray:
+        """The documents that still have a target to learn once they are truncated."""
+        end = self.rules.length if self.rules.truncate else None
+        return np.flatnonzero([flags[1:end].any() for flags in documents.flags or ()])
 
     def pack(self, encoded: Encoded, seed: int | None) -> Window:
         """`seed` is the window's own, or None to keep the order."""
@@ -66,7 +90,7 @@ class WindowMaker:
             if seed is not None:
                 shuffled = order.permutation(len(origins), seed)
                 documents, origins = documents.select(shuffled), origins[shuffled]
-            rows = assemble(documents, self._rules, seed and seed ^ 1)
+            rows = assemble(documents, self.rules, seed and seed ^ 1)
             checksum = google_crc32c.extend(google_crc32c.value(rows.tokens), rows.counts.tobytes()) or 1
         summary = encoded.summary._replace(
             rows=len(rows.offsets) - 1, documents=int(rows.counts[-1, 1]), checksum=checksum
@@ -75,6 +99,8 @@ class WindowMaker:
 
     def _take(self, fetched: list[Record], seed: int) -> tuple[list[Record], Any, list, int, int]:
         source, task = self.source, self._task
+        if self._muted:
+            fetched = [record for record in fetched if record[0] not in self._muted]
         bad = [(record, record[2]) for record in fetched if type(record[2]) is Bad]
         if bad:
             fetched = [record for record in fetched if type(record[2]) is not Bad]
@@ -84,7 +110,7 @@ class WindowMaker:
             if column is not None:
                 return list(fetched), column, bad, 0, 0
         records, taken, empty, filtered = [], [], 0, 0
-        for record, value in zip(fetched, source.format.decode(items, source.options), strict=True):
+        for record, value in zip(fetched, self._decode(items), strict=True):
             try:
                 if type(value) is Bad:
                     bad.append((record, value))
@@ -101,12 +127,17 @@ class WindowMaker:
                     taken.append(value)
             except BadRecord as error:
                 bad.append((record, error.bad))
+            except ConfigError:
+                raise
             except Exception as error:
                 raise DataError(f"{source.where(record)}: a transform or formatter raised {describe(error)}") from error
         return records, taken, bad, empty, filtered
 
+    def _decode(self, items: list[Any]) -> list[Any]:
+        return self.source.format.decode(items, self.source.options)
+
     def _transform(self, columns: Any, record: Record, seed: int) -> Any:
-        value: Any = readable(columns)
+        value: Any = dict(columns)
         for i, transform in enumerate(self.spec.transforms):
             if hasattr(transform, "filter"):
                 if not transform.filter(value):

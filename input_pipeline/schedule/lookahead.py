@@ -15,8 +15,9 @@ _SPARE_WINDOWS = 32  # a source of tiny windows looks only `LEAST_STEPS` ahead o
 
 
 class Lookahead:
-    def __init__(self, schedule: Schedule, steps: int) -> None:
-        self._schedule, self._steps = schedule, max(steps, LEAST_STEPS)
+    def __init__(self, schedule: Schedule, steps: int, last_step: int = 0) -> None:
+        """Nothing is wanted for the steps from `last_step` on, if that is above 0."""
+        self._schedule, self._steps, self._last_step = schedule, max(steps, LEAST_STEPS), last_step or FOREVER
         self._window_rows = [stream.window_rows for stream in schedule.streams]
         self._weights: dict[int, np.ndarray] = {}
 
@@ -59,7 +60,10 @@ class Lookahead:
         rate, width = share * schedule.rules.batching.rows, schedule.width(index, place, share, 1)
         end = FOREVER if schedule.cycles else schedule.end_of(index, place)
         epoch, next_run, parked = place.epoch, place.next_run, place.cursors[::-1]
-        far, near, most = rate * self._steps, rate * LEAST_STEPS, 3 * width + _SPARE_WINDOWS
+        left = self._last_step - position.step
+        if left <= 0:
+            return False
+        far, near, most = rate * min(self._steps, left), rate * LEAST_STEPS, 3 * width + _SPARE_WINDOWS
         lanes: list[tuple[int, int, int, bool]] = []  # the turn at which a window ends, its run, its number, if last
         turn = rows = count = 0
 

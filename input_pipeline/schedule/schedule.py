@@ -137,9 +137,11 @@ class Schedule:
         if self._has_ended(position, draws, live):
             return draws
         if self.survivors_go_on:
-            while live and size:
-                if live := [draw for draw in live if not draw.exhausted()]:
-                    size -= sum(self._deal(live, size, nominal)[1])
+            left = self._fill(live, size, nominal)
+            if 0 < left < size and not self.rules.drop_remainder:
+                # Only the last batch may be short, so the sources that the next would start with start now.
+                coming = self._coming_weights(position)
+                self._fill(sorted((d for d in draws if coming[d.index]), key=lambda d: d.place.salt), left, coming)
             return draws
 
         counts, given, widths = self._deal(live, size, nominal)
@@ -147,7 +149,7 @@ class Schedule:
         if not spent:
             return draws
         # The batch ends with the row that ends the data; each source gives its share of that part of it.
-        if self.cycles and not self._has_ended(position, draws, live):
+        if self.cycles and not self._is_last(position, draws, live):
             spent = [Fraction(1)]
         part = max(spent) if self.cycles else min(spent)
 
@@ -160,6 +162,22 @@ class Schedule:
 
         _for_each(settle, range(len(live)))
         return draws
+
+    def _fill(self, live: list[Draw], size: int, weights: list[int]) -> int:
+        """Deals `size` rows among the sources that have some, and returns how many they lacked."""
+        while size and (live := [draw for draw in live if not draw.exhausted()]):
+            size -= sum(self._deal(live, size, weights)[1])
+        return size
+
+    def _coming_weights(self, position: Position) -> list[int]:
+        try:
+            return self.weights(position.step + 1)
+        except ConfigError:  # The next step raises it, if there is one.
+            return [0] * len(self.streams)
+
+    def _is_last(self, position: Position, draws: list[Draw], live: list[Draw]) -> bool:
+        coming = self._coming_weights(position)
+        return self._has_ended(position, draws, [*live, *(draw for draw in draws if coming[draw.index])])
 
     def _has_ended(self, position: Position, draws: list[Draw], live: list[Draw]) -> bool:
         if self.survivors_go_on:

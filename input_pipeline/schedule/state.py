@@ -1,22 +1,16 @@
-"""The saved form of a position, and how it is laid over a config that may have changed."""
+"""What a state holds, and how it is laid over a config that may have changed."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from input_pipeline import order
 from input_pipeline.errors import StateError, log
 from input_pipeline.schedule.schedule import Position
-from input_pipeline.schedule.stream import Place
+from input_pipeline.schedule.stream import Cursor, Place
+from input_pipeline.sources.runs import Geometry
 
-FORMAT = "input_pipeline"
-VERSION = 1
-FILE = "input_pipeline.json"
-DELIVERED = ("rows", "tokens", "documents", "truncated")
-_POSITION = [each.name for each in dataclasses.fields(Position) if each.name != "places"]
-_PLACE = [each.name for each in dataclasses.fields(Place) if each.name != "cursors"]
+_REMOVED = "removed"
 
 
 class Identity(NamedTuple):
@@ -32,145 +26,113 @@ class Identity(NamedTuple):
     weight: str
 
 
+class SavedSource(NamedTuple):
+    identity: Identity
+    place: Place
+    delivered: Sequence[int] = (0, 0, 0, 0)  # rows, tokens, documents and truncated tokens
+    carried: Sequence[Cursor] = ()  # where a format 1 state stood in the windows that are still open
+
+
 @dataclass(frozen=True)
-class Frame:
-    """The parts of a state that no step changes."""
-
+class State:
+    position: Position  # its places are in `sources`
     settings: dict[str, Any]  # the keys that shape the stream
-    geometry: dict[str, int]
-    batch: dict[str, Any]
-    names: list[str]
-    identities: list[Identity]
-    salts: list[int]  # of sources that start anew
-    retired: dict[str, Any] = field(default_factory=dict)  # the entries of removed sources, in case they return
+    geometry: Geometry
+    batch_rows: int
+    ramp: tuple[tuple[int, int], ...]
+    tokenizer_revision: str
+    sources: dict[str, SavedSource]  # those of the config in order, then the removed ones, in case they return
+    from_format_1: bool = False
+
+    def advanced(self, position: Position, delivered: Sequence[Sequence[int]]) -> "State":
+        sources = dict(self.sources)
+        for (name, source), place, counts in zip(self.sources.items(), position.places, delivered, strict=False):
+            opened = {cursor[:2] for cursor in place.cursors} if source.carried else set()
+            carried = [note for note in source.carried if note[:2] in opened and place.epoch == source.place.epoch]
+            sources[name] = SavedSource(source.identity, place, counts, carried)
+        return dataclasses.replace(self, position=position, sources=sources)
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        for key, saved in self.settings.items():
+            if settings.get(key, saved) != saved:
+                raise StateError(
+                    f"This state was saved with {key}={saved!r}, but it is {settings[key]!r} now, which gives "
+                    f"other rows. Set {key}={saved!r}, or start the data anew."
+                )
 
 
-def to_state(frame: Frame, position: Position, delivered: Sequence[Sequence[int]]) -> dict[str, Any]:
-    sources = dict(frame.retired)
-    for name, identity, place, counts in zip(frame.names, frame.identities, position.places, delivered, strict=True):
-        sources[name] = {
-            **identity._asdict(),
-            **{key: int(getattr(place, key)) for key in _PLACE},
-            **dict(zip(DELIVERED, counts, strict=True)),
-            # One string, since Grain and Orbax expect a state's shape never to change.
-            "cursors": " ".join("{:x}.{:x}.{:x}.{:x}".format(*cursor) for cursor in place.cursors),
-        }
-    state = {key: getattr(position, key) for key in _POSITION}
-    return seal(
-        state | {"settings": frame.settings, "geometry": frame.geometry, "batch": frame.batch, "sources": sources}
-    )
-
-
-def write_ramp(ramp: Sequence[tuple[int, int]]) -> str:
-    return " ".join(f"{end}:{rows}" for end, rows in ramp)
-
-
-def read_ramp(text: str) -> tuple[tuple[int, int], ...]:
-    return tuple((int(stage.split(":")[0]), int(stage.split(":")[1])) for stage in text.split())
-
-
-def seal(content: dict[str, Any]) -> dict[str, Any]:
-    state = {"format": FORMAT, "version": VERSION} | content
-    return json.loads(json.dumps(state | {"checksum": order.fingerprint(state)}))
-
-
-def verify(state: Any) -> dict[str, Any]:
-    """A private copy of a state that is ours and undamaged."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        found = f"has the keys {list(state)[:6]}" if isinstance(state, Mapping) else f"is a {type(state).__name__}"
-        raise StateError(f"This is not a state of input_pipeline: it {found}. Pass what get_state() returned.")
-    if isinstance(version := state.get("version"), int) and version > VERSION:
+def resume(fresh: State, saved: State) -> State:
+    """Lays a saved state over the one that the present config would start from."""
+    retired, sources, changes = dict(saved.sources), dict(fresh.sources), []
+    matches = _match(fresh.sources, saved)
+    if not matches:
         raise StateError(
-            f"This state has format version {version}, but this release reads up to {VERSION}. Upgrade input_pipeline."
-        )
-    try:
-        copy = json.loads(
-            json.dumps(dict(state), default=lambda value: value.item())
-        )  # Some stores return NumPy scalars.
-    except (AttributeError, TypeError, ValueError):
-        copy = {}
-    if copy.pop("checksum", None) != order.fingerprint(copy):
-        raise StateError("This state is damaged or was edited: its checksum is wrong. Restore an earlier checkpoint.")
-    return copy
-
-
-def check_settings(settings: Mapping[str, Any], state: dict[str, Any]) -> None:
-    if "sources" not in state:
-        raise StateError("This state is of dataset_type=synthetic, and has no place in real data. Start the data anew.")
-    for key, saved in state["settings"].items():
-        if settings.get(key, saved) != saved:
-            raise StateError(
-                f"This state was saved with {key}={saved!r}, but it is {settings[key]!r} now, which gives "
-                f"other rows. Set {key}={saved!r}, or start the data anew."
-            )
-
-
-def from_state(frame: Frame, state: dict[str, Any]) -> tuple[Frame, Position, list[list[int]]]:
-    """Lays a verified state over the present sources."""
-    retired = dict(state["sources"])
-    matches = _match(frame, retired)
-    if not any(matches):
-        raise StateError(
-            f"This state is of the sources {list(retired)}, and the config has none of them: it has {frame.names}. "
+            f"This state is of the sources {list(retired)}, and the config has none of them: it has {list(sources)}. "
             "To go on with other data only, keep one of them in the mixture with weight 0."
         )
-    entries = [None if match is None else retired.pop(match) for match in matches]
-    places, delivered, changes = [], [], []
-    for name, identity, salt, match, entry in zip(
-        frame.names, frame.identities, frame.salts, matches, entries, strict=True
-    ):
-        if entry is None:
+    for name, (identity, *_) in fresh.sources.items():
+        if name not in matches:
             changes.append(f"{name!r} is new and starts from its beginning")
-            places.append(Place(salt))
-            delivered.append([0] * len(DELIVERED))
             continue
-        _check_same(name, identity, entry)
-        if match != name:
-            changes.append(f"{match!r} is now called {name!r}")
-        if entry["weight"] != identity.weight:
-            changes.append(f"{name!r} goes from {entry['weight']} to {identity.weight}")
-        cursors: list[Any] = [tuple(int(part, 16) for part in text.split(".")) for text in entry["cursors"].split()]
-        places.append(Place(cursors=cursors, **{key: entry[key] for key in _PLACE}))
-        delivered.append([entry[key] for key in DELIVERED])
-    changes += [f"{name!r} is removed and keeps its place" for name in retired if retired[name]["weight"] != "removed"]
+        source = retired.pop(matches[name])
+        retired.pop(name, None)
+        _check_same(name, identity, source.identity)
+        if matches[name] != name:
+            changes.append(f"{matches[name]!r} is now called {name!r}")
+        if source.identity.weight != identity.weight:
+            changes.append(f"{name!r} goes from {source.identity.weight} to {identity.weight}")
+        sources[name] = source._replace(identity=identity._replace(sample=identity.sample or source.identity.sample))
+    for name, source in retired.items():
+        if source.identity.weight != _REMOVED:
+            changes.append(f"{name!r} is removed and keeps its place")
+        sources[name] = source._replace(identity=source.identity._replace(weight=_REMOVED))
     if changes:
-        log.warning("The mixture has changed at step %d: %s.", state["step"], "; ".join(changes))
-    retired = {name: entry | {"weight": "removed"} for name, entry in retired.items()}
-    position = Position(tuple(places), **{key: state[key] for key in _POSITION})
-    return dataclasses.replace(frame, retired=retired), position, delivered
+        log.warning("The mixture has changed at step %d: %s.", saved.position.step, "; ".join(changes))
+    places = tuple(sources[name].place for name in fresh.sources)
+    position = dataclasses.replace(saved.position, places=places)
+    return dataclasses.replace(fresh, position=position, geometry=saved.geometry, sources=sources)
 
 
-def _match(frame: Frame, saved: Mapping[str, Any]) -> list[str | None]:
+def _match(present: Mapping[str, SavedSource], saved: State) -> dict[str, str]:
     """Each source's saved entry: that with its name, or else an unclaimed one with its data."""
-
-    matches: list[str | None] = []
-    for name, identity in zip(frame.names, frame.identities, strict=True):
-        renamed = (
+    matches: dict[str, str] = {}
+    for name, (identity, *_) in present.items():
+        renamed = [
             other
-            for other, entry in saved.items()
-            if other not in frame.names and other not in matches and identity.sample
-            if all(entry[key] == getattr(identity, key) for key in ("files", "sample", "reading"))
-        )
-        matches.append(name if name in saved else next(renamed, None))
+            for other, (old, *_) in saved.sources.items()
+            if other not in present and other not in matches.values()
+            if (old.files, old.reading) == (identity.files, identity.reading) and _may_begin_alike(old, identity)
+        ]
+        if own := saved.sources.get(name):
+            # The first release took a source that was renamed at weight 0 for a new one, beside a removed one.
+            unused = saved.from_format_1 and not own.identity.sample and not own.delivered[0]
+            renamed = [other for other in renamed if unused and saved.sources[other].identity.weight == _REMOVED]
+        if renamed or own:
+            matches[name] = renamed[0] if renamed else name
     return matches
 
 
-def _check_same(name: str, identity: Identity, entry: Mapping[str, Any]) -> None:
+def _may_begin_alike(one: Identity, other: Identity) -> bool:
+    return len({one.sample, other.sample} - {""}) < 2
+
+
+def _check_same(name: str, now: Identity, saved: Identity) -> None:
     advice = "or start the data anew."
-    if entry["files"] != identity.files or len({entry["sample"], identity.sample} - {""}) > 1:
-        more = identity.file_count - entry["file_count"]
+    # The elements of a grain.MapDataset are the user's code, which may change between epochs.
+    if saved.files != now.files or not (_may_begin_alike(saved, now) or now.reading.startswith("dataset")):
+        more = now.file_count - saved.file_count
         what = "added" if more > 0 else "removed" if more < 0 else "rewritten or renamed"
         raise StateError(
-            f"A file of the source {name!r} was {what} since this state was saved: it had {entry['file_count']} "
-            f"files of {entry['bytes']:,} bytes, and has {identity.file_count} of {identity.bytes:,}. "
+            f"A file of the source {name!r} was {what} since this state was saved: it had {saved.file_count} "
+            f"files of {saved.bytes:,} bytes, and has {now.file_count} of {now.bytes:,}. "
             f"Restore the files, {advice} New files can join as a source of their own."
         )
-    if entry["reading"] != identity.reading:
+    if saved.reading != now.reading:
         raise StateError(
-            f"The source {name!r} was read as {entry['reading']}, but is now read as {identity.reading}. "
+            f"The source {name!r} was read as {saved.reading}, but is now read as {now.reading}. "
             f"Restore those keys, {advice}"
         )
-    if entry["tokenizer"] != identity.tokenizer:
+    if saved.tokenizer != now.tokenizer:
         raise StateError(
             f"The source {name!r} was saved with another tokenizer or chat template. Restore tokenizer_path, {advice}"
         )

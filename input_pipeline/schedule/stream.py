@@ -65,6 +65,7 @@ class Place:
     bad: int = 0
     empty: int = 0
     filtered: int = 0
+    without_loss: int = 0
 
 
 class Draw:
@@ -180,6 +181,7 @@ class Draw:
         place.seen_span += summary.span
         place.empty += summary.empty
         place.filtered += summary.filtered
+        place.without_loss += summary.without_loss
         if summary.bad:
             place.bad += summary.bad
             place.bad_now += summary.bad
@@ -192,8 +194,9 @@ class Draw:
             if self.last_bad:
                 raise Failed(self.last_bad)
             raise DataError(
-                f"The source {self.stream.name!r} gave no rows in a whole epoch: its records are all empty, bad or "
-                "filtered out. Remove the source, or mend its data or transforms."
+                f"The source {self.stream.name!r} gave no rows in a whole epoch: its records are all empty, bad, "
+                "filtered out, or with no reply within max_target_length. "
+                "Remove the source, or mend its data or transforms."
             )
         place.epoch += 1
         place.last_rows = place.taken

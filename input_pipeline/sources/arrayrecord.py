@@ -1,18 +1,20 @@
 """ArrayRecord files of `tf.train.Example`, read by the format's own library, which checks their hashes."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.errors import ConfigError, DataError, warn_once
 from input_pipeline.sources.example import Examples
 from input_pipeline.sources.reader import Bad, File, Indexed, Options
-from input_pipeline.sources.storage import is_remote
+from input_pipeline.sources.storage import CACHE_BYTES, file_name, is_remote
 
 T = TypeVar("T")
 # Read-ahead makes a range of records one request. The default prefetch of the footer would read 1 MiB at each opening.
 _OPTIONS = "readahead_buffer_size:16M,max_parallelism:0,footer_prefetch_bytes:128K"
 _PADDING = 96 << 10  # on average: a file's data and its index are each padded to 64 KiB
+_LARGE_GROUP_BYTES = 256 << 10  # The library reads a whole group for any of its records, so these are kept.
 _DAMAGE = re.compile("Corrupted|Truncated Riegeli|Invalid Riegeli")
 
 
@@ -40,6 +42,11 @@ class ArrayRecord(Examples, Indexed):
         except RuntimeError as error:
             if isinstance(error, DataError):
                 raise
+            if not any(ending in file_name(self.file.path) for ending in self.endings):
+                raise ConfigError(
+                    f"{self.file.path} has no ending that names a format, and it is not ArrayRecord, the default. "
+                    "Set grain_file_type, or a source's format."
+                ) from None
             raise DataError(
                 f"{self.file.path} is truncated, damaged or not ArrayRecord ({error}). "
                 "Copy it again, or set grain_file_type to its real format."
@@ -66,15 +73,44 @@ class ArrayRecord(Examples, Indexed):
     def count(self) -> int:
         return self.index.num_records()
 
+    @functools.cached_property
+    def _large_group(self) -> int:
+        """The records in a group, or 0 if groups are small."""
+        match = re.search(r"group_size:(\d+)", self.index.writer_options_string() or "")
+        group = min(int(match.group(1)) if match else 1, self.count())
+        size = self.file.size * group // max(self.count(), 1)
+        if group == 1 or size <= _LARGE_GROUP_BYTES:
+            return 0
+        if size > CACHE_BYTES // 8:
+            raise DataError(
+                f"{self.file.path} was written with a group_size of {group:,}, so {size >> 20:,} MiB must be read for "
+                "any record. Write it again with group_size:1."
+            )
+        warn_once(
+            f"Some ArrayRecord files have a large group_size. Past {CACHE_BYTES >> 20} MiB of them, shuffling reads "
+            "each group many times. Write them with group_size:1, or run `input-pipeline prepare`."
+        )
+        return group
+
     def records(self, start: int, stop: int) -> list[Any]:
+        if not (group := self._large_group):
+            return self._records(start, stop)
+        items = []
+        for first in range(start - start % group, stop, group):
+            load = functools.partial(self._records, first, min(first + group, self.count()))
+            items += self.options.storage.cached((self.file.path, first), load)[max(start - first, 0) : stop - first]
+        return items
+
+    def _records(self, start: int, stop: int) -> list[Any]:
         reader = self.index
         try:
             items = self._request(lambda: reader.read(start, stop))
         except RuntimeError as error:
             if not _DAMAGE.search(str(error)):
                 raise DataError(f"Cannot read records {start} to {stop} of {self.file.path}: {error}") from error
-            if stop - start == 1:
-                return [Bad(f"is damaged ({error})")]
-            return self.records(start, (start + stop) // 2) + self.records((start + stop) // 2, stop)
+            if stop - start == 1 or self._large_group:  # A group is damaged as a whole.
+                self._read(self.file.size - 1, self.file.size)  # names a file that has been cut short
+                return [Bad(f"is damaged ({error})")] * (stop - start)
+            return self._records(start, (start + stop) // 2) + self._records((start + stop) // 2, stop)
         self.options.storage.meter.add(bytes=(self.file.size - _PADDING) * (stop - start) // reader.num_records())
         return items

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from input_pipeline.ragged import Ragged
 from input_pipeline.sources import wire
-from input_pipeline.sources.reader import MAX_RECORD_BYTES, Bad, Options, Reader
+from input_pipeline.sources.reader import MAX_RECORD_BYTES, Bad, Options, Reader, text_or_bytes
 
 _STAND_INS = {"text": "messages", "messages": "text"}  # as in MaxText
 _NOT_AN_EXAMPLE = Bad("is not a tf.train.Example")
@@ -65,7 +65,7 @@ class Examples(Reader):
     def decode(cls, items: list[Any], options: Options) -> list[Any]:
         # One message serves for all. Protobuf trims the whole process's heap after every few thousand that it frees.
         example, wanted = _messages()["Example"](), set(options.columns or ())
-        return [_decode(item, example, wanted) for item in items]
+        return [_decode(item, example, wanted, options.masks) for item in items]
 
     @classmethod
     def column(cls, items: list[Any], name: str, ids: bool) -> Ragged | list[str] | None:
@@ -78,7 +78,7 @@ class Examples(Reader):
             return None
 
 
-def _decode(item: bytes, example: Any, wanted: set[str]) -> dict[str, Any] | Bad:
+def _decode(item: bytes, example: Any, wanted: set[str], masks: tuple[str, ...]) -> dict[str, Any] | Bad:
     try:
         example.ParseFromString(item)
     except DecodeError:
@@ -87,13 +87,16 @@ def _decode(item: bytes, example: Any, wanted: set[str]) -> dict[str, Any] | Bad
     features = {entry.key: entry.value for entry in example.features.feature[:]}
     if wanted and features.keys() != wanted:
         with contextlib.suppress(KeyError):
-            features = {c: features[c if c in features else _STAND_INS[c]] for c in wanted}
+            found = {c: features[c if c in features else _STAND_INS[c]] for c in wanted}
+            features = found | {c: features[c] for c in masks if c in features}
     return {column: _value(feature) for column, feature in features.items()} or _NOT_AN_EXAMPLE
 
 
 def _value(feature: Any) -> Any:
     if texts := feature.texts.value:
-        return texts[0] if len(texts) == 1 else list(texts)
+        return (
+            text_or_bytes(texts[0]) if len(texts) == 1 else list(map(text_or_bytes, texts))
+        )  # It has one type for both.
     if integers := feature.integers.value:
         return np.array(integers, np.int64)
     return list(feature.floats.value)
@@ -108,7 +111,7 @@ def _payloads(items: list[bytes], key: bytes, ids: bool) -> list[bytes] | None:
         if header is None or not item.startswith(header):  # It may have other features too.
             shallow.ParseFromString(item)
             entries = [e for e in shallow.features.feature[:] if e.startswith(key_field) or e[:1] != key_field[:1]]
-            if len(entries) != 1:
+            if len(entries) != 1 or (ids and b"attention_mask" in item):
                 return None
             item = entries[0]
             header = _header(len(item), key_field, ids, False)

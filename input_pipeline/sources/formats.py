@@ -4,11 +4,13 @@ import re
 
 from input_pipeline.errors import ConfigError
 from input_pipeline.sources.arrayrecord import ArrayRecord
+from input_pipeline.sources.delimited import Csv, Tsv
 from input_pipeline.sources.lines import JsonLines, Text
 from input_pipeline.sources.map_dataset import MapDataset
 from input_pipeline.sources.megatron import Megatron
 from input_pipeline.sources.npy import Npy
 from input_pipeline.sources.reader import Reader
+from input_pipeline.sources.storage import file_name
 from input_pipeline.sources.tables import Arrow, Parquet
 from input_pipeline.sources.tfrecord import TFRecord
 
@@ -18,6 +20,8 @@ READERS: dict[str, type[Reader]] = {
     "parquet": Parquet,
     "arrow": Arrow,
     "jsonl": JsonLines,
+    "csv": Csv,
+    "tsv": Tsv,
     "text": Text,
     "mmap": Megatron,
     "npy": Npy,
@@ -32,6 +36,8 @@ _STRAY = re.compile(
     |(dataset_infos?|dataset_dict|features|state|metadata|prepared)\.json""",
     re.VERBOSE,
 )
+UNREAD = re.compile(r"\.(md|zip|tar|tgz|pkl|pickle|pt|npz|h5|hdf5|xlsx|xml|lance|ya?ml|log|model|py)(\.\w{2,4})?$")
+"""The endings of formats that we know we do not read."""
 
 
 def is_stray(path: str) -> bool:
@@ -43,7 +49,7 @@ def is_stray(path: str) -> bool:
 
 def format_by_name(path: str) -> str | None:
     """By the last ending that we know, as in `a.jsonl.gz` or `a.tfrecord-00001-of-00008`."""
-    endings = re.findall(r"\.array-record|\.[a-z_]+", path.rpartition("/")[2].lower())
+    endings = re.findall(r"\.array-record|\.[a-z_]+", file_name(path))
     return next((_BY_ENDING[ending] for ending in reversed(endings) if ending in _BY_ENDING), None)
 
 
@@ -51,7 +57,12 @@ def infer_format(paths: list[str], key: str) -> str:
     examples = {format_by_name(path): path for path in paths}
     if len(examples) > 1:
         found = ", ".join(f"{path} ({name or 'unknown'})" for name, path in examples.items())
-        raise ConfigError(f"{key} matches files of several formats: {found}. Narrow the pattern.")
-    if None in examples and (ending := re.search(r"\.(csv|tsv|md|zip|tar|pkl|h5|xlsx)\b", paths[0].lower()[-12:])):
-        raise ConfigError(f"{key}: {paths[0]} is a {ending.group()} file, which is not read. Convert it to JSON Lines.")
+        raise ConfigError(
+            f"{key} matches files of several formats: {found}. Narrow the pattern, or set grain_file_type."
+        )
+    if None in examples and (ending := UNREAD.search(file_name(paths[0]))):
+        raise ConfigError(
+            f"{key}: {paths[0]} is a .{ending.group(1)} file, which is not read. Convert it to JSON Lines, "
+            "or set grain_file_type if it holds one of the formats that are."
+        )
     return next(iter(examples)) or "arrayrecord"

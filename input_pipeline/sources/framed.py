@@ -1,7 +1,7 @@
 """Formats whose records follow one another with no index. A record belongs to the block in which it starts."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from input_pipeline.errors import DataError
@@ -28,6 +28,25 @@ class Buffer:
         self.data, self.offset = self.data[size:], self.offset + size
 
 
+def in_blocks(
+    records: Iterable[tuple[int, Any, int]], block_bytes: int, stored: Callable[[int], int], load: int
+) -> Iterator[Block]:
+    """Groups records, each with its number and size. `stored` gives the bytes of the file for a sum of sizes."""
+    numbers: list[int] = []
+    items: list[Any] = []
+    start = end = covered = 0
+    for number, item, size in records:
+        if end - start >= block_bytes:
+            reached = max(covered, stored(end))
+            yield Block(numbers, items, reached - covered, end - start)
+            numbers, items, start, covered = [], [], end, reached
+        numbers.append(number)
+        items.append(item)
+        end += size
+    if items:
+        yield Block(numbers, items, load - covered, end - start)
+
+
 class Framed(Reader):
     bytes_per_token = 4
     may_be_empty = True
@@ -46,7 +65,7 @@ class Framed(Reader):
 
     def block(self, index: int, blocks: int) -> Block:
         start, stop = (self.file.size * i // blocks for i in (index, index + 1))
-        file = RangedFile(self.options.storage, self.file.path, self.file.size)
+        file = RangedFile(self._read, self.file.size)
         buffer = Buffer(file.read, file.seek(max(start - 1, 0)))
         stop -= buffer.offset
         buffer.reach(stop)
@@ -59,7 +78,7 @@ class Framed(Reader):
     def _blocks(self, block_bytes: int) -> Iterator[Block]:
         file = self.file
         inflater = Inflater(file.path, file.size, self._read)
-        buffer, number, covered = Buffer(inflater.read, 0), 0, 0
+        buffer, number, covered = Buffer(inflater.at_least, 0), 0, 0
         end = file.first + file.records if file.sliced else 2**62
         while number < end and (buffer.reach(block_bytes) or buffer.data):
             _, items, size = self._scan(buffer, 0, min(block_bytes, len(buffer.data)))

@@ -1,21 +1,20 @@
-"""Finds a source's files. One reader does this, and the other hosts get its result."""
+"""Describes a source's files. One reader does this, and the other hosts get its result."""
 
-import json
 import os
-import re
 from typing import Any, NamedTuple
 
-from input_pipeline import order, threads
+from input_pipeline import order
 from input_pipeline.config.datasets import SourceSpec
-from input_pipeline.errors import ConfigError, DataError, log, redact
-from input_pipeline.sources import formats, hub, tfds
+from input_pipeline.errors import DataError, log, redact
+from input_pipeline.sources import formats, hub, matching, tfds
+from input_pipeline.sources.prepared import manifest_of
 from input_pipeline.sources.reader import File, Indexed, Options
-from input_pipeline.sources.storage import Storage, is_remote, join, local_path
+from input_pipeline.sources.storage import Storage, is_remote, refuse_lfs_pointer, without_query
 
-MANIFEST = "prepared.json"
-MANIFEST_VERSION = 1
 _FEW_FILES = 256
 _SAMPLED_FILES = 2
+_PROBED_FILES, _PROBE_BYTES = 32, 32 << 10
+_LFS_POINTER_BYTES = range(120, 150)
 _MAY_HOLD_NOTHING = {"arrayrecord": 128 << 10}  # the largest file with no records, where it is over 4 KiB
 
 
@@ -25,29 +24,49 @@ class Listing(NamedTuple):
     revision: str = ""  # of a Hub data set
     manifest: dict[str, Any] | None = None  # of prepared data
     sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
+    with_muted: "Listing | None" = None  # the same with the files that were left out, if the first release read any
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Listing":
-        return cls(value[0], [File(*file) for file in value[1]], *value[2:])
+        format, files, revision, manifest, sample, with_muted = value
+        files = [File(*file) for file in files]
+        return cls(format, files, revision, manifest, sample, with_muted and cls.from_json(with_muted))
 
     def fingerprint(self) -> str:
         """Stays the same when the files move to another folder or bucket."""
-        folder = len(os.path.commonprefix([file.path for file in self.files]).rpartition("/")[0])
-        return order.fingerprint([(f.path[folder:], f.size, f.sliced and [f.first, f.records]) for f in self.files])
+        paths = [without_query(file.path) for file in self.files]
+        folder = len(os.path.commonprefix(paths).rpartition("/")[0])
+        return order.fingerprint(
+            [(p[folder:], f.size, f.sliced and [f.first, f.records]) for p, f in zip(paths, self.files, strict=True)]
+        )
+
+    def probe(self, storage: Storage) -> str:
+        """A fingerprint of the starts, middles and ends of some local files, by which readers compare their copies."""
+        files = [] if self.format == "dataset" else self.files[:: -(-len(self.files) // _PROBED_FILES)]
+        if any(is_remote(file.path) for file in files):
+            return ""
+        ranges = [
+            (file.path, start, min(file.size, start + _PROBE_BYTES))
+            for file in files
+            for start in (max(file.size - _PROBE_BYTES, 0) * i // 2 for i in range(3))
+        ]
+        return order.fingerprint(storage.pools.requests.map(lambda each: storage.read(*each).hex(), ranges))
 
 
 def list_source(spec: SourceSpec, options: Options, count: bool, revision: str) -> Listing:
     """With `count`, opens every file of a format that knows how many records it has."""
     listing = _find(spec, options.storage, revision)
-    reader = formats.READERS[listing.format]
+    reader, requests = formats.READERS[listing.format], options.storage.pools.requests
     for file in listing.files:
-        if not file.size and spec.dataset is None:
+        if not file.size and spec.dataset is None and not file.muted:
             if not reader.may_be_empty:
                 raise DataError(f"{file.path} is empty: it has 0 bytes. Copy it again, or leave it out of {spec.key}.")
             log.warning("%s is empty.", redact(file.path))
 
     def describe(file: File) -> File:
         file = file._replace(generation=options.storage.generations.get(file.path, ""))
+        if file.size in _LFS_POINTER_BYTES:
+            refuse_lfs_pointer(file.path, options.storage.read(file.path, 0, file.size))
         described = reader.describe(file, options, len(listing.files) <= _FEW_FILES)
         if file.sliced:
             return described._replace(load=max(1, described.load * file.load // file.size), records=file.records)
@@ -55,14 +74,17 @@ def list_source(spec: SourceSpec, options: Options, count: bool, revision: str) 
             return described._replace(records=records)
         return described
 
-    files = threads.requests.map(describe, [file for file in listing.files if file.size or spec.dataset is not None])
-    if not any(_has_records(file, listing.format, options) for file in files):
+    def sampled(files: list[File]) -> Listing:
+        if not (spec.weight.at(0) if spec.weight else spec.repetitions):
+            return listing._replace(files=files)  # A source that is not needed yet is not read.
+        heads = requests.map(lambda file: reader(file, options).head(), files[:: -(-len(files) // _SAMPLED_FILES)])
+        return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
+
+    files = requests.map(describe, [file for file in listing.files if file.size or spec.dataset is not None])
+    kept = [file for file in files if not file.muted]
+    if not any(_has_records(file, listing.format, options) for file in kept):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")
-    if spec.dataset is not None or not (spec.weight.at(0) if spec.weight else spec.repetitions):
-        return listing._replace(files=files)  # A source that is not needed yet is not read.
-    spread = files[:: -(-len(files) // _SAMPLED_FILES)]
-    heads = threads.requests.map(lambda file: options.storage.read(file.path, 0, min(file.size, 4096)).hex(), spread)
-    return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
+    return sampled(kept)._replace(with_muted=sampled(files) if len(kept) < len(files) else None)
 
 
 def _has_records(file: File, name: str, options: Options) -> bool:
@@ -85,61 +107,9 @@ def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:
     if spec.dataset_type == "hf":
         sizes, revision = hub.find(spec, storage, revision)
     else:
-        sizes = {path: size for pattern in spec.paths for path, size in sorted(_match(pattern, spec, storage).items())}
+        sizes = matching.match(spec, storage)
     name = spec.format or formats.infer_format(list(sizes), spec.key)
-    manifest = _manifest(list(sizes), storage) if name == "mmap" else None
-    return Listing(name, [File(path, size) for path, size in sizes.items()], revision, manifest)
-
-
-def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
-    found = storage.find(pattern) or storage.find(f"{pattern}.bin")  # Megatron's data goes by its prefix.
-    # Only the part of a path that the pattern leaves open can make it a stray.
-    absolute = pattern.rstrip("/") if is_remote(pattern) else os.path.abspath(local_path(pattern))
-    fixed = re.match(r"[^*?[]*/", f"{absolute}/")
-    depth = fixed.group().count("/") if fixed else 0
-    inner = {path: "/".join(path.split("/")[min(depth, path.count("/")) :]) for path in found}
-    named = len(found) == 1 and absolute in found and not absolute.endswith(".idx")
-    data = {path: size for path, size in found.items() if named or not formats.is_stray(inner[path])}
-    if not data:
-        stray = f", only {next(iter(found))}" if found else ""
-        raise ConfigError(
-            f"{spec.key}={pattern!r} matches no data file{stray}. Check the path; a pattern may have *, ? and [0-3]. "
-            "Several go in a list, as in [a.jsonl, b.jsonl]."
-        )
-    if ignored := [path for path in found if path not in data and not path.endswith((".idx", MANIFEST))]:
-        log.warning(
-            "%s: leaving out %d files that are not data, such as %s", spec.key, len(ignored), redact(ignored[0])
-        )
-    return data
-
-
-def _manifest(paths: list[str], storage: Storage) -> dict[str, Any] | None:
-    """What `input-pipeline prepare` recorded about these files, if it wrote them."""
-    manifests = []
-    for folder in sorted({path.rpartition("/")[0] for path in paths}):
-        names = [path for path in paths if path.rpartition("/")[0] == folder]
-        manifests.append(manifest := read_manifest(folder, storage))
-        if manifest and (found := len(storage.find(join(folder, "part-*.idx")))) != manifest["parts"]:
-            raise DataError(
-                f"{folder} holds {found} of its {manifest['parts']} parts, such as {names[0]}. "
-                "Run the same `input-pipeline prepare` command again to finish it."
-            )
-    if len({manifest and manifest["tokenizer"] for manifest in manifests}) > 1:
-        raise ConfigError(f"{paths[0]} and {paths[-1]} were not prepared with one tokenizer. Make them two sources.")
-    return manifests[0]
-
-
-def read_manifest(folder: str, storage: Storage) -> dict[str, Any] | None:
-    path = join(folder, MANIFEST)
-    if (data := storage.read_if_there(path)) is None:
-        return None
-    try:
-        manifest = json.loads(data)
-        version, _, _ = manifest["version"] + 0, manifest["parts"], manifest["tokenizer"]
-    except (ValueError, KeyError, TypeError):
-        raise DataError(f"{path} is damaged. Prepare the data again.") from None
-    if version > MANIFEST_VERSION:
-        raise DataError(
-            f"{path} has format version {version}, which is newer than this release. Upgrade input_pipeline."
-        )
-    return manifest
+    manifest = manifest_of(list(sizes), storage) if name == "mmap" else None
+    # In the Hub's cache, files that are equal by chance are links to one.
+    muted = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else set()
+    return Listing(name, [File(path, size, muted=path in muted) for path, size in sizes.items()], revision, manifest)

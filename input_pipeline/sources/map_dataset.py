@@ -1,5 +1,6 @@
 """A `grain.MapDataset` in the place of a file."""
 
+import json
 import sys
 import threading
 from collections.abc import Mapping
@@ -37,6 +38,14 @@ class MapDataset(Indexed):
 
     def _open(self) -> Any:
         return self.options.dataset.get()
+
+    def head(self) -> str:
+        """The first element, which tells a renamed data set from another of its length."""
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if hasattr(value, "tolist") else value.hex() if isinstance(value, bytes) else None
+
+        return json.dumps(self.records(0, 1), default=plain, skipkeys=True)
 
     def count(self) -> int:
         return len(self.index)

@@ -10,12 +10,16 @@ import numpy as np
 
 from input_pipeline.errors import DataError
 from input_pipeline.ragged import offsets_of
+from input_pipeline.sources.finding import find
+from input_pipeline.sources.inflate import refuse_compressed
 from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad, TokenFile
+from input_pipeline.sources.storage import refuse_lfs_pointer
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, document boundaries
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _PAGE_BYTES = 256 << 10
+EMPTY_INDEX_BYTES = _HEADER.size + 8
 
 
 def index_path(path: str) -> str:
@@ -56,8 +60,9 @@ class Megatron(TokenFile):
 
     def _open(self) -> _Index:
         storage, path = self.options.storage, index_path(self.file.path)
-        size = next(iter(storage.find(path).values()), None)
+        size = next(iter(find(storage, path).values()), None)
         if size is None:
+            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise DataError(f"{path} is missing. If the tokens have no index, set grain_file_type=npy and token_dtype.")
 
         @functools.lru_cache(maxsize=256)
@@ -66,11 +71,13 @@ class Megatron(TokenFile):
 
         magic, version, code, sequences, boundaries = _HEADER.unpack_from(page(0).ljust(_HEADER.size))
         if magic != _MAGIC or version != 1 or code not in _DTYPES:
+            refuse_lfs_pointer(path, page(0))
             raise self._damaged("is not a Megatron index of integers")
         if size < _HEADER.size + 12 * sequences + 8 * boundaries:
             raise self._damaged("is truncated")
         index = _Index(np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0), page)
         if sequences and (end := int(index.extents(sequences - 1, sequences)[1][0])) != self.file.size:
+            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise self._damaged(f"covers {end:,} bytes, but its .bin file has {self.file.size:,}: one is truncated")
         return index
 

@@ -1,29 +1,37 @@
-"""Flat arrays of token ids, with NumPy's header or without. A record is one row's worth of tokens."""
+"""Flat arrays of token ids, with NumPy's header, llm.c's or none. A record is one row's worth of tokens."""
 
 import io
 import math
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from input_pipeline.errors import ConfigError, DataError
+from input_pipeline.sources.inflate import compression_of, refuse_compressed
 from input_pipeline.sources.reader import TokenFile
 
 _HEADER_BYTES = 4096
+_LLM_C = struct.Struct("<3i")  # llm.c's header starts with a magic number, a version and the count of ids.
+_LLM_C_BYTES = 1024
+_LLM_C_DTYPES = {20240520: "uint16", 20240801: "uint32"}
+
+
+class _Array(NamedTuple):
+    offset: int
+    dtype: np.dtype
+    size: int
+    hidden_bytes: int = 0  # of llm.c's header. Records are cut as if it were ids, as format 1 states expect.
 
 
 class Npy(TokenFile):
     endings = (".npy",)
 
-    def _open(self) -> tuple[int, np.dtype, int]:
-        """Where the ids start, their type and their number."""
+    def _open(self) -> _Array:
         path, size = self.file.path, self.file.size
         head = io.BytesIO(self._read(0, _HEADER_BYTES))
         if not head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-            dtype = self._given_dtype()
-            if size % dtype.itemsize:
-                raise DataError(f"{path} has {size:,} bytes, which is no whole number of {dtype}. Check token_dtype.")
-            return 0, dtype, size // dtype.itemsize
+            return self._without_numpy_header(head.getvalue())
         try:
             old = np.lib.format.read_magic(head) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -34,7 +42,27 @@ class Npy(TokenFile):
             raise DataError(f"{path} holds {dtype} of shape {shape}. Save token ids as integers, in C order.")
         if head.tell() + math.prod(shape) * dtype.itemsize != size:
             raise DataError(f"{path} is truncated, or has more in it than its array of shape {shape}. Copy it again.")
-        return head.tell(), dtype, math.prod(shape)
+        return _Array(head.tell(), dtype, math.prod(shape))
+
+    def _without_numpy_header(self, head: bytes) -> _Array:
+        path, size = self.file.path, self.file.size
+        refuse_compressed(path, head, may_be=False)
+        if compression_of(path):
+            raise DataError(f"{path} is compressed, and token files are read in ranges. Unpack it.")
+        magic, _, count = _LLM_C.unpack_from(head.ljust(_LLM_C.size))
+        if magic in _LLM_C_DTYPES and not self.options.format_1:
+            dtype = np.dtype(_LLM_C_DTYPES[magic])
+            if self.options.token_dtype and self._given_dtype().itemsize != dtype.itemsize:
+                raise ConfigError(f"{path} has llm.c's header for {dtype}. Set token_dtype to that, or remove it.")
+            if size != _LLM_C_BYTES + count * dtype.itemsize:
+                raise DataError(
+                    f"{path} is truncated, or has more than the {count:,} ids in its header. Copy it again."
+                )
+            return _Array(0, dtype, size // dtype.itemsize, _LLM_C_BYTES)
+        dtype = self._given_dtype()
+        if size % dtype.itemsize:
+            raise DataError(f"{path} has {size:,} bytes, which is no whole number of {dtype}. Check token_dtype.")
+        return _Array(0, dtype, size // dtype.itemsize)
 
     def _given_dtype(self) -> np.dtype:
         name = self.options.token_dtype
@@ -46,10 +74,11 @@ class Npy(TokenFile):
         return np.dtype(name)
 
     def count(self) -> int:
-        return -(-self.index[2] // self.options.row_length)
+        return -(-self.index.size // self.options.row_length)
 
     def records(self, start: int, stop: int) -> list[Any]:
-        offset, dtype, _ = self.index
+        offset, dtype, _, hidden = self.index
         length = self.options.row_length
         ids = np.frombuffer(self._read(*(offset + i * length * dtype.itemsize for i in (start, stop))), dtype)
-        return [ids[at : at + length] for at in range(0, len(ids), length)]
+        first = hidden // dtype.itemsize - start * length
+        return [ids[max(at, first) : at + length] for at in range(0, len(ids), length)]

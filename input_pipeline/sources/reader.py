@@ -21,6 +21,7 @@ class File(NamedTuple):
     first: int = 0  # a slice of a split takes `records` records from here
     sliced: bool = False
     generation: str = ""  # of an object on GCS
+    muted: bool = False  # it gives no records, and stays only in the layout of a format 1 state that had it
 
 
 class Bad(NamedTuple):
@@ -46,6 +47,16 @@ class Options:
     token_dtype: str = ""
     split_sentences: bool = False
     dataset: Any = None
+    masks: tuple[str, ...] = ()  # more columns to read if they are there, which do not count in the size of a block
+    format_1: bool = False  # read as the first release did, to find what one of its states has delivered
+
+
+def text_or_bytes(value: bytes) -> str | bytes:
+    """Text that is not UTF-8 stays bytes, and so spoils only a record that uses it."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value
 
 
 class Reader:
@@ -55,6 +66,7 @@ class Reader:
     bytes_per_token: ClassVar[int] = 2  # a rough figure that sizes blocks, and so shapes the stream
     may_be_empty: ClassVar[bool] = False  # whether a file of no bytes is well formed
     ids_only: ClassVar[bool] = False
+    adds_nulls: ClassVar[bool] = False  # whether every nested object gets the keys of all the others, as nulls
 
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
@@ -65,7 +77,7 @@ class Reader:
 
     @classmethod
     def describe(cls, file: File, options: Options, few: bool) -> File:
-        """Fills in `load` and `streams`. It may make a request only if the source has `few` files."""
+        """Fills in `load` and `streams`. Unless the source has `few` files, it makes a request only if it must."""
         return file._replace(load=file.size)
 
     def count(self) -> int | None:
@@ -89,6 +101,10 @@ class Reader:
     def column(cls, items: list[Any], name: str, ids: bool) -> Ragged | list[str] | None:
         """A short cut past `decode`: the ids or the text of every item. None if any needs a closer look."""
         return None
+
+    def head(self) -> str:
+        """How the file begins, for a fingerprint."""
+        return self._read(0, 4096).hex()
 
     def where(self, number: int) -> str:
         return f"record {number}"

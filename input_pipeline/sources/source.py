@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from input_pipeline import order, threads
+from input_pipeline import order
 from input_pipeline.sources.formats import READERS
 from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.reader import Block, Indexed, Options, Reader
@@ -64,7 +64,7 @@ class Source:
 
     def gather(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """Keeps requests in flight together where they are slow."""
-        return threads.requests.map(function, items) if self.remote else [function(item) for item in items]
+        return list((self.options.storage.pools.requests.map if self.remote else map)(function, items))
 
 
 def _records(file: int, block: Block) -> list[Record]:
@@ -192,7 +192,8 @@ class _StreamedRun(Run):
                 chain = itertools.chain.from_iterable(map(functools.partial(self._pieces, skip=0), slices))
                 self._lanes = [_Lane(itertools.islice(chain, skip, None))]
         # Not on this thread, also from disk: the many that wait here would each keep a chapter's worth of freed memory.
-        pool = threads.requests if self._source.remote else threads.workers
+        pools = self._source.options.storage.pools
+        pool = pools.requests if self._source.remote else pools.workers
         taken = pool.map(lambda lane: lane.take(each), self._lanes)
         pieces, ended = [piece for some, _ in taken for piece in some], all(done for _, done in taken)
         records = [record for piece in pieces for record in piece.records]

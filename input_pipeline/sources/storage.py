@@ -1,32 +1,48 @@
-"""Listings and ranged reads, from disk or any fsspec URL, with retries."""
+"""Ranged reads, from disk or any fsspec URL, with retries."""
 
-import glob
 import io
+import itertools
 import os
-import random
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+
+import cachetools
 
 from input_pipeline import threads
 from input_pipeline.errors import ConfigError, DataError, cause_of, describe, log, redact
 from input_pipeline.meter import Meter
+from input_pipeline.sources import retries
 
 T = TypeVar("T")
-_LISTING_PATIENCE_S = 60
+CACHE_BYTES = 256 << 20
+WHOLE_FILE_BYTES = 32 << 20  # the largest file that is taken from a web server that ignores ranges
 _REQUEST_TIMEOUT_S = 120
-_ADVICE = {
-    401: "The credentials were refused (401). Sign in again.",
-    403: "Access is forbidden (403). Give this account the right to read it.",
-    404: "It does not exist (404). Check the path.",
-}
 _REPLACED = "It was deleted (404) or replaced after it was listed. Leave the files alone while a run reads them."
 
 
 def is_remote(path: str) -> bool:
     return "://" in path and not path.startswith("file://")
+
+
+def is_gcs(path: str) -> bool:
+    return path.startswith(("gs://", "gcs://"))
+
+
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def without_query(path: str) -> str:
+    """A URL's query may hold a signature, which says nothing about the file and changes from run to run."""
+    return path.partition("?")[0] if is_web(path) else path
+
+
+def file_name(path: str) -> str:
+    """In lower case."""
+    return without_query(path).rpartition("/")[2].lower()
 
 
 def local_path(path: str) -> str:
@@ -37,39 +53,31 @@ def join(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}"
 
 
-def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status behind a client's error, if it has one."""
-    if error is None:
-        return None
-    if type(error).__module__ == "aiohttp.http_exceptions":  # They say 400 of any broken reply, such as a cut body.
-        return None
-    for holder in (error, getattr(error, "response", None)):
-        for name in ("status_code", "status", "code"):
-            if str(value := getattr(holder, name, "")).isdigit() and int(value) >= 400:
-                return int(value)
-    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs raises a bare OSError.
-        return 403
-    return status_of(error.__cause__) or (404 if isinstance(error, FileNotFoundError) else None)
-
-
-def _may_pass(error: Exception, attempt: int) -> bool:
-    status = status_of(error)
-    if status is not None:
-        return (
-            status in (408, 429) or status >= 500 or (status == 401 and attempt == 0)
-        )  # A token may just have expired.
-    client = type(error).__module__.split(".")[0]
-    return isinstance(error, OSError | TimeoutError) or client.startswith(("aiohttp", "http", "fsspec", "google"))
+def refuse_lfs_pointer(path: str, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(
+            f"{redact(path)} is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull`."
+        )
 
 
 class Storage:
     def __init__(self, meter: Meter, patience_s: float, hf_token: str = "") -> None:
-        self.meter, self.hf_token = meter, hf_token or None
+        self.meter, self.hf_token, self.pools = meter, hf_token or None, threads.Pools()
         self.closed = threading.Event()
         self.generations: dict[str, str] = {}  # of objects on GCS, as first listed. Reads ask for these.
         self._patience_s = patience_s
         self._filesystems: dict[str, Any] = {}
+        self._without_ranges: set[str] = set()
         self._lock = threading.Lock()
+        self._cache: Any = cachetools.LRUCache(CACHE_BYTES, getsizeof=lambda parts: sum(map(len, parts)))
+        self.cached: Callable[[Hashable, Callable[[], list[bytes]]], list[bytes]] = cachetools.cached(
+            self._cache, key=lambda key, load: key, condition=threading.Condition()
+        )(lambda key, load: load())
+        """For what can only be fetched whole and is used in parts: calls `load` unless `key` was fetched lately."""
+
+    def close(self) -> None:
+        self.closed.set()
+        self.cached.cache_clear()  # type: ignore[attr-defined]
 
     def filesystem(self, path: str) -> Any:
         server = "/".join(path.split("/")[:3])
@@ -83,67 +91,42 @@ class Storage:
 
         if "::" in path:
             raise ConfigError(redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files."))
-        if path.startswith(("gs://", "gcs://")):
-            fs = fsspec.filesystem(
-                "gs", skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S
-            )
+        if is_gcs(path):
+            # gcsfs's default class is an experimental one, which would also talk gRPC to find the kind of bucket.
+            from gcsfs.core import GCSFileSystem
+
+            fs = GCSFileSystem(skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S)
             # gcsfs retries six times over half a minute, also after a 401, and has no setting for it. `retry` decides.
             if once := getattr(fs._request, "__wrapped__", None):
                 fs._request = types.MethodType(once, fs)
             return fs
+        options: dict[str, Any] = {"token": self.hf_token} if path.startswith("hf://") else {}
         try:
-            return fsspec.url_to_fs(path, **({"token": self.hf_token} if path.startswith("hf://") else {}))[0]
+            return fsspec.url_to_fs(path, **options)[0]
         except Exception as error:
             raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
 
     def retry(self, path: str, request: Callable[[], T], listing: bool = False) -> T:
-        """Repeats `request` through passing faults, with exponential backoff and jitter."""
-        deadline = time.monotonic() + min(self._patience_s, _LISTING_PATIENCE_S if listing else self._patience_s)
-        attempt = 0
-        while True:
+        """Repeats `request` through passing faults. The patience counts from the first fault."""
+        remote, deadline = is_remote(path), 0.0
+        limit = retries.DISK_PATIENCE_S if not remote else retries.LISTING_PATIENCE_S if listing else self._patience_s
+        for attempt in itertools.count():
             try:
                 self.meter.add(requests=1)
                 return request()
             except (ConfigError, DataError):
                 raise
             except Exception as error:
-                pause = random.uniform(0.5, 1) * min(0.1 * 2 ** min(attempt, 10), 30)
-                again = is_remote(path) and _may_pass(error, attempt) and time.monotonic() + pause < deadline
+                deadline = deadline or time.monotonic() + min(limit, self._patience_s)
+                pause = retries.pause_after(error, attempt, remote)
+                again = pause is not None and time.monotonic() + pause < deadline
                 if again and attempt == 5:
                     log.warning("Still retrying %s", redact(f"{path}: {describe(error)}"))
-                if not again or threads.exiting.is_set() or self.closed.wait(pause):
-                    status = status_of(error) or 0
-                    gone = status == 404 and path in self.generations
-                    advice = _REPLACED if gone else _ADVICE.get(status, describe(error))
+                if not again or threads.exiting.done() or self.closed.wait(pause):
+                    gone = path in self.generations and retries.status_of(error) == 404
+                    advice = _REPLACED if gone else retries.advice_for(error, remote)
                     raise DataError(redact(f"Cannot read {path}. {advice}")) from cause_of(error)
-            attempt += 1
-
-    def find(self, pattern: str) -> dict[str, int]:
-        """The sizes of the files that a path, a folder or a glob pattern stands for."""
-        search = self._find_remote if is_remote(pattern) else _find_local
-        return self.retry(pattern, lambda: search(pattern), listing=True)
-
-    def _find_remote(self, pattern: str) -> dict[str, int]:
-        fs = self.filesystem(pattern)
-        try:
-            found = fs.glob(pattern, detail=True) if glob.has_magic(pattern) else {}
-            found = found or fs.find(pattern, detail=True)
-        except FileNotFoundError:
-            return {}
-        files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
-        for name, info in files.items():
-            if info.get("contentEncoding") == "gzip":
-                raise DataError(
-                    f"{name} is stored with Content-Encoding: gzip, so GCS ignores ranges in it. "
-                    "Upload it again without that header."
-                )
-        # The names come back without the protocol, and for some without the server.
-        start = pattern.rstrip("/").removesuffix(fs._strip_protocol(pattern))
-        restore = (lambda name: start + name) if start != pattern.rstrip("/") else fs.unstrip_protocol
-        for name, info in files.items():
-            if "generation" in info:
-                self.generations.setdefault(restore(name), info["generation"])
-        return {restore(name): int(info["size"]) for name, info in files.items()}
+        raise AssertionError
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop`, which the caller keeps within the listed size."""
@@ -151,23 +134,32 @@ class Storage:
             return b""
         with self.meter.reading(path):
             data = self.retry(path, lambda: self._read(path, start, stop))
+        if len(data) != stop - start:
+            raise DataError(
+                f"{redact(path)} gave {len(data):,} bytes for a range of {stop - start:,}. "
+                "It was truncated or has changed since it was listed, or its server ignores ranges."
+            )
         self.meter.add(bytes=len(data))
         return data
 
     def _read(self, path: str, start: int, stop: int) -> bytes:
-        if is_remote(path):
-            pin = {"generation": self.generations[path]} if path in self.generations else {}
-            data = self.filesystem(path).cat_file(path, start=start, end=stop, **pin)
-        else:
+        if not is_remote(path):
             with open(path, "rb") as file:
                 file.seek(start)
-                data = file.read(stop - start)
-        if len(data) != stop - start:
-            raise DataError(
-                f"{path} gave {len(data):,} bytes for a range of {stop - start:,}. "
-                "It has changed since it was listed, or its server ignores ranges."
-            )
-        return data
+                return file.read(stop - start)
+        fs, options = self.filesystem(path), dict[str, Any]()
+        if generation := self.generations.get(path):
+            options = {"generation": generation}
+        elif path.startswith("hf://"):  # It would ask for the size, and fetch 5 MiB past the range.
+            options = {"cache_type": "none", "size": stop}
+        elif is_web(path):
+            options = {"headers": {"Accept-Encoding": "identity"}}
+        if path not in self._without_ranges:
+            data = fs.cat_file(path, start=start, end=stop, **options)
+            if not is_web(path) or len(data) <= stop - start:
+                return data
+            self._without_ranges.add(path)
+        return self.cached(path, lambda: [fs.cat_file(path, **options)])[0][start:stop]
 
     def check_unchanged(self, path: str) -> None:
         """For a library that opens an object by itself, and so gets its latest generation."""
@@ -194,19 +186,11 @@ class Storage:
             return self.retry(path, fetch, listing=True)
 
 
-def _find_local(pattern: str) -> dict[str, int]:
-    pattern = local_path(pattern)
-    if os.path.isdir(pattern):
-        pattern = os.path.join(glob.escape(pattern), "**")
-    paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    return {os.path.abspath(path): os.path.getsize(path) for path in paths if not os.path.isdir(path)}
-
-
 class RangedFile(io.RawIOBase):
-    """A file object for libraries that want one. Each read is one request."""
+    """A file object for libraries that want one. Each read is one call of `fetch` with a start and a stop."""
 
-    def __init__(self, storage: Storage, path: str, size: int) -> None:
-        self._storage, self._path, self._size, self._position = storage, path, size, 0
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
 
     def readable(self) -> bool:
         return True
@@ -220,7 +204,7 @@ class RangedFile(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         stop = self._size if size is None or size < 0 else min(self._size, self._position + size)
-        data = self._storage.read(self._path, self._position, stop)
+        data = self._fetch(self._position, stop)
         self._position += len(data)
         return data
 

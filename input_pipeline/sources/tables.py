@@ -1,6 +1,7 @@
 """Parquet and Arrow files. Only the wanted columns are decoded, and of Parquet only they are fetched."""
 
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,8 @@ import numpy as np
 
 from input_pipeline import order
 from input_pipeline.errors import DataError
-from input_pipeline.sources.reader import Block, File, Options, Reader
+from input_pipeline.sources.inflate import refuse_compressed
+from input_pipeline.sources.reader import Block, File, Options, Reader, text_or_bytes
 from input_pipeline.sources.storage import RangedFile, is_remote
 
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
@@ -19,35 +21,44 @@ _BUFFER_BYTES = 2 << 20
 
 
 class _Table(Reader):
+    adds_nulls = True
+
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         import pyarrow as pa
 
         try:
             yield
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise DataError(
                 f"{self.file.path} is truncated, damaged or not {type(self).__name__} ({error}). "
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
 
     def _file(self) -> RangedFile:
-        return RangedFile(self.options.storage, self.file.path, self.file.size)
+        remote, pools = is_remote(self.file.path), self.options.storage.pools
+        return RangedFile(functools.partial(pools.until_exit, self._read) if remote else self._read, self.file.size)
 
-    def _wanted(self, names: list[str]) -> list[str]:
+    def _wanted(self, names: list[str]) -> tuple[list[str], list[str]]:
+        """The columns that size the blocks, and all that are read."""
         columns = self.options.columns
-        return list(columns) if columns and set(columns) <= set(names) else names
+        sized = list(columns) if columns and set(columns) <= set(names) else names
+        return sized, sized + [name for name in self.options.masks if name in names and name not in sized]
 
 
 def _values(column: Any) -> list[Any]:
-    """Strings as bytes, so that one that is not UTF-8 spoils only its record, and lists of ids as arrays."""
+    """Lists of ids come as arrays. A string that is not UTF-8 stays bytes, and so spoils only its record."""
     import pyarrow as pa
 
     kind, types = column.type, pa.types
     if types.is_dictionary(kind):
         return _values(column.dictionary_decode())
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return column.cast(pa.large_binary()).to_pylist()
+        try:
+            return column.to_pylist()
+        except UnicodeDecodeError:
+            return [value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()]
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
         if types.is_fixed_size_list(kind):
@@ -100,8 +111,8 @@ class Parquet(_Table):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            columns = self._wanted(file.schema_arrow.names)
-            units = self._units(range(groups * part // parts, groups * (part + 1) // parts), columns, block_bytes)
+            sized, columns = self._wanted(file.schema_arrow.names)
+            units = self._units(range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes)
             for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
                 unit, size = units[i]
                 first, rows = starts[unit[0]], starts[unit[-1] + 1] - starts[unit[0]]
@@ -147,26 +158,44 @@ class Arrow(_Table):
         return file._replace(load=file.size, streams=1)
 
     def stream(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
-        import pyarrow as pa
-
-        path = self.file.path
+        number = covered = 0
         with self._explained():
-            # Batches of a mapped file cost nothing until they are used, so a resume passes over them at once.
-            file = io.BufferedReader(self._file(), _BUFFER_BYTES) if is_remote(path) else pa.memory_map(path)
-            in_file_format = self._read(0, 6) == b"ARROW1"
-            ending = b"ARROW1" if in_file_format else b"\xff\xff\xff\xff\0\0\0\0"
-            if not self._read(max(self.file.size - 8, 0), self.file.size).endswith(ending):
-                raise OSError("it lacks the mark that ends one")
-            file.seek(8 if in_file_format else 0)  # The file format wraps the stream format.
-            number = covered = 0
-            for whole in pa.ipc.open_stream(file):
-                batch = whole.select(self._wanted(whole.schema.names))
-                blocks = min(len(batch), max(1, round(batch.nbytes / block_bytes)))
-                span, covered = file.tell() - covered, file.tell()
+            for whole, end in self._batches():
+                sized, batch = map(whole.select, self._wanted(whole.schema.names))
+                blocks = min(len(batch), max(1, round(sized.nbytes / block_bytes)))
+                span, covered = end - covered, end
+                if skip < blocks:
+                    _validate(batch)
                 for block in range(skip, blocks):
                     start, stop = (len(batch) * i // blocks for i in (block, block + 1))
-                    piece = batch.slice(start, stop - start)
-                    piece.validate(full=False)
-                    items = list(_rows([piece], 0))
-                    yield Block(range(number + start, number + stop), items, span // blocks, batch.nbytes // blocks)
+                    items = list(_rows([batch.slice(start, stop - start)], 0))
+                    yield Block(range(number + start, number + stop), items, span // blocks, sized.nbytes // blocks)
                 number, skip = number + len(batch), max(0, skip - blocks)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        """Each record batch and where it ends. A mapped file would hold a descriptor, and crash us if it shrank."""
+        import pyarrow as pa
+
+        size = self.file.size
+        file = io.BufferedReader(self._file(), _BUFFER_BYTES if is_remote(self.file.path) else 64 << 10)
+        if file.peek().startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            for index in range(reader.num_record_batches):
+                yield reader.get_batch(index), file.tell()
+            return
+        if self._read(max(size - 8, 0), size) != b"\xff\xff\xff\xff\0\0\0\0":
+            raise OSError("it lacks the mark that ends one")
+        for batch in pa.ipc.open_stream(file):
+            yield batch, file.tell()
+        if file.tell() != size:  # PyArrow takes zeros for the end.
+            raise OSError(f"its record batches stop at byte {file.tell():,} of {size:,}")
+
+
+def _validate(batch: Any) -> None:
+    """Arrow files have no checksums, and PyArrow would follow a damaged offset out of its buffers."""
+    import pyarrow as pa
+
+    as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+    for column in batch.columns:
+        column.validate()
+        (column.view(as_bytes[column.type]) if column.type in as_bytes else column).validate(full=True)

@@ -1,11 +1,14 @@
 """Finds the files and record ranges of a split of a prepared TFDS data set."""
 
 import json
+import math
+import re
 import tempfile
 from pathlib import Path
 
 from input_pipeline.config.datasets import SourceSpec
 from input_pipeline.errors import ConfigError, DataError, describe
+from input_pipeline.sources import finding
 from input_pipeline.sources.reader import File
 from input_pipeline.sources.storage import Storage, join
 
@@ -16,7 +19,7 @@ def find(spec: SourceSpec, storage: Storage) -> tuple[str, list[File]]:
     import tensorflow_datasets as tfds
 
     folder = _version_folder(spec, storage)
-    sizes = {path.rpartition("/")[2]: (path, size) for path, size in storage.find(folder).items()}
+    sizes = {path.rpartition("/")[2]: (path, size) for path, size in finding.find(storage, folder).items()}
     # TFDS reads a copy of the metadata, so that every request to the bucket is ours and gets our retries.
     with tempfile.TemporaryDirectory() as copy:
         info = storage.read_if_there(join(folder, "dataset_info.json")) or b""
@@ -37,6 +40,10 @@ def find(spec: SourceSpec, storage: Storage) -> tuple[str, list[File]]:
             f"The split {spec.split!r} of {spec.name!r} is not in {folder}, which has {', '.join(map(str, splits))} "
             f"({error}). Set train_split or eval_split."
         ) from None
+    for split in splits.values() if stored == "tfrecord" else ():  # A TFRecord file cut between records looks whole.
+        shards = [sizes.get(Path(name).name, ("", math.inf))[1] for name in split.filenames]
+        if split.name in re.findall(r"\w+", spec.split) and sum(shards) < split.num_bytes:
+            raise DataError(f"A file of {split.name!r} in {folder} is truncated, by dataset_info.json. Copy it again.")
     files = []
     for part in instructions:
         name = part.filename.rpartition("/")[2]
@@ -53,7 +60,8 @@ def find(spec: SourceSpec, storage: Storage) -> tuple[str, list[File]]:
 def _version_folder(spec: SourceSpec, storage: Storage) -> str:
     """The folder itself, or its newest version if the name gives none."""
     folder = spec.paths[0]
-    found = storage.find(join(folder, "dataset_info.json")) or storage.find(join(folder, "*.*.*/dataset_info.json"))
+    found = finding.find(storage, join(folder, "dataset_info.json"))
+    found = found or finding.find(storage, join(folder, "*.*.*/dataset_info.json"))
     if not found:
         raise ConfigError(
             f"{spec.key}: {folder} holds no prepared TFDS data set (it has no dataset_info.json). "

@@ -12,6 +12,7 @@ from input_pipeline.sources.inflate import refuse_compressed
 from input_pipeline.sources.reader import MAX_RECORD_BYTES, TOO_LARGE, Bad
 
 _HEADER = struct.Struct("<QI")
+_ZLIB_HEADS = (b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
 
 
 def _checksum(data: bytes) -> int:
@@ -91,6 +92,8 @@ class TFRecord(Examples, Framed):
             raise self._truncated(buffer, at)
         if buffer.offset + at == 0:
             refuse_compressed(self.file.path, buffer.data)
+            if buffer.data.startswith(_ZLIB_HEADS):
+                raise DataError(f"{self.file.path} is compressed: it holds ZLIB data. End its name in .zlib.")
         return Bad("has a damaged header, or the file is not TFRecord")
 
     def _truncated(self, buffer: Buffer, at: int) -> DataError:

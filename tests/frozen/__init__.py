@@ -6,13 +6,15 @@ A version's folder never changes once it is released. `python -m tests.frozen` w
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
-from input_pipeline.cli import main
-from input_pipeline.schedule.state import VERSION
+from input_pipeline.schedule.codec import VERSION
+from tests.frozen import corrected
 from tests.support import data
-from tests.support.loading import digests, iterator, take
+from tests.support.loading import SMALL, digests, iterator, take
 
 HERE = Path(__file__).parent
+DATA = HERE / "v1" / "data"  # Its folder `prepared` is the fixture of prepared data, format 1.
 ENDINGS = [
     "array_record",
     "tfrecord",
@@ -26,6 +28,7 @@ ENDINGS = [
     "npy",
 ]
 BEFORE, AFTER = 3, 12
+CARRIED = ("tool calls", "dpo", "llm.c")
 
 
 def counted_documents(count):
@@ -40,8 +43,8 @@ def write_large(folder):
         data.write_shards(folder / ending, ending, documents, 5)
 
 
-def resolve(keys, folder, large):
-    return json.loads(json.dumps(keys).replace("$DATA", str(folder)).replace("$LARGE", str(large)))
+def resolve(keys, large):
+    return json.loads(json.dumps(keys).replace("$DATA", str(DATA)).replace("$LARGE", str(large)))
 
 
 def cases():
@@ -71,31 +74,30 @@ def cases():
 
 
 def freeze(scratch):
-    from unittest import mock
-
-    from tests.support.loading import SMALL
-
-    folder = HERE / f"v{VERSION}"
-    folder.mkdir()
-    files = folder / "data"
-    for ending in ENDINGS:
-        data.write_shards(files / ending, ending, data.id_documents(200), 1 if ending == "array_record" else 2)
-    texts = data.text_documents(200)
-    data.write_shards(files / "txt", "txt", texts, 2)
-    data.write(files / "chat.jsonl", [{"prompt": text[:20], "completion": text[:30]} for text in texts[:100]])
-    data.write_hf_tokenizer(files / "hf")
-    model = data.train_sentencepiece(files / "tokenizer.model")
-    keys = ["dataset_type=grain", f"grain_train_files={files / 'txt'}", f"tokenizer_path={model}"]
-    main(["prepare", *keys, "--output", str(files / "prepared")])
+    (folder := HERE / f"v{VERSION}").mkdir()
     write_large(scratch)
     frozen = {}
     for name, keys in cases().items():
         # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
         with mock.patch("input_pipeline.feed.pipeline.Geometry", SMALL.func if name.startswith("large") else SMALL):
-            train = iterator(**resolve(keys, files, scratch))
+            train = iterator(**resolve(keys, scratch))
         take(train, BEFORE)
         frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}
-    (folder / "cases.json").write_text(
-        "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in frozen.items()) + "\n}\n"
-    )
+    _write(folder / "cases.json", frozen)
+    _write(folder / "carried.json", {name: _carry(name, scratch / name) for name in CARRIED})
     shutil.rmtree(scratch)
+
+
+def _carry(name, folder):
+    """A state from the middle of a window that the first release had begun with wrong rows."""
+    folder.mkdir()
+    train = iterator(**corrected.CASES[name](folder))
+    train.set_state(json.loads((corrected.V1 / "corrected.json").read_text())[name]["state"])
+    take(train, 1)
+    state = train.get_state()
+    assert any(source["carried"] for source in state["sources"].values())
+    return {"state": state, "digests": digests(take(train, AFTER))}
+
+
+def _write(path, cases):
+    path.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in cases.items()) + "\n}\n")

@@ -1,12 +1,17 @@
 """Writes test data, with other people's writers wherever there is one."""
 
+import bz2
+import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import struct
+import zlib
 
 import google_crc32c
+import lz4.frame
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,6 +36,7 @@ WORDS = [
     "copper",
 ]
 EOD = 7
+COMPRESSORS = {".xz": lzma.compress, ".bz2": bz2.compress, ".lz4": lz4.frame.compress, ".zlib": zlib.compress}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -88,14 +94,16 @@ def compress(data, ending):
     halves = data[: len(data) // 2], data[len(data) // 2 :]
     if ending == ".gz":
         return b"".join(gzip.compress(half, 9 if len(data) < 1 << 20 else 1, mtime=0) for half in halves)
-    return b"".join(pa.compress(half, "zstd", asbytes=True) for half in halves)
+    if ending == ".zst":
+        return b"".join(pa.compress(half, "zstd", asbytes=True) for half in halves)
+    return b"".join(map(COMPRESSORS[ending], halves))
 
 
 def write(path, documents, row_group=7):
     """In the format that the name says. A document is text, ids or a whole record."""
     path.parent.mkdir(parents=True, exist_ok=True)
     records = [each if isinstance(each, dict) else {"text": each} for each in documents]
-    packed = path.suffix if path.suffix in (".gz", ".zst") else ""
+    packed = path.suffix if path.suffix in (".gz", ".zst", *COMPRESSORS) else ""
     kind = path.name.removesuffix(packed).rpartition(".")[2].lower()
     if kind == "array_record":
         writer = ArrayRecordWriter(str(path), "group_size:1")
@@ -115,6 +123,13 @@ def write(path, documents, row_group=7):
     else:
         if kind == "tfrecord":
             data = tfrecord_bytes([example(record) for record in records])
+        elif kind in ("csv", "tsv"):
+            rows = csv.DictWriter(text := io.StringIO(), records[0], dialect="excel" if kind == "csv" else "excel-tab")
+            rows.writeheader()
+            rows.writerows(records)
+            data = text.getvalue().encode()
+        elif path.name.lower().endswith(f".array.json{packed}"):
+            data = json.dumps(records, indent=1).encode()
         else:
             data = "".join(f"{r['text'] if kind == 'txt' else json.dumps(r)}\n" for r in records).encode()
         path.write_bytes(compress(data, packed) if packed else data)

@@ -1,4 +1,4 @@
-"""A small GCS and Hugging Face Hub on loopback, with a request log and injected faults.
+"""A small GCS, web server and Hugging Face Hub on loopback, with a request log and injected faults.
 
 It runs in a process of its own, since pyarrow hangs against a server thread. A bucket is a folder of the root, and so
 is a data set or model of the Hub: `hub/<owner>/<name>/<commit>/`, whose last commit in sorted order is the head.
@@ -54,7 +54,7 @@ class FakeGcs:
             return json.load(response)
 
     def set_faults(self, *faults):
-        """Each is a dict: `match` (a regex on "client path") and `rate` or `times`; then `status`, `cut` or `delay`."""
+        """Each has `match` (a regex on "client path page N") and `rate` or `times`; and `status`, `cut` or `delay`."""
         self._call("faults", faults)
 
     def take_log(self):
@@ -110,8 +110,9 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.client, path = re.fullmatch(r"(?:/as/([^/]+))?(.*)", url.path).groups("")
         self.query, path, self.cut = dict(parse_qsl(url.query)), unquote(path), False
+        target = f"{self.client} {path}" + (f" page {self.query['pageToken']}" if "pageToken" in self.query else "")
         for fault in self.server.faults:
-            hit = re.search(fault.get("match", ""), f"{self.client} {path}") and random.random() < fault.get("rate", 1)
+            hit = re.search(fault.get("match", ""), target) and random.random() < fault.get("rate", 1)
             if hit and fault.get("times", 1):
                 if "times" in fault:
                     fault["times"] -= 1
@@ -119,6 +120,11 @@ class Handler(BaseHTTPRequestHandler):
                 self.cut = self.cut or fault.get("cut", False)
                 if "status" in fault:
                     return self.refuse(fault["status"])
+        if match := re.fullmatch(r"/(web|no-ranges)/(.*)", path):
+            if match.group(1) == "no-ranges":
+                del self.headers["Range"]
+            file = self.server.root / match.group(2)
+            return self.media(file, file.name) if file.is_file() else self.refuse(404)
         if match := re.fullmatch(r"(?:/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)", path):
             return self.gcs(self.server.root / match.group(1), match.group(2), match.group(3))
         if match := re.fullmatch(r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+))?/?(.*)", path):
