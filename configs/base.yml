@@ -5,7 +5,7 @@
 dataset_type: synthetic  # synthetic, grain (files), tfds or hf
 grain_train_files: ""  # a file, folder or pattern, on disk or at a URL; or "a*,0.3;b*,0.7"; or a grain.MapDataset
 grain_eval_files: ""
-grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, text, mmap, npy. At this default the names decide.
+grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, mmap, npy. At this default the names decide.
 train_data_columns: [text]
 eval_data_columns: [text]
 tokenize_train_data: true  # false: the column holds ids, which get no BOS or EOS
@@ -14,7 +14,7 @@ train_transforms: []  # (new) Grain Map, RandomMap and Filter transforms or thei
 eval_transforms: []  # (new)
 max_bad_records: 0  # (new) how many unreadable records may be skipped
 data_stall_timeout_s: 600  # (new) how long a reader may keep a step waiting before every host raises an error
-vocab_size: 32000  # bounds the ids of synthetic data
+vocab_size: 32000  # bounds the ids of synthetic data. If you set it, a larger id in real data is an error.
 
 # dataset_type=tfds
 dataset_path: ""  # the folder that holds prepared data sets
@@ -24,7 +24,7 @@ train_split: train  # may be a slice, such as train[:10%]. dataset_type=hf uses 
 eval_split: validation
 
 # dataset_type=hf
-hf_path: ""  # a name on the Hub, with @revision or not; a folder; or parquet, json, text or arrow, with files below
+hf_path: ""  # a name on the Hub, with @revision or not; a folder; or parquet, json, csv, text or arrow, with files below
 hf_name: ""  # the data set's config
 hf_data_dir: ""
 hf_train_files: ""
@@ -41,7 +41,7 @@ packing_max_segments_per_sample: 25  # a segment shorter than the row over this 
 token_dtype: ""  # (new) the type of the ids in files with no header, such as uint16
 
 # ---- Tokenizer ----
-tokenizer_path: ""  # a file, folder, URL or name on the Hub. Empty: an installed MaxText's Llama 2 file.
+tokenizer_path: ""  # a file, folder, URL or Hub name[@revision]. Empty: an installed MaxText's Llama 2 file.
 tokenizer_type: sentencepiece  # or tiktoken (Llama 3), huggingface. At this default, .tiktoken and .json paths decide.
 tokenizer_backend: auto  # (new) auto: a faster library where it is installed and gives the same ids; or reference
 add_bos: true
@@ -89,7 +89,7 @@ steps: 150001  # the trainer's; `plan`, `benchmark` and `converge` read it, and 
 skip_steps: null  # (new) [[first, last], ...]: the batches of these steps, counted from 0, are passed over
 mixture: null  # (new) {name: {path, weight or repetitions, ...}}, or a YAML or JSON file with that
 grain_train_mixture_config_path: ""  # MaxText's name for such a file
-mixture_unit: null  # (new) rows or documents. null: rows for `mixture`, and documents for MaxText's mixture keys.
+mixture_unit: null  # (new) rows or documents. null: rows for `mixture` and token files; else documents.
 mixture_interpolation: step  # (new) or linear: between the steps of a weight
 stop_criterion: first_dataset_exhausted  # (new) or all_datasets_exhausted, cycle_until_all_datasets_exhausted, cycle_forever
 end_of_data: redistribute  # (new) or stop_first

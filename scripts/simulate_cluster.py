@@ -13,7 +13,9 @@ import numpy as np
 from input_pipeline.cli.terminal import print_table
 from input_pipeline.devices.readers import choose_readers, slab_sizes
 from input_pipeline.feed.table import Table
-from input_pipeline.schedule import state as states
+from input_pipeline.schedule import codec
+from input_pipeline.schedule.state import Identity, SavedSource, State
+from input_pipeline.sources.runs import Geometry
 from tests.support.simulation import World, realistic, simulated_feed
 
 STEPS, DEVICES, LENGTH = 300, 4, 2048
@@ -37,11 +39,10 @@ def simulate(hosts, expansion, rows, sources):
         feed.next()
     sizes = slab_sizes(rows, readers, DEVICES)
     used = [next(size for size in sizes if size * DEVICES >= most) for most in cluster.fullest]
-    identity = states.Identity(
-        "f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123"
-    )
-    frame = states.Frame({}, {}, {}, [f"source_number_{i}" for i in range(sources)], [identity] * sources, [])
-    state = states.to_state(frame, feed.progress.position, [[10**9, 10**12, 10**10, 10**10]] * sources)
+    identity = Identity("f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123")
+    position, delivered = feed.progress.position, [10**9, 10**12, 10**10, 10**10]
+    saved = {f"source_number_{i}": SavedSource(identity, place, delivered) for i, place in enumerate(position.places)}
+    state = codec.encode(State(position, {}, Geometry(), rows, (), "", saved))
     balance = np.array(cluster.fullest) * readers / rows
     return [
         *(hosts, readers, rows, sources, f"{balance.mean():.2f} / {balance.max():.2f}"),

@@ -148,18 +148,13 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
     assert "already holds" in call("prepare", *keys, "--output", files, status=1)
     call("prepare", *keys, "--output", f"memory://{output}")
     assert fsspec.filesystem("memory").cat(f"{output}/part-00000.bin") == (output / "part-00000.bin").read_bytes()
-    for pattern in (output, f"{output}/*.bin"):
-        (output / "part-00001.bin").unlink()
-        with pytest.raises(ip.DataError, match=r"part-00001\.bin is missing. Run the same"):
-            iterator(pattern)
-        call("prepare", *keys, "--output", output)
     manifest = json.loads((output / "prepared.json").read_text())
     (output / "prepared.json").write_text(json.dumps(manifest | {"version": 2}))
     with pytest.raises(ip.DataError, match="Upgrade input_pipeline"):
         iterator(output)
 
 
-def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path):
+def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
     folder, url = bucket
     documents = id_documents(2400, shortest=600, longest=700)
     write_shards(folder, "jsonl", documents, 4)
@@ -176,6 +171,11 @@ def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path):
     run(*keys, "--hosts=2")
     assert done and done == {path: path.stat().st_mtime_ns for path in done}
     assert not list(output.glob(".*"))
+    (output / "part-00001.bin").unlink()
+    for pattern in (output, f"{output}/*.bin"):
+        with pytest.raises(ip.DataError, match=r"part-00001\.bin is missing. Run the same"):
+            iterator(pattern)
+    call(*keys)
     assert documents_of(load(output, max_target_length=700, packing=False, enable_data_shuffling=False)) == documents
 
 

@@ -112,5 +112,7 @@ class ArrayRecord(Examples, Indexed):
                 self._read(self.file.size - 1, self.file.size)  # names a file that has been cut short
                 return [Bad(f"is damaged ({error})")] * (stop - start)
             return self._records(start, (start + stop) // 2) + self._records((start + stop) // 2, stop)
+        if not all(items):  # Past the end of a file that was cut after it was opened, the library gives empty records.
+            self._read(self.file.size - 1, self.file.size)
         self.options.storage.meter.add(bytes=(self.file.size - _PADDING) * (stop - start) // reader.num_records())
         return items
