@@ -7,6 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 python="$1/bin/python"
 install() { if command -v uv >/dev/null; then uv pip install -q -p "$python" "$@"; else "$python" -m pip install -q "$@"; fi; }
 install --no-deps maxtext==0.2.7
-install -e "$root[test]" ml_collections transformers omegaconf flax google-cloud-storage pillow etils pathwaysutils \
-    aqtp qwix tokamax drjax chex jaxtyping ml-goodput-measurement tensorboardx cloud-accelerator-diagnostics \
-    jsonlines immutabledict sympy "${@:2}"
+# Flax 0.12.12 cannot be imported with JAX 0.12.2.
+install -e "$root[test]" "jax<0.12.2" ml_collections transformers omegaconf flax google-cloud-storage pillow \
+    etils pathwaysutils aqtp qwix tokamax drjax chex jaxtyping ml-goodput-measurement tensorboardx \
+    cloud-accelerator-diagnostics jsonlines immutabledict sympy "${@:2}"

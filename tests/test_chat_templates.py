@@ -4,6 +4,7 @@ import datetime
 import importlib.util
 import re
 from pathlib import Path
+from unittest import mock
 
 import jinja2
 import pytest
@@ -114,11 +115,11 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_text_is_that_of_transformers(name):
+def test_the_text_is_that_of_transformers(name, monkeypatch):
     utilities = pytest.importorskip("transformers.utils.chat_template_utils", reason="it comes with MaxText")
     source, template = TEMPLATES[name].read_text(), load(name)[0]
-    today = {"strftime_now": datetime.date(2024, 7, 26).strftime}
+    monkeypatch.setattr(utilities, "datetime", mock.Mock(now=lambda: datetime.datetime(2024, 7, 26)))
     for title in ("three turns", "a call with text", "reasoning"):
         messages = template.adapt(CONVERSATIONS[title])
         if ours := template.attempt(CONVERSATIONS[title]):
-            assert ours == utilities.render_jinja_template([messages], chat_template=source, **SETTINGS, **today)[0][0]
+            assert ours == utilities.render_jinja_template([messages], chat_template=source, **SETTINGS)[0][0]
