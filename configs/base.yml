@@ -4,31 +4,31 @@
 # ---- Data (docs/formats.md) ----
 dataset_type: synthetic  # synthetic, grain (files), tfds or hf
 grain_train_files: ""  # a file, folder or pattern, on disk or at a URL; or "a*,0.3;b*,0.7"; or a grain.MapDataset
-grain_eval_files: ""
+grain_eval_files: ""  # the same, for evaluation
 grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, mmap, npy. At this default the names decide.
-train_data_columns: [text]
-eval_data_columns: [text]
+train_data_columns: [text]  # the columns to read: one for pre-training, more for SFT and DPO
+eval_data_columns: [text]  # the same, for evaluation
 tokenize_train_data: true  # false: the column holds ids, which get no BOS or EOS
-tokenize_eval_data: true
+tokenize_eval_data: true  # the same, for evaluation
 train_transforms: []  # (new) Grain Map, RandomMap and Filter transforms or their dotted names, run before tokenizing
-eval_transforms: []  # (new)
+eval_transforms: []  # (new) the same, for evaluation
 max_bad_records: 0  # (new) how many unreadable records may be skipped
 data_stall_timeout_s: 600  # (new) how long a reader may keep a step waiting before every host raises an error
 vocab_size: 32000  # bounds the ids of synthetic data. If you set it, a larger id in real data is an error.
 
 # dataset_type=tfds
 dataset_path: ""  # the folder that holds prepared data sets
-dataset_name: c4/en:3.1.0
-eval_dataset_name: c4/en:3.1.0
+dataset_name: c4/en:3.1.0  # name/config:version
+eval_dataset_name: c4/en:3.1.0  # the same, for evaluation
 train_split: train  # may be a slice, such as train[:10%]. dataset_type=hf uses it too, without slices.
-eval_split: validation
+eval_split: validation  # the same, for evaluation
 
 # dataset_type=hf
 hf_path: ""  # a name on the Hub, with @revision or not; a folder; or parquet, json, csv, text or arrow, with files below
 hf_name: ""  # the data set's config
-hf_data_dir: ""
-hf_train_files: ""
-hf_eval_files: ""
+hf_data_dir: ""  # a folder within the data set
+hf_train_files: ""  # patterns that choose its files, in the place of train_split
+hf_eval_files: ""  # the same, for evaluation
 hf_eval_split: ""  # empty: eval_split
 hf_access_token: ""  # empty: the variable HF_TOKEN. It never reaches a log or a checkpoint.
 
@@ -44,11 +44,11 @@ token_dtype: ""  # (new) the type of the ids in files with no header, such as ui
 tokenizer_path: ""  # a file, folder, URL or Hub name[@revision]. Empty: an installed MaxText's Llama 2 file.
 tokenizer_type: sentencepiece  # or tiktoken (Llama 3), huggingface. At this default, .tiktoken and .json paths decide.
 tokenizer_backend: auto  # (new) auto: a faster library where it is installed and gives the same ids; or reference
-add_bos: true
-add_eos: true
+add_bos: true  # put the tokenizer's BOS before each text
+add_eos: true  # and its EOS after it
 
 # ---- Rows ----
-max_target_length: 2048
+max_target_length: 2048  # tokens in a row
 use_truncation: true  # false: a long document is cut into pieces, each a segment of its own
 packing: true  # false: one document a row
 grain_packing_type: first_fit  # first_fit and best_fit keep documents whole; concat_then_split fills every row
@@ -57,13 +57,13 @@ mask_document_boundaries: true  # (new) false: a document's last token learns th
 add_source_column: false  # (new) adds `source` to the batch: each row's index in the iterator's source_names
 
 # ---- Fine-tuning (docs/fine-tuning.md) ----
-use_sft: false
-sft_train_on_completion_only: false
+use_sft: false  # records are conversations
+sft_train_on_completion_only: false  # true: only the assistant's replies carry loss
 chat_template: ""  # Jinja text in the place of the tokenizer's own
 chat_template_path: ""  # or a file with it
 formatting_func_path: ""  # the dotted name of a function from a record to messages
-formatting_func_kwargs: {}
-use_dpo: false
+formatting_func_kwargs: {}  # more arguments for that function
+use_dpo: false  # records are pairs of a chosen and a rejected reply
 dpo:
   max_prompt_length: null  # null: half of max_target_length
 
@@ -71,20 +71,20 @@ dpo:
 per_device_batch_size: 12.0  # may be below 1
 global_batch_size: null  # (new) rows a step, accumulation included, on any cluster. It sets per_device_batch_size.
 eval_per_device_batch_size: 0.0  # 0: as for training
-gradient_accumulation_steps: 1
+gradient_accumulation_steps: 1  # micro batches in a step
 use_tunix_gradient_accumulation: false  # true: each next() gives one micro batch
 expansion_factor_real_data: -1.0  # one host in this many reads; up to 1: all do
 batch_layout: trained  # (new) trained: real rows only. loaded: MaxText's loaded rows, real ones first, the rest -1.
-enable_rampup_batch_size: false
-per_device_batch_size_start: 4.0
-per_device_batch_size_increment: 2.0
-global_rampup_samples: 500
+enable_rampup_batch_size: false  # true: the batch grows in stages at the start of the run
+per_device_batch_size_start: 4.0  # in the first stage
+per_device_batch_size_increment: 2.0  # from one stage to the next
+global_rampup_samples: 500  # rows in all the stages together
 
 # ---- Order, mixtures and the end (docs/mixtures.md) ----
-enable_data_shuffling: true
+enable_data_shuffling: true  # false: one fixed order
 data_shuffle: block  # (new) or global: record by record, for formats with an index
-data_shuffle_seed: 0
-num_epoch: 1
+data_shuffle_seed: 0  # decides the order of every epoch
+num_epoch: 1  # passes over the data
 steps: 150001  # the trainer's; `plan`, `benchmark` and `converge` read it, and the iterator does not stop at it
 skip_steps: null  # (new) [[first, last], ...]: the batches of these steps, counted from 0, are passed over
 mixture: null  # (new) {name: {path, weight or repetitions, ...}}, or a YAML or JSON file with that
@@ -92,23 +92,24 @@ grain_train_mixture_config_path: ""  # MaxText's name for such a file
 mixture_unit: null  # (new) rows or documents. null: rows for `mixture` and token files; else documents.
 mixture_interpolation: step  # (new) or linear: between the steps of a weight
 stop_criterion: first_dataset_exhausted  # (new) or all_datasets_exhausted, cycle_until_all_datasets_exhausted, cycle_forever
-end_of_data: redistribute  # (new) or stop_first
+end_of_data: redistribute  # (new) or stop_first: end a little early, while batches still mix fully
 drop_remainder: false  # (new) true: a last batch that is not full is dropped
 generate_padding_batch_train: false  # true: empty batches follow the end
-generate_padding_batch_eval: false
+generate_padding_batch_eval: false  # true: empty batches follow, up to eval_steps
 eval_interval: -1  # above 0: there is an evaluation iterator
 eval_steps: -1  # above 0: it ends after this many batches
 eval_sets: null  # (new) several named sets, written as `mixture` is
 allow_data_restart: false  # (new) lets `input-pipeline maxtext` go on from a checkpoint whose data cannot resume
 
 # ---- Mesh ----
+# The axes of the mesh, and those over which the rows of a batch are sharded.
 mesh_axes: [diloco, data, stage, fsdp, fsdp_transpose, context, context_usp_ulysses, context_autoregressive, tensor,
             tensor_sequence, expert, autoregressive]
 data_sharding: [[data, stage, fsdp, fsdp_transpose, context, context_usp_ulysses, context_autoregressive, tensor,
                  tensor_sequence, expert, autoregressive]]
 # Each axis has ici_<axis>_parallelism within a slice, and dcn_<axis>_parallelism across slices. The others are 1.
 ici_fsdp_parallelism: -1  # -1: all that is left
-dcn_data_parallelism: -1
+dcn_data_parallelism: -1  # -1: all the slices that are left
 num_slices: -1  # -1: as the devices say
 shard_mode: auto  # or explicit: the type of the mesh's axes
-allow_split_physical_axes: false
+allow_split_physical_axes: false  # lets JAX split an axis of the torus to fit the mesh

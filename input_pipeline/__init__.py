@@ -12,14 +12,11 @@ The names in `__all__`, and `input_pipeline.maxtext.install`, are public. Everyt
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from input_pipeline.batch_sizes import calculate_global_batch_sizes
-from input_pipeline.config.keys import Config
-from input_pipeline.config.loading import load_config
-from input_pipeline.errors import ConfigError, DataError, StateError
+from input_pipeline._src.base import ConfigError, DataError, StateError
+from input_pipeline._src.config import Config, calculate_global_batch_sizes, load_config
 
 if TYPE_CHECKING:
-    from input_pipeline.devices.mesh import create_mesh
-    from input_pipeline.iterator import create_data_iterator
+    from input_pipeline._src.devices import create_data_iterator, create_mesh
 
 __all__ = [
     "Config",
@@ -32,10 +29,8 @@ __all__ = [
     "load_config",
 ]
 
-_NEED_JAX = {"create_data_iterator": "iterator", "create_mesh": "devices.mesh"}
-
 
 def __getattr__(name: str) -> Any:
-    if name in _NEED_JAX:
-        return getattr(importlib.import_module(f"{__name__}.{_NEED_JAX[name]}"), name)
+    if name in ("create_data_iterator", "create_mesh"):  # Only these import JAX.
+        return getattr(importlib.import_module("input_pipeline._src.devices"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

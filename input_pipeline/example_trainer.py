@@ -21,11 +21,12 @@ from orbax.checkpoint import v1 as ocp
 
 import input_pipeline as ip
 
+Tree = Any  # a pytree of arrays
 Batch = dict[str, jax.Array]
 HEAD_SIZE = 32
 
 
-def initial_parameters(seed: int, vocabulary: int, length: int, width: int, layers: int) -> Any:
+def initial_parameters(seed: int, vocabulary: int, length: int, width: int, layers: int) -> Tree:
     rng = np.random.default_rng(seed)
 
     def matrix(*shape: int, scale: float = 0) -> np.ndarray:
@@ -48,7 +49,7 @@ def normalize(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
-def logits_of(parameters: Any, batch: Batch) -> jax.Array:
+def logits_of(parameters: Tree, batch: Batch) -> jax.Array:
     # A token sees the earlier tokens of its own document, and positions start anew in each.
     segments = batch["inputs_segmentation"]
     same_document = (segments[:, :, None] == segments[:, None, :])[:, None]
@@ -61,20 +62,20 @@ def logits_of(parameters: Any, batch: Batch) -> jax.Array:
 
 
 @jax.jit
-def loss_and_count(parameters: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+def loss_and_count(parameters: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The mean loss over the targets that count: those with a segment above 0."""
     counts = batch["targets_segmentation"] > 0
     losses = optax.softmax_cross_entropy_with_integer_labels(logits_of(parameters, batch), batch["targets"])
     return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(), 1), counts.sum()
 
 
-def evaluate(parameters: Any, evaluation: Any) -> float:
+def evaluate(parameters: Tree, evaluation: Any) -> float:
     evaluation.reset()
     losses, counts = np.array([jax.device_get(loss_and_count(parameters, batch)) for batch in evaluation]).T
     return float(np.average(losses, weights=counts))
 
 
-def train(config: Any) -> Iterator[tuple[int, Batch, dict[str, float]]]:
+def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
     """Trains on from the latest checkpoint, if any, and yields each step with its batch and metrics."""
     mesh = ip.create_mesh(config)
     data, evaluation = ip.create_data_iterator(config, mesh)
@@ -89,7 +90,7 @@ def train(config: Any) -> Iterator[tuple[int, Batch, dict[str, float]]]:
     state = jax.jit(lambda p: {"parameters": p, "optimizer": optimizer.init(p)}, out_shardings=everywhere)(parameters)
 
     @jax.jit(donate_argnums=0, out_shardings=everywhere)
-    def update(state: Any, batch: Batch) -> tuple[Any, jax.Array, jax.Array]:
+    def update(state: Tree, batch: Batch) -> tuple[Tree, jax.Array, jax.Array]:
         (loss, _), gradients = jax.value_and_grad(loss_and_count, has_aux=True)(state["parameters"], batch)
         changes, moments = optimizer.update(gradients, state["optimizer"], state["parameters"])
         updated = {"parameters": optax.apply_updates(state["parameters"], changes), "optimizer": moments}

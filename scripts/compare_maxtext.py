@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from input_pipeline.config.other_keys import maxtext_folder
+from input_pipeline._src.config.other_keys import maxtext_folder
 from tests.support.fake_gcs import FakeGcs
 
 COMMON = ["dataset_type=grain", "per_device_batch_size=32", "max_target_length=2048"]

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 import sentencepiece
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from input_pipeline.sources.example import serialize_example
+from input_pipeline._src.formats.example import serialize_example
 
 SHARDS = 16
 TOPICS = 20

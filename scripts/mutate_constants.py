@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TEST = "tests/test_frozen.py::test_a_run_gives_the_released_batches_from_step_0_and_from_released_states"
+TEST = "tests/frozen/test_frozen.py::test_a_run_gives_the_released_batches_from_step_0_and_from_released_states"
 MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("block_tokens: int = 1 << 16", "block_tokens: int = 1 << 15", "bin"),
     ("window_blocks: int = 6", "window_blocks: int = 7", "bin"),
@@ -17,9 +17,9 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("slices: int = 4096", "slices: int = 2048", "many large files"),
     ("slice_bytes: int = 64 << 20", "slice_bytes: int = 63 << 20", "huge files"),
     ("strata: int = 48", "strata: int = 47", "many large files"),
-    ("stream_lanes: int = 4", "stream_lanes: int = 5", "many compressed files"),
+    ("sequential_lanes: int = 4", "sequential_lanes: int = 5", "many compressed files"),
     ("chapter_windows: int = 24", "chapter_windows: int = 23", "one compressed file"),
-    ("open_runs: int = 16  # at least", "open_runs: int = 17  # at least", "many large files"),
+    ("open_bundles: int = 16  # at least", "open_bundles: int = 17  # at least", "many large files"),
     ("_FEW_FILES = 256", "_FEW_FILES = 255", "256 parquet files"),
     ("_FEW_FILES = 256", "_FEW_FILES = 257", "257 parquet files"),
     ("_SAMPLED_FILES = 2", "_SAMPLED_FILES = 3", "bin"),
@@ -32,7 +32,7 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("(2 if compressed else", "(3 if compressed else", "many compressed files"),
     ("total // 512)", "total // 256)", "large batches"),
     ("batching.rows // 4)\n", "batching.rows // 3)\n", "large batches"),
-    ("_SAMPLE_RUNS = 8", "_SAMPLE_RUNS = 7", "a small fraction"),
+    ("_SAMPLE_BUNDLES = 8", "_SAMPLE_BUNDLES = 7", "a small fraction"),
     ("EPOCH = 10**9", "EPOCH = 10**8", "a second pass"),
     ("ROW = 1 << 40", "ROW = 1 << 30", "nested weights"),
     ("taken * 2654435761", "taken * 40503", "all exhausted"),

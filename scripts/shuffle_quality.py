@@ -17,8 +17,8 @@ import numpy as np
 import sentencepiece
 
 import input_pipeline as ip
+from input_pipeline._src.formats.example import serialize_example
 from input_pipeline.example_trainer import train
-from input_pipeline.sources.example import serialize_example
 from scripts.make_corpus import write_array_record
 
 ORDERS = {"block": {}, "global": {"data_shuffle": "global"}, "unshuffled": {"enable_data_shuffling": False}}

@@ -10,13 +10,13 @@ import json
 
 import numpy as np
 
-from input_pipeline.cli.terminal import print_table
-from input_pipeline.devices.readers import choose_readers, slab_sizes
-from input_pipeline.feed.table import Table
-from input_pipeline.schedule import codec
-from input_pipeline.schedule.state import Identity, SavedSource, State
-from input_pipeline.sources.runs import Geometry
-from tests.support.simulation import World, realistic, simulated_feed
+from input_pipeline._src.cli.terminal import print_table
+from input_pipeline._src.host import status_size
+from input_pipeline._src.host.cluster_plan import choose_readers, slab_sizes
+from input_pipeline._src.schedule import codec
+from input_pipeline._src.schedule.state import Delivered, SavedSource, SourceIdentity, State
+from input_pipeline._src.windows.layout import Geometry
+from tests.support.simulation import World, realistic, simulated_loop
 
 STEPS, DEVICES, LENGTH = 300, 4, 2048
 CLUSTERS = [  # hosts, expansion, batch, sources
@@ -31,25 +31,29 @@ CLUSTERS = [  # hosts, expansion, batch, sources
 def simulate(hosts, expansion, rows, sources):
     readers = len(choose_readers([host // 64 for host in range(hosts)], expansion))
     world = World([realistic(20000 // sources + 200, 8, seed) for seed in range(sources)])
-    streams = world.streams([1 / (1 + i) for i in range(sources)])
-    feed, cluster, meter = simulated_feed(world, streams, rows, readers, LENGTH, criterion="cycle_forever")
-    feed.next()
-    at_first = feed.progress.synchronous
+    scheduled = world.scheduled([1 / (1 + i) for i in range(sources)])
+    loop, cluster, metrics = simulated_loop(world, scheduled, rows, readers, LENGTH, criterion="cycle_forever")
+    loop.next()
+    at_first = loop.totals.synchronous_exchanges
     for _ in range(STEPS - 1):
-        feed.next()
+        loop.next()
     sizes = slab_sizes(rows, readers, DEVICES)
     used = [next(size for size in sizes if size * DEVICES >= most) for most in cluster.fullest]
-    identity = Identity("f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123")
-    position, delivered = feed.progress.position, [10**9, 10**12, 10**10, 10**10]
-    saved = {f"source_number_{i}": SavedSource(identity, place, delivered) for i, place in enumerate(position.places)}
+    identity = SourceIdentity(
+        "f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123"
+    )
+    position, delivered = loop.totals.position, Delivered(10**9, 10**12, 10**10, 10**10)
+    saved = {
+        f"source_number_{i}": SavedSource(identity, progress, delivered) for i, progress in enumerate(position.sources)
+    }
     state = codec.encode(State(position, {}, Geometry(), rows, (), "", saved))
     balance = np.array(cluster.fullest) * readers / rows
     return [
         *(hosts, readers, rows, sources, f"{balance.mean():.2f} / {balance.max():.2f}"),
         " ".join(f"{size}:{used.count(size) / STEPS:.0%}" for size in sorted(set(used))),
-        f"{rows * (2 * LENGTH + 2) * 4 / 1e6:.0f} + {Table(sources, rows).size * 8 / 1e6:.2f}",
-        f"{meter.totals()['cpu/schedule'] / STEPS * 1e3:.1f}",
-        feed.progress.synchronous - at_first,
+        f"{rows * (2 * LENGTH + 2) * 4 / 1e6:.0f} + {status_size(sources, rows) * 8 / 1e6:.2f}",
+        f"{metrics.totals()['cpu/schedule'] / STEPS * 1e3:.1f}",
+        loop.totals.synchronous_exchanges - at_first,
         f"{len(json.dumps(state)) / 1e3:.0f}",
     ]
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from input_pipeline.cli import cluster
+from input_pipeline._src.cli import cluster
 from tests.support.fake_gcs import FakeGcs
 
 SAVE_EVERY = 7

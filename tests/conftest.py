@@ -22,6 +22,13 @@ def pytest_configure(config):
     os.environ.update(config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("large") and not item.get_closest_marker("processes"):
+            item.add_marker("quick")
+
+
 def pytest_unconfigure(config):
     config.gcs.close()
     shutil.rmtree(config.gcs.root)
@@ -29,7 +36,7 @@ def pytest_unconfigure(config):
 
 @pytest.fixture(autouse=True)
 def fresh_warnings():
-    from input_pipeline.errors import warn_once
+    from input_pipeline._src.base.errors import warn_once
 
     warn_once.cache_clear()
 
@@ -54,7 +61,7 @@ def bucket(gcs):
 def small_windows(monkeypatch):
     from tests.support.loading import SMALL
 
-    monkeypatch.setattr("input_pipeline.feed.pipeline.Geometry", SMALL)
+    monkeypatch.setattr("input_pipeline._src.host.opening.Geometry", SMALL)
 
 
 @pytest.fixture(scope="session")

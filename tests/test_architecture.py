@@ -9,48 +9,58 @@ import input_pipeline as ip
 
 PACKAGE = Path(ip.__file__).parent
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-LAYERS = [  # A module imports from earlier layers, and from its own folder.
-    ["errors", "marks", "meter", "order", "ragged", "summary", "threads"],
-    ["config"],
-    ["batch_sizes", "sources"],
-    ["devices", "rows", "schedule"],
-    ["feed", "checkpointable"],
-    ["synthetic"],
-    ["iterator"],
-    ["__init__", "maxtext"],
-    ["example_trainer"],
-    ["cli"],
-    ["__main__"],
-]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+INSIDE = {name: path for name, path in MODULES.items() if name.count(".") == 3}
+FOLDERS = ["base", "config", "storage", "formats", "tokenizers", "tasks", "windows", "schedule", "host", "devices"]
+FOLDERS += ["maxtext", "cli"]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("module", sorted(MODULES))
-def test_imports_run_one_way_and_jax_stays_at_the_end(module):
-    own = module.split(".")[1]
-    for name in imports_of(MODULES[module]):
-        top, part, *_ = [*name.split("."), "__init__"]
-        assert top not in ("tensorflow", "torch")
-        if top == "input_pipeline":
-            assert part == own or LEVELS[part] < LEVELS[own], name
-        if top in ("jax", "grain"):
-            assert own in ("devices", "checkpointable") or LEVELS[own] > LEVELS["feed"], name
+def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
+    assert {path.parent.name for path in INSIDE.values()} == set(FOLDERS)
+    for module, path in INSIDE.items():
+        level = FOLDERS.index(path.parent.name)
+        for name in imports_of(module):
+            top, *parts = name.split(".")
+            assert top not in ("tensorflow", "torch"), module
+            if top == "input_pipeline":
+                assert level >= FOLDERS.index(parts[1] if parts[:1] == ["_src"] else "cli"), (module, name)
+            if top in ("jax", "grain"):
+                assert level >= FOLDERS.index("devices"), (module, name)
+
+
+def test_no_stage_reads_the_config():
+    for module, path in INSIDE.items():
+        if path.parent.name in FOLDERS[2 : FOLDERS.index("devices")]:
+            assert not [name for name in imports_of(module) if name.endswith((".Config", "as_config"))], module
+
+
+def test_the_schedule_and_the_devices_know_no_format_and_no_task():
+    for module, path in INSIDE.items():
+        if path.parent.name == "schedule" or path.stem in ("exchange", "collectives", "loop", "status"):
+            assert not [name for name in imports_of(module) if ".formats." in name or ".tasks." in name], module
 
 
 def test_the_public_surface():
+    assert sorted(path.name for path in PACKAGE.glob("*.py")) == [
+        "__init__.py",
+        "__main__.py",
+        "example_trainer.py",
+        "maxtext.py",
+    ]
     assert sorted(ip.__all__) == [
         *("Config", "ConfigError", "DataError", "StateError", "calculate_global_batch_sizes"),
         *("create_data_iterator", "create_mesh", "load_config"),
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)
+    assert callable(importlib.import_module("input_pipeline.maxtext").install)
 
 
 @pytest.mark.parametrize("module", [name for name, path in sorted(MODULES.items()) if ">>>" in path.read_text()])

@@ -1,5 +1,8 @@
 """Runs the examples of the docs: blocks marked python or yaml, and the `input-pipeline` lines of those marked sh."""
 
+import argparse
+import importlib
+import math
 import re
 import shlex
 import shutil
@@ -7,21 +10,44 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.cli import main, sample_data
-from input_pipeline.config import other_keys
-from input_pipeline.config.datasets import sources_of
+from input_pipeline._src.cli import COMMANDS, main, sample_data
+from input_pipeline._src.config import maxtext_folder, other_keys
+from input_pipeline._src.config.sources import sources_of
+from input_pipeline._src.formats import FORMATS
+from input_pipeline._src.tasks.factory import TASKS
 from tests.support import data
-from tests.support.loading import take
-from tests.test_fine_tuning import chat
+from tests.support.loading import digests, load, take
+from tests.support.threads import run_threads
+from tests.tasks.test_fine_tuning import chat
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FLAX = ROOT / "docs" / "recipes" / "flax.md"
 
 
-def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch):
+def run_examples(page):
+    """Returns how many ran, and the names that they defined. A YAML block that starts with a name is saved under it."""
+    names, blocks = {}, re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    for kind, text in blocks:
+        if kind == "python":
+            exec(compile(text, page.name, "exec"), names)
+        elif kind == "yaml" and (named := re.match(r"# (\S+\.yml)\n", text)):
+            Path(named[1]).write_text(text)
+        elif kind == "yaml" and "--8<--" not in text:
+            Path("example.yml").write_text(text)
+            config = ip.load_config("example.yml")
+            assert take(ip.create_data_iterator(config, ip.create_mesh(config))[0], 1)
+        for line in re.findall(r"^input-pipeline (.*)", text, re.MULTILINE) if kind == "sh" else ():
+            assert main(shlex.split(line)) == 0, line
+    return len(blocks), names
+
+
+@pytest.mark.processes
+def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch, gcs):
     demo = subprocess.run(
         [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"], cwd=tmp_path, capture_output=True, text=True
     )
@@ -29,21 +55,55 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch)
     assert "40 of 40 batches are identical" in demo.stdout
     assert len(re.findall(r"placeholders +0 ", demo.stdout)) == 3
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
+    data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
     monkeypatch.chdir(tmp_path)
-    ran = 0
-    for page in PAGES:
-        names = {}
-        for kind, text in re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(), re.DOTALL):
-            ran += 1
-            if kind == "python":
-                exec(compile(text, page.name, "exec"), names)
-            elif kind == "yaml":
-                Path("example.yml").write_text(text)
-                config = ip.load_config("example.yml")
-                assert take(ip.create_data_iterator(config, ip.create_mesh(config))[0], 1)
-            for line in re.findall(r"^input-pipeline (.*)", text, re.MULTILINE) if kind == "sh" else ():
-                assert main(shlex.split(line)) == 0, line
-    assert ran >= 12
+    assert sum(run_examples(page)[0] for page in PAGES if page != FLAX) >= 35
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not maxtext_folder(), reason="Flax comes with MaxText's environment")
+def test_the_flax_recipe_resumes_to_the_same_loss(tmp_path, monkeypatch):
+    sample_data.make(tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert run_examples(FLAX)[1]["fit"]("stopped", 40) < math.log(1024) - 0.5
+
+
+def test_the_format_and_the_task_of_the_contributors_guide_reach_the_batch(tmp_path, monkeypatch, hf_tokenizer):
+    _, names = run_examples(ROOT / "CONTRIBUTING.md")
+    texts = data.text_documents(60, longest=5)
+    expected = digests(
+        load(data.write(tmp_path / "a.txt", texts), tokenizer_path=hf_tokenizer, enable_data_shuffling=False)
+    )
+    (tmp_path / "a.fixed").write_bytes(b"".join(text.encode().ljust(64, b"\0") for text in texts))
+    monkeypatch.setitem(FORMATS, "tsv", names["FixedWidth"])  # any name that the config knows
+    keys = {"grain_file_type": "tsv", "tokenizer_path": hf_tokenizer, "enable_data_shuffling": False}
+    assert digests(load(tmp_path / "a.fixed", **keys)) == expected
+
+    monkeypatch.setitem(TASKS, "pretrain", names["Weighted"])
+    files = data.write(tmp_path / "b.jsonl", [{"text": ids, "weight": ids[0] / 8} for ids in data.id_documents(90)])
+    batches = load(files)
+    for batch in batches:
+        firsts = np.take_along_axis(batch["inputs"], np.arange(32) - batch["inputs_position"], axis=1)
+        assert (batch["weights"] == np.where(batch["inputs_segmentation"], firsts / 8, 1)).all()
+    assert run_threads(lambda host: digests(host.iterator(files)), 3) == [digests(batches)] * 3
+
+
+def test_the_reference_has_every_public_name_and_flag():
+    api, commands = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "commands"))
+    assert [name for name in ip.__all__ if f"`ip.{name}" not in api] == []
+    for name in COMMANDS:
+        importlib.import_module(f"input_pipeline._src.cli.{name}").configure(
+            parser := argparse.ArgumentParser(add_help=False)
+        )
+        assert [
+            flag for flag in (name, *re.findall(r"--[\w-]+", parser.format_usage())) if f"`{flag}" not in commands
+        ] == []
+
+
+def test_inside_words_stay_in_the_design():
+    found = {page.name: re.findall(r"\b(?:window|bundle|slab)s?\b", page.read_text()) for page in PAGES}
+    assert {name for name, words in found.items() if words} == {"design.md"}
 
 
 def test_the_demos_documents_are_distinct():
@@ -51,7 +111,7 @@ def test_the_demos_documents_are_distinct():
     assert len(set(documents)) == len(documents) > 5000
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-from input_pipeline.schedule.codec import VERSION
+from input_pipeline._src.schedule.codec import VERSION
 from tests.frozen import corrected
 from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
@@ -79,7 +79,7 @@ def freeze(scratch):
     frozen = {}
     for name, keys in cases().items():
         # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
-        with mock.patch("input_pipeline.feed.pipeline.Geometry", SMALL.func if name.startswith("large") else SMALL):
+        with mock.patch("input_pipeline._src.host.opening.Geometry", SMALL.func if name.startswith("large") else SMALL):
             train = iterator(**resolve(keys, scratch))
         take(train, BEFORE)
         frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}

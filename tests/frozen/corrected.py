@@ -149,7 +149,7 @@ def _is_inside_a_window(state):
 def _freeze(*legs):
     state, numbers = None, []
     for keys in legs:
-        with mock.patch("input_pipeline.feed.pipeline.Geometry", SMALL):
+        with mock.patch("input_pipeline._src.host.opening.Geometry", SMALL):
             train = iterator(**keys)
         if state:
             train.set_state(state)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from input_pipeline.cli import cluster
+from input_pipeline._src.cli import cluster
 
 ROOT = str(Path(__file__).parents[2])
 
@@ -46,9 +46,9 @@ if __name__ == "__main__":
 
     os.environ.update(job["environments"][jax.process_index()])
     if job["small"]:
-        from input_pipeline.feed import pipeline
+        from input_pipeline._src.host import opening
         from tests.support.loading import SMALL
 
-        pipeline.Geometry = SMALL
+        opening.Geometry = SMALL
     result = getattr(importlib.import_module(job["module"]), job["name"])(**job["arguments"])
     Path(sys.argv[1], f"{jax.process_index()}.json").write_text(json.dumps(result))

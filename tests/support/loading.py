@@ -8,9 +8,9 @@ import json
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.sources.runs import Geometry
+from input_pipeline._src.windows.layout import Geometry
 
-SMALL = functools.partial(Geometry, block_tokens=64, window_blocks=3, window_rows=4, open_runs=4, chapter_windows=6)
+SMALL = functools.partial(Geometry, block_tokens=64, window_blocks=3, window_rows=4, open_bundles=4, chapter_windows=6)
 """Cuts a few hundred short documents into many runs and windows."""
 DEFAULTS = {"dataset_type": "grain", "global_batch_size": 8, "max_target_length": 32, "tokenize_train_data": False}
 

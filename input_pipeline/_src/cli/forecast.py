@@ -1,0 +1,90 @@
+"""Samples a few windows of each source, and estimates from them how far a run gets through it."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import order
+from ..config import ScheduleSettings
+from ..host import OpenData
+from ..schedule import ScheduledSource
+
+_STRIDES = 2000
+_SAMPLE_WINDOWS = 3
+
+
+class Sample(NamedTuple):
+    """A source's rows in an epoch, then its means for one row."""
+
+    epoch_rows: float
+    tokens: float
+    documents: float
+    truncated: float
+    cpu_s: float
+    locked_s: float  # with the GIL held
+    requests: float
+    bytes: float
+
+
+class Outlook(NamedTuple):
+    rows: list[float]
+    runs_out: list[int | None]  # the steps after which each source has given all its passes
+    end: int | None  # the steps after which the data has ended
+
+
+def sample_source(data: OpenData, index: int) -> Sample:
+    layout, metrics = data.makers[index].source.layout, data.sources[index].options.storage.metrics
+    before, counts, rows, span = metrics.totals(), np.zeros(3), 0, 0
+    for bundle in sorted({layout.bundles * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
+        # A sequential file is read several windows at a time, and a small source is read whole.
+        windows = data.new_executor().read(index, [bundle], order.seed_of(index))
+        for window in itertools.islice(windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1):
+            counts, rows, span = counts + window.rows.counts[-1], rows + window.summary.rows, span + window.summary.span
+    tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
+    spent = collections.defaultdict(
+        float, {k: (v - before.get(k, 0)) / max(rows, 1) for k, v in metrics.totals().items()}
+    )
+    python_s = spent["cpu/decode"] + spent["cpu/pack"]
+    # Of tokenizing, this share holds the GIL. It is rounded up from docs/benchmarks.md.
+    locked_s = python_s + spent["cpu/tokenize"] * (0.5 if data.settings.task.name == "sft" else 0.1)
+    cpu_s, epoch_rows = python_s + spent["cpu/tokenize"] + spent["cpu/read"], max(1, rows * layout.span / max(span, 1))
+    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, locked_s, spent["requests"], spent["bytes"])
+
+
+def forecast(
+    sources: Sequence[ScheduledSource], settings: ScheduleSettings, samples: Sequence[Sample], steps: int
+) -> Outlook:
+    by_repetitions, batching = sources[0].repetitions is not None, settings.batching
+    passes = [float(settings.passes if source.repetitions is None else source.repetitions) for source in sources]
+    limits = np.array([sample.epoch_rows for sample in samples]) * passes
+    per_row = np.array([sample.documents if settings.unit == "documents" else 1 for sample in samples])
+    survivors_go_on = by_repetitions or settings.criterion == "all_datasets_exhausted"
+    turns = {turn for source in sources if source.weight for turn in source.weight.turns or ()}
+    turns |= {end // batching.per_step for end, _ in batching.ramp} | {
+        steps * i // _STRIDES for i in range(_STRIDES + 1)
+    }
+    rows, step = np.zeros(len(sources)), 0.0
+    runs_out: list[int | None] = [None] * len(sources)
+    for turn in sorted(turn for turn in turns if turn <= steps):
+        while step < turn:
+            spent = np.array([when is not None for when in runs_out])
+            middle = int(step + turn) // 2
+            weights = (
+                limits if by_repetitions else np.array([s.weight.at(middle) for s in sources if s.weight]) / per_row
+            )
+            weighted = weights > 0
+            if settings.criterion != "cycle_forever":
+                first = settings.criterion == "first_dataset_exhausted" and not by_repetitions
+                if spent[weighted].any() if first else spent[weighted].all():
+                    return Outlook(rows.tolist(), runs_out, int(np.ceil(step)))
+            weights = weights * ~spent if survivors_go_on else weights
+            rates = weights / (weights.sum() or 1) * batching.rows_at(int(step) * batching.per_step) * batching.per_step
+            left = np.where(weighted & ~spent, (limits - rows) / np.maximum(rates, 1e-300), np.inf)
+            stride = min(turn - step, left.min())
+            rows, step = rows + rates * stride, min(turn, step + stride)
+            for index in np.flatnonzero(left <= stride * (1 + 1e-9)).tolist():
+                runs_out[index] = int(np.ceil(step))
+    return Outlook(rows.tolist(), runs_out, None)

@@ -1,0 +1,162 @@
+"""Shows what a step trained on. It replays from the nearest checkpoint before it, and needs no devices."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Iterator
+
+import numpy as np
+from rich.text import Text
+
+from ..base import ConfigError, HostMetrics, StateError, escape
+from ..config import Config, load_config, resolve, storage_settings
+from ..host import HostLoop, NoExchange, OpenData, SingleHost, SlabLayout, open_data, restore
+from ..schedule import State, codec
+from ..storage import Storage, find_files, join_path
+from ..tasks import TOKENS
+from ..tokenizers import Tokenizer
+from ..windows import Window, WindowMaker
+from . import terminal
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    terminal.add_config(parser)
+    parser.add_argument("--step", type=int, required=True, help="the trainer's step, counted from 0")
+    parser.add_argument("--checkpoint", help="a run's checkpoint folder, one checkpoint, or a JSON file with a state")
+    parser.add_argument(
+        "--devices", type=terminal.positive_int, help="of the run, if no checkpoint gives its batch size"
+    )
+    parser.add_argument("--rows", type=int, nargs="+", metavar="ROW", help="show only these rows of the batch")
+    parser.add_argument("--full", action="store_true", help="do not shorten long texts")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = load_config(*arguments.config)
+    if arguments.step < 0:
+        raise ConfigError(f"--step {arguments.step} is below 0.")
+    if not (arguments.checkpoint or arguments.devices or config.global_batch_size):
+        raise ConfigError("The batch size is unknown. Give --checkpoint, --devices or global_batch_size.")
+    target = arguments.step * (config.gradient_accumulation_steps if config.use_tunix_gradient_accumulation else 1)
+    found = (
+        _find_states(arguments.checkpoint, Storage(storage_settings(config), HostMetrics()))
+        if arguments.checkpoint
+        else []
+    )
+    state = next((state for state in reversed(found) if _given(state) <= target), None)
+    # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
+    data = _open(config, arguments.devices or 1, next((state for state in found if _given(state) > target), state))
+    data, start = restore(data, state) if state else (data, data.beginning())
+    loop = data.new_loop(start, SingleHost(), NoExchange(SlabLayout(data.makers[0].rules.format)))
+    begin = _given(state) if state else 0
+    with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
+        for number in bar.track(range(begin, target + 1), description="replaying"):
+            if loop.next() is None:
+                raise ConfigError(f"The data ends before step {number}, so there is no --step {arguments.step}.")
+    report = {
+        "step": arguments.step,
+        "skip_step": (loop.totals.position.step - 1) // data.settings.schedule.batching.per_step,
+        "replayed_from": begin,
+        "rows": _rows(loop, arguments.rows),
+    }
+    loop.reader.close()
+    if arguments.json:
+        terminal.print_json(report)
+    else:
+        _show(report, arguments.full)
+
+
+def _open(config: Config, devices: int, witness: State | None) -> OpenData:
+    if witness is None:
+        return open_data(resolve(config, True, devices), SingleHost())
+    unsized = config.model_copy(update={"global_batch_size": None, "enable_rampup_batch_size": False})
+    settings = resolve(unsized, True, devices=1 << 20)
+    witness.check_keys(settings.fixed_keys)
+    batching = settings.schedule.batching._replace(rows=witness.batch_rows, ramp=witness.ramp)
+    data = open_data(settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), witness)
+    return restore(data, witness)[0]  # This checks the files and the tokenizer, even for a replay from the beginning.
+
+
+def _given(state: State) -> int:
+    return state.position.step - state.position.skipped + state.position.padded
+
+
+def _find_states(path: str, storage: Storage) -> list[State]:
+    """In Orbax's folders (`metadata` is what v0's JsonSave writes), or in a file."""
+    patterns = [path] if path.endswith((".json", "/metadata")) else []
+    patterns += [join_path(path, f"{depth}{name}") for depth in ("", "*/", "*/*/") for name in (codec.FILE, "metadata")]
+    found = []
+    for file in (
+        file for pattern in patterns for file in find_files(storage, pattern) if "orbax-checkpoint-tmp" not in file
+    ):
+        data = storage.read_if_there(file) or b""
+        if f'"{codec.FORMAT}"'.encode() in data:
+            try:
+                found.append(codec.decode(json.loads(data)))
+            except ValueError as error:
+                raise StateError(f"{file}: {error}") from None
+    if not found:
+        raise StateError(f"--checkpoint {path} is missing or holds no state. Give the folder with the step numbers.")
+    return sorted(found, key=_given)
+
+
+def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
+    assert loop.last_plan
+    taken = [(take.key, take.first + i) for take in loop.last_plan.takes for i in range(take.rows)]
+    if chosen and not set(chosen) <= set(range(len(taken))):
+        raise ConfigError(f"--rows {chosen}, but this batch has data in the rows 0 to {len(taken) - 1}.")
+    rows = []
+    for number, (key, row) in sorted(zip(loop.last_plan.destinations.tolist(), taken, strict=True)):
+        if not chosen or number in chosen:
+            maker = loop.reader.executor.makers[key.source]
+            documents = list(_documents(maker, loop.reader.window(key), row))
+            rows.append({"row": number, "source": maker.spec.name, "epoch": key.epoch, "documents": documents})
+    return rows
+
+
+def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[terminal.Report]:
+    rows, inputs, at = window.rows, maker.task.inputs, 0
+    tokenizer = inputs.tokenizer.reference if inputs.settings.tokenizer.path or inputs.tokenizes else None
+    extent = slice(*rows.offsets[row : row + 2])
+    fields = {field.name: field.from_words(rows.fields[field.name][extent]) for field in maker.rules.format.fields}
+    real, learnt = maker.rules.format.real_and_learnt(fields)
+    for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
+        (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
+        at += stop - start
+        spans = []
+        for loss, group in itertools.groupby(kept, key=learnt.__getitem__):
+            ids = fields[TOKENS][list(group)].tolist()
+            text = _text(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
+            spans.append({"loss": bool(loss), "ids": ids, "text": text})
+        origin = {"file": maker.source.files[file].path, "record": maker.source.open(file).where(number)}
+        yield origin | {"first_token": start, "tokens": len(kept), "spans": spans}
+
+
+def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Also shows the ids that decode to nothing, and those that the tokenizer does not have."""
+
+    def name(id: int) -> str:
+        if id >= tokenizer.size:
+            return f"<unknown id {id}>"
+        if id not in (tokenizer.bos, tokenizer.eos) or tokenizer.decode([id]):
+            return ""
+        return "<bos>" if id == tokenizer.bos else "<eos>"
+
+    groups = ((label, list(group)) for label, group in itertools.groupby(ids, key=name))
+    return "".join(label * len(group) or tokenizer.decode(group) for label, group in groups)
+
+
+def _show(report: terminal.Report, full: bool) -> None:
+    terminal.say(f"Step {report['step']:,}, replayed from step {report['replayed_from']:,}.", "bold")
+    terminal.say(f"skip_steps=[[{report['skip_step']},{report['skip_step']}]] would pass over it.")
+    terminal.say("Lines marked + are learnt, and lines marked - carry no loss.")
+    for row in report["rows"]:
+        terminal.say()
+        terminal.say(f"row {row['row']}: {row['source']}, epoch {row['epoch']}", "bold")
+        for document in row["documents"]:
+            extent = f"{document['tokens']:,} tokens from token {document['first_token']:,}"
+            terminal.say(f"  {document['file']}, {document['record']}: {extent}", "cyan")
+            for span in document["spans"]:
+                text = span["text"]
+                text = text if full or len(text) <= 400 else f"{text[:300]} ... {text[-95:]}"
+                line = Text(f"    {'+' if span['loss'] else '-'} {escape(text)}", "" if span["loss"] else "dim")
+                terminal.console().print(line, soft_wrap=True)

@@ -1,0 +1,166 @@
+"""Tokenizes the data of a config into Megatron's .bin and .idx files. After a kill, the same command goes on."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO
+from urllib.parse import quote
+
+import numpy as np
+
+from ..base import ConfigError, DataError, order, threads
+from ..config import PackingSettings, load_config, resolve
+from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_manifest
+from ..host import OpenData, Transport, on_all_hosts, open_data
+from ..storage import Storage, find_files, is_remote, join_path, local_path
+from ..tasks import TOKENS, RowFormat
+from ..windows import RowRules, WindowExecutor
+from . import cluster, terminal
+
+_PART_BYTES = 256 << 20  # of the source
+_LEAST_PARTS = 16
+_WHOLE_DOCUMENTS = RowRules(RowFormat(1 << 40), PackingSettings("none", False, 0, False))  # one a row, of any length
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    terminal.add_config(parser, with_json=False)
+    cluster.add_hosts(parser)
+    parser.add_argument("--output", required=True, help="a folder or URL that all hosts share")
+    parser.add_argument("--eval", action="store_true", help="prepare the evaluation data")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(*arguments.config)
+    if config.use_sft or config.use_dpo:
+        raise ConfigError("prepare stores bare tokens, which would lose the masks of use_sft and use_dpo.")
+    if (status := cluster.relaunch(arguments)) is not None:
+        return status
+    import jax
+
+    from ..devices import DeviceTransport
+
+    hosts = DeviceTransport(jax.sharding.Mesh(np.array(jax.devices()), ("hosts",)))
+    # The parts must not depend on the keys that only shape batches.
+    fixed = {"enable_data_shuffling": False, "max_target_length": 2048, "enable_rampup_batch_size": False}
+    data = open_data(resolve(config.model_copy(update=fixed), not arguments.eval, hosts.mesh.size), hosts)
+    output = arguments.output if is_remote(arguments.output) else os.path.abspath(local_path(arguments.output))
+    for index, spec in enumerate(data.settings.sources):
+        folder = output if len(data.sources) == 1 else join_path(output, quote(spec.name, safe="").replace(".", "%2E"))
+        documents, tokens, bad = _Preparation(data, index, folder, hosts, config.data_shuffle_seed).run()
+        if hosts.index == 0:
+            done = f"wrote {documents:,} documents and {tokens:,} tokens; skipped {bad} bad records"
+            terminal.say(f"{spec.name}: {done if documents or bad else 'nothing was left to do'}.")
+            files = f"dataset_type=grain grain_{'eval' if arguments.eval else 'train'}_files"
+            terminal.say(f"Read it with {spec.key if spec.key.endswith('.path') else files}={folder}")
+    return 0
+
+
+class _Preparation:
+    def __init__(self, data: OpenData, index: int, folder: str, transport: Transport, seed: int) -> None:
+        self._transport, self._storage, self._folder = transport, data.sources[index].options.storage, folder
+        self._maker, self._seed = dataclasses.replace(data.makers[index], rules=_WHOLE_DOCUMENTS), order.seed_of(seed)
+        identity, layout, inputs = (
+            data.sources[index].identities.now,
+            self._maker.source.layout,
+            self._maker.task.inputs,
+        )
+        if inputs.format.ids_only:
+            raise ConfigError(f"{inputs.source.key} names token files, which need no preparing. Train on them.")
+        self._bad, self._most_bad, self._stop = 0, data.settings.schedule.max_bad_records, threading.Event()
+        self._parts = min(layout.bundles, max(_LEAST_PARTS, layout.span // _PART_BYTES))
+        tokenizer = inputs.tokenizer if inputs.tokenizes else None
+        self._dtype = np.dtype("<u2" if tokenizer and tokenizer.reference.size <= 1 << 16 else "<i4")
+        self._manifest = {
+            "version": MANIFEST_VERSION,
+            "parts": self._parts,
+            "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.bundles),
+            "tokenizer": tokenizer.files.fingerprint if tokenizer else "",
+            "tokenizer_name": os.path.basename(tokenizer.files.path.rstrip("/")) if tokenizer else "",
+            "add_bos": inputs.settings.add_bos,
+            "add_eos": inputs.settings.add_eos,
+        }
+
+    def run(self) -> list[int]:
+        """The documents, tokens and bad records of the parts that were still to do."""
+        hosts = self._transport
+        to_do = hosts.gather(on_all_hosts(hosts, self._begin if hosts.index == 0 else list))[0]
+        totals = on_all_hosts(hosts, lambda: self._work(to_do[hosts.index :: hosts.count]))
+        return np.sum(hosts.gather(totals), axis=0).tolist()
+
+    def _begin(self) -> list[int]:
+        found = find_files(self._storage, join_path(self._folder, "*"))
+        manifest = read_manifest(self._folder, self._storage)
+        if manifest is None and not found:
+            with _atomic(self._storage, join_path(self._folder, MANIFEST)) as file:
+                file.write(json.dumps(self._manifest, indent=2).encode())
+        elif manifest is None or manifest | {"tokenizer_name": ""} != self._manifest | {"tokenizer_name": ""}:
+            raise ConfigError(
+                f"{self._folder} already holds other files, or data prepared from another source or tokenizer. "
+                "Give --output an empty folder."
+            )
+        return [part for part in range(self._parts) if not is_done(join_path(self._folder, f"part-{part:05}"), found)]
+
+    def _work(self, parts: list[int]) -> list[int]:
+        totals = np.zeros(3, np.int64)
+        # Only as many parts at once as it takes to keep the workers busy, so that a kill loses little.
+        at_once = threads.Pool("prepare", min(threads.CORES + 1, 16))
+        with terminal.progress_bar(self._transport.index == 0) as bar:
+            task = bar.add_task(f"{self._maker.spec.name}: parts of this host", total=len(parts))
+            futures = [at_once.submit(self._write, part) for part in parts]
+            try:
+                for future in concurrent.futures.as_completed(futures):
+                    totals += future.result()
+                    bar.advance(task)
+            finally:
+                self._stop.set()
+        return totals.tolist()
+
+    def _write(self, part: int) -> list[int]:
+        prefix, lengths, bad = join_path(self._folder, f"part-{part:05}"), list[int](), 0
+        bundles = range(*(self._maker.source.layout.bundles * i // self._parts for i in (part, part + 1)))
+        executor = WindowExecutor([self._maker], self._storage.pools)
+        with _atomic(self._storage, f"{prefix}.bin") as file:
+            for window in executor.read(0, bundles, self._seed, ahead=threads.CORES):
+                if self._stop.is_set():
+                    raise concurrent.futures.CancelledError
+                bad += window.summary.bad
+                self._bad += window.summary.bad
+                if self._bad > self._most_bad and window.summary.bad:
+                    raise DataError(f"{window.problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
+                file.write(window.rows.fields[TOKENS].astype(self._dtype, copy=False).data)
+                lengths += np.diff(window.rows.offsets).tolist()
+        with _atomic(self._storage, f"{prefix}.idx") as file:
+            file.write(make_index(np.array(lengths, np.int64), self._dtype))
+        return [len(lengths), sum(lengths), bad]
+
+
+@contextlib.contextmanager
+def _atomic(storage: Storage, path: str) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all. An empty one does not appear."""
+    folder, _, name = path.rpartition("/")
+    try:
+        with contextlib.ExitStack() as cleanup:
+            if is_remote(path):
+                folder = tempfile.mkdtemp(prefix="input_pipeline_")
+                cleanup.callback(shutil.rmtree, folder)
+            os.makedirs(folder, exist_ok=True)
+            draft = os.path.join(folder, f".{name}.tmp")
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if not os.path.getsize(draft):
+                os.remove(draft)
+            elif is_remote(path):
+                storage.retry(path, lambda: storage.filesystem(path).put_file(draft, path))
+            else:
+                os.replace(draft, path)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error}. Check --output.") from error

@@ -1,0 +1,22 @@
+"""From YAML, arguments and variables to the few typed values that each stage needs."""
+
+from .batch_sizes import Batching, batching_of, calculate_global_batch_sizes, per_device_size, sizes_of
+from .idle_keys import warn_of_idle_keys
+from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys
+from .loading import as_config, environment_keys, load_config, merge, read_chain, split_arguments
+from .other_keys import maxtext_folder
+from .settings import (
+    DataSettings,
+    PackingSettings,
+    ScheduleSettings,
+    Shuffle,
+    StorageSettings,
+    TaskSettings,
+    TemplateSettings,
+    TokenFileSettings,
+    TokenizerSettings,
+    resolve,
+    storage_settings,
+)
+from .source_spec import SourceSpec, load_object
+from .weights import Weight

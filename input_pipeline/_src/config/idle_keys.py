@@ -1,0 +1,56 @@
+"""Finds the keys that are set but that the rest of the config leaves without effect.
+
+They get a warning and not an error, since a base config often carries keys for data that a run replaces.
+"""
+
+from collections.abc import Collection, Sequence
+
+from ..base import log
+from .keys import Config
+from .settings import TokenFileSettings
+from .source_spec import SourceSpec
+
+
+def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_formats: Collection[str]) -> None:
+    """`sources` are those of training and evaluation. `token_formats` are the kinds of token files among them."""
+    named, kinds = {source.key for source in sources}, {source.kind for source in sources}
+    builder = config.dataset_type == "hf" and bool(named & {"hf_train_files", "hf_eval_files", "hf_data_dir"})
+    if any(source.hf_files for source in sources):
+        named |= {f"{'hf' if config.dataset_type == 'hf' else 'grain'}_{side}_files" for side in ("train", "eval")}
+    files = ("grain_train_files", "grain_eval_files", "hf_train_files", "hf_eval_files")
+    unread = f"no source reads it, with dataset_type={config.dataset_type} and eval_interval={config.eval_interval}"
+    rules = [  # some keys, whether they are used, and why they would not be
+        *(((key,), key in named, unread) for key in (*files, "dataset_name")),
+        (("eval_sets",), config.eval_interval > 0, unread),
+        (("dataset_path",), "tfds" in kinds, unread),
+        (("hf_path", "hf_data_dir"), "hf_path" in named or builder, unread),
+        (("hf_name",), any(s.hf_name and not s.hf_files and not s.hf_data_dir for s in sources), unread),
+        (("train_split", "eval_split", "hf_eval_split"), bool(kinds & {"tfds", "hf"}), "plain files have no splits"),
+        (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a stream of tokens"),
+        (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
+        (
+            ("sft_train_on_completion_only", "chat_template", "chat_template_path", "formatting_func_path"),
+            config.use_sft,
+            "use_sft=false",
+        ),
+        (("chat_template_path",), not config.chat_template, "chat_template overrules it"),
+        (("formatting_func_kwargs",), bool(config.formatting_func_path), "formatting_func_path is empty"),
+        (("dpo",), config.use_dpo or not config.dpo.get("max_prompt_length"), "use_dpo=false"),
+        (("grain_packing_type", "max_segments_per_seq"), config.packing, "packing=false"),
+        (("data_shuffle",), config.enable_data_shuffling, "enable_data_shuffling=false"),
+        (
+            ("mixture_interpolation",),
+            any(source.weight and not source.weight.constant for source in sources),
+            "no weight moves",
+        ),
+        (
+            ("per_device_batch_size_start", "per_device_batch_size_increment", "global_rampup_samples"),
+            config.enable_rampup_batch_size,
+            "enable_rampup_batch_size=false",
+        ),
+    ]
+    for keys, used, reason in rules:
+        for key in () if used else keys:
+            value = getattr(config, key)
+            if hasattr(value, "to_iter_dataset") or value not in (Config.model_fields[key].default, None):
+                log.warning("%s is set, but has no effect: %s.", key, reason)

@@ -1,0 +1,197 @@
+"""The config, resolved once into the few values that each stage needs. No stage reads a `Config`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import SecretStr
+
+from ..base import ConfigError
+from .batch_sizes import Batching, batching_of
+from .keys import Config, Keys
+from .source_spec import SourceSpec
+from .sources import sources_of
+
+Shuffle = Literal["block", "global"] | None
+Packing = Literal["whole", "concatenate", "none"]
+_ROW_KEYS = (
+    *("max_target_length", "packing", "use_truncation", "max_segments_per_seq", "mask_document_boundaries"),
+    *("add_bos", "add_eos", "use_sft", "sft_train_on_completion_only", "use_dpo"),
+)
+
+
+class StorageSettings(NamedTuple):
+    stall_timeout_s: float
+    hf_token: SecretStr
+
+
+class TokenizerSettings(NamedTuple):
+    path: str
+    kind: str
+    allow_fast: bool
+    prefer_hub: bool  # MaxText's hf pipeline knows only Hugging Face's tokenizers.
+    default_path: str  # among MaxText's assets
+
+
+class TemplateSettings(NamedTuple):
+    text: str
+    path: str
+    completion_only: bool
+
+
+class TaskSettings(NamedTuple):
+    name: str
+    row_length: int
+    prompt_length: int  # of DPO's prompt columns
+    add_bos: bool
+    add_eos: bool
+    tokenizer: TokenizerSettings
+    template: TemplateSettings
+    formatter_path: str
+    formatter_arguments: Mapping[str, object]
+
+
+class PackingSettings(NamedTuple):
+    method: Packing
+    truncate: bool
+    max_segments: int  # 0 or less: no limit
+    mask_boundaries: bool
+
+    @property
+    def one_row_each(self) -> bool:
+        return self.method == "none" and self.truncate
+
+
+class TokenFileSettings(NamedTuple):
+    """The keys that only files of bare ids read. The fields have the keys' names, which a state records."""
+
+    mmap_eod_id: int
+    reset_attention_mask: bool
+    eod_mask_loss: bool
+    mmap_split_sentences: bool
+    packing_max_segments_per_sample: int
+    token_dtype: str
+
+    def changed(self) -> dict[str, object]:
+        return {key: value for key, value in self._asdict().items() if value != Config.model_fields[key].default}
+
+
+class ScheduleSettings(NamedTuple):
+    batching: Batching
+    seed: int | None = 0  # None: unshuffled
+    unit: str = "rows"  # what weights count
+    criterion: str = "first_dataset_exhausted"
+    max_bad_records: int = 0
+    pad_after_end: bool = False
+    max_steps: int = 0  # 0: no limit
+    passes: int = 1
+    stop_first: bool = False
+    drop_remainder: bool = False
+    skip_steps: Sequence[tuple[int, int]] = ()
+
+
+class DataSettings(NamedTuple):
+    """All that one iterator needs, for training or for evaluation."""
+
+    is_training: bool
+    sources: list[SourceSpec]
+    storage: StorageSettings
+    task: TaskSettings
+    packing: PackingSettings
+    token_files: TokenFileSettings
+    schedule: ScheduleSettings
+    shuffle: Shuffle
+    seed: int
+    vocabulary_limit: int | None  # above every id
+    token_file_unit: str  # what weights count if every source turns out to be a token file
+    format_1_unit: str  # what they counted in the first release
+    fixed_keys: Keys  # those that may not change at a resume
+
+    def shared(self) -> Keys:
+        """What all hosts must have in common. Paths are not in it, since a host may have its own copy of the data."""
+        mixture = [(source.name, source.share_text, source.columns, source.tokenize) for source in self.sources]
+        schedule = self.schedule._asdict() | {"batching": self.schedule.batching._asdict()}
+        return self.fixed_keys | schedule | {"mixture": mixture}
+
+
+def resolve(config: Config, train: bool, devices: int) -> DataSettings:
+    if config.dataset_type == "synthetic":
+        raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
+    shuffled, seed = train and config.enable_data_shuffling, config.data_shuffle_seed if train else 0
+    task = _task_settings(config)
+    method: Packing = "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
+    unit = config.mixture_unit or ("rows" if (config.mixture if train else config.eval_sets) else "documents")
+    return DataSettings(
+        is_training=train,
+        sources=sources_of(config, train),
+        storage=storage_settings(config),
+        task=task,
+        packing=PackingSettings(
+            method if config.packing else "none",
+            config.use_truncation,
+            config.max_segments_per_seq,
+            config.mask_document_boundaries,
+        ),
+        token_files=TokenFileSettings(*(getattr(config, key) for key in TokenFileSettings._fields)),
+        schedule=_schedule_settings(config, train, devices)._replace(seed=seed if shuffled else None, unit=unit),
+        shuffle=config.data_shuffle if shuffled else None,
+        seed=seed,
+        # The default vocab_size says nothing about the user's model.
+        vocabulary_limit=config.vocab_size if "vocab_size" in config.model_fields_set else None,
+        # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
+        token_file_unit=config.mixture_unit or ("rows" if config.packing else unit),
+        format_1_unit=config.mixture_unit or ("rows" if config.mixture else "documents"),
+        fixed_keys={key: getattr(config, key) for key in _ROW_KEYS}
+        | {
+            "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),
+            "dpo.max_prompt_length": task.prompt_length,
+            "enable_data_shuffling": shuffled,
+            "data_shuffle": config.data_shuffle if shuffled else "block",
+            "data_shuffle_seed": seed,
+        },
+    )
+
+
+def storage_settings(config: Config) -> StorageSettings:
+    return StorageSettings(config.data_stall_timeout_s, config.hf_access_token)
+
+
+def _schedule_settings(config: Config, train: bool, devices: int) -> ScheduleSettings:
+    settings = ScheduleSettings(batching_of(config, devices, train), max_bad_records=config.max_bad_records)
+    if not train:
+        return settings._replace(
+            criterion="all_datasets_exhausted",
+            pad_after_end=config.generate_padding_batch_eval,
+            max_steps=max(config.eval_steps, 0),
+        )
+    return settings._replace(
+        criterion=config.stop_criterion,
+        pad_after_end=config.generate_padding_batch_train,
+        passes=config.num_epoch,
+        stop_first=config.end_of_data == "stop_first",
+        drop_remainder=config.drop_remainder,
+        skip_steps=config.skip_steps or (),
+    )
+
+
+def _task_settings(config: Config) -> TaskSettings:
+    default_path = "tokenizer.llama2" if getattr(config, "model_name", "default") == "default" else ""
+    allow_fast, prefer_hub = config.tokenizer_backend == "auto", config.dataset_type == "hf"
+    return TaskSettings(
+        name="sft" if config.use_sft else "dpo" if config.use_dpo else "pretrain",
+        row_length=config.max_target_length,
+        prompt_length=_prompt_length(config) if config.use_dpo else 0,
+        add_bos=config.add_bos,
+        add_eos=config.add_eos,
+        tokenizer=TokenizerSettings(config.tokenizer_path, config.tokenizer_type, allow_fast, prefer_hub, default_path),
+        template=TemplateSettings(config.chat_template, config.chat_template_path, config.sft_train_on_completion_only),
+        formatter_path=config.formatting_func_path if config.use_sft else "",
+        formatter_arguments=config.formatting_func_kwargs,
+    )
+
+
+def _prompt_length(config: Config) -> int:
+    given = config.dpo.get("max_prompt_length")
+    length = config.max_target_length // 2 if given is None else given
+    if not isinstance(length, int) or not 0 < length < config.max_target_length:
+        raise ConfigError(f"dpo.max_prompt_length={given!r} must be above 0 and below max_target_length.")
+    return length

@@ -1,0 +1,83 @@
+"""One source of data, as the config describes it."""
+
+import os
+import pkgutil
+import sys
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from ..base import ConfigError
+from .keys import Config, Data, Transform
+from .weights import Weight
+
+
+class SourceSpec(NamedTuple):
+    name: str
+    key: str  # This key and the next two are for messages: they name its data, its columns and its switch.
+    columns_key: str
+    tokenize_key: str
+    columns: tuple[str, ...]
+    tokenize: bool
+    dataset_type: str
+    split: str
+    paths: tuple[str, ...] = ()
+    dataset: Data = None
+    format: str | None = None  # None: by the files' names
+    hf_name: str = ""
+    hf_data_dir: str = ""
+    hf_files: tuple[str, ...] = ()
+    transforms: tuple[Transform, ...] = ()
+    weight: Weight | None = None
+    repetitions: Fraction | None = None
+    salt: str = ""  # It seeds the order, so it must not depend on where the files are.
+
+    @property
+    def kind(self) -> str:
+        if self.dataset is not None:
+            return "a grain.MapDataset"
+        return "files" if self.dataset_type == "grain" else self.dataset_type
+
+    @property
+    def share_text(self) -> str:
+        return f"weight {self.weight.text}" if self.weight else f"{float(self.repetitions or 0):g} repetitions"
+
+
+def load_object(value: object, key: str) -> Any:
+    """`value`, or what it stands for if it is a dotted name."""
+    if isinstance(value, str) and not {"", os.getcwd()} & set(sys.path):
+        sys.path.append(os.getcwd())  # Python looks here for `python -m`, but not for an installed command.
+    try:
+        return pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{key}: cannot import {value!r} ({error}). Write package.module.name.") from None
+
+
+def with_data(spec: SourceSpec, data: Data, config: Config) -> SourceSpec:
+    if not isinstance(data, str | os.PathLike | list | tuple):
+        if not callable(data) and not hasattr(data, "to_iter_dataset"):
+            raise ConfigError(f"{spec.key} is a {type(data).__name__}. Give a path, a pattern or a grain.MapDataset.")
+        return spec._replace(dataset=data)
+    paths = strings_of(data, spec.key)
+    if len(paths) > 1 and spec.dataset_type != "grain":
+        raise ConfigError(
+            f"{spec.key} is a list, but a {spec.dataset_type} source is one data set. Make a source of each."
+        )
+    if spec.dataset_type == "tfds" and config.dataset_path and not os.path.isabs(paths[0]) and "://" not in paths[0]:
+        paths = (f"{config.dataset_path.rstrip('/')}/{paths[0].replace(':', '/')}",)
+    return spec._replace(paths=paths)
+
+
+def strings_of(value: Data, key: str) -> tuple[str, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values or not all(isinstance(item, str | os.PathLike) for item in values):
+        raise ConfigError(f"{key}={value!r}, but it must be a string or a list of strings.")
+    return tuple(os.fspath(item) for item in values)
+
+
+def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
+    transforms = [load_object(value, key) for value in (values if isinstance(values, list | tuple) else [values])]
+    transforms = [each() if isinstance(each, type) else each for each in transforms]
+    for each in transforms:
+        if not any(hasattr(each, method) for method in ("map", "random_map", "filter")):
+            raise ConfigError(f"{key} holds {each!r}. Use grain.transforms.Map, RandomMap or Filter.")
+    return tuple(transforms)

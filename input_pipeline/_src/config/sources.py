@@ -1,0 +1,122 @@
+"""Turns all the keys that can name data into one list of sources."""
+
+import os
+import re
+from fractions import Fraction
+
+from ..base import ConfigError, redact
+from .keys import Config
+from .mixture import mixture_of
+from .source_spec import SourceSpec, strings_of, transforms_of, with_data
+from .weights import parse_weight
+
+_HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "csv": "csv", "text": "text", "arrow": "arrow"}
+
+
+def sources_of(config: Config, train: bool) -> list[SourceSpec]:
+    """The sources of training or evaluation. Either all have a weight or all have repetitions."""
+    base = _base(config, train)
+    mixture_keys = ("mixture", "grain_train_mixture_config_path") if train else ("eval_sets",)
+    named = [key for key in mixture_keys if getattr(config, key)]
+    if len(named) > 1 or (named and named[0] != "grain_train_mixture_config_path" and getattr(config, base.key)):
+        raise ConfigError(f"{named[0]} and {named[1] if named[1:] else base.key} both name the data. Remove one.")
+    sources = mixture_of(getattr(config, named[0]), named[0], base, config) if named else _unnamed(config, base, train)
+    if len({source.name for source in sources}) < len(sources):
+        raise ConfigError(f"{sources[0].key} gives two sources the same name or files. Remove or rename one.")
+    sliced = {source.split for source in sources if re.search(r"[\[%]", source.split)}
+    for split in sliced - {source.split for source in sources if source.kind == "tfds"}:
+        raise ConfigError(
+            f"The split {split!r} of {next(source.key for source in sources if source.split == split)} is a slice, "
+            "which only dataset_type=tfds reads. Name a whole split, or only the files that you want."
+        )
+    if any(source.repetitions is not None for source in sources):
+        return _check_repetitions(sources, config, train)
+    sources = [each._replace(weight=each.weight or parse_weight(1, "", False)) for each in sources]
+    weights = [source.weight for source in sources if source.weight]
+    for step in sorted({step for weight in weights for step in weight.turns or (0,)}):
+        if not any([weight.at(step) for weight in weights]):  # noqa: C419  (every weight gets checked)
+            raise ConfigError(f"Every weight of {(named or [base.key])[0]} is 0 at step {step}. Make one positive.")
+    if not train and not all(weight.constant and weight.at(0) for weight in weights):
+        raise ConfigError("Evaluation sees each set whole, so its weights must be constant and above 0.")
+    return sources
+
+
+def _check_repetitions(sources: list[SourceSpec], config: Config, train: bool) -> list[SourceSpec]:
+    if not train:
+        raise ConfigError("eval_sets has repetitions, but evaluation sees each set once. Remove them.")
+    for key in ("stop_criterion", "end_of_data", "num_epoch"):
+        if getattr(config, key) != Config.model_fields[key].default:
+            raise ConfigError(
+                f"{key}={getattr(config, key)} is for weights, but repetitions end this mixture. Remove it."
+            )
+    if any(source.weight for source in sources):
+        raise ConfigError("mixture has both weights and repetitions. Use one or the other for all its sources.")
+    if all(source.repetitions == 0 for source in sources):
+        raise ConfigError("Every source of mixture has repetitions=0. Make one positive.")
+    return [each._replace(repetitions=Fraction(1)) if each.repetitions is None else each for each in sources]
+
+
+def _base(config: Config, train: bool) -> SourceSpec:
+    """What a source is like unless it says otherwise."""
+    side = "train" if train else "eval"
+    hf = config.dataset_type == "hf"
+    return SourceSpec(
+        name=side,
+        salt=side,
+        key=f"{'hf' if hf else 'grain'}_{side}_files",
+        columns_key=f"{side}_data_columns",
+        tokenize_key=f"tokenize_{side}_data",
+        columns=tuple(getattr(config, f"{side}_data_columns")),
+        tokenize=getattr(config, f"tokenize_{side}_data"),
+        dataset_type=config.dataset_type,
+        split=config.train_split if train else (hf and config.hf_eval_split) or config.eval_split,
+        # MaxText's configs always carry the default, so it cannot overrule the files' names.
+        format=None if config.grain_file_type == "arrayrecord" else config.grain_file_type,
+        transforms=transforms_of(getattr(config, f"{side}_transforms"), f"{side}_transforms"),
+    )
+
+
+def _unnamed(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
+    """The sources that MaxText's own keys give."""
+    files = getattr(config, base.key)
+    if config.dataset_type == "hf" and config.hf_path in _HF_BUILDERS:
+        if not files:
+            if not config.hf_data_dir:
+                raise ConfigError(f"hf_path={config.hf_path} reads the files in {base.key}, which is empty. Set it.")
+            return [base._replace(key="hf_data_dir", format=None, paths=(config.hf_data_dir,))]
+        paths = tuple(
+            path if "://" in path else os.path.join(config.hf_data_dir, path) for path in strings_of(files, base.key)
+        )
+        return [base._replace(dataset_type="grain", format=_HF_BUILDERS[config.hf_path], paths=paths)]
+    if config.hf_path and (config.dataset_type == "hf" or (not files and config.grain_file_type == "parquet")):
+        hub = base._replace(key="hf_path", dataset_type="hf", format=None, paths=(config.hf_path,))
+        chosen = strings_of(files, base.key) if files else ()
+        return [hub._replace(hf_name=config.hf_name, hf_data_dir=config.hf_data_dir, hf_files=chosen)]
+    if config.dataset_path and (config.dataset_type == "tfds" or (not files and config.grain_file_type == "tfrecord")):
+        key = "dataset_name" if train else "eval_dataset_name"
+        return [with_data(base._replace(key=key, dataset_type="tfds"), getattr(config, key), config)]
+    if config.dataset_type != "grain" or not files:
+        key = {"grain": base.key, "tfds": "dataset_path", "hf": "hf_path"}[config.dataset_type]
+        other = "mixture" if train else "eval_sets" + ", or set eval_interval=-1" * (config.eval_interval > 0)
+        raise ConfigError(f"dataset_type={config.dataset_type} has no data for {base.name}. Set {key} or {other}.")
+    if not isinstance(files, str) or not (";" in files or re.search(r",\s*[-+\d.eE]+$", files)):
+        return [with_data(base, files, config)]
+    parts = [part.strip().rpartition(",") for part in files.split(";") if part.strip()]
+    if not all(pattern for pattern, _, _ in parts):
+        raise ConfigError(f"{base.key}={redact(files)!r} must be written as 'pattern,weight;pattern,weight'.")
+    sources = []
+    for i, name in enumerate(_short_names([pattern for pattern, _, _ in parts])):
+        pattern, _, text = parts[i]
+        weight = parse_weight(text, f"the weight of {name!r} in {base.key}", False)
+        sources.append(base._replace(name=name, salt=str(i), paths=(pattern.strip(),), weight=weight))
+    return sources
+
+
+def _short_names(patterns: list[str]) -> list[str]:
+    """The fewest trailing parts of each path that tell the paths apart."""
+    paths = [redact(pattern).strip().rstrip("/").split("/") for pattern in patterns]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(path[-depth:]) for path in paths]
+        if len(set(names)) == len(names):
+            break
+    return names

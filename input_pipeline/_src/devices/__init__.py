@@ -1,0 +1,6 @@
+"""From each host's rows to global `jax.Array` batches, and the iterators that users hold."""
+
+from .checkpointable import CheckpointableIterator, Snapshot, read_state
+from .collectives import DeviceTransport
+from .iterator import create_data_iterator
+from .mesh import create_mesh

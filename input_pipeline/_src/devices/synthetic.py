@@ -1,0 +1,79 @@
+"""`dataset_type=synthetic`: one fixed batch of random ids, for measuring a trainer without its input."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from ..base import ConfigError, Json, order
+from ..config import Config, batching_of
+from ..host import Batch
+from ..schedule import codec
+from ..tasks import SEGMENTS, TOKENS, CausalRows, encode_segments
+from .checkpointable import CheckpointableIterator
+from .collectives import DeviceTransport
+from .mesh import dividing, sharded_axes, spec_of
+
+
+class SyntheticIterator(CheckpointableIterator):
+    """Training never ends. Evaluation has `eval_steps` batches, or one."""
+
+    def __init__(self, config: Config, hosts: DeviceTransport, training: CheckpointableIterator | None = None) -> None:
+        super().__init__(hosts.processes[0], training)
+        train = training is None
+        if config.use_dpo:
+            raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
+        self.source_names = ["synthetic"]
+        self._batching = batching_of(config, hosts.mesh.size, train)
+        self._batches = {
+            rows: _batch(config, hosts.mesh, rows, height) for rows, height in self._batching.shapes().items()
+        }
+        self._length, self._limit = config.max_target_length, None if train else max(config.eval_steps, 1)
+        self._step = self._rows = 0
+
+    def __next__(self) -> Batch:
+        self._assert_not_closed()
+        if self._step == self._limit:
+            raise StopIteration
+        rows = self._batching.rows_at(self._step)
+        self._step, self._rows = self._step + 1, self._rows + rows
+        self._ended, self._given = self._step == self._limit, self._given + 1
+        return dict(self._batches[rows])
+
+    def reset(self) -> None:
+        if self._limit is not None:
+            self._step = self._rows = 0
+            self._ended, self._loops = False, []
+
+    def stats(self) -> dict[str, float]:
+        counts = {
+            "batches": self._step,
+            "rows": self._rows,
+            "documents": self._rows,
+            "tokens": self._rows * self._length,
+        }
+        return counts | {"padding_fraction": 0.0, "seconds_waited": 0.0, "synchronous_exchanges": 0}
+
+    def get_state(self) -> dict[str, Json]:
+        return codec.encode_synthetic(self._step, self._rows)
+
+    def set_state(self, state: dict[str, Json]) -> None:
+        self._step, self._rows = codec.decode_synthetic(state)
+        self._ended, self._loops = self._step == self._limit, []
+
+
+def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:
+    length = config.max_target_length
+    drawn = order.permute(np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed))
+    edges = np.arange(rows + 1) * length
+    fields = {TOKENS: drawn % config.vocab_size, SEGMENTS: encode_segments(edges, edges, length)}
+    columns = CausalRows(length).columns({name: values.reshape(rows, length) for name, values in fields.items()})
+    columns |= {"source": np.zeros(rows)} if config.add_source_column else {}
+    axes = sharded_axes(config, mesh.shape)
+
+    def place(column: np.ndarray) -> jax.Array:
+        whole = np.full((height, *column.shape[1:]), -1, np.int32)
+        whole[:rows] = column
+        spec = spec_of(*(dividing(entry, mesh.shape, size) for entry, size in zip(axes, whole.shape, strict=False)))
+        return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), whole.__getitem__)
+
+    return {name: place(column) for name, column in columns.items()}

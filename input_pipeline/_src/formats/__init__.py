@@ -1,0 +1,10 @@
+"""From a source's paths to a listing of its files, and from a file's bytes to records."""
+
+from .data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile, IndexedFile, ReadOptions, text_or_bytes
+from .dataset import LazyDataset
+from .example import serialize_example
+from .listing import Listing, list_source
+from .mmap import make_index
+from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest
+from .records import STORED, BadRecord, Column, Record, RecordBatch
+from .registry import FORMATS

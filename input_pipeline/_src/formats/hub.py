@@ -1,0 +1,149 @@
+"""Finds the files of a split of a Hugging Face data set: on the Hub, in a copy of it, or from `save_to_disk`."""
+
+import collections
+import json
+import os
+import posixpath
+import re
+
+from fsspec.utils import glob_translate
+
+from ..base import ConfigError, DataError, Json, log, suggest
+from ..config import SourceSpec, yaml_files
+from ..storage import Storage, file_name, find_files, is_remote, join_path, local_path
+from .registry import format_by_name, is_stray
+
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_IGNORED = re.compile(r"(^|/)(__[^/]*/|config\.json$|dummy_data\.zip$)")
+_NOT_READ = re.compile(r"\.(zip|tar|h5|hdf5|xml|lance)\b")  # data to `datasets`, so it decides which splits there are
+_PREFERRED = ("parquet", "lance", "arrow", "jsonl", "csv", "zip", "xml", "text", "tsv", "tar", "hdf5", "h5")
+_READING_OPTIONS = {"sample_by", "filters", "skiprows", "header", "names", "column_names"}
+
+
+def find(spec: SourceSpec, storage: Storage, revision: str) -> tuple[dict[str, int], str]:
+    """The sizes of the files, and the revision of the Hub that they belong to."""
+    if not spec.hf_files and not re.fullmatch(r"[\w.+-]+", spec.split):
+        raise ConfigError(f"The split {spec.split!r} is a slice, which only dataset_type=tfds reads. Name a whole one.")
+    root = spec.paths[0].rstrip("/")
+    if is_remote(root) or os.path.isdir(local_path(root)):
+        root = root if is_remote(root) else os.path.abspath(local_path(root))
+        sizes = {path[len(root) + 1 :]: size for path, size in find_files(storage, root).items()}
+    else:
+        root, sizes, revision = _on_hub(root, storage, revision)
+    names = [name for split in spec.split.split("+") for name in _choose(spec, split, root, sizes, storage)]
+    return {join_path(root, name): sizes[name] for name in names}, revision
+
+
+def _on_hub(name: str, storage: Storage, revision: str) -> tuple[str, dict[str, int], str]:
+    from huggingface_hub import HfApi
+
+    repo, _, asked = name.partition("@")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo):
+        raise ConfigError(f"hf_path={name!r} is neither a folder nor the name of a data set on the Hub.")
+    api, url = HfApi(token=storage.hf_token), f"hf://datasets/{repo}"
+    commit = revision or storage.retry(url, lambda: api.dataset_info(repo, revision=asked or None).sha, listing=True)
+    tree = storage.retry(
+        url, lambda: list(api.list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)), listing=True
+    )
+    return f"{url}@{commit}", {entry.path: entry.size for entry in tree if hasattr(entry, "size")}, str(commit)
+
+
+def _choose(spec: SourceSpec, split: str, root: str, sizes: dict[str, int], storage: Storage) -> list[str]:
+    if "state.json" in sizes or "dataset_dict.json" in sizes:
+        return _saved_to_disk(split, root, sizes, storage)
+    folder = f"{spec.hf_data_dir.strip('/')}/" if spec.hf_data_dir else ""
+    data = sorted(name for name in sizes if not is_stray(name) and not _IGNORED.search(name) and _kind(name))
+    if spec.hf_files:
+        splits = {split: _matching([folder + pattern for pattern in spec.hf_files], data)}
+    else:
+        card = {} if folder else _card(spec, storage.read_if_there(join_path(root, "README.md")) or b"")
+        folder = folder or (f"{card['data_dir'].strip('/')}/" if card.get("data_dir") else "")
+        splits = _declared(card["data_files"], folder, data) if card.get("data_files") else _by_names(folder, data)
+    for pattern in spec.hf_files:
+        if not _matching(folder + pattern, data):
+            raise ConfigError(f"{root} has no data file that matches {folder + pattern!r}. Check the pattern.")
+    if not splits.get(split):
+        known = [name for name in splits if splits[name]]
+        raise ConfigError(
+            f"{root} has no Parquet, JSON, CSV, text or Arrow files for the split {split!r}. It has {known}. "
+            "Set train_split or hf_eval_split, or name the files in hf_train_files or hf_eval_files."
+        )
+    return _of_one_format(splits[split], spec, root)
+
+
+def _kind(name: str) -> str | None:
+    return format_by_name(name) or ((match := _NOT_READ.search(file_name(name))) and match.group(1))
+
+
+def _of_one_format(names: list[str], spec: SourceSpec, root: str) -> list[str]:
+    """As `datasets` does, takes the commonest of its formats, and counts files of metadata last."""
+    counts = collections.Counter(_kind(name) for name in names if not file_name(name).startswith("metadata."))
+
+    def rank(kind: str | None) -> tuple[bool, bool, int, int]:
+        known = kind in _PREFERRED
+        return kind == spec.format, known, counts[kind], -_PREFERRED.index(str(kind)) if known else 0
+
+    chosen = max(sorted(set(map(_kind, names)), key=str), key=rank)
+    if left_out := [name for name in names if _kind(name) != chosen]:
+        log.warning("%s: leaving out %d files that are not %s, such as %s", root, len(left_out), chosen, left_out[0])
+    return [name for name in names if _kind(name) == chosen]
+
+
+def _saved_to_disk(split: str, root: str, sizes: dict[str, int], storage: Storage) -> list[str]:
+    folder = "" if "state.json" in sizes else f"{split}/"
+    if f"{folder}state.json" not in sizes:
+        known = sorted(name.partition("/")[0] for name in sizes if name.endswith("/state.json"))
+        raise ConfigError(f"{root} has no split {split!r}. It has {known}. Set train_split or hf_eval_split.")
+    state = json.loads(storage.read_if_there(join_path(root, f"{folder}state.json")) or b"")
+    names = [folder + file["filename"] for file in state["_data_files"]]
+    for name in set(names) - set(sizes):
+        raise DataError(f"{join_path(root, name)} is missing, but state.json lists it. Copy it again.")
+    return names
+
+
+def _card(spec: SourceSpec, readme: bytes) -> Json:
+    """The entry for `hf_name` among the `configs` in the front matter of the README."""
+    front = re.match(r"\s*---\s*\n(.*?)\n---", readme.decode("utf-8-sig", errors="replace"), re.DOTALL)
+    entries = (yaml_files.parse(front.group(1), "README.md", unique=False) or {}).get("configs") or [] if front else []
+    configs = {str(entry.get("config_name", "default")): entry for entry in entries} or {"default": {}}
+    default = next((name for name, entry in configs.items() if entry.get("default")), "default")
+    name = spec.hf_name or (next(iter(configs)) if len(configs) == 1 else default)
+    if name not in configs:
+        raise ConfigError(f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}.{suggest(name, configs)}")
+    for option in configs[name].keys() & _READING_OPTIONS:
+        raise ConfigError(f"The card of {spec.paths[0]} sets {option}, which is not supported. Convert it to Parquet.")
+    return configs[name]
+
+
+def _matching(patterns: str | list[str], names: list[str]) -> list[str]:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    rules = [re.compile(glob_translate(posixpath.normpath(pattern))) for pattern in patterns]
+    return [name for rule in rules for name in names if rule.match(name)]
+
+
+def _declared(files: Json, folder: str, names: list[str]) -> dict[str, list[str]]:
+    if isinstance(files, list) and isinstance(files[0], dict):
+        files = {entry["split"]: entry["path"] for entry in files}
+    inner = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+    splits = files if isinstance(files, dict) else {"train": files}
+    return {split: [folder + name for name in _matching(patterns, inner)] for split, patterns in splits.items()}
+
+
+def _by_names(folder: str, names: list[str]) -> dict[str, list[str]]:
+    """The Hub's rules where no config lists the files: shard names, then folder names, then file names."""
+    inner = {name: "/" + name.removeprefix(folder) for name in names if name.startswith(folder)}
+    splits: dict[str, list[str]] = {}
+    for name, path in inner.items():
+        if match := re.match(r"/data/([\w.]+)-\d{5}-of-\d{5}[^/]*\.[^/]*$", path):
+            splits.setdefault(match.group(1), []).append(name)
+    for rule in (r"[-._ 0-9/]({})([-._ 0-9][^/]*)?/", r"[-._ 0-9/]({})[-._ 0-9][^/]*$"):
+        if not any(splits.values()):
+            splits = {
+                split: [name for name, path in inner.items() if re.search(rule.format(words), path)]
+                for split, words in _SPLIT_WORDS.items()
+            }
+    return splits if any(splits.values()) else {"train": list(inner)}

@@ -1,0 +1,77 @@
+"""JSON Lines, and `.json` files that hold one array."""
+
+import codecs
+import json
+from collections.abc import Iterator
+
+from ..base import DataError
+from ..storage import Inflater, file_name
+from .data_file import MAX_RECORD_BYTES, Block, FileInfo, ReadOptions
+from .framed import in_blocks
+from .records import BadRecord, Record
+from .text import HEAD_BYTES, TextFile
+
+_AS_LINES = "JSON Lines has one object on each line; `jq -c '.[]'` converts an array"
+
+
+def _is_array(head: bytes) -> bool:
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+
+
+class _HoldsArray(DataError):
+    """Raised before the first block of a file that is to be parsed whole."""
+
+
+class JsonLines(TextFile):
+    endings = (".jsonl", ".json", ".ndjson")
+
+    @classmethod
+    def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
+        file = super().describe(file, options, few)
+        if not file.sequential_parts and cls._may_be_array(file):
+            return file._replace(sequential_parts=int(_is_array(cls(file, options)._read(0, HEAD_BYTES))))
+        return file
+
+    @staticmethod
+    def _may_be_array(file: FileInfo) -> bool:
+        return "json" in file_name(file.path).split(".")[1:]
+
+    def _blocks(self, block_bytes: int) -> Iterator[Block]:
+        try:
+            yield from super()._blocks(block_bytes)
+        except _HoldsArray:
+            yield from self._array_blocks(block_bytes)
+
+    def _array_blocks(self, block_bytes: int) -> Iterator[Block]:
+        path = self.file.path
+        data = Inflater(path, self.file.size, self._read).at_least(MAX_RECORD_BYTES + 1)
+        if len(data) > MAX_RECORD_BYTES:
+            limit = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+            raise DataError(f"{path} holds a JSON array that is {limit}. {_AS_LINES}.")
+        try:  # As lines, the elements take little memory and go the way of all others.
+            lines = [json.dumps(element).encode() for element in json.loads(data)]
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path} starts a JSON array, but is truncated or not valid JSON ({error}).") from None
+        total, load = sum(map(len, lines)), self.file.load
+        records = ((-1 - i, line, len(line)) for i, line in enumerate(lines))
+        return in_blocks(records, block_bytes, lambda size: size * load // total, load)
+
+    def where(self, number: int) -> str:
+        """An array's elements are numbered from -1 downwards."""
+        return f"element {-number} of its array" if number < 0 else super().where(number)
+
+    def _check(self, sample: bytes, first: bool) -> None:
+        super()._check(sample, first)
+        if first and _is_array(sample):
+            kind = _HoldsArray if self._may_be_array(self.file) else DataError
+            raise kind(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
+
+    @staticmethod
+    def _parse(line: bytes) -> Record | BadRecord:
+        try:
+            record = json.loads(line.decode())
+        except UnicodeDecodeError:
+            return BadRecord("is not UTF-8")
+        except (ValueError, RecursionError) as error:
+            return BadRecord(f"is not valid JSON ({getattr(error, 'msg', error)}). {_AS_LINES}")
+        return record if isinstance(record, dict) else BadRecord(f"is not a JSON object. {_AS_LINES}")

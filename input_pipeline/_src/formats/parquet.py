@@ -1,0 +1,104 @@
+"""Parquet files. Only the wanted columns are fetched."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..base import order
+from .data_file import Block, FileInfo, ReadOptions
+from .records import Column
+from .tables import BUFFER_BYTES, TableFile, columns_of
+
+_MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
+_HELD_BLOCKS = 16  # The rows of a group this small take less memory than the buffers that read it.
+
+
+class Parquet(TableFile):
+    endings = (".parquet", ".parq", ".pq")
+
+    @classmethod
+    def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
+        if not few:
+            return file._replace(load=file.size, sequential_parts=1)
+        metadata = cls(file, options).index
+        return file._replace(
+            load=file.size, sequential_parts=max(1, metadata.num_row_groups), records=metadata.num_rows
+        )
+
+    def _open(self) -> Any:
+        import pyarrow.parquet as pq
+
+        with self._explained():
+            return pq.read_metadata(self._file())
+
+    def count(self) -> int:
+        return self.index.num_rows
+
+    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        metadata = self.index
+        groups = metadata.num_row_groups
+        starts = [0, *itertools.accumulate(metadata.row_group(i).num_rows for i in range(groups))]
+        with self._explained():
+            file = pq.ParquetFile(
+                self._file(),
+                metadata=metadata,
+                buffer_size=BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            sized, columns = self._wanted(file.schema_arrow.names)
+            units = self._units(range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes)
+            for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
+                unit, size = units[i]
+                first, rows = starts[unit[0]], starts[unit[-1] + 1] - starts[unit[0]]
+                blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
+                if skip < blocks:
+                    edges = [first + rows * block // blocks for block in range(skip, blocks + 1)]
+                    batches = file.iter_batches(-(-rows // blocks), unit, columns, use_threads=False)
+                    decoded = _cut(batches, edges[0] - first, np.diff(edges).tolist())
+                    if blocks <= _HELD_BLOCKS:
+                        with self.options.storage.metrics.stage("decode"):
+                            decoded = iter(list(decoded))
+                        del batches
+                        pa.default_memory_pool().release_unused()
+                    for start, stop in itertools.pairwise(edges):
+                        with self.options.storage.metrics.stage("decode"):
+                            found = next(decoded)
+                        span = self.file.load * stop // starts[-1] - self.file.load * start // starts[-1]
+                        yield Block(range(start, stop), found, span, size // blocks)
+                skip = max(0, skip - blocks)
+
+    def _units(self, groups: range, columns: list[str], block_bytes: int) -> list[tuple[list[int], int]]:
+        """Row groups with their wanted bytes; small neighbours are joined."""
+        units: list[tuple[list[int], int]] = []
+        for number in groups:
+            group = self.index.row_group(number)
+            chunks = (group.column(i) for i in range(group.num_columns))
+            size = sum(
+                chunk.total_uncompressed_size
+                for chunk in chunks
+                if any(f"{chunk.path_in_schema}.".startswith(f"{column}.") for column in columns)
+            )
+            joined, held = units.pop() if units and units[-1][1] < block_bytes else ([], 0)
+            units.append(([*joined, number], held + size))
+        return units
+
+
+def _cut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:
+    """The columns of as many rows as each size says, from PyArrow's record batches less their first `skip` rows."""
+    rest: Any = ()
+    for size in sizes:
+        parts = []
+        while size:
+            if not len(rest) and (rest := next(batches, None)) is None:
+                raise OSError("a row group holds fewer rows than its metadata says")
+            rest, skip = rest[skip:], max(skip - len(rest), 0)
+            if len(rest):
+                parts.append(rest[:size])
+                rest, size = rest[size:], size - len(parts[-1])
+        yield columns_of(parts)

@@ -1,0 +1,74 @@
+"""What Parquet and Arrow files share. Only the wanted columns are decoded."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..base import DataError, Ragged, offsets_of
+from ..storage import RangedFile, is_remote, refuse_compressed
+from .data_file import MAX_RECORD_BYTES, DataFile, text_or_bytes
+from .records import Column, RecordBatch, join_columns
+
+BUFFER_BYTES = 2 << 20
+
+
+class TableFile(DataFile):
+    adds_nulls = True
+
+    @classmethod
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | list[str] | None:
+        column = batch.columns.get(name, [None])
+        if isinstance(column, Ragged):
+            return column if ids and len(batch.columns) == 1 else None
+        return (
+            None
+            if ids or not all(type(text) is str and 0 < len(text) <= MAX_RECORD_BYTES for text in column)
+            else column
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        import pyarrow as pa
+
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
+            raise DataError(
+                f"{self.file.path} is truncated, damaged or not {type(self).__name__} ({error}). "
+                "Copy it again, or set grain_file_type to its real format."
+            ) from error
+
+    def _file(self) -> RangedFile:
+        remote, pools = is_remote(self.file.path), self.options.storage.pools
+        return RangedFile(functools.partial(pools.until_exit, self._read) if remote else self._read, self.file.size)
+
+    def _wanted(self, names: list[str]) -> tuple[list[str], list[str]]:
+        """The columns that size the blocks, and all that are read."""
+        columns = self.options.columns
+        sized = list(columns) if columns and set(columns) <= set(names) else names
+        return sized, sized + [name for name in self.options.masks if name in names and name not in sized]
+
+
+def columns_of(batches: Sequence[Any]) -> dict[str, Column]:
+    """The columns of some of PyArrow's record batches, joined."""
+    return {
+        name: join_columns([_values(b.column(i)) for b in batches]) for i, name in enumerate(batches[0].schema.names)
+    }
+
+
+def _values(column: Any) -> Column:
+    """A string that is not UTF-8 stays bytes, and so spoils only its record."""
+    import pyarrow as pa
+
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return _values(column.dictionary_decode())
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
+        return Ragged.cut(column.flatten().to_numpy(), offsets_of(column.value_lengths().to_numpy()))
+    try:
+        return column.to_pylist()
+    except UnicodeDecodeError:
+        return [value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()]

@@ -1,0 +1,8 @@
+"""CSV with tabs between the fields."""
+
+from .csv import Csv
+
+
+class Tsv(Csv):
+    endings = (".tsv",)
+    delimiter = "\t"

@@ -1,0 +1,222 @@
+"""Runs the schedule from one position on, in step with the other hosts."""
+
+import collections
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base import HostMetrics, PipelineError, StateError, cause_of, encode_error, log
+from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
+from ..windows import WindowKey
+from .reader import Reader
+from .slab import Batch, SlabSize
+from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
+from .summaries import WindowSummaries
+from .transport import BatchExchange, Transport, error_from
+
+_LOOK_EVERY = 4  # steps
+_MOST_STEPS_AHEAD = 128
+_TOKENS_AHEAD = 16 << 20  # for each reader
+
+
+class Totals(NamedTuple):
+    """It is replaced as a whole, so that any thread may read it."""
+
+    position: Position
+    delivered: np.ndarray  # the fields of `Delivered` for each source, less what is in flight
+    in_flight: tuple[SentStatus, ...] = ()
+    waited_s: float = 0  # for data: the mean over the hosts
+    synchronous_exchanges: int = 0
+
+
+class HostLoop:
+    """`digest` is that of the state that it starts from."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        totals: Totals,
+        digest: int,
+        transport: Transport,
+        exchange: BatchExchange,
+        reader: Reader,
+        metrics: HostMetrics,
+    ) -> None:
+        self.schedule, self.totals, self.reader = schedule, totals, reader
+        self.last_plan: StepPlan | None = None
+        self._settings, self._transport, self._exchange, self._metrics = schedule.settings, transport, exchange, metrics
+        rows = self._settings.batching.rows
+        ahead = _TOKENS_AHEAD * len(transport.readers) // (rows * exchange.layout.row_format.length)
+        ahead = min(max(ahead, LEAST_STEPS), _MOST_STEPS_AHEAD)
+        self.summaries = WindowSummaries(transport, reader, schedule.summaries, patience_steps=2 * ahead)
+        self._lookahead = Lookahead(schedule, ahead)
+        self._status = StatusExchange(transport, reader, self.summaries, len(schedule.sources), rows, digest)
+        self._looked_at: int | None = None
+        self._agreed = transport.count == 1
+        self._waited_s = 0.0
+        self._error: PipelineError | None = None
+        self._finished: list[WindowKey] = []
+
+    def start(self) -> None:
+        """Starts the readers. It runs no collective, and changes nothing that `next` would not."""
+        if self._looked_at is None:
+            self._look_ahead()
+
+    def next(self) -> Batch | None:
+        """None at the end of the data. An error stays until the loop is replaced."""
+        try:
+            try:
+                if self._error is None and (batch := self._next()) is not None:
+                    self._status.check_all_leaving(self.totals.in_flight)
+                    return batch
+            except PipelineError as error:
+                self._error = error
+            self._status.roll_call(self.totals.in_flight)
+        except SomeLeaving:
+            self.totals, self._error = self.settled(), StateError(DISAGREEMENT)
+        if self._error:
+            raise self._error
+        return None
+
+    def leave(self) -> None:
+        """Notes that another loop has replaced this one, and stops what `hand_over` will not need."""
+        self._status.leaving = True
+        if self._error or not self._agreed:
+            self.reader.close()
+
+    def hand_over(self) -> Batch | None:
+        """Joins the collective that the others run next, and returns None if they are all leaving too.
+
+        If some are not, they read that from the status only two calls later. Until then this returns the same batches
+        as they get, so that none hangs. Then all raise.
+        """
+        try:
+            return self.next()
+        except AllLeaving:
+            self._agreed = False  # If it must leave again, it has nothing to send.
+            return None
+
+    def settled(self) -> Totals:
+        """The totals with nothing in flight. It waits for the devices to finish the last batch."""
+        totals = self.totals
+        while totals.in_flight:
+            totals = self._count_oldest(totals)
+        return totals
+
+    def at_limit(self) -> bool:
+        return 0 < self._settings.max_steps <= self.totals.position.step + self.totals.position.padded
+
+    def _next(self) -> Batch | None:
+        if self._status.leaving and not self._agreed:
+            return None
+        self.start()
+        if not self._agreed:
+            self._wait_for([])
+            self._agreed = True
+        if len(in_flight := self.totals.in_flight) == 2:
+            with self._metrics.stage("devices"):
+                self._status.read(in_flight[0].status, in_flight[0].total(), in_flight)
+            self.totals = self._count_oldest(self.totals)
+        if self.at_limit():
+            return None
+        while True:
+            before = self.totals.position
+            position, plan = self._advance()
+            step = before.step // self._settings.batching.per_step
+            if not plan.takes or not any(first <= step <= last for first, last in self._settings.skip_steps):
+                break
+            self._commit(dataclasses.replace(position, skipped=position.skipped + 1), plan)
+        if not plan.takes:
+            self._report_end(before, position)
+            if not self._settings.pad_after_end:
+                self._commit(position, plan)
+                return None
+            position = dataclasses.replace(position, padded=position.padded + 1)
+        with self._metrics.stage("exchange"):
+            return self._send(position, plan, self._settings.batching.rows_at(before.step))
+
+    def _advance(self) -> tuple[Position, StepPlan]:
+        """Plans the next step, and waits for any summaries that it lacks."""
+        position, barren_since = self.totals.position, dict[int, float]()
+        while True:
+            try:
+                with self._metrics.stage("schedule"):
+                    self.summaries.finish(self._finished)  # They were kept so that `inspect` can look into them.
+                    self._finished = []
+                    if position.step >= (self._looked_at or 0) + _LOOK_EVERY:
+                        self._look_ahead()
+                    return self.schedule.advance(position)
+            except MissingSummaries as missing:
+                keys = missing.keys
+            except FailedWindow as failed:
+                error = self.reader.explain(failed.key) if self.summaries.is_mine(failed.key) else None
+                owner, said = (
+                    self.summaries.owners[failed.key[:3]],
+                    self._transport.gather(error and encode_error(error)),
+                )
+                raise error_from(self._transport, owner, said[owner]) from cause_of(error)
+            self.summaries.want(keys, position.step)
+            self._look_ahead()
+            start = time.perf_counter()
+            for key in filter(self.summaries.is_mine, keys):
+                self.reader.check_barren(key, barren_since.get(key.source, time.perf_counter()))
+            self._wait_for(keys)
+            fruitful = {key.source for key in keys if self.summaries.known[key].rows}
+            barren_since = {source: barren_since.get(source, start) for source in {k.source for k in keys} - fruitful}
+
+    def _look_ahead(self) -> None:
+        position = self.totals.position
+        self.summaries.want(self._lookahead.wanted(position), position.step)
+        self.summaries.sweep(position.step)
+        self._looked_at = position.step
+
+    def _wait_for(self, keys: list[WindowKey]) -> None:
+        start = time.perf_counter()
+        with self._metrics.stage("wait"):
+            self._status.wait_for(keys, self.totals.in_flight)
+        self._waited_s += time.perf_counter() - start
+        self.totals = self.totals._replace(synchronous_exchanges=self.totals.synchronous_exchanges + 1)
+
+    def _send(self, position: Position, plan: StepPlan, rows: int) -> Batch:
+        by_host, by_source = collections.Counter[int](), [0] * len(self.schedule.sources)
+        own, is_own = [], []
+        for take in plan.takes:
+            by_host[owner := self.summaries.owners[take.key[:3]]] += take.rows
+            by_source[take.key.source] += take.rows
+            is_own += [owner == self._transport.index] * take.rows
+            if is_own[-1]:
+                own.append((take, self.reader.window(take.key).rows))
+        self._status.note(by_source)
+        in_flight = self.totals.in_flight
+        status = self._status.write(but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s)
+        size = SlabSize(rows, max(by_host.values(), default=0), by_host[self._transport.index])
+        slab, counts = self._exchange.new_slab(size), self._status.counts(status.table)
+        if own:
+            self._exchange.layout.fill(slab, own, plan.destinations[is_own], in_place=self._transport.count == 1)
+        for take, taken in own:
+            counts[take.key.source] += taken.counts[take.first + take.rows] - taken.counts[take.first]
+        sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()
+        delivered[:, 0] += by_source
+        position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
+        self._commit(position, plan, delivered=delivered, in_flight=(*in_flight, SentStatus(status, sent.total)))
+        return sent.batch
+
+    def _commit(self, position: Position, plan: StepPlan, **totals: Any) -> None:
+        self.totals = self.totals._replace(position=position, **totals)
+        self.last_plan, self._finished = plan, plan.finished
+
+    def _count_oldest(self, totals: Totals) -> Totals:
+        total, delivered = totals.in_flight[0].total(), totals.delivered.copy()
+        delivered[:, 1:] += self._status.counts(total)
+        waited_s = totals.waited_s + self._status.mean_wait_s(total)
+        return totals._replace(delivered=delivered, in_flight=totals.in_flight[1:], waited_s=waited_s)
+
+    def _report_end(self, before: Position, position: Position) -> None:
+        if self._status.leaving:
+            return
+        if position.dropped > before.dropped:
+            log.warning("drop_remainder: dropping the last %d rows.", position.dropped - before.dropped)
+        if (self.last_plan is None or self.last_plan.takes) and (names := self.schedule.leftovers(position)):
+            log.warning("The data ends here, since the sources with rows left have weight 0: %s.", names)

@@ -1,0 +1,139 @@
+"""Lists an iterator's sources on the readers, and shares the listings with every host."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+
+from ..base import ConfigError, DataError, HostMetrics, Json, order
+from ..config import DataSettings, SourceSpec
+from ..formats import FORMATS, IndexedFile, LazyDataset, Listing, ReadOptions, list_source
+from ..schedule import SourceIdentity, State
+from ..storage import Storage, is_remote, local_path
+from ..tasks import Task, TaskFactory, mask_of
+from ..windows import Geometry, SourceFiles, check_fraction
+from .identities import Identities, identities_of
+from .open_data import ListedSource, OpenData, layout_of, salt_of
+from .transport import Transport, on_all_hosts
+
+
+class SourceOpener:
+    """Starts listing in the background, at the revisions of the Hub that `state` has.
+
+    The readers share out the sources. Each also lists those on its own disk, which may differ from the others'.
+    """
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        transport: Transport,
+        storage: Storage,
+        tasks: TaskFactory,
+        state: State | None = None,
+    ) -> None:
+        self._settings, self._transport, self._storage, self._tasks = settings, transport, storage, tasks
+        self._specs, self._reads, self._geometry = settings.sources, transport.index in transport.readers, Geometry()
+        self._options = [self._options_of(spec) for spec in self._specs]
+        revisions = {name: source.identity.revision for name, source in state.sources.items()} if state else {}
+        tasks.pin(state.tokenizer_revision if state else "")
+        self._futures = {
+            i: storage.pools.fetchers.submit(self._list, i, revisions.get(spec.name, ""))
+            for i, spec in enumerate(self._specs)
+            if self._is_mine(i) or (self._reads and _is_local(spec))
+        }
+
+    def finish(self) -> OpenData:
+        """A collective. Every reader makes its tasks, and they check that they all see the same data."""
+        transport, specs = self._transport, self._specs
+        own = on_all_hosts(transport, lambda: {i: self._await(i) for i in self._futures if self._is_mine(i)})
+        message = [(i, specs[i].paths, listing) for i, listing in own.items()], self._tasks.tokenizer.revision
+        said = list(filter(None, transport.gather(message if own else None)))
+        self._tasks.pin(next((revision for _, revision in said if revision), ""))
+        shared = {i: (tuple(paths), Listing.from_json(listing)) for found, _ in said for i, paths, listing in found}
+        listings = [shared[i][1] for i in range(len(specs))]
+
+        def open_here() -> tuple[list[Task], Json]:
+            for i, spec in enumerate(specs):
+                if i not in self._futures and shared[i][0] != spec.paths:
+                    self._futures[i] = self._storage.pools.fetchers.submit(self._list, i, listings[i].revision)
+                listings[i] = self._await(i) if i in self._futures else listings[i]
+            tasks = list(map(self._tasks.make, specs, listings))
+            return tasks, list(map(self._describe, tasks, listings))
+
+        tasks, described = on_all_hosts(transport, open_here if self._reads else lambda: ([], None))
+        identities = self._compare(transport.gather(described))
+        sources = map(ListedSource, specs, self._options, listings, identities, tasks or itertools.repeat(None))
+        return OpenData(self._settings, list(sources), self._geometry, self._tasks.revision)
+
+    def _options_of(self, spec: SourceSpec) -> ReadOptions:
+        task = self._settings.task
+        return ReadOptions(
+            self._storage,
+            None if spec.transforms or task.formatter_path else spec.columns,
+            spec.columns[0],
+            task.row_length,
+            self._settings.token_files,
+            LazyDataset(spec.dataset, spec.key),
+            () if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns))),
+        )
+
+    def _is_mine(self, index: int) -> bool:
+        return self._transport.readers[index % len(self._transport.readers)] == self._transport.index
+
+    def _list(self, index: int, revision: str) -> Listing:
+        spec, options, settings = self._specs[index], self._options[index], self._settings
+        fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
+        count = (fraction and settings.packing.one_row_each) or settings.shuffle == "global"
+        listing = list_source(spec, options, count, revision)
+        if settings.shuffle == "global" and not issubclass(FORMATS[listing.format], IndexedFile):
+            raise ConfigError(
+                f"data_shuffle=global needs an index of records, and the {listing.format} files of {spec.key} have "
+                "none. Set data_shuffle=block, or convert them with `input-pipeline prepare`."
+            )
+        if listing.format == "npy" and settings.packing.method == "none":
+            raise ConfigError(f"packing=false needs documents, but {spec.key} is a flat array of tokens. Remove it.")
+        from_starts = listing.format != "parquet" and any(file.sequential_parts for file in listing.files)
+        if fraction and from_starts and settings.shuffle and self._is_mine(index):
+            files = SourceFiles(listing, layout_of(spec, listing, settings, self._geometry), options)
+            check_fraction(spec, files, order.seed_of(settings.seed, salt_of(spec), int(spec.repetitions or 0)))
+        with contextlib.suppress(Exception):  # This loads the tokenizer early. `finish` reports what goes wrong.
+            self._tasks.make(spec, listing)
+        return listing
+
+    def _await(self, index: int) -> Listing:
+        metrics, timeout_s = self._storage.metrics, self._settings.storage.stall_timeout_s
+        work = metrics.work_done()
+        while concurrent.futures.wait([self._futures[index]], timeout_s).not_done:
+            if work == (work := metrics.work_done()):
+                raise DataError(
+                    f"Opening {metrics.oldest_read() or self._specs[index].key} has made no progress for "
+                    f"data_stall_timeout_s={timeout_s:g}. Check the storage, or raise the timeout."
+                )
+        return self._futures[index].result()
+
+    def _describe(self, task: Task, listing: Listing) -> Json:
+        probe = listing.probe(self._storage) if len(self._transport.readers) > 1 else ""
+        return identities_of(task, listing, self._settings.token_files)._asdict() | {"probe": probe}
+
+    def _compare(self, described: list[Json]) -> list[Identities]:
+        processes, (first, *others) = self._transport.processes, self._transport.readers
+        for reader in others:
+            for spec, one, other in zip(self._specs, described[first], described[reader], strict=True):
+                if one["now"] != other["now"] or len({one["probe"], other["probe"]} - {""}) > 1:
+                    raise ConfigError(
+                        f"Hosts {processes[first]} and {processes[reader]} see different files or tokenizers for "
+                        f"{spec.key}. Give every reader the same ones."
+                    )
+        return [Identities(SourceIdentity(*one["now"]), SourceIdentity(*one["format_1"])) for one in described[first]]
+
+
+def open_data(settings: DataSettings, transport: Transport, state: State | None = None) -> OpenData:
+    """For commands, which need no mesh."""
+    storage = Storage(settings.storage, HostMetrics())
+    return SourceOpener(settings, transport, storage, TaskFactory(settings.task, storage), state).finish()
+
+
+def _is_local(spec: SourceSpec) -> bool:
+    if spec.dataset_type == "hf" and spec.paths:
+        return os.path.isdir(local_path(spec.paths[0]))
+    return not spec.paths or not all(map(is_remote, spec.paths))

@@ -1,0 +1,109 @@
+"""One host's share of the windows: it has them made, waits for them, and says what went wrong with them."""
+
+import collections
+import concurrent.futures
+import functools
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+
+from ..base import DataError, HostMetrics
+from ..config import DataSettings
+from ..windows import BundleKey, Window, WindowExecutor, WindowKey, WindowPlan, WindowSummary
+from .transport import POLL_S
+
+
+class Reader:
+    """A host that does not read has one too, which is never asked for a window."""
+
+    def __init__(
+        self,
+        executor: WindowExecutor,
+        plan: Callable[[WindowKey], WindowPlan],
+        settings: DataSettings,
+        metrics: HostMetrics,
+        process: int,
+    ) -> None:
+        self.executor, self._plan, self._settings = executor, plan, settings
+        self._metrics, self._process = metrics, process
+        self._timeout_s, self._work_seen = settings.storage.stall_timeout_s, 0.0
+        self.futures: dict[WindowKey, Future[Window]] = {}
+
+    def request(self, key: WindowKey) -> None:
+        self.futures[key] = self.executor.submit(self._plan(key))
+
+    def drop(self, key: WindowKey) -> None:
+        self.futures[key].cancel()
+        del self.futures[key]
+
+    def keep_bundles(self, kept: Collection[BundleKey]) -> None:
+        self.executor.keep_bundles(kept)
+
+    def window(self, key: WindowKey) -> Window:
+        return self.futures[key].result()
+
+    def summary(self, key: WindowKey) -> WindowSummary | None:
+        """None while the window is being made."""
+        if not self.futures[key].done():
+            return None
+        return WindowSummary(failed=1) if self.error(key) else self.window(key).summary
+
+    def error(self, key: WindowKey) -> BaseException | None:
+        return (_closed() if self.futures[key].cancelled() else self.futures[key]).exception()
+
+    def explain(self, key: WindowKey) -> BaseException:
+        """Why the schedule cannot go past a window."""
+        advice = "Mend the data, or set max_bad_records to skip such records."
+        if limit := self._settings.schedule.max_bad_records:
+            advice = f"That is more than max_bad_records={limit} allows, or leaves no record."
+        return self.error(key) or DataError(f"{self.window(key).problem} {advice}")
+
+    def wait(self, keys: list[WindowKey], idle_since: float) -> float:
+        """Waits for a few seconds at most, and fails the windows after a stall. Returns when work last got on."""
+        seconds = max(0, min(POLL_S, idle_since + self._timeout_s - time.perf_counter()))
+        late = concurrent.futures.wait([self.futures[key] for key in keys], seconds).not_done
+        if self._work_seen != (work := self._metrics.work_done()) or len(late) < len(keys):
+            self._work_seen = work
+            return time.perf_counter()
+        for key in keys if time.perf_counter() >= idle_since + self._timeout_s else ():
+            path, name = self._metrics.oldest_read(), self._settings.sources[key.source].name
+            doing = f"waiting for {path}" if path else f"working on the source {name!r}"
+            self._fail(
+                key,
+                f"The reader on host {self._process} has stalled: it is still {doing} after "
+                f"data_stall_timeout_s={self._timeout_s:g}. Check the storage, or raise the timeout.",
+            )
+        return idle_since
+
+    def check_barren(self, key: WindowKey, since: float) -> None:
+        """Fails a window if its source has given only empty ones for too long."""
+        if time.perf_counter() - since > self._timeout_s:
+            source = self._settings.sources[key.source]
+            filters = [type(each).__name__ for each in source.transforms if hasattr(each, "filter")]
+            cause = (
+                f"the filter {' or '.join(filters)} drops them" if filters else "they are empty, bad or filtered out"
+            )
+            self._fail(
+                key,
+                f"The source {source.name!r} has given no row for data_stall_timeout_s={self._timeout_s:g}. Its "
+                f"records are being read, but {cause}. Mend the filter or the data, or raise the timeout.",
+            )
+
+    def close(self) -> None:
+        self.executor.close()
+        futures, self.futures = self.futures, collections.defaultdict(_closed)  # Another thread may be in mid-step.
+        for future in list(futures.values()):
+            future.cancel()
+
+    def _fail(self, key: WindowKey, message: str) -> None:
+        self.futures[key].cancel()
+        self.futures[key] = _failed(message)
+
+
+def _failed(message: str) -> Future[Window]:
+    future: Future[Window] = Future()
+    future.set_exception(DataError(message))
+    return future
+
+
+_closed = functools.partial(_failed, "The iterator was closed.")

@@ -1,0 +1,108 @@
+"""One host's view of the stream of batches, whose position can be saved, set and rewound."""
+
+import threading
+
+from ..base import HostMetrics, Json
+from ..config import DataSettings
+from ..schedule import State, codec
+from ..storage import Storage
+from ..tasks import TaskFactory
+from .loop import HostLoop
+from .open_data import OpenData
+from .opening import SourceOpener
+from .restoring import has_other_revisions, restore
+from .slab import Batch
+from .stats import stats_of
+from .transport import BatchExchange, Transport
+
+
+class HostStream:
+    """Making one starts to list the sources. `open` finishes that, and is a collective, as `next` is."""
+
+    def __init__(self, settings: DataSettings, transport: Transport, tasks: TaskFactory, metrics: HostMetrics) -> None:
+        self.settings, self.metrics, self._transport, self._tasks = settings, metrics, transport, tasks
+        self._storage = Storage(settings.storage, metrics)
+        self._opener = SourceOpener(settings, transport, self._storage, tasks)
+        self._lock = threading.RLock()
+        self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
+        self._pinned: State | None = None  # a state that waits for `next` to list its revision of the Hub
+
+    def open(self, exchange: BatchExchange) -> None:
+        self._exchange = exchange
+        self.data = self._listed = self._opener.finish()
+        state = self.data.beginning()
+        # Orbax's threads read these two at any time, so they are replaced together.
+        self._current = state, self.data.new_loop(state, self._transport, exchange)
+
+    @property
+    def loop(self) -> HostLoop:
+        return self._current[1]
+
+    def next(self) -> Batch | None:
+        """None at the end of the data."""
+        with self._lock:
+            if self._leaving:
+                if (batch := self._leaving.hand_over()) is not None:
+                    return batch
+                self._leaving.reader.close()
+                self._leaving = None
+            # Evaluation follows training to the revision of the tokenizer that training's state has.
+            follows = not self.settings.is_training and self.data.tokenizer_revision != self._tasks.revision
+            if (saved := self._pinned) or follows:
+                self._listed = SourceOpener(self.settings, self._transport, self._storage, self._tasks, saved).finish()
+                self._go(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
+            return self.loop.next()
+
+    def get_state(self) -> dict[str, Json]:
+        start, loop = self._current
+        totals = loop.settled()
+        return codec.encode(self._pinned or start.advanced(totals.position, totals.delivered))
+
+    def set_state(self, state: dict[str, Json]) -> None:
+        saved = codec.decode(state)
+        saved.check_keys(self.settings.fixed_keys)
+        with self._lock:
+            restored = None if has_other_revisions(self._listed, saved) else restore(self._listed, saved)
+            self._leave()
+            if restored:
+                self._go(*restored)
+            else:
+                self._pinned = saved
+
+    def reset(self) -> None:
+        with self._lock:
+            if self._pinned and self.settings.is_training:
+                raise RuntimeError("This state is of an earlier revision on the Hub. Call next() before reset().")
+            (start, loop), before = self._current, self.loop.settled()
+            self._leave()
+            if not self.settings.is_training:
+                self._go(self.data, self.data.beginning())
+                return
+            self._go(self.data, start.advanced(loop.schedule.next_pass(before.position), before.delivered))
+            self.loop.totals = before._replace(position=self.loop.totals.position)
+
+    def stats(self) -> dict[str, float]:
+        return stats_of(self.data.scheduled, self.loop.settled(), self._exchange.layout.row_format.length)
+
+    def start_prefetch(self) -> None:
+        with self._lock:
+            if not self._pinned:
+                self.loop.start()
+
+    def close(self) -> None:
+        for loop in filter(None, (self._leaving, self.loop)):
+            loop.reader.close()
+        self._storage.close()
+        self.data.close()
+
+    def _leave(self) -> None:
+        """Keeps the loop that the other hosts know of, which must tell them that this host has left it."""
+        if self._transport.count > 1 and not self._leaving:
+            self._leaving = self.loop
+            self.loop.leave()
+
+    def _go(self, data: OpenData, state: State) -> None:
+        if self.loop is not self._leaving:
+            self.loop.reader.close()
+        self.data, self._pinned = data, None
+        self._current = state, data.new_loop(state, self._transport, self._exchange)

@@ -1,0 +1,74 @@
+"""Which windows have been asked for, of which reader, and what is known of them. It is the same on every host."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..windows import BundleKey, WindowKey, WindowSummary
+from .reader import Reader
+from .transport import Transport
+
+
+class WindowSummaries:
+    def __init__(
+        self, transport: Transport, reader: Reader, known: dict[WindowKey, WindowSummary], patience_steps: int
+    ) -> None:
+        self.known = known  # The schedule reads it.
+        self.owners: dict[BundleKey, int] = {}  # the host that reads each bundle
+        self._transport, self._reader, self._patience_steps = transport, reader, patience_steps
+        self._loads = np.full(max(transport.readers) + 1, np.inf)  # Each host's bundles. One that never reads is full.
+        self._loads[transport.readers] = 0
+        self._last_wanted: dict[WindowKey, int] = {}
+        self._unknown: dict[WindowKey, None] = {}  # soonest first
+
+    def is_mine(self, key: WindowKey) -> bool:
+        return self.owners[key[:3]] == self._transport.index
+
+    def want(self, keys: Iterable[WindowKey], step: int) -> None:
+        """A bundle goes to the least-loaded reader when it is first asked for."""
+        last_wanted = self._last_wanted
+        for key in keys:
+            if key not in last_wanted:
+                if key[:3] not in self.owners:
+                    self.owners[key[:3]] = reader = int(self._loads.argmin())
+                    self._loads[reader] += 1
+                self._unknown[key] = None
+                if self.is_mine(key):
+                    self._reader.request(key)
+            last_wanted[key] = step
+
+    def sweep(self, step: int) -> None:
+        """Forgets the windows that have long not been wanted, and the bundles that have none left."""
+        for key in [key for key, last in self._last_wanted.items() if last < step - self._patience_steps]:
+            self._forget(key)
+        live: set[BundleKey] = {key[:3] for key in self._last_wanted}
+        for bundle in self.owners.keys() - live:
+            self._loads[self.owners.pop(bundle)] -= 1
+        self._reader.keep_bundles(live)
+
+    def finish(self, keys: Iterable[WindowKey]) -> None:
+        for key in keys:
+            last = self.known[key].last
+            self._forget(key)
+            while last and (key := key._replace(window=key.window + 1)) in self._last_wanted:  # These were guesses.
+                self._forget(key)
+
+    def _forget(self, key: WindowKey) -> None:
+        del self._last_wanted[key]
+        self.known.pop(key, None)
+        self._unknown.pop(key, None)
+        if self.is_mine(key):
+            self._reader.drop(key)
+
+    def to_ask(self, count: int, first: Iterable[WindowKey], but: Iterable[WindowKey]) -> list[WindowKey]:
+        """The windows whose summaries the next status table should carry."""
+        keys = dict.fromkeys(first) | self._unknown
+        for key in but:
+            keys.pop(key, None)
+        return list(itertools.islice(keys, count))
+
+    def learn(self, key: WindowKey, summary: WindowSummary) -> None:
+        if key in self._unknown:
+            del self._unknown[key]
+            self.known[key] = summary

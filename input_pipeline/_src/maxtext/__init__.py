@@ -1,0 +1,3 @@
+"""Puts this pipeline in the place of MaxText's own."""
+
+from .adapter import install

@@ -1,0 +1,6 @@
+"""Decides which row goes where. It is integer logic over window summaries, and runs alike on every host."""
+
+from .lookahead import LEAST_STEPS, Lookahead
+from .schedule import Position, Schedule, StepPlan
+from .source import FailedWindow, MissingSummaries, ScheduledSource, SourceProgress, Take, epoch_rows
+from .state import Delivered, SavedSource, SourceIdentity, State, resume

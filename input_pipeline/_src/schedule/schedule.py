@@ -1,0 +1,259 @@
+"""Decides each step: how many rows each source gives, where they go, and when the data ends."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import ConfigError, order
+from ..config import ScheduleSettings
+from ..windows import WindowKey, WindowSummary
+from .shares import apportion, whole
+from .source import (
+    EPOCH,
+    FOREVER,
+    Draw,
+    FailedWindow,
+    MissingSummaries,
+    ScheduledSource,
+    SourceProgress,
+    Take,
+    is_exhausted,
+)
+
+_SAMPLE_BUNDLES = 8  # the fewest that are open while a fraction of an epoch depends on an estimate of its rows
+
+
+@dataclass(frozen=True)
+class Position:
+    """Everything that a step changes."""
+
+    sources: tuple[SourceProgress, ...]
+    step: int = 0  # batches so far, the skipped ones included
+    pass_step: int = 0  # the step at which this pass began
+    skipped: int = 0  # batches passed over by skip_steps
+    padded: int = 0  # empty batches given after the end
+    slots: int = 0  # rows in the batches given, the empty ones included
+    dropped: int = 0  # rows of dropped last batches
+
+
+class StepPlan(NamedTuple):
+    """Which row of which window goes where, for one batch."""
+
+    takes: list[Take]  # empty at the end of the data
+    destinations: np.ndarray  # where in the batch each taken row goes
+    finished: list[WindowKey]  # windows that are not needed again
+
+
+class Schedule:
+    def __init__(self, sources: Sequence[ScheduledSource], settings: ScheduleSettings, open_bundles: int) -> None:
+        self.sources, self.settings, self._open_bundles = sources, settings, open_bundles
+        self.summaries: dict[WindowKey, WindowSummary] = {}  # Its owner adds those that `advance` says are missing.
+        self.by_repetitions = sources[0].repetitions is not None
+        self.cycles = settings.criterion.startswith("cycle")
+        self.survivors_go_on = self.by_repetitions or settings.criterion == "all_datasets_exhausted"
+        self.constant = all(source.weight is None or source.weight.constant for source in sources)
+        # Rows for each unit of a source's weight, as last seen. It only guides the look-ahead.
+        self.scales = [1.0] * len(sources)
+        self._weights: dict[int, list[int]] = {}
+        self._lengths = [
+            settings.passes * EPOCH if source.repetitions is None else int(source.repetitions * EPOCH)
+            for source in sources
+        ]
+
+    def end_of(self, index: int, progress: SourceProgress) -> int:
+        return FOREVER if self.settings.criterion == "cycle_forever" else progress.start + self._lengths[index]
+
+    def weights(self, batch: int) -> list[int]:
+        """The weights as configured, in the mixture's unit. Repetitions count as weights by size."""
+        step = 0 if self.constant else batch // self.settings.batching.per_step
+        if step not in self._weights:
+            if len(self._weights) > 1024:
+                del self._weights[next(iter(self._weights))]
+            self._weights[step] = [
+                whole(source.weight.at(step)) if source.weight else length * source.bundles * source.bundle_windows
+                for source, length in zip(self.sources, self._lengths, strict=True)
+            ]
+        return self._weights[step]
+
+    def fan_in(self, index: int, progress: SourceProgress, weight: float, total: float) -> int:
+        """How many bundles a source has open, for its share of the rows."""
+        if self.settings.seed is None:
+            return 1
+        bundles = max(self._open_bundles, self.settings.batching.rows // 4)
+        estimating = self._lengths[index] % EPOCH and not progress.last_rows and not self.sources[index].exact_rows
+        return max(_SAMPLE_BUNDLES if estimating else 1, int((2 * bundles * weight + total) // (2 * total)))
+
+    def next_pass(self, position: Position) -> Position:
+        """What a source had left of its epoch leads the new pass."""
+        if position.step == position.pass_step:
+            return position
+        after = tuple(
+            dataclasses.replace(
+                progress,
+                start=progress.start + length
+                if self.by_repetitions
+                else (progress.epoch + (progress.taken > 0)) * EPOCH,
+            )
+            for progress, length in zip(position.sources, self._lengths, strict=True)
+        )
+        return dataclasses.replace(position, sources=after, pass_step=position.step)
+
+    def advance(self, position: Position) -> tuple[Position, StepPlan]:
+        """Raises `MissingSummaries` or `FailedWindow`, and then has changed nothing."""
+        size = self.settings.batching.rows_at(position.step)
+        draws = self._draw(position, size)
+        after = tuple(draw.progress for draw in draws)
+        if sum(progress.bad_most for progress in after) > self.settings.max_bad_records:
+            for draw in draws:
+                if draw.last_bad:
+                    raise FailedWindow(draw.last_bad)
+        rows, finished = sum(draw.rows for draw in draws), [key for draw in draws for key in draw.finished]
+        if not rows or (rows < size and self.settings.drop_remainder):
+            ended = dataclasses.replace(position, sources=after, dropped=position.dropped + rows)
+            return ended, StepPlan([], np.empty(0, np.int64), finished)
+        # They go by salt, so that the order of the sources in the config does not matter.
+        draws.sort(key=lambda draw: draw.progress.salt)
+        if self.settings.seed is None:
+            moments = np.concatenate([(2 * np.arange(d.rows) + 1) * rows // max(d.rows, 1) for d in draws])
+            spread = moments.argsort(kind="stable").argsort()
+        else:
+            spread = order.permutation_at(position.step, rows, self.settings.seed)
+        step = StepPlan([take for draw in draws for take in draw.takes], spread, finished)
+        return dataclasses.replace(position, sources=after, step=position.step + 1), step
+
+    def _fresh(self, position: Position, index: int) -> Draw:
+        progress = position.sources[index]
+        return Draw(index, self.sources[index], progress, self.end_of(index, progress), self.summaries)
+
+    def _draw(self, position: Position, size: int) -> list[Draw]:
+        draws = [self._fresh(position, index) for index in range(len(self.sources))]
+        nominal = self.weights(position.step)
+        if not any(nominal):
+            step = position.step // self.settings.batching.per_step
+            raise ConfigError(f"Every weight of the mixture is 0 at step {step}. Make one positive.")
+        live = sorted((draw for draw in draws if nominal[draw.index]), key=lambda draw: draw.progress.salt)
+        if self._has_ended(position, draws, live):
+            return draws
+        if self.survivors_go_on:
+            left = self._fill(live, size, nominal)
+            if 0 < left < size and not self.settings.drop_remainder:
+                # Only the last batch may be short, so the sources that the next would start with start now.
+                coming = self._coming_weights(position)
+                self._fill(sorted((d for d in draws if coming[d.index]), key=lambda d: d.progress.salt), left, coming)
+            return draws
+
+        counts, given, fan_ins = self._deal(live, size, nominal)
+        spent = [Fraction(g, c) for draw, g, c in zip(live, given, counts, strict=True) if c and draw.exhausted()]
+        if not spent:
+            return draws
+        # The batch ends with the row that ends the data; each source gives its share of that part of it.
+        if self.cycles and not self._is_last(position, draws, live):
+            spent = [Fraction(1)]
+        part = max(spent) if self.cycles else min(spent)
+
+        def settle(i: int) -> int:
+            index, target = live[i].index, int(counts[i] * part + Fraction(1, 2))
+            if target < given[i]:
+                draws[index] = self._fresh(position, index)
+                draws[index].progress.credit = live[i].progress.credit
+            return draws[index].take(target - draws[index].rows, fan_ins[i], self.cycles)
+
+        _for_each(settle, range(len(live)))
+        return draws
+
+    def _fill(self, live: list[Draw], size: int, weights: list[int]) -> int:
+        """Deals `size` rows among the sources that have some, and returns how many they lacked."""
+        while size and (live := [draw for draw in live if not draw.exhausted()]):
+            size -= sum(self._deal(live, size, weights)[1])
+        return size
+
+    def _coming_weights(self, position: Position) -> list[int]:
+        try:
+            return self.weights(position.step + 1)
+        except ConfigError:  # The next step raises it, if there is one.
+            return [0] * len(self.sources)
+
+    def _is_last(self, position: Position, draws: list[Draw], live: list[Draw]) -> bool:
+        coming = self._coming_weights(position)
+        return self._has_ended(position, draws, [*live, *(draw for draw in draws if coming[draw.index])])
+
+    def _has_ended(self, position: Position, draws: list[Draw], live: list[Draw]) -> bool:
+        if self.survivors_go_on:
+            return False
+        if self.cycles:
+            step = position.step // self.settings.batching.per_step
+            later = (draw for draw in draws if _is_weighted_after(draw.source, step))
+            return all(draw.exhausted() for draw in live) and all(draw.exhausted() for draw in later)
+        if self.settings.stop_first and any(
+            d.progress.drained and (d.progress.epoch + 1) * EPOCH >= d.end for d in live
+        ):
+            return True
+        # A source may have given its last row just before its weight fell to 0.
+        before = self.weights(max(position.step - 1, 0))
+        return any(draw.exhausted() for draw in (*live, *(draw for draw in draws if before[draw.index])))
+
+    def _deal(self, live: list[Draw], size: int, nominal: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """Each source's share of `size` rows, what it gave of that, and its open bundles."""
+        weights = [nominal[draw.index] for draw in live]
+        if self.by_repetitions or (self.settings.unit == "documents" and len(live) > 1):
+            weights = self._in_rows(live, weights)
+        total = sum(weights)
+        fan_ins = [
+            self.fan_in(draw.index, draw.progress, weight, total) for draw, weight in zip(live, weights, strict=True)
+        ]
+        counts, credits = apportion(size, weights, [draw.progress.credit for draw in live])
+        for draw, credit in zip(live, credits, strict=True):
+            draw.progress.credit = credit
+        given = _for_each(lambda i: live[i].take(counts[i], fan_ins[i]) if counts[i] else 0, range(len(live)))
+        return counts, given, fan_ins
+
+    def _in_rows(self, live: list[Draw], weights: list[int]) -> list[int]:
+        """Weights by documents follow the open windows; repetitions follow the rows that are left, to end together."""
+        total = sum(weights)
+
+        def convert(i: int) -> int:
+            draw = live[i]
+            fan_in = self.fan_in(draw.index, draw.progress, weights[i], total)
+            if self.by_repetitions:
+                draw.enter(fan_in)
+                return max(draw.rows_left(), 1)
+            summaries = draw.enter(fan_in, self.cycles)
+            density = sum((max(summary.documents, 1) << 20) // summary.rows for summary in summaries)
+            return max(1, (weights[i] * len(summaries) << 20) // max(density, 1))
+
+        converted = _for_each(convert, range(len(live)))
+        for draw, rows, weight in zip(live, converted, weights, strict=True):
+            self.scales[draw.index] = rows / weight
+        return converted
+
+    def leftovers(self, position: Position) -> list[str]:
+        """The sources that the data ended without, because their weight was 0."""
+        if not self.settings.criterion.endswith("all_datasets_exhausted"):
+            return []
+        return [
+            source.name
+            for index, (source, progress) in enumerate(zip(self.sources, position.sources, strict=True))
+            if not is_exhausted(source, progress, self.end_of(index, progress))
+        ]
+
+
+def _is_weighted_after(source: ScheduledSource, step: int) -> bool:
+    weight = source.weight
+    return weight is not None and any(turn > step and weight.at(turn) for turn in weight.turns or ())
+
+
+def _for_each(function: Callable[[int], int], indices: range) -> list[int]:
+    """Collects what all the sources lack, so that one exchange can bring it."""
+    results, missing = [], []
+    for index in indices:
+        try:
+            results.append(function(index))
+        except MissingSummaries as error:
+            missing += error.keys
+    if missing:
+        raise MissingSummaries(missing)
+    return results

@@ -1,0 +1,162 @@
+"""Ranged reads, from disk or any fsspec URL, with retries."""
+
+import itertools
+import threading
+import time
+import types
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import cachetools
+import fsspec
+from fsspec import AbstractFileSystem
+
+from ..base import ConfigError, DataError, HostMetrics, cause_of, describe, log, redact, threads
+from ..config import StorageSettings
+from . import retries
+from .paths import is_gcs, is_remote, is_web, local_path
+
+T = TypeVar("T")
+CACHE_BYTES = 256 << 20
+WHOLE_FILE_BYTES = 32 << 20  # the largest file that is taken from a web server that ignores ranges
+_REQUEST_TIMEOUT_S = 120
+_REPLACED = "It was deleted (404) or replaced after it was listed. Leave the files alone while a run reads them."
+
+
+def refuse_lfs_pointer(path: str, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(
+            f"{redact(path)} is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull`."
+        )
+
+
+class Storage:
+    def __init__(self, settings: StorageSettings, metrics: HostMetrics) -> None:
+        self.metrics, self.hf_token, self.pools = metrics, settings.hf_token.get_secret_value() or None, threads.Pools()
+        self.closed = threading.Event()
+        self.generations: dict[str, str] = {}  # of objects on GCS, as first listed. Reads ask for these.
+        self._patience_s = settings.stall_timeout_s
+        self._filesystems: dict[str, AbstractFileSystem] = {}
+        self._without_ranges: set[str] = set()
+        self._lock = threading.Lock()
+        cache = cachetools.LRUCache[Hashable, list[bytes]](CACHE_BYTES, getsizeof=lambda parts: sum(map(len, parts)))
+        self.cached: Callable[[Hashable, Callable[[], list]], list] = cachetools.cached(
+            cache, key=lambda key, load: key, condition=threading.Condition()
+        )(lambda key, load: load())
+        """For what can only be fetched whole and is used in parts: calls `load` unless `key` was fetched lately."""
+
+    def close(self) -> None:
+        self.closed.set()
+        self.cached.cache_clear()  # type: ignore[attr-defined]
+
+    def filesystem(self, path: str) -> AbstractFileSystem:
+        server = "/".join(path.split("/")[:3])
+        with self._lock:
+            if server not in self._filesystems:
+                self._filesystems[server] = self._connect(path)
+            return self._filesystems[server]
+
+    def _connect(self, path: str) -> AbstractFileSystem:
+        if "::" in path:
+            raise ConfigError(redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files."))
+        if is_gcs(path):
+            # gcsfs's default class is an experimental one, which would also talk gRPC to find the kind of bucket.
+            from gcsfs.core import GCSFileSystem
+
+            fs = GCSFileSystem(skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S)
+            # gcsfs retries six times over half a minute, also after a 401, and has no setting for it. `retry` decides.
+            if once := getattr(fs._request, "__wrapped__", None):
+                fs._request = types.MethodType(once, fs)
+            return fs
+        options = {"token": self.hf_token} if path.startswith("hf://") else {}
+        try:
+            return fsspec.url_to_fs(path, **options)[0]
+        except Exception as error:
+            raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
+
+    def retry(self, path: str, request: Callable[[], T], listing: bool = False) -> T:
+        """Repeats `request` through passing faults. The patience counts from the first fault."""
+        remote, deadline = is_remote(path), 0.0
+        limit = retries.DISK_PATIENCE_S if not remote else retries.LISTING_PATIENCE_S if listing else self._patience_s
+        for attempt in itertools.count():
+            try:
+                self.metrics.add(requests=1)
+                return request()
+            except (ConfigError, DataError):
+                raise
+            except Exception as error:
+                deadline = deadline or time.monotonic() + min(limit, self._patience_s)
+                pause = retries.pause_after(error, attempt, remote)
+                again = pause is not None and time.monotonic() + pause < deadline
+                if again and attempt == 5:
+                    log.warning("Still retrying %s", redact(f"{path}: {describe(error)}"))
+                if not again or threads.exiting.done() or self.closed.wait(pause):
+                    gone = path in self.generations and retries.status_of(error) == 404
+                    advice = _REPLACED if gone else retries.advice_for(error, remote)
+                    raise DataError(redact(f"Cannot read {path}. {advice}")) from cause_of(error)
+        raise AssertionError
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        """Exactly the bytes from `start` to `stop`, which the caller keeps within the listed size."""
+        if start >= stop:
+            return b""
+        with self.metrics.reading(path):
+            data = self.retry(path, lambda: self._read(path, start, stop))
+        if len(data) != stop - start:
+            raise DataError(
+                f"{redact(path)} gave {len(data):,} bytes for a range of {stop - start:,}. "
+                "It was truncated or has changed since it was listed, or its server ignores ranges."
+            )
+        self.metrics.add(bytes=len(data))
+        return data
+
+    def _read(self, path: str, start: int, stop: int) -> bytes:
+        if not is_remote(path):
+            with open(path, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
+        fs, options = self.filesystem(path), dict[str, object]()
+        if generation := self.generations.get(path):
+            options = {"generation": generation}
+        elif path.startswith("hf://"):  # It would ask for the size, and fetch 5 MiB past the range.
+            options = {"cache_type": "none", "size": stop}
+        elif is_web(path):
+            options = {"headers": {"Accept-Encoding": "identity"}}
+        if path not in self._without_ranges:
+            data = fs.cat_file(path, start=start, end=stop, **options)
+            if not is_web(path) or len(data) <= stop - start:
+                return data
+            self._without_ranges.add(path)
+        return self.cached(path, lambda: [fs.cat_file(path, **options)])[0][start:stop]
+
+    def check_unchanged(self, path: str) -> None:
+        """For a library that opens an object by itself, and so gets its latest generation."""
+        if listed := self.generations.get(path):
+            fs = self.filesystem(path)
+            with self.metrics.reading(path):  # `fs.info` would also ask for a listing.
+                now = self.retry(path, lambda: fs.call("GET", "b/{}/o/{}", *fs.split_path(path)[:2], json_out=True))
+            if now["generation"] != listed:
+                raise DataError(f"Cannot read {path}. {_REPLACED}")
+
+    def read_if_there(self, path: str) -> bytes | None:
+        """The whole of a small file."""
+
+        def fetch() -> bytes | None:
+            try:
+                if is_remote(path):
+                    return self.filesystem(path).cat_file(path)
+                with open(local_path(path), "rb") as file:
+                    return file.read()
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return None
+
+        with self.metrics.reading(path):
+            return self.retry(path, fetch, listing=True)
+
+
+class RangedFile(fsspec.spec.AbstractBufferedFile):
+    """A file object for libraries that want one. Each read is one call of `fetch` with a start and a stop."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch_range = fetch
+        super().__init__(None, "", size=size, cache_type="none")

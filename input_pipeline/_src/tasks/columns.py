@@ -1,0 +1,121 @@
+"""Takes text or ids from a record, and says what is wrong when it cannot."""
+
+from typing import Any
+
+import numpy as np
+
+from ..base import Ragged, offsets_of, suggest, warn_once
+from ..config import SourceSpec
+from ..formats import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+from .task import TaskInputs, Values
+
+_LARGEST_ID = 2**31 - 1
+
+
+class BadRecordError(Exception):
+    def __init__(self, problem: str, misfit: bool = False) -> None:
+        self.bad = BadRecord(problem, misfit)
+
+
+class TokenColumns:
+    """Gives the ids of a source's columns: from text by way of the tokenizer, or as they are stored."""
+
+    def __init__(self, inputs: TaskInputs) -> None:
+        self._spec, self.tokenizer = inputs.source, inputs.tokenizer.fastest if inputs.tokenizes else None
+        self._before, self._after = self._special(inputs, "bos"), self._special(inputs, "eos")
+
+    def _special(self, inputs: TaskInputs, name: str) -> list[int]:
+        if self.tokenizer is None or not getattr(inputs.settings, f"add_{name}"):
+            return []
+        if (id := getattr(self.tokenizer, name)) is None:
+            warn_once(f"add_{name}=true, but {inputs.tokenizer.files.path} has no such token, so none is added.")
+        return [] if id is None else [id]
+
+    def read(self, record: Record, column: str) -> str | np.ndarray:
+        if self.tokenizer:
+            return as_text(column_of(record, column, self._spec), column, self._spec)
+        ids = _as_ids(column_of(record, column, self._spec), column, self._spec)
+        if (mask := record.get(mask_of(column))) is None:
+            return ids
+        if np.shape(mask) == np.shape(ids):
+            return ids[np.asarray(mask) != 0]
+        if "input_ids" in column and not self._spec.transforms:  # Otherwise the mask may be that of other ids.
+            raise BadRecordError(f"has {len(ids)} ids in {column!r}, but {mask_of(column)!r} has another length")
+        return ids
+
+    def encode(self, values: Values, column: str, opens: bool = True, closes: bool = True) -> Ragged:
+        """Text gets a BOS only if it `opens` a sequence, and an EOS only if it `closes` one."""
+        if not self.tokenizer:
+            ids = Ragged.of(values)
+            if ids.values.dtype != np.uint16 and len(ids.values):
+                for id in (int(ids.values.min()), int(ids.values.max())):
+                    if not 0 <= id <= _LARGEST_ID:
+                        raise _out_of_range(id, column, self._spec)
+            return ids
+        ids = Ragged.of(self.tokenizer.encode(list(values)) if values else [])
+        before, after = self._before * opens, self._after * closes
+        return Ragged.cut(ids.joined(before, after), offsets_of(ids.lengths + len(before) + len(after)))
+
+
+def mask_of(column: str) -> str:
+    """The column that says which of these ids are padding, as `transformers` names it."""
+    return column.replace("input_ids", "attention_mask") if "input_ids" in column else "attention_mask"
+
+
+def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
+    if column not in record:
+        names = [str(name) for name in record]
+        found = f"has the columns {', '.join(names[:20])}" if names else "has no columns"
+        problem = f"{found}, but {spec.columns_key}={list(spec.columns)}.{suggest(column, names)}"
+        raise BadRecordError(problem.removesuffix("."), misfit=True)
+    if record[column] is None:
+        raise BadRecordError(f"has null in the column {column!r}")
+    return record[column]
+
+
+def as_text(value: object, column: str, spec: SourceSpec) -> str:
+    if isinstance(value, bytes | str):
+        if len(value) > MAX_RECORD_BYTES:
+            raise BadRecordError(TOO_LARGE)
+        try:
+            if isinstance(value, bytes):
+                return value.decode()
+            value.isascii() or value.encode()  # JSON can spell half of a surrogate pair.
+        except (UnicodeDecodeError, UnicodeEncodeError) as error:
+            raise BadRecordError(f"has text in the column {column!r} that is not UTF-8 ({error.reason})") from None
+        return value
+    if isinstance(value, list | np.ndarray) and len(value) and isinstance(value[0], int | np.integer):
+        raise BadRecordError(f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false", misfit=True)
+    raise BadRecordError(
+        f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of text", True
+    )
+
+
+def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
+        return value
+    if isinstance(value, bytes | str):
+        raise BadRecordError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true", misfit=True)
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, list | tuple) or not set(map(type, items)) <= {int, np.int32, np.int64}:
+        raise BadRecordError(
+            f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids", True
+        )
+    try:
+        return np.array(items, np.int64)
+    except OverflowError:
+        raise _out_of_range(max(items, key=abs), column, spec) from None
+
+
+def _out_of_range(id: int, column: str, spec: SourceSpec) -> BadRecordError:
+    return BadRecordError(
+        f"has the id {id} in the column {column!r}, but ids must be from 0 to 2**31 - 1 to fit int32. "
+        f"Check {spec.columns_key}, and how the ids were saved",
+        misfit=True,
+    )
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, list | np.ndarray) and len(value):
+        return f"a list of {', '.join(sorted({type(item).__name__ for item in value}))}"
+    return f"a value of type {type(value).__name__}"

@@ -1,0 +1,53 @@
+"""The table of tasks, and what makes each source's task."""
+
+import threading
+
+from ..base import ConfigError, order
+from ..config import SourceSpec, TaskSettings
+from ..formats import FORMATS, Listing, Manifest
+from ..storage import Storage
+from ..tokenizers import TokenizerLoader
+from .dpo import Preferences
+from .pretrain import Pretraining
+from .sft import Chat
+from .task import Task, TaskInputs
+
+TASKS: dict[str, type[Task]] = {"pretrain": Pretraining, "sft": Chat, "dpo": Preferences}
+
+
+class TaskFactory:
+    """Training and evaluation share one, so that they use one revision of the tokenizer and load it once."""
+
+    def __init__(self, settings: TaskSettings, storage: Storage) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self.kind, self.tokenizer = TASKS[settings.name], TokenizerLoader(settings.tokenizer, storage)
+        self.row_format = self.kind.row_format(settings)
+        self.revision = ""  # of a tokenizer on the Hub, once the hosts have agreed on one
+
+    def pin(self, revision: str) -> None:
+        """Later tasks use this revision of a tokenizer on the Hub."""
+        self.revision, self.tokenizer = revision or self.revision, self.tokenizer.at_revision(revision)
+
+    def make(self, source: SourceSpec, listing: Listing) -> Task:
+        with self._lock:
+            if listing.manifest and listing.manifest["tokenizer"]:
+                self._check_prepared(source, listing.manifest)
+            return self.kind(TaskInputs(source, FORMATS[listing.format], self._settings, self.tokenizer))
+
+    def _check_prepared(self, source: SourceSpec, manifest: Manifest) -> None:
+        if self._settings.tokenizer.path and manifest["tokenizer"] != self.tokenizer.files.fingerprint:
+            raise ConfigError(
+                f"{source.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, but "
+                f"tokenizer_path={self.tokenizer.files.path!r} is another. Prepare it again, or use that tokenizer."
+            )
+        for key in ("add_bos", "add_eos"):
+            if (used := manifest.get(key)) != getattr(self._settings, key):
+                raise ConfigError(f"{source.key} was prepared with {key}={used}. Set that, or prepare again.")
+
+
+def tokenizer_fingerprint(task: Task) -> str:
+    """Of the tokenizer and the templates that a source goes through, or "" if it holds ids."""
+    if not task.inputs.tokenizes:
+        return ""
+    files, reference = task.inputs.tokenizer.files, task.inputs.tokenizer.reference
+    return order.fingerprint(files.fingerprint, reference.bos, reference.eos, *task.templates.values())

@@ -1,0 +1,87 @@
+"""Compiles a chat template as `transformers` does, with a limit on the work that one rendering may take."""
+
+import datetime
+import json
+import threading
+from collections.abc import Callable, Sized
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.runtime
+import jinja2.sandbox
+from jinja2 import nodes
+
+from ..base import ConfigError, Json
+
+MOST_STEPS = 1_000_000  # turns of loops, beyond what the length of the conversation explains
+_MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a power
+_TODAY = datetime.datetime(2024, 7, 26)  # The real date would change the batches from one day to the next.
+
+
+class _Generation(jinja2.ext.Extension):
+    """Lets `{% generation %}` through. We find replies in a way that works for templates without it too."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Json, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self, name: str) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        self.filters |= {"tojson": _to_json, "counted": self._counted}
+        self.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}  # type: ignore[dict-item]
+        self.name, self.budget = name, threading.local()
+
+    def _spend(self, steps: float) -> None:
+        self.budget.steps -= steps
+        if self.budget.steps < 0:
+            raise ConfigError(f"{self.name} does not finish within {MOST_STEPS:,} steps. Mend its loops.")
+
+    @jinja2.pass_context  # so that the compiler does not call it for constants
+    def _counted(self, context: jinja2.runtime.Context, items: Any) -> Any:
+        items = items if isinstance(items, Sized) else list(items)
+        self._spend(len(items))
+        return items
+
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        self._spend(10)  # A call takes about as long as ten turns of a loop.
+        return super().call(context, function, *arguments, **keywords)
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        for one, other in ((left, right), (right, left)):
+            if isinstance(other, int) and (isinstance(one, Sized) or (operator == "**" and other is right)):
+                size = len(one) if isinstance(one, Sized) else int(one).bit_length()
+                self._spend(size * max(other, 0) * MOST_STEPS / _MOST_PRODUCT)
+        return super().call_binop(context, operator, left, right)
+
+
+def compile_template(source: str, name: str, settings: dict[str, Json]) -> Callable[..., str]:
+    """A function from messages, tools and whether to add the generation prompt, to text."""
+    sandbox = _Sandbox(name)
+    variables = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
+    tree = sandbox.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+    template = sandbox.from_string(tree.set_environment(sandbox), globals=variables)  # type: ignore[arg-type]
+
+    def render(messages: list[dict[str, Json]], tools: Json = None, prompt: bool = False) -> str:
+        # Some templates look at every message for each message.
+        sandbox.budget.steps = MOST_STEPS + 1000 * len(messages) + 50 * len(messages) ** 2
+        return template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
+
+    return render

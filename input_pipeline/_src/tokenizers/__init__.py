@@ -1,0 +1,5 @@
+"""Finds and loads a tokenizer."""
+
+from .files import TokenizerFiles
+from .loader import TokenizerLoader
+from .reference import HuggingFace, Tokenizer

@@ -1,0 +1,146 @@
+"""Lays documents out as rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import Ragged, offsets_of, order
+from ..config import DataSettings, PackingSettings
+from ..formats import Listing
+from ..tasks import LEARNT, LOSS_BIT, SEGMENTS, TOKENS, Documents, RowFormat, Task, encode_segments
+from . import packing
+
+
+class TokenFileRules(NamedTuple):
+    """How MaxText's `mmap_*` keys mark the documents in a file of tokens."""
+
+    indexed: bool  # whether its records are documents. If not, they are rows.
+    eod_id: int
+    reset_attention: bool
+    mask_eod: bool
+    shortest_segment: int
+
+
+class RowRules(NamedTuple):
+    format: RowFormat
+    packing: PackingSettings
+    token_file: TokenFileRules | None = None
+
+    @property
+    def max_segments(self) -> int:
+        return self.packing.max_segments if self.packing.max_segments > 0 else self.format.length
+
+
+class Rows(NamedTuple):
+    """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
+
+    fields: dict[str, np.ndarray]  # as the words that travel
+    offsets: list[int]
+    counts: np.ndarray  # [rows + 1, 3], cumulative: tokens, documents and truncated tokens
+    pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
+    first_pieces: np.ndarray  # [rows + 1]
+
+
+def row_rules(settings: DataSettings, task: Task, listing: Listing) -> RowRules:
+    row_format, chosen, keys = task.row_format(settings.task), settings.packing, settings.token_files
+    token_file, flat = None, listing.format == "npy"
+    if not task.packs:
+        chosen = chosen._replace(method="none")
+    if listing.is_token_file and chosen.method != "none":
+        divisor, chosen = (
+            keys.packing_max_segments_per_sample,
+            chosen._replace(method="none" if flat else "concatenate"),
+        )
+        shortest = row_format.length // divisor if divisor > 0 else 0
+        token_file = TokenFileRules(not flat, keys.mmap_eod_id, keys.reset_attention_mask, keys.eod_mask_loss, shortest)
+    elif listing.is_token_file and keys.eod_mask_loss:
+        token_file = TokenFileRules(True, keys.mmap_eod_id, False, True, 0)
+    if chosen.method == "concatenate" and not task.inputs.tokenizes and listing.manifest is None:
+        chosen = chosen._replace(truncate=False)  # MaxText does not truncate stored ids either.
+    return RowRules(row_format, chosen, token_file)
+
+
+def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
+    """With a seed the rows are shuffled. Without, they follow the documents' order."""
+    lengths = documents.tokens.lengths
+    if not len(lengths):
+        nothing = np.empty(0, np.int32)
+        fields = {field.name: nothing for field in rules.format.fields}
+        return Rows(fields, [0], np.zeros((1, 3), np.int64), nothing, nothing)
+    kept = np.minimum(lengths, rules.format.length) if rules.packing.truncate else lengths
+    pieces, first_pieces = _arrange(_pack(kept, rules), seed)
+    document, start, stop = pieces.T
+    fields = {name: values.joined() for name, values in documents.parts(document, start, stop).fields.items()}
+
+    padding, truncated = (0, (lengths - kept)[document]) if documents.padded is None else documents.padded[document].T
+    counts = offsets_of(np.stack([stop - start - padding, start == 0, (start == 0) * truncated], axis=1))[first_pieces]
+    piece_edges = offsets_of(stop - start)
+    row_edges = piece_edges[first_pieces]
+    if any(field.name == SEGMENTS for field in rules.format.fields):
+        fields[SEGMENTS] = _segments(fields[TOKENS], documents.tokens.take(document), piece_edges, row_edges, rules)
+        if LEARNT in fields:
+            fields[SEGMENTS][:-1] &= ~LOSS_BIT | fields[LEARNT][1:].astype(np.int32)
+    if rules.token_file and not rules.token_file.indexed:
+        counts[:, 1] = np.searchsorted(np.flatnonzero(fields[TOKENS] == rules.token_file.eod_id), row_edges)
+    words = {field.name: field.to_words(fields[field.name]) for field in rules.format.fields}
+    return Rows(words, row_edges.tolist(), counts, pieces, first_pieces)
+
+
+def _segments(
+    tokens: np.ndarray, owners: Ragged, piece_edges: np.ndarray, row_edges: np.ndarray, rules: RowRules
+) -> np.ndarray:
+    """The field `SEGMENTS`. `owners` has the whole document of each piece."""
+    document_edges = segment_edges = piece_edges
+    if token_file := rules.token_file:
+        inner = after_eod = np.flatnonzero(tokens == token_file.eod_id) + 1
+        if token_file.indexed:
+            # The index is the better witness: the id splits a document only if the document also ends with it.
+            last_ids = owners.values[owners.stops[np.searchsorted(piece_edges, after_eod) - 1] - 1]
+            inner = after_eod[last_ids == token_file.eod_id]
+        document_edges, segment_edges = np.union1d(piece_edges, inner), row_edges
+        if token_file.reset_attention:
+            segment_edges = _merge(document_edges, row_edges, token_file.shortest_segment, rules.max_segments)
+    words = encode_segments(segment_edges, row_edges, rules.format.length)
+    words[(document_edges if rules.packing.mask_boundaries else row_edges)[1:] - 1] &= ~LOSS_BIT
+    if token_file and token_file.mask_eod:
+        words[after_eod - 1] &= ~LOSS_BIT
+    return words
+
+
+def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:
+    length = rules.format.length
+    if rules.packing.method == "whole":
+        return packing.best_fit_decreasing(lengths, length, rules.max_segments)
+    if rules.packing.method == "concatenate":
+        return packing.concatenate(lengths, length, length if rules.token_file else rules.max_segments)
+    return packing.one_each(lengths, length)
+
+
+def _arrange(packed: packing.Packed, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The pieces in the order of their rows, and each row's first piece."""
+    pieces, rows = packed
+    sizes = np.bincount(rows)
+    if seed is None:
+        in_order = rows[np.lexsort((pieces[:, 1], pieces[:, 0]))]
+        ranking = np.unique(in_order, return_index=True)[1].argsort()
+    else:
+        # Every stretch of a window then holds its share of the documents, which weights by documents rely on.
+        ranking = order.balanced(sizes, seed)
+    return pieces[ranking.argsort()[rows].argsort(kind="stable")], offsets_of(sizes[ranking])
+
+
+def _merge(edges: np.ndarray, offsets: np.ndarray, shortest: int, max_segments: int) -> np.ndarray:
+    """Keeps an edge only if it is far enough past the last one kept, and the row may have another segment."""
+    rows = np.searchsorted(offsets, edges, side="right") - 1
+    kept = np.ones(len(edges), bool)
+    if shortest > 1:
+        close = np.flatnonzero((np.diff(edges) <= shortest) & (edges != offsets[rows])[1:])
+        dropped: list[int] = []
+        for i, before, edge in zip(close.tolist(), edges[close].tolist(), edges[close + 1].tolist(), strict=True):
+            if not dropped or dropped[-1] != i:
+                last = before
+            if edge - last <= shortest:
+                dropped.append(i + 1)
+        kept[dropped] = False
+    edges, rows = edges[kept], rows[kept]
+    return edges[np.arange(len(edges)) - np.searchsorted(rows, rows) < max_segments]

@@ -1,1 +1,0 @@
-"""From slabs to global arrays."""

@@ -1,0 +1,36 @@
+site_name: input_pipeline
+theme: readthedocs
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.snippets: {check_paths: true}
+nav:
+  - index.md
+  - tutorial.md
+  - Recipes:
+      - recipes/gcs.md
+      - recipes/mixing.md
+      - recipes/chats.md
+      - recipes/resizing.md
+      - recipes/bad-batch.md
+      - recipes/flax.md
+  - Running a job:
+      - maxtext.md
+      - tpu.md
+      - upgrading.md
+  - Reference:
+      - api.md
+      - keys.md
+      - commands.md
+      - configuration.md
+      - formats.md
+      - mixtures.md
+      - fine-tuning.md
+      - checkpoints.md
+  - Inside:
+      - design.md
+      - benchmarks.md

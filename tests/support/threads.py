@@ -1,0 +1,86 @@
+"""Runs several hosts as threads of this process, through the `Transport` and `BatchExchange` interfaces."""
+
+import concurrent.futures
+import json
+import threading
+
+import numpy as np
+
+from input_pipeline._src.base import HostMetrics
+from input_pipeline._src.config import resolve
+from input_pipeline._src.host import DESTINATION, HostStream, Sent, SlabLayout, choose_readers
+from input_pipeline._src.storage import Storage
+from input_pipeline._src.tasks import TaskFactory
+from tests.support.loading import config_for
+
+
+class ThreadHost:
+    """A collective that the hosts do not all join, or join with another kind or shape, fails the test."""
+
+    def __init__(self, index, barrier, posted):
+        self.index, self.count, self._barrier, self._posted = index, barrier.parties, barrier, posted
+        self.processes = self.readers = list(range(self.count))
+
+    def _collective(self, kind, value):
+        self._posted[self.index] = kind, value
+        self._barrier.wait()
+        kinds, values = zip(*self._posted, strict=True)
+        self._barrier.wait()
+        assert len(set(kinds)) == 1, kinds
+        return list(values)
+
+    def total(self, values):
+        return sum(self._collective(("total", values.shape), values))
+
+    def gather(self, value):
+        return list(map(json.loads, self._collective("gather", json.dumps(value))))
+
+    def iterator(self, files="", **keys):
+        config, metrics = config_for(files, **keys), HostMetrics()
+        self.readers = choose_readers([0] * self.count, config.expansion_factor_real_data)
+        settings = resolve(config, True, self.count)
+        tasks = TaskFactory(settings.task, Storage(settings.storage, metrics))
+        stream = _Iterator(settings, self, tasks, metrics)
+        stream.open(_Exchange(self, SlabLayout(tasks.row_format, config.add_source_column)))
+        return stream
+
+
+class _Exchange:
+    def __init__(self, host, layout):
+        self._host, self.layout = host, layout
+
+    def new_slab(self, size):
+        return np.zeros((size.own if self._host.count > 1 else size.batch, self.layout.words), np.int32)
+
+    def send(self, slab, size, status):
+        slabs, tables = zip(*self._host._collective(("batch", size.batch), (slab, status)), strict=True)
+        rows, batch = np.concatenate(slabs), np.zeros((size.batch, self.layout.words), np.int32)
+        destinations = self.layout.read(rows, DESTINATION)
+        np.add.at(batch, destinations[destinations >= 0], rows[destinations >= 0])
+        return Sent(self.layout.columns(batch), lambda: sum(tables))
+
+
+class _Iterator(HostStream):
+    def __iter__(self):
+        return iter(self.next, None)
+
+
+def single_host():
+    return ThreadHost(0, threading.Barrier(1), [None])
+
+
+def run_threads(function, hosts, **arguments):
+    """Calls `function(host, **arguments)` on each host, and returns the results."""
+    barrier, posted = threading.Barrier(hosts, timeout=60), [None] * hosts
+
+    def run(index):
+        try:
+            return function(ThreadHost(index, barrier, posted), **arguments)
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with concurrent.futures.ThreadPoolExecutor(hosts) as pool:
+        futures = [pool.submit(run, index) for index in range(hosts)]
+    futures.sort(key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))  # the cause first
+    return [future.result() for future in futures]
