@@ -1,6 +1,7 @@
 # Sourced by the other scripts. `use_environment FOLDER EXTRAS` makes a virtual environment with the project in it, and
 # puts it on the PATH. PYTHON chooses the interpreter.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+unset PYTHONDONTWRITEBYTECODE  # Every host that a test starts would compile JAX anew.
 
 use_environment() {
     local folder=$1 extras=$2 python=${PYTHON:-python3}
@@ -14,5 +15,5 @@ use_environment() {
         "$folder/bin/python" -m pip install -q uv
     fi
     export PATH="$folder/bin:$PATH"
-    uv pip install -q --compile-bytecode -p "$folder/bin/python" -e "$root[$extras]"
+    uv pip install -q -p "$folder/bin/python" -e "$root[$extras]"
 }

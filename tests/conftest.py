@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 import tempfile
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -27,6 +29,31 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("large") and not item.get_closest_marker("processes"):
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Walking the objects of JAX and its kin again and again is slow.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_each_program_once():
+    """Most of a small iterator's time goes to compiling its exchange, and most tests have the same one."""
+    from input_pipeline._src.devices.exchange import DeviceExchange
+
+    compile_anew, programs = DeviceExchange._compile, {}
+
+    def compile_once(exchange, rows, size):
+        key = exchange.hosts.mesh, repr((exchange._shapes, exchange._axes, rows, size)), signature(exchange.layout)
+        if key not in programs:
+            programs[key] = compile_anew(exchange, rows, size)
+        return programs[key]
+
+    def signature(layout):
+        return type(layout.row_format), repr(vars(layout.row_format)), layout._with_source
+
+    with mock.patch.object(DeviceExchange, "_compile", compile_once):
+        yield
 
 
 def pytest_unconfigure(config):

@@ -36,6 +36,7 @@ def call(capsys):
     return call
 
 
+@pytest.mark.processes
 def test_the_benchmark_reports_each_host(tmp_path):
     files = write(tmp_path / "a.jsonl", IDS)
     keys = [f"grain_train_files={files}", "global_batch_size=8", "expansion_factor_real_data=2"]
@@ -46,16 +47,38 @@ def test_the_benchmark_reports_each_host(tmp_path):
         (True, Path(files).stat().st_size + 4096),
         (False, 0),
     ]
-    assert 0 < report["waiting_fraction"] < 1
+    assert 0 < report["waiting_fraction"] < 1 and report["steady_tokens_per_second"] > 0
+
+
+@pytest.mark.processes
+def test_the_installed_command_finds_a_transform_in_its_folder_and_log_lines_name_their_host(tmp_path):
+    (tmp_path / "mine.py").write_text("class Halve:\n    def map(self, record):\n        return record['text'][::2]\n")
+    files = write(tmp_path / "a.jsonl", IDS)
+    keys = [f"grain_train_files={files}", "global_batch_size=7", "train_transforms=[mine.Halve]", "drop_remainder=true"]
+    command = [
+        Path(sys.executable).with_name("input-pipeline"),
+        "benchmark",
+        *KEYS,
+        *keys,
+        "packing=false",
+        "--hosts=2",
+    ]
+    process = subprocess.run([*command, "--json"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert json.loads(process.stdout)["steps"] == len(IDS) // 7, process.stderr
+    assert all(f"[host {host}] drop_remainder: dropping the last 1 rows" in process.stderr for host in (0, 1))
+    plan = [command[0], "plan", *KEYS, *keys, "--json"]
+    report = json.loads(subprocess.run(plan, cwd=tmp_path, capture_output=True, check=True).stdout)
+    assert report["sources"][0]["estimated_tokens"] == sum(len(ids[::2]) for ids in IDS)
 
 
 def test_the_benchmark_prints_tables_and_errors_are_one_line(call):
-    assert "tokens a second" in call("benchmark", "--steps=3", "max_target_length=8")
+    assert "steady tokens a second" in call("benchmark", "--steps=8", "max_target_length=8")
     assert call("benchmark", "num_epochs=3", status=1).splitlines() == [
         "ConfigError: 'num_epochs' is not a key of input_pipeline. Did you mean 'num_epoch'?"
     ]
 
 
+@pytest.mark.processes
 def test_plan_gives_the_batch_part_without_a_source_or_jax():
     keys = ["per_device_batch_size=2", "expansion_factor_real_data=16", "gradient_accumulation_steps=3"]
     code = "import sys; from input_pipeline._src.cli import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
@@ -154,6 +177,7 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
         iterator(output)
 
 
+@pytest.mark.processes
 def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
     folder, url = bucket
     documents = id_documents(2400, shortest=600, longest=700)
@@ -179,6 +203,7 @@ def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
     assert documents_of(load(output, max_target_length=700, packing=False, enable_data_shuffling=False)) == documents
 
 
+@pytest.mark.processes
 def test_converge_passes_and_each_of_its_checks_can_fail(tmp_path, call, sentencepiece_model):
     keys = ["dataset_type=grain", f"tokenizer_path={sentencepiece_model}", "vocab_size=360", "max_target_length=32"]
     keys += [f"grain_train_files={write(tmp_path / 'a.txt', text_documents(3000))}", "steps=60", "base_emb_dim=32"]

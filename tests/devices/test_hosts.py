@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 import logging
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from tests.support.data import id_documents, write, write_shards
 from tests.support.hosts import ROOT, outcome, run_hosts, whole
 from tests.support.loading import config_for, digests, documents_of, iterator, iterators, load, rows_of, take
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("small_windows")]
 IDS = id_documents(900)
 
 
@@ -236,22 +237,23 @@ def test_every_host_raises_the_same_error_at_the_same_step(tmp_path):
         assert first[name][0] == kind and words in first[name][1] and first[name][2:3] in ([], [True]), first[name]
 
 
-def _stall(url):
-    slow = digests(whole(iterator(f"{url}/slow", data_stall_timeout_s=30)))
-    return slow, outcome(lambda: whole(iterator(f"{url}/stuck", data_stall_timeout_s=3)))
+def _stall(urls):
+    slow = [digests(whole(iterator(f"{url}/slow", data_stall_timeout_s=30))) for url in urls]
+    return slow, [outcome(lambda url=url: whole(iterator(f"{url}/stuck", data_stall_timeout_s=3))) for url in urls]
 
 
-@pytest.mark.parametrize("ending", ["array_record", "jsonl"])
-def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(bucket, gcs, ending):
-    folder, url = bucket
-    for name in ("slow", "stuck"):
-        write_shards(folder / name, ending, IDS[:300], 4)
-    gcs.set_faults({"match": "^1 .*slow/part", "delay": 2.5, "times": 2}, {"match": "^1 .*stuck/part", "delay": 60})
-    first, second = run_hosts(_stall, 2, environments=[gcs.environment("0"), gcs.environment("1")], url=url)
+def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(bucket, gcs):
+    (folder, root), endings = bucket, ("array_record", "jsonl")
+    for ending, name in itertools.product(endings, ("slow", "stuck")):
+        write_shards(folder / ending / name, ending, IDS[:300], 4)
+    slow = [{"match": f"^1 .*{ending}/slow/part", "delay": 2.5, "times": 2} for ending in endings]
+    gcs.set_faults(*slow, {"match": "^1 .*stuck/part", "delay": 60})
+    urls = [f"{root}/{ending}" for ending in endings]
+    first, second = run_hosts(_stall, 2, environments=[gcs.environment("0"), gcs.environment("1")], urls=urls)
     assert first == second
-    assert first[0] == digests(load(folder / "slow"))
-    kind, message = first[1]
-    assert kind == "DataError" and "reader on host 1 has stalled" in message and f"{url}/stuck/part-" in message
+    assert first[0] == [digests(load(folder / ending / "slow")) for ending in endings]
+    for url, (kind, message) in zip(urls, first[1], strict=True):
+        assert kind == "DataError" and "reader on host 1 has stalled" in message and f"{url}/stuck/part-" in message
 
 
 RUNNER = """

@@ -42,6 +42,7 @@ def write_tfds(root, stored, version="1.0.0"):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.large
 def test_tfds_splits_and_slices(bucket, stored, split, expected):
     folder, url = bucket
     write_tfds(folder, stored)
@@ -113,6 +114,7 @@ def publish(gcs, names, repo=None, commit="a", documents=IDS):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.large
 def test_a_hub_data_set_has_the_rows_that_datasets_finds(gcs, layout):
     datasets = pytest.importorskip("datasets")
     names, keys = LAYOUTS[layout]

@@ -31,6 +31,7 @@ from tests.support.loading import (
     iterator,
     load,
     rows_of,
+    skip,
     take,
 )
 from tests.support.threads import run_threads, single_host
@@ -57,6 +58,7 @@ def case_keys(folder, ending, text, model):
 
 
 @pytest.mark.parametrize(("ending", "text"), CASES)
+@pytest.mark.large
 def test_a_format_gives_each_document_once_and_resumes_from_disk_and_a_faulty_bucket(
     bucket, gcs, small_windows, sentencepiece_model, ending, text
 ):
@@ -84,6 +86,7 @@ def _all_formats(host, url, cases):
     ]
 
 
+@pytest.mark.large
 def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_windows, sentencepiece_model):
     folder, url = bucket
     cases = [(f"{e}-{text}", case_keys(folder / f"{e}-{text}", e, text, sentencepiece_model)) for e, text in CASES]
@@ -95,6 +98,7 @@ def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_w
 @pytest.mark.parametrize(
     ("ending", "row_group"), [("parquet", 10**6), ("jsonl.gz", 0), ("parquet", 1), ("arrow", 10**6)]
 )
+@pytest.mark.large
 def test_one_stream_far_larger_than_a_window_is_read_once_and_shuffled(tmp_path, small_windows, ending, row_group):
     files = write(tmp_path / f"a.{ending}", documents := id_documents(1500), row_group)
     found = documents_of(check_resume_at_every_step(lambda: iterator(files, global_batch_size=24), ahead=1))
@@ -108,6 +112,7 @@ def test_plain_and_compressed_files_mix_in_one_source(tmp_path, small_windows):
 
 
 @pytest.mark.parametrize("ending", ["array_record", "bin"])
+@pytest.mark.large
 def test_a_global_shuffle_mixes_record_by_record(tmp_path, small_windows, ending):
     files = write_shards(tmp_path, ending, IDS, 3)
     found = documents_of(check_resume_at_every_step(lambda: iterator(files, data_shuffle="global", packing=False)))
@@ -267,6 +272,7 @@ def test_a_pattern_must_match_files_of_one_format(tmp_path):
         iterator(tmp_path)
 
 
+@pytest.mark.large
 def test_a_record_of_no_sane_size_is_refused_at_once(tmp_path):
     length = struct.pack("<Q", 1 << 40)
     header = data.tfrecord_bytes([length])[12:24]
@@ -293,6 +299,7 @@ def read_all(path, **keys):
 @pytest.mark.parametrize(
     "name", ["a.tfrecord", "a.tfrecord.gz", "a.jsonl.gz", "a.array_record", "a.idx", "a.jsonl", "a.npy", "a.parquet"]
 )
+@pytest.mark.large
 def test_fuzzed_files_raise_our_errors_and_checksummed_ones_lose_nothing_silently(tmp_path, small_windows, name):
     path, rng = write(tmp_path / name.replace(".idx", ".bin"), IDS[:60]), random.Random(name)
     original, outcomes = (tmp_path / name).read_bytes(), collections.Counter()
@@ -395,6 +402,7 @@ class AddNoise(grain.transforms.RandomMap):
 
 
 @pytest.mark.parametrize("kind", ["dataset", "factory", "file"])
+@pytest.mark.large
 def test_grain_transforms_run_seeded_by_record_and_epoch(tmp_path, small_windows, kind):
     records = [{"number": i} for i in range(100)]
     dataset = grain.MapDataset.source(records)
@@ -429,11 +437,12 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
         load(dataset, train_transforms=[Double()])
 
 
+@pytest.mark.large
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
     train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
     for steps in (300, 1800):
-        take(train, steps)
+        skip(train, steps)
         loop, held = train._stream.loop, []
         for _ in range(300):
             next(train)
@@ -470,7 +479,7 @@ def test_a_compressed_file_that_inflates_a_thousandfold_loses_nothing(tmp_path, 
 
 
 def test_a_json_array_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("input_pipeline._src.formats.text.MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr("input_pipeline._src.formats.jsonl.MAX_RECORD_BYTES", 1 << 20)
     with pytest.raises(ip.DataError, match="JSON array that is larger than the limit of 1 MiB"):
         load(write(tmp_path / "a.array.json", [[1] * 9999] * 30))
 

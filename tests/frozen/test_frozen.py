@@ -42,6 +42,7 @@ def test_a_saved_state_resumes_to_the_same_batches(large, name):
 
 
 @pytest.mark.parametrize("name", streams.CASES)
+@pytest.mark.large
 def test_a_run_gives_the_released_batches_from_step_0_and_from_released_states(folders, name):
     expected = STREAMS[name]["digests"]
     batches, steps = streams.start(name, folders)

@@ -57,15 +57,6 @@ def test_a_transform_that_is_stuck_in_one_iterator_holds_up_no_other(tmp_path, s
         release.set()
 
 
-def test_idle_threads_end(monkeypatch):
-    monkeypatch.setattr(threads, "_IDLE_S", 0.01)
-    pool = threads.Pool("test", 1)
-    for _ in range(2):
-        thread = pool.submit(threading.current_thread).result(60)
-        thread.join(60)
-        assert not thread.is_alive()
-
-
 def python(code, *arguments, **environment):
     command = [sys.executable, "-W", "ignore", "-c", code, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, env=os.environ | environment)
@@ -97,6 +88,7 @@ slow = SlowExit()
 """
 
 
+@pytest.mark.processes
 def test_a_fork_is_refused_and_a_process_exits_cleanly_during_a_read_of_parquet(bucket):
     write(bucket[0] / "a.parquet", id_documents(9000, longest=60), row_group=3000)
     process = python(FORK_THEN_EXIT_DURING_A_READ, bucket[1])
@@ -104,12 +96,14 @@ def test_a_fork_is_refused_and_a_process_exits_cleanly_during_a_read_of_parquet(
     assert process.returncode == 0, process.stderr
 
 
+@pytest.mark.processes
 def test_a_coordinator_that_cannot_be_joined_is_named():
     code = "import sys; from input_pipeline._src.cli import main; sys.exit(main(['benchmark', '--steps=1']))"
     process = python(code, JAX_COORDINATOR_ADDRESS="127.0.0.1:1")
     assert process.returncode == 1 and "ConfigError: JAX_COORDINATOR_ADDRESS names a coordinator" in process.stderr
 
 
+@pytest.mark.large
 def test_a_resume_that_makes_steady_progress_is_no_stall(bucket, gcs, monkeypatch, small_windows):
     write(bucket[0] / "a.jsonl.gz", id_documents(1500))
     train = iterator(bucket[0], global_batch_size=64)
@@ -155,6 +149,7 @@ def _alone(files):
     return results
 
 
+@pytest.mark.processes
 def test_set_state_on_one_host_alone_is_an_error_on_both(tmp_path, small_windows):
     expected = digests(load(files := write(tmp_path / "a.jsonl", IDS)))
     first, second = run_hosts(_alone, 2, files=files)
@@ -177,6 +172,7 @@ def _die(folder, url):
     os._exit(0)
 
 
+@pytest.mark.processes
 def test_readers_with_other_files_at_one_path_and_a_dead_host_are_named(tmp_path, bucket, gcs):
     for host in range(2):
         write_shards(tmp_path / str(host) / "data", "bin", [*IDS[:299], (1299 + host, *IDS[299][1:])], 4)

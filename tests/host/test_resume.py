@@ -12,7 +12,16 @@ import input_pipeline as ip
 from input_pipeline._src.schedule import codec
 from tests.support import data
 from tests.support.data import id_documents, write, write_shards
-from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, load, take, through_json
+from tests.support.loading import (
+    check_resume_at_every_step,
+    digests,
+    documents_of,
+    iterator,
+    load,
+    skip,
+    take,
+    through_json,
+)
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 DOCUMENTS = id_documents(200)
@@ -79,11 +88,12 @@ def test_another_batch_size_repeats_and_skips_nothing(files, caplog):
     assert "global_batch_size=8 would keep them" in caplog.text
 
 
+@pytest.mark.large
 def test_a_resume_reads_as_little_at_95_percent_as_at_1(tmp_path):
     files, costs = write_shards(tmp_path, "jsonl", id_documents(20000), 100), []
     with iterator(files, packing=False, global_batch_size=4) as train:
         for steps in (50, 4700):
-            take(train, steps)
+            skip(train, steps)
             with iterator(files, packing=False, global_batch_size=4) as resumed:
                 resumed.set_state(state := train.get_state())
                 next(resumed)

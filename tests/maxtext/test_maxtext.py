@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from tests.tasks.test_fine_tuning import chat
 if not maxtext_folder():
     pytest.skip("MaxText is not installed; scripts/setup_maxtext.sh installs it", allow_module_level=True)
 
+pytestmark = pytest.mark.processes
 CONFIGS = maxtext_folder() / "configs"
 OFF = "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics"
 QUIET = [f"{key}=false" for key in f"{OFF} enable_tensorboard log_config enable_dropout".split()]
@@ -35,7 +37,10 @@ def train(folder, name, *arguments, hosts=1, devices=2):
     metrics.unlink(missing_ok=True)
     command = [sys.executable, "-m", "input_pipeline", "maxtext", f"--hosts={hosts}", f"--devices-per-host={devices}"]
     keys = [*QUIET, *MODEL, f"base_output_directory={folder}", f"run_name={name}", f"metrics_file={metrics}"]
-    process = subprocess.run([*command, *map(str, arguments), *keys], capture_output=True, text=True, timeout=600)
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # The model takes longer to compile than to run.
+    process = subprocess.run(
+        [*command, *map(str, arguments), *keys], capture_output=True, text=True, timeout=600, env=quick
+    )
     # MaxText empties that file at each evaluation, so it has only the last steps. The log has them all.
     logged = re.findall(r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr)
     lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []

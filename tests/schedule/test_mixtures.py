@@ -41,6 +41,7 @@ def test_weights_count_rows_or_documents(tmp_path, unit, token_share, document_s
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.large
 def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_documents(tmp_path, seed):
     rng = np.random.default_rng(seed)
     for name, id, mean, count in (("a", 5, 4.0, 12000), ("b", 6, 5.5, 8000)):
@@ -89,6 +90,7 @@ def long_documents():
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "jsonl.zst", "parquet"])
+@pytest.mark.large
 def test_fractional_repetitions_of_packed_documents_are_within_two_percent(tmp_path, long_documents, ending):
     paths = {"a": write_shards(tmp_path, ending, long_documents, 2, row_group=500)}
     for repetitions in (0.3, 1.5):
@@ -258,6 +260,7 @@ def test_stats_are_flat_exact_and_survive_a_resume(paths, small_windows):
 
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl"])
+@pytest.mark.large
 def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, ending):
     rng = np.random.default_rng(0)
     documents = [

@@ -196,6 +196,7 @@ STEADY = {
 
 @pytest.mark.parametrize("rows", [32, 512])
 @pytest.mark.parametrize("case", STEADY)
+@pytest.mark.large
 def test_steady_state_needs_no_synchronous_exchange(case, rows):
     world, weights = STEADY[case]
     loop, cluster, _ = simulated_loop(world, world.scheduled(weights), rows, readers=4, criterion="cycle_forever")
@@ -223,6 +224,7 @@ def test_a_source_of_weight_zero_is_not_read_until_it_is_near():
         assert {key[0] for key in cluster.requested} == sources
 
 
+@pytest.mark.large
 def test_a_thousand_readers_share_the_work_evenly():
     world = World([realistic(4000, 3)])
     loop, cluster, _ = simulated_loop(world, world.scheduled(), 4096, readers=256)

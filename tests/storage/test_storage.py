@@ -25,6 +25,7 @@ IDS = id_documents(250)
 
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl", "tfrecord", "parquet"])
+@pytest.mark.large
 def test_a_request_brings_50_records_and_each_byte_comes_about_once(bucket, gcs, sentencepiece_model, ending):
     rng = random.Random(0)
     texts = [
@@ -51,6 +52,7 @@ def test_listings_are_paged(bucket, gcs):
     [{"status": 401}, {"status": 408}, {"status": 429}, {"status": 500}, {"status": 502}, {"cut": True}],
     ids=str,
 )
+@pytest.mark.large
 def test_a_passing_fault_is_retried(bucket, gcs, fault):
     write(bucket[0] / "a.jsonl", IDS)
     gcs.set_faults(fault | {"times": 3, "match": "a.jsonl"}, {"status": 503, "times": 2, "match": "/o/?$"})
@@ -59,6 +61,7 @@ def test_a_passing_fault_is_retried(bucket, gcs, fault):
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl", "parquet"])
 @pytest.mark.parametrize("status", [401, 403, 404])
+@pytest.mark.large
 def test_a_lasting_refusal_names_the_object_after_few_requests_and_the_state_stays_good(
     bucket, gcs, monkeypatch, ending, status
 ):
@@ -151,11 +154,11 @@ def test_messages_hide_credentials_and_control_characters():
 
 
 def test_a_fault_on_one_page_of_a_listing_repeats_only_that_page(bucket, gcs, monkeypatch):
-    write_shards(bucket[0], "jsonl", IDS, 250)
+    write_shards(bucket[0] / "pages", "jsonl", IDS, 250)
     monkeypatch.setattr(retries, "LISTING_PATIENCE_S", 1)  # The listing has run for longer when the fault comes.
     gcs.set_faults({"match": "page 100", "delay": 1.1}, {"match": "page 200", "status": 503, "times": 2})
-    iterator(bucket[1])
-    assert sum(entry["kind"] == "list" for entry in gcs.take_log()) == 3
+    iterator(f"{bucket[1]}/pages")
+    assert sum((entry["kind"], entry["name"]) == ("list", "pages/") for entry in gcs.take_log()) == 3
 
 
 @pytest.mark.parametrize("retryable", [True, False])

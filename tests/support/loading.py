@@ -1,5 +1,6 @@
 """Runs the pipeline in this process, and takes batches apart."""
 
+import collections
 import functools
 import hashlib
 import itertools
@@ -36,6 +37,10 @@ def iterator(files="", **keys):
 
 def take(batches, count=None):
     return [{name: np.asarray(column) for name, column in b.items()} for b in itertools.islice(batches, count)]
+
+
+def skip(batches, count):
+    collections.deque(itertools.islice(batches, count), 0)
 
 
 def load(files="", **keys):

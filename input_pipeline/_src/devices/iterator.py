@@ -99,11 +99,11 @@ class DataIterator(CheckpointableIterator):
         self.source_names = [source.name for source in stream.settings.sources]
         self.metrics = stream.metrics
         self._stream, self._hosts, self._thread = stream, hosts, threading.get_ident()
+        self._close_stream = weakref.finalize(self, stream.close)
         self._watch = WaitWatch(stream.metrics) if training is None and hosts.index in hosts.readers else None
         batching = stream.settings.schedule.batching
         status_words = status_size(len(self.source_names), batching.rows)
         stream.open(DeviceExchange(hosts, layout, batching.shapes(), axes, status_words))
-        self._close_stream = weakref.finalize(self, stream.close)
 
     def __next__(self) -> Batch:
         self._assert_not_closed()

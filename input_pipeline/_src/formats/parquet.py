@@ -91,14 +91,15 @@ class Parquet(TableFile):
 
 def _cut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:
     """The columns of as many rows as each size says, from PyArrow's record batches less their first `skip` rows."""
-    rest: Any = ()
+    batch: Any = ()
+    at = skip  # the next row of `batch`
     for size in sizes:
         parts = []
         while size:
-            if not len(rest) and (rest := next(batches, None)) is None:
-                raise OSError("a row group holds fewer rows than its metadata says")
-            rest, skip = rest[skip:], max(skip - len(rest), 0)
-            if len(rest):
-                parts.append(rest[:size])
-                rest, size = rest[size:], size - len(parts[-1])
+            while at >= len(batch):
+                at, batch = at - len(batch), next(batches, None)
+                if batch is None:
+                    raise OSError("a row group holds fewer rows than its metadata says")
+            parts.append(batch if not at and size >= len(batch) else batch[at : at + size])
+            at, size = at + len(parts[-1]), size - len(parts[-1])
         yield columns_of(parts)

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..base import DataError, Ragged, offsets_of
+import numpy as np
+
+from ..base import DataError, Ragged
 from ..storage import RangedFile, is_remote, refuse_compressed
 from .data_file import MAX_RECORD_BYTES, DataFile, text_or_bytes
 from .records import Column, RecordBatch, join_columns
@@ -67,7 +69,9 @@ def _values(column: Any) -> Column:
         return _values(column.dictionary_decode())
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
-        return Ragged.cut(column.flatten().to_numpy(), offsets_of(column.value_lengths().to_numpy()))
+        fixed = types.is_fixed_size_list(kind)
+        offsets = np.arange(len(column) + 1) * kind.list_size if fixed else np.asarray(column.offsets, np.int64)
+        return Ragged.cut(column.flatten().to_numpy(), offsets - offsets[0])
     try:
         return column.to_pylist()
     except UnicodeDecodeError:

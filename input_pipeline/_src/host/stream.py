@@ -90,10 +90,11 @@ class HostStream:
                 self.loop.start()
 
     def close(self) -> None:
-        for loop in filter(None, (self._leaving, self.loop)):
-            loop.reader.close()
         self._storage.close()
-        self.data.close()
+        if hasattr(self, "_current"):  # `open` may have failed.
+            self.data.close()
+            for loop in filter(None, (self._leaving, self.loop)):
+                loop.reader.close()
 
     def _leave(self) -> None:
         """Keeps the loop that the other hosts know of, which must tell them that this host has left it."""

@@ -43,6 +43,7 @@ class SourceFiles:
     def __init__(self, listing: Listing, layout: SourceLayout, options: ReadOptions) -> None:
         self.listing, self.files, self.layout, self.options = listing, listing.files, layout, options
         self.format = FORMATS[listing.format]
+        self.muted = [i for i, file in enumerate(listing.files) if file.muted and not options.format_1]
         self.remote = any(is_remote(file.path) for file in listing.files)
         self.everlasting: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
         self._opened: weakref.WeakValueDictionary[int, DataFile] = weakref.WeakValueDictionary()

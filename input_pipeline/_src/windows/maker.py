@@ -91,9 +91,8 @@ class WindowMaker:
 
     def _sound(self, batch: RecordBatch, left_out: _LeftOut) -> RecordBatch:
         """Less the records that are damaged, and those of muted files."""
-        muted = [file for file in np.unique(batch.origins[:, 0]).tolist() if self.source.files[file].muted]
-        if muted and not self.source.options.format_1:
-            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], muted)))
+        if self.source.muted:
+            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.source.muted)))
         if isinstance(batch.stored, list) and BadRecord in map(type, batch.stored):
             damaged = np.array([type(item) is BadRecord for item in batch.stored])
             left_out.bad += [(batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)]
