@@ -96,9 +96,8 @@ def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
         updated = {"parameters": optax.apply_updates(state["parameters"], changes), "optimizer": moments}
         return updated, loss, batch["inputs"].max()
 
-    folder = epath.Path(getattr(config, "base_output_directory", "runs")).resolve() / getattr(
-        config, "run_name", "example"
-    )
+    root = epath.Path(getattr(config, "base_output_directory", "runs")).resolve()
+    folder = root / getattr(config, "run_name", "example")
     with data, ocp.training.Checkpointer(folder / "checkpoints") as checkpoints:
         first = 0
         if checkpoints.latest:

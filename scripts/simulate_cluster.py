@@ -11,8 +11,7 @@ import json
 import numpy as np
 
 from input_pipeline._src.cli.terminal import print_table
-from input_pipeline._src.host import status_size
-from input_pipeline._src.host.cluster_plan import choose_readers, slab_sizes
+from input_pipeline._src.host import choose_readers, slab_sizes, status_size
 from input_pipeline._src.schedule import codec
 from input_pipeline._src.schedule.state import Delivered, SavedSource, SourceIdentity, State
 from input_pipeline._src.windows.layout import Geometry

@@ -38,7 +38,7 @@ def write_data(folder):
     return {"mixture": mixture, "tokenizer_path": data.train_sentencepiece(folder / "tokenizer.model")}
 
 
-def open_data(keys, root):
+def open_sources(keys, root):
     from tests.support.loading import iterator
 
     mixture = {name: entry | {"path": f"{root}/{name}"} for name, entry in keys["mixture"].items()}
@@ -54,7 +54,7 @@ def host(folder, expansion):
     from tests.support.loading import digests
 
     keys = json.loads((folder / "keys.json").read_text())
-    train, first = open_data(keys | {"expansion_factor_real_data": expansion}, "gs://data"), 0
+    train, first = open_sources(keys | {"expansion_factor_real_data": expansion}, "gs://data"), 0
     if (folder / "state.json").exists():
         train.set_state(state := json.loads((folder / "state.json").read_text()))
         first = state["step"]
@@ -109,7 +109,7 @@ def soak(minutes, kills, seed=0):
         from tests.support.loading import digests, take
 
         logged = [line for path in folder.glob("log-*") for line in lines_of(path)]
-        unbroken = open_data(json.loads((folder / "keys.json").read_text()), folder / "data")
+        unbroken = open_sources(json.loads((folder / "keys.json").read_text()), folder / "data")
         expected = [digests(take(unbroken, 1))[0] for _ in range(max(int(line[0]) for line in logged) + 1)]
     _, early, _, late = (float(np.median(part)) for part in np.array_split(memory, 4))
     return {

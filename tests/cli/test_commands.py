@@ -242,7 +242,7 @@ def test_our_stages_are_named_in_a_profiler_trace(tmp_path, sentencepiece_model)
 def test_a_run_that_waits_says_so_once_with_the_stage_and_the_key(tmp_path, monkeypatch, caplog):
     assert diagnose({"seconds/wait": 0.5, "seconds/tokenize": 20}, 10) == ""
     assert "is read. Lower expansion_factor_real_data" in diagnose({"seconds/wait": 5, "seconds/read": 40}, 10)
-    monkeypatch.setattr("input_pipeline._src.host.stats.WaitWatch._SECONDS", 0)
+    monkeypatch.setattr("input_pipeline._src.host.stats.StarvationWarning._SECONDS", 0)
     train = iterator(write(tmp_path / "a.jsonl", IDS), stop_criterion="cycle_forever")
     for _ in range(200):
         train.metrics.add(**{"seconds/wait": 1e3, "seconds/tokenize": 1e6})

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import yaml
 import input_pipeline as ip
 from input_pipeline._src.config.batch_sizes import batching_of, sizes_of
 from input_pipeline._src.config.sources import sources_of
-from input_pipeline._src.host.cluster_plan import choose_readers, slab_sizes
+from input_pipeline._src.host import choose_readers, slab_sizes
 from tests.support.data import write
 from tests.support.loading import DEFAULTS, config_for, documents_of, iterator, take
 
@@ -154,6 +155,7 @@ def test_nested_weights_and_repetitions_multiply():
         ({"repetitions": 2}, "both weights and repetitions"),
         ({"wieght": 1}, "Did you mean 'weight'"),
         ({"weight": 1, "format": "xml"}, "must be one of"),
+        ({"weight": 1, "columns": ["a", 1]}, r"columns=\['a', 1\], but it must be a name or a list of names"),
         ({}, "mixture.b has no weight"),
     ],
 )
@@ -312,3 +314,20 @@ def test_only_a_vocab_size_that_the_user_set_binds_the_ids(tmp_path):
     for size in (32000, 40000):
         with pytest.raises(ip.ConfigError, match=f"a.jsonl, line 2, has the id 40000, but vocab_size={size}"):
             documents(ip.load_config(CONFIGS / "base.yml", vocab_size=size, max_bad_records=5, **keys))
+
+
+@pytest.mark.parametrize("default", ["~/x.jsonl", "part-[0-3]", "gs://b/date=2024/*", "a,0.3;b,0.7", "1.10", ""])
+def test_the_default_of_a_variable_is_taken_as_it_is_written(default):
+    assert ip.load_config(run_name=f"${{oc.env:NOT_SET,{default}}}").run_name == default
+
+
+def test_a_reference_leaves_the_objects_beside_it_alone():
+    transform = dataclasses.make_dataclass("Scale", ["by"], namespace={"map": print})(2)
+    mixture = {"a": {"path": "${run_name}/a", "transforms": [transform]}}
+    [source] = sources_of(ip.load_config(dataset_type="grain", run_name="x", mixture=mixture), train=True)
+    assert (source.paths, source.transforms) == (("x/a",), (transform,))
+
+
+def test_idle_keys_are_warned_of_with_synthetic_data_too(caplog):
+    iterator(dataset_type="synthetic", dataset_name="x")
+    assert "dataset_name is set, but has no effect" in caplog.text

@@ -9,6 +9,7 @@ import os
 import random
 import resource
 import struct
+import types
 import zlib
 from pathlib import Path
 
@@ -593,3 +594,10 @@ def test_a_transform_gets_binary_columns_as_bytes(tmp_path):
         grain.MapDataset.source(records),
     ):
         assert documents_of(load(source, train_transforms=[Kinds()])) == [(1, 2, 2)]
+
+
+def test_files_of_one_source_may_store_ids_in_different_types(tmp_path):
+    for name, kind, documents in (("a", pa.uint64(), IDS[:9]), ("b", pa.int32(), IDS[9:20])):
+        pq.write_table(pa.table({"text": pa.array(documents, pa.list_(kind))}), tmp_path / f"{name}.parquet")
+    for transforms in ([], [types.SimpleNamespace(map=lambda record: record)]):
+        assert sorted(documents_of(load(tmp_path, train_transforms=transforms))) == IDS[:20]

@@ -237,11 +237,11 @@ def test_maxtext_reads_our_prepared_files_and_the_megatron_files_of_the_tests(tm
 def test_what_we_do_not_do_is_refused_by_name(stock_config, monkeypatch, key, message):
     from maxtext.configs import pyconfig
 
-    from input_pipeline import maxtext
+    from input_pipeline._src.maxtext import adapter
 
     original = pyconfig._prepare_for_pydantic
     monkeypatch.setattr(
-        pyconfig, "_prepare_for_pydantic", lambda *a, **k: maxtext._Adapter().take_keys(original, *a, **k)
+        pyconfig, "_prepare_for_pydantic", lambda *a, **k: adapter._Adapter().take_keys(original, *a, **k)
     )
     monkeypatch.setattr(pyconfig, "_handle_config_exception", lambda error: None)
     with pytest.raises(ip.ConfigError, match=message):

@@ -92,7 +92,7 @@ class InstantReaders(SingleHost, NoExchange):
     def wait(self, keys, idle_since):
         return idle_since
 
-    def check_barren(self, key, since):
+    def fail_if_no_rows(self, key, since):
         pass
 
     def drop(self, key):

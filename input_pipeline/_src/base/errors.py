@@ -1,4 +1,4 @@
-"""The errors that users see, and how they are worded and sent between hosts."""
+"""The errors that users see, and how they are worded."""
 
 import difflib
 import functools
@@ -30,7 +30,6 @@ class StateError(PipelineError, ValueError):
     """A saved state is damaged, or belongs to other data or settings."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (ConfigError, DataError, StateError)}
 _SECRETS = re.compile(
     r"(?<=://)(?:[^/@\s]*:[^@\s]*|[^/@\s]+)(?=@)|(?<=\w\?)[\w-]+=[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+"
 )
@@ -66,14 +65,3 @@ def cause_of(error: BaseException | None) -> BaseException | None:
     """What an error of ours that retells `error` may be chained to: nothing, if its traceback would show a secret."""
     cause = error.__cause__ if isinstance(error, PipelineError) else error
     return None if cause is None or _SECRETS.search("".join(traceback.format_exception(cause))) else cause
-
-
-def encode_error(error: BaseException) -> Json:
-    """The kind and message of an error, for the other hosts."""
-    name = type(error).__name__
-    return [name if name in _BY_NAME else "DataError", redact(describe(error))]
-
-
-def decode_error(encoded: Json, suffix: str = "") -> PipelineError:
-    kind, message = encoded
-    return _BY_NAME[kind](message + suffix)

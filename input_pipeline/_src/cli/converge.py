@@ -11,7 +11,6 @@ import json
 import os
 import signal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -148,7 +147,8 @@ def _unigram_entropy(config: Config) -> float:
     def histogram(batch: dict[str, jax.Array]) -> jax.Array:
         return jnp.zeros(config.vocab_size, jnp.int32).at[batch["targets"]].add(batch["targets_segmentation"] > 0)
 
-    evaluation: Any = ip.create_data_iterator(config, mesh)[1]
+    _, evaluation = ip.create_data_iterator(config, mesh)
+    assert evaluation is not None
     counts = np.sum([np.asarray(histogram(batch), np.int64) for batch in evaluation], axis=0)
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())

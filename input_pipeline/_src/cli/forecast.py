@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import order
 from ..config import ScheduleSettings
-from ..host import OpenData
+from ..host import ListedSources
 from ..schedule import ScheduledSource
 
 _STRIDES = 2000
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     documents: float
     truncated: float
     cpu_s: float
-    locked_s: float  # with the GIL held
+    gil_s: float  # with the GIL held
     requests: float
     bytes: float
 
@@ -35,8 +35,8 @@ class Outlook(NamedTuple):
     end: int | None  # the steps after which the data has ended
 
 
-def sample_source(data: OpenData, index: int) -> Sample:
-    layout, metrics = data.makers[index].source.layout, data.sources[index].options.storage.metrics
+def sample_source(data: ListedSources, index: int) -> Sample:
+    layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
     before, counts, rows, span = metrics.totals(), np.zeros(3), 0, 0
     for bundle in sorted({layout.bundles * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
@@ -49,9 +49,9 @@ def sample_source(data: OpenData, index: int) -> Sample:
     )
     python_s = spent["cpu/decode"] + spent["cpu/pack"]
     # Of tokenizing, this share holds the GIL. It is rounded up from docs/benchmarks.md.
-    locked_s = python_s + spent["cpu/tokenize"] * (0.5 if data.settings.task.name == "sft" else 0.1)
+    gil_s = python_s + spent["cpu/tokenize"] * (0.5 if data.settings.task.name == "sft" else 0.1)
     cpu_s, epoch_rows = python_s + spent["cpu/tokenize"] + spent["cpu/read"], max(1, rows * layout.span / max(span, 1))
-    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, locked_s, spent["requests"], spent["bytes"])
+    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, spent["requests"], spent["bytes"])
 
 
 def forecast(

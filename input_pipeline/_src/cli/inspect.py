@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..base import ConfigError, HostMetrics, StateError, escape
 from ..config import Config, load_config, resolve, storage_settings
-from ..host import HostLoop, NoExchange, OpenData, SingleHost, SlabLayout, open_data, restore
+from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore
 from ..schedule import State, codec
 from ..storage import Storage, find_files, join_path
 from ..tasks import TOKENS
@@ -37,16 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not (arguments.checkpoint or arguments.devices or config.global_batch_size):
         raise ConfigError("The batch size is unknown. Give --checkpoint, --devices or global_batch_size.")
     target = arguments.step * (config.gradient_accumulation_steps if config.use_tunix_gradient_accumulation else 1)
-    found = (
-        _find_states(arguments.checkpoint, Storage(storage_settings(config), HostMetrics()))
-        if arguments.checkpoint
-        else []
-    )
+    storage = Storage(storage_settings(config), HostMetrics())
+    found = _find_states(arguments.checkpoint, storage) if arguments.checkpoint else []
     state = next((state for state in reversed(found) if _given(state) <= target), None)
     # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
     data = _open(config, arguments.devices or 1, next((state for state in found if _given(state) > target), state))
     data, start = restore(data, state) if state else (data, data.beginning())
-    loop = data.new_loop(start, SingleHost(), NoExchange(SlabLayout(data.makers[0].rules.format)))
+    loop = data.new_loop(start, SingleHost(), NoExchange(SlabLayout(data.makers[0].rules.row_format)))
     begin = _given(state) if state else 0
     with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
         for number in bar.track(range(begin, target + 1), description="replaying"):
@@ -65,14 +62,16 @@ def run(arguments: argparse.Namespace) -> None:
         _show(report, arguments.full)
 
 
-def _open(config: Config, devices: int, witness: State | None) -> OpenData:
+def _open(config: Config, devices: int, witness: State | None) -> ListedSources:
     if witness is None:
-        return open_data(resolve(config, True, devices), SingleHost())
+        return open_sources(resolve(config, True, devices), SingleHost())
     unsized = config.model_copy(update={"global_batch_size": None, "enable_rampup_batch_size": False})
     settings = resolve(unsized, True, devices=1 << 20)
     witness.check_keys(settings.fixed_keys)
     batching = settings.schedule.batching._replace(rows=witness.batch_rows, ramp=witness.ramp)
-    data = open_data(settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), witness)
+    data = open_sources(
+        settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), witness
+    )
     return restore(data, witness)[0]  # This checks the files and the tokenizer, even for a replay from the beginning.
 
 
@@ -117,8 +116,8 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
     rows, inputs, at = window.rows, maker.task.inputs, 0
     tokenizer = inputs.tokenizer.reference if inputs.settings.tokenizer.path or inputs.tokenizes else None
     extent = slice(*rows.offsets[row : row + 2])
-    fields = {field.name: field.from_words(rows.fields[field.name][extent]) for field in maker.rules.format.fields}
-    real, learnt = maker.rules.format.real_and_learnt(fields)
+    fields = {field.name: field.from_words(rows.fields[field.name][extent]) for field in maker.rules.row_format.fields}
+    real, learnt = maker.rules.row_format.real_and_learnt(fields)
     for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
         (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
         at += stop - start
@@ -127,7 +126,7 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
             ids = fields[TOKENS][list(group)].tolist()
             text = _text(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
             spans.append({"loss": bool(loss), "ids": ids, "text": text})
-        origin = {"file": maker.source.files[file].path, "record": maker.source.open(file).where(number)}
+        origin = {"file": maker.files.listing.files[file].path, "record": maker.files.open(file).where(number)}
         yield origin | {"first_token": start, "tokens": len(kept), "spans": spans}
 
 

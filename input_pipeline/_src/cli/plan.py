@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from ..base import ConfigError
-from ..config import Config, batching_of, data_keys, load_config, per_device_size, resolve, sizes_of
-from ..host import OpenData, SingleHost, choose_readers, open_data
+from ..config import Config, Keys, batching_of, data_keys, load_config, per_device_size, resolve, sizes_of
+from ..host import ListedSources, SingleHost, choose_readers, open_sources
 from . import terminal
 from .forecast import Sample, forecast, sample_source
 
@@ -19,12 +19,10 @@ _HUB_REQUESTS = 10  # a second: the Hub's smallest quota is 3,000 in five minute
 
 def configure(parser: argparse.ArgumentParser) -> None:
     terminal.add_config(parser)
-    for flag, meaning in (
-        ("--hosts", "in all"),
-        ("--devices-per-host", "as JAX counts them"),
-        ("--slices", "of the pod"),
-    ):
-        parser.add_argument(flag, type=terminal.positive_int, default=1, help=f"{meaning} (default: 1)")
+    count: Keys = {"type": terminal.positive_int, "default": 1}
+    parser.add_argument("--hosts", help="in all (default: 1)", **count)
+    parser.add_argument("--devices-per-host", help="as JAX counts them (default: 1)", **count)
+    parser.add_argument("--slices", help="of the pod (default: 1)", **count)
     parser.add_argument(
         "--step-time", type=terminal.positive_float, help="seconds; adds what a reader needs, and an expansion factor"
     )
@@ -54,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     if data_keys(config):
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
-        data = open_data(resolve(config, True, devices), SingleHost())
+        data = open_sources(resolve(config, True, devices), SingleHost())
         samples = [sample_source(data, index) for index in range(len(data.sources))]
         report |= _sources(data, samples, config.steps)
         report["warnings"] += _warnings(report, config.steps)
@@ -66,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
         _show(report, config, arguments.slices)
 
 
-def _sources(data: OpenData, samples: list[Sample], steps: int) -> terminal.Report:
+def _sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal.Report:
     schedule = data.settings.schedule
     outlook = forecast(data.scheduled, schedule, samples, steps)
     sources = [
@@ -107,13 +105,13 @@ def _warnings(report: terminal.Report, steps: int) -> list[str]:
 
 
 def _needs(
-    data: OpenData, samples: list[Sample], report: terminal.Report, step_s: float, cores: int
+    data: ListedSources, samples: list[Sample], report: terminal.Report, step_s: float, cores: int
 ) -> terminal.Report:
     rows, readers, hosts = report["global_batch_size_to_train_on"], len(report["readers"]), report["hosts"]
     shares = [source["share_of_rows"] for source in report["sources"]]
     row = Sample(*np.dot(shares, np.array(samples)).tolist())
     rate = rows / step_s
-    needed = math.ceil(_HEADROOM * rate * max(row.cpu_s / cores, row.locked_s))
+    needed = math.ceil(_HEADROOM * rate * max(row.cpu_s / cores, row.gil_s))
     factor = max((e for e in range(1, hosts + 1) if hosts % e == 0 and hosts // e >= needed), default=1)
     if needed > readers:
         remedy = f"Set expansion_factor_real_data={factor}" if needed <= hosts else "Run `input-pipeline prepare` first"
@@ -135,7 +133,7 @@ def _needs(
     held = min(windows * 2, sum(sample.epoch_rows for sample in samples) * 2) + 16 * rows
     per_reader = {
         "cores": rate * row.cpu_s / readers,
-        "share_of_gil": rate * row.locked_s / readers,
+        "share_of_gil": rate * row.gil_s / readers,
         "memory_bytes": round(8 * row.tokens * held / readers),
         "requests_per_second": rate * row.requests / readers,
         "bytes_per_second": rate * row.bytes / readers,

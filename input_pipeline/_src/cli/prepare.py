@@ -18,7 +18,7 @@ import numpy as np
 from ..base import ConfigError, DataError, order, threads
 from ..config import PackingSettings, load_config, resolve
 from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_manifest
-from ..host import OpenData, Transport, on_all_hosts, open_data
+from ..host import ListedSources, Transport, on_all_hosts, open_sources
 from ..storage import Storage, find_files, is_remote, join_path, local_path
 from ..tasks import TOKENS, RowFormat
 from ..windows import RowRules, WindowExecutor
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     hosts = DeviceTransport(jax.sharding.Mesh(np.array(jax.devices()), ("hosts",)))
     # The parts must not depend on the keys that only shape batches.
     fixed = {"enable_data_shuffling": False, "max_target_length": 2048, "enable_rampup_batch_size": False}
-    data = open_data(resolve(config.model_copy(update=fixed), not arguments.eval, hosts.mesh.size), hosts)
+    data = open_sources(resolve(config.model_copy(update=fixed), not arguments.eval, hosts.mesh.size), hosts)
     output = arguments.output if is_remote(arguments.output) else os.path.abspath(local_path(arguments.output))
     for index, spec in enumerate(data.settings.sources):
         folder = output if len(data.sources) == 1 else join_path(output, quote(spec.name, safe="").replace(".", "%2E"))
@@ -63,16 +63,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _Preparation:
-    def __init__(self, data: OpenData, index: int, folder: str, transport: Transport, seed: int) -> None:
+    def __init__(self, data: ListedSources, index: int, folder: str, transport: Transport, seed: int) -> None:
         self._transport, self._storage, self._folder = transport, data.sources[index].options.storage, folder
         self._maker, self._seed = dataclasses.replace(data.makers[index], rules=_WHOLE_DOCUMENTS), order.seed_of(seed)
-        identity, layout, inputs = (
-            data.sources[index].identities.now,
-            self._maker.source.layout,
-            self._maker.task.inputs,
-        )
-        if inputs.format.ids_only:
-            raise ConfigError(f"{inputs.source.key} names token files, which need no preparing. Train on them.")
+        identity, layout = data.sources[index].identities.now, self._maker.files.layout
+        inputs = self._maker.task.inputs
+        if inputs.file_class.ids_only:
+            raise ConfigError(f"{inputs.spec.key} names token files, which need no preparing. Train on them.")
         self._bad, self._most_bad, self._stop = 0, data.settings.schedule.max_bad_records, threading.Event()
         self._parts = min(layout.bundles, max(_LEAST_PARTS, layout.span // _PART_BYTES))
         tokenizer = inputs.tokenizer if inputs.tokenizes else None
@@ -124,7 +121,7 @@ class _Preparation:
 
     def _write(self, part: int) -> list[int]:
         prefix, lengths, bad = join_path(self._folder, f"part-{part:05}"), list[int](), 0
-        bundles = range(*(self._maker.source.layout.bundles * i // self._parts for i in (part, part + 1)))
+        bundles = range(*(self._maker.files.layout.bundles * i // self._parts for i in (part, part + 1)))
         executor = WindowExecutor([self._maker], self._storage.pools)
         with _atomic(self._storage, f"{prefix}.bin") as file:
             for window in executor.read(0, bundles, self._seed, ahead=threads.CORES):

@@ -26,7 +26,7 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         (("hf_path", "hf_data_dir"), "hf_path" in named or builder, unread),
         (("hf_name",), any(s.hf_name and not s.hf_files and not s.hf_data_dir for s in sources), unread),
         (("train_split", "eval_split", "hf_eval_split"), bool(kinds & {"tfds", "hf"}), "plain files have no splits"),
-        (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a stream of tokens"),
+        (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a token file"),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
             ("sft_train_on_completion_only", "chat_template", "chat_template_path", "formatting_func_path"),

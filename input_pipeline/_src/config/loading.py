@@ -1,5 +1,6 @@
 """Resolves a config as MaxText does: files, the model's file, arguments, then `M_*` variables."""
 
+import contextlib
 import enum
 import functools
 import operator
@@ -10,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ..base import ConfigError, Json, redact
 from . import yaml_files
@@ -20,7 +19,6 @@ from .other_keys import REFUSED, TrainerValue, maxtext_folder, unwrap
 
 _REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:[^}]+)\}")
 _FREE_TEXT = ("chat_template", "hf_access_token")
-_ANY_OBJECT = {"allow_objects": True}
 _MIXTURES = ("mixture", "eval_sets")
 
 
@@ -49,7 +47,8 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
     from_files = set(keys)
     keys = merge(keys, given)
     keys |= environment_keys({*keys, *Config.model_fields, *REFUSED}, given)
-    keys = {key: value if key in _FREE_TEXT else _with_nulls(value) for key, value in _resolve_references(keys).items()}
+    references = _References(keys)
+    keys = {key: references.resolve(value, key) for key, value in keys.items()}
     trainers = from_files - Config.model_fields.keys()
     return Config(**{key: TrainerValue(value) if key in trainers else value for key, value in keys.items()})
 
@@ -193,35 +192,40 @@ def environment_keys(keys: set[str], given: Keys) -> Keys:
     return {key: _parse_value(key, text) for key, text in found.items()}
 
 
-def _resolve_references(keys: Keys) -> Keys:
-    """Replaces `${key}` and `${oc.env:NAME,default}` with OmegaConf, as MaxText does."""
-    known = {key: info.default for key, info in Config.model_fields.items()} | keys
-    referring = [key for key in keys if key not in _FREE_TEXT and _REFERENCE.search(repr(keys[key]))]
+class _References:
+    """Replaces `${key}`, `${oc.env:NAME,default}` and the word none.
 
-    @functools.cache
-    def size(name: str) -> int:
-        """OmegaConf has no limit on references that multiply, so their result is measured first."""
-        text = repr(functools.reduce(operator.getitem, name.split("."), known))
-        return len(text) + sum(100 + size(inner) for inner in _REFERENCE.findall(text) if ":" not in inner)
+    OmegaConf would refuse a default such as `part-[0-3]`, read `1.10` as 1.1, and turn a transform that is a dataclass
+    into a dict. It also has no limit on references that multiply.
+    """
 
-    for key in referring:
-        try:
-            if size(key) > yaml_files.LARGEST_FILE:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = {field: info.default for field, info in Config.model_fields.items()} | keys
+        self._room = yaml_files.LARGEST_FILE  # References can multiply as YAML's anchors do.
+
+    def resolve(self, value: Json, key: str, depth: int = 0) -> Json:
+        if depth:
+            self._room -= 100 + (len(value) if isinstance(value, str) else 0)
+            if self._room < 0:
                 raise ConfigError(f"The ${{...}} references of {key} grow past the limit for a config. Use fewer.")
-            named = {name.split(".")[0] for other in referring for name in _REFERENCE.findall(repr(keys[other]))}
-            tree = OmegaConf.create({name: known[name] for name in known.keys() & {key, *named}}, flags=_ANY_OBJECT)
-            value = tree[key]
-            known[key] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-        except (KeyError, TypeError, RecursionError, OmegaConfBaseException):
-            names = ", ".join(match[0] for match in _REFERENCE.finditer(repr(keys[key])))
-            raise ConfigError(f"{key} refers to {names}, which is not set or refers back to it.") from None
-    return {key: known[key] for key in keys}
+        if isinstance(value, dict):
+            return {name: self.resolve(item, key, depth) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.resolve(item, key, depth) for item in value]
+        if not isinstance(value, str) or key in _FREE_TEXT:
+            return value
+        if whole := _REFERENCE.fullmatch(value):
+            return self._look_up(whole, key, depth)
+        if value.lower() == "none":
+            return None
+        return _REFERENCE.sub(lambda match: str(self._look_up(match, key, depth)), value)
 
-
-def _with_nulls(value: Json) -> Json:
-    """MaxText takes the word none for null."""
-    if isinstance(value, dict):
-        return {key: _with_nulls(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_nulls(item) for item in value]
-    return None if isinstance(value, str) and value.lower() == "none" else value
+    def _look_up(self, match: re.Match[str], key: str, depth: int) -> Json:
+        name = match.group(1)
+        with contextlib.suppress(KeyError, TypeError, RecursionError):
+            if name.startswith("oc.env:"):
+                variable, comma, default = name.removeprefix("oc.env:").partition(",")
+                return os.environ.get(variable, default) if comma else os.environ[variable]
+            if depth < 20:
+                return self.resolve(functools.reduce(operator.getitem, name.split("."), self._keys), key, depth + 1)
+        raise ConfigError(f"{key} refers to {match.group()}, which is not set or refers back to it.")

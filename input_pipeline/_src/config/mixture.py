@@ -90,8 +90,9 @@ def _parse(entry: Data, key: str) -> _Entry:
         if name not in known:
             hint = suggest(name, known) or f" It takes {', '.join(known)}."
             raise ConfigError(f"{key} has the unknown key {name!r}.{hint}") from None
-        rule = problem["msg"].replace("Input should be '", "it must be one of '").replace("Input should", "it must")
-        raise ConfigError(f"{key}.{name}={problem['input']!r}, but {rule}.") from None
+        rule = problem.get("ctx", {}).get("expected")
+        rule = f"one of {rule}" if rule else {"columns": "a name or a list of names", "tokenize": "true or false"}[name]
+        raise ConfigError(f"{key}.{name}={entry[name]!r}, but it must be {rule}.") from None
     if len({"path", "mixture"} & parsed.model_fields_set) != 1:
         raise ConfigError(f"{key} needs either a path or a mixture of its own. Is its name misspelt?")
     return parsed

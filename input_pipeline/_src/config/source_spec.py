@@ -13,7 +13,7 @@ from .weights import Weight
 
 class SourceSpec(NamedTuple):
     name: str
-    key: str  # This key and the next two are for messages: they name its data, its columns and its switch.
+    key: str  # These three are the config keys that set its path, columns and `tokenize`, for error messages.
     columns_key: str
     tokenize_key: str
     columns: tuple[str, ...]

@@ -18,12 +18,12 @@ _LEAST_WORDS = 2048  # Messages are padded to a few sizes, since each size is co
 _LOST = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Cc]onnection|heartbeat|[Ss]ocket closed")
 
 
-def split_words(values: np.ndarray) -> np.ndarray:
+def split_int64(values: np.ndarray) -> np.ndarray:
     """Devices cut int64 short, so numbers below 2**48 go as two words, the low one with room to sum 65,536 hosts."""
     return np.stack([values & 0xFFFF, values >> 16]).astype(np.uint32)
 
 
-def join_words(words: jax.Array) -> np.ndarray:
+def join_int64(words: jax.Array) -> np.ndarray:
     low, high = np.asarray(words.addressable_data(0)).astype(np.int64)
     return low + (high << 16)
 
@@ -105,7 +105,7 @@ class DeviceTransport:
         if self.count == 1:
             return values
         self.compile_total(len(values))
-        return join_words(self._sums[len(values)](self.spread([split_words(values)], (2, len(values)), np.uint32)))
+        return join_int64(self._sums[len(values)](self.spread([split_int64(values)], (2, len(values)), np.uint32)))
 
     def gather(self, value: Json) -> list[Json]:
         """Every host's JSON value. A collective."""

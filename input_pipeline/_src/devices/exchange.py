@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -10,38 +9,35 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..host import DESTINATION, Batch, Sent, SlabLayout, SlabSize, slab_sizes
-from .collectives import DeviceTransport, compile_for, join_words, split_words
-from .mesh import dividing, spec_of
+from ..config import DataSettings
+from ..host import DESTINATION, Batch, Sent, SlabLayout, SlabSize, slab_sizes, status_size
+from .collectives import DeviceTransport, compile_for, join_int64, split_int64
+from .mesh import BatchAxes, dividing, spec_of
 
 CHUNK_BYTES = 32 << 20  # of the batch, on one device at a time
 
 
 class DeviceExchange:
-    """`shapes` maps each batch size to the rows of its arrays, and `axes` are those of `data_sharding`."""
+    """Compiles a program for each size of batch and of slab, all at the start."""
 
-    def __init__(
-        self,
-        hosts: DeviceTransport,
-        layout: SlabLayout,
-        shapes: Mapping[int, int],
-        axes: list[list[str]],
-        status_words: int,
-    ) -> None:
-        self.hosts, self.layout = hosts, layout
-        self._shapes, self._axes, self._status_words = shapes, axes, status_words
+    def __init__(self, hosts: DeviceTransport, layout: SlabLayout, settings: DataSettings, axes: BatchAxes) -> None:
+        self.hosts, self.layout, self._axes = hosts, layout, axes
+        self._shapes = shapes = settings.schedule.batching.shapes()
+        self._status_words = status_size(len(settings.sources), settings.schedule.batching.rows)
         self._sizes = {
             rows: slab_sizes(rows, len(hosts.readers), hosts.fewest_devices) if hosts.count > 1 else [shapes[rows]]
             for rows in shapes
         }
         self._programs = {(rows, size): self._compile(rows, size) for rows in shapes for size in self._sizes[rows]}
-        hosts.compile_total(status_words)
+        hosts.compile_total(self._status_words)
 
     def _compile(self, rows: int, size: int) -> jax.stages.Compiled:
         hosts, shape = self.hosts, self.hosts.mesh.shape
-        axes = dividing(self._axes[0], shape, self._shapes[rows])
+        axes = dividing(self._axes.rows, shape, self._shapes[rows])
         one_row = jax.eval_shape(self.layout.columns, jax.ShapeDtypeStruct((1, self.layout.words), np.int32))
-        along = {name: dividing(self._axes[1], shape, a.shape[1]) if a.ndim > 1 else () for name, a in one_row.items()}
+        along = {
+            name: dividing(self._axes.tokens, shape, a.shape[1]) if a.ndim > 1 else () for name, a in one_row.items()
+        }
         specs = {name: spec_of(axes, along[name]) for name in along}
 
         def finish(local: jax.Array) -> Batch:
@@ -106,7 +102,7 @@ class DeviceExchange:
         parts = [slab[start : start + each] for start in range(0, len(slab), each)]
         batch, total = program(
             hosts.spread(parts, (each, self.layout.words), np.int32),
-            hosts.spread([split_words(status)], (2, len(status)), np.uint32),
+            hosts.spread([split_int64(status)], (2, len(status)), np.uint32),
         )
         total.copy_to_host_async()
-        return Sent(batch, functools.cache(lambda: join_words(total)))
+        return Sent(batch, functools.cache(lambda: join_int64(total)))

@@ -1,36 +1,34 @@
-"""The iterators that users hold. This is where a config is read for the last time."""
+"""The iterators that users hold. The config is resolved here, and only synthetic data and the mesh read it too."""
 
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, HostMetrics, Json, log
-from ..config import Config, as_config, resolve, warn_of_idle_keys
-from ..host import (
-    Batch,
-    HostStream,
-    ListedSource,
-    SlabLayout,
-    WaitWatch,
-    on_all_hosts,
-    require_same_config,
-    status_size,
-)
+from ..config import Config, DataSettings, Keys, as_config, resolve, warn_of_idle_keys
+from ..host import Batch, HostStream, ListedSource, SlabLayout, StarvationWarning, on_all_hosts, require_same_config
 from ..storage import Storage
 from ..tasks import TaskFactory
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .exchange import DeviceExchange
-from .mesh import sharded_axes
+from .mesh import BatchAxes, sharded_axes
 from .synthetic import SyntheticIterator
 
 _first_process: int | None = None  # to make an iterator
+
+
+class _Plan(NamedTuple):
+    config: Config
+    settings: list[DataSettings]  # for training, then for evaluation; none for synthetic data
+    axes: BatchAxes
+    shared: list[Keys]  # what must be the same on all hosts
 
 
 def create_data_iterator(config: Any, mesh: Mesh) -> tuple[CheckpointableIterator, CheckpointableIterator | None]:
@@ -41,29 +39,35 @@ def create_data_iterator(config: Any, mesh: Mesh) -> tuple[CheckpointableIterato
     _refuse_fork()
     hosts = DeviceTransport(mesh)
     with hosts.exchanging():
-        config = on_all_hosts(hosts, functools.partial(as_config, config))
-        sides = (True, False) if config.eval_interval > 0 else (True,)
-        real_sides = () if config.dataset_type == "synthetic" else sides
-        settings, axes = on_all_hosts(
-            hosts,
-            lambda: ([resolve(config, train, mesh.size) for train in real_sides], sharded_axes(config, mesh.shape)),
-        )
-        hosts.choose_readers(config.expansion_factor_real_data)
-        shared = {"data_sharding": axes, "add_source_column": config.add_source_column}
-        shared |= {"dataset_type or eval_interval": [real_sides, sides], "readers": real_sides and hosts.readers}
-        require_same_config(hosts, [shared, *(each.shared() for each in settings)])
-        if not settings:
-            train = SyntheticIterator(config, hosts)
-            return train, SyntheticIterator(config, hosts, train) if sides[1:] else None
-        metrics = HostMetrics(jax.profiler.TraceAnnotation)
-        tasks = TaskFactory(settings[0].task, Storage(settings[0].storage, metrics))
-        streams = [HostStream(each, hosts, tasks, metrics) for each in settings]
-        layout = SlabLayout(tasks.row_format, config.add_source_column)
-        training = DataIterator(streams[0], hosts, layout, axes)
-        evaluation = DataIterator(streams[1], hosts, layout, axes, training) if sides[1:] else None
+        plan = on_all_hosts(hosts, functools.partial(_plan, config, hosts), quick=True)
+        require_same_config(hosts, plan.shared)
+        metrics, streams = HostMetrics(jax.profiler.TraceAnnotation), []
+        if plan.settings:
+            tasks = TaskFactory(plan.settings[0].task, Storage(plan.settings[0].storage, metrics))
+            streams = [HostStream(each, hosts, tasks, metrics) for each in plan.settings]
+
+        def make(training: CheckpointableIterator | None) -> CheckpointableIterator:
+            if not streams:
+                return SyntheticIterator(plan.config, hosts, training)
+            stream, layout = streams[training is not None], SlabLayout(tasks.row_format, plan.config.add_source_column)
+            return DataIterator(stream, DeviceExchange(hosts, layout, stream.settings, plan.axes), training)
+
+        training = make(None)
+        evaluation = make(training) if plan.config.eval_interval > 0 else None
     if hosts.index == 0:
-        _warn_of_likely_mistakes(config, *(stream.data.sources for stream in streams))
+        _warn_of_likely_mistakes(plan.config, *(stream.data.sources for stream in streams))
     return training, evaluation
+
+
+def _plan(given: object, hosts: DeviceTransport) -> _Plan:
+    config = as_config(given)
+    hosts.choose_readers(config.expansion_factor_real_data)
+    sides, is_real = (True, False) if config.eval_interval > 0 else (True,), config.dataset_type != "synthetic"
+    settings = [resolve(config, train, hosts.mesh.size) for train in sides if is_real]
+    axes = sharded_axes(config, hosts.mesh.shape)
+    shared: Keys = {"data_sharding": axes, "add_source_column": config.add_source_column}
+    shared |= {"dataset_type or eval_interval": [is_real, sides], "readers": is_real and hosts.readers}
+    return _Plan(config, settings, axes, [shared, *(each.shared() for each in settings)])
 
 
 def _refuse_fork() -> None:
@@ -77,7 +81,7 @@ def _refuse_fork() -> None:
 
 
 def _warn_of_likely_mistakes(
-    config: Config, trained: Sequence[ListedSource], evaluated: Sequence[ListedSource] = ()
+    config: Config, trained: Sequence[ListedSource] = (), evaluated: Sequence[ListedSource] = ()
 ) -> None:
     token_formats = {source.listing.format for source in (*trained, *evaluated) if source.listing.is_token_file}
     warn_of_idle_keys(config, [source.spec for source in (*trained, *evaluated)], token_formats)
@@ -87,23 +91,15 @@ def _warn_of_likely_mistakes(
 
 
 class DataIterator(CheckpointableIterator):
-    def __init__(
-        self,
-        stream: HostStream,
-        hosts: DeviceTransport,
-        layout: SlabLayout,
-        axes: list[list[str]],
-        training: CheckpointableIterator | None = None,
-    ) -> None:
+    def __init__(self, stream: HostStream, exchange: DeviceExchange, training: CheckpointableIterator | None) -> None:
+        hosts = exchange.hosts
         super().__init__(hosts.processes[0], training)
         self.source_names = [source.name for source in stream.settings.sources]
         self.metrics = stream.metrics
         self._stream, self._hosts, self._thread = stream, hosts, threading.get_ident()
         self._close_stream = weakref.finalize(self, stream.close)
-        self._watch = WaitWatch(stream.metrics) if training is None and hosts.index in hosts.readers else None
-        batching = stream.settings.schedule.batching
-        status_words = status_size(len(self.source_names), batching.rows)
-        stream.open(DeviceExchange(hosts, layout, batching.shapes(), axes, status_words))
+        self._watch = StarvationWarning(stream.metrics) if training is None and hosts.index in hosts.readers else None
+        stream.open(exchange)
 
     def __next__(self) -> Batch:
         self._assert_not_closed()

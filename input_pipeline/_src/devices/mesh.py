@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import mesh_utils
@@ -10,6 +10,13 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from ..base import ConfigError, suggest
 from ..config import DATA_AXES, PARALLELISM, Config, as_config
+
+
+class BatchAxes(NamedTuple):
+    """The axes of the mesh over which a batch is sharded."""
+
+    rows: list[str]
+    tokens: list[str]
 
 
 def create_mesh(config: Any, devices: Sequence[jax.Device] | None = None) -> Mesh:
@@ -58,11 +65,11 @@ def axis_sizes(config: Config, network: str, count: int) -> list[int]:
     return [count // fixed if size == -1 else size for size in sizes.values()]
 
 
-def sharded_axes(config: Config, shape: Mapping[str, int]) -> list[list[str]]:
-    """The axes of `data_sharding` that the mesh has: for the rows, and for the tokens in a row."""
+def sharded_axes(config: Config, shape: Mapping[str, int]) -> BatchAxes:
+    """The axes of `data_sharding` that the mesh has."""
     axes = [[axis for axis in entry if axis in shape] for entry in (*config.data_sharding, [], [])[:2]]
     if config.data_sharding == [DATA_AXES]:
-        return [axes[0] or list(shape), []]
+        return BatchAxes(axes[0] or list(shape), [])
     named = [axis for entry in config.data_sharding for axis in entry]
     unknown = [axis for axis in named if axis not in shape and axis not in ("diloco", *DATA_AXES)]
     if unknown or len(config.data_sharding) > 2 or len(set(named)) < len(named):
@@ -70,7 +77,7 @@ def sharded_axes(config: Config, shape: Mapping[str, int]) -> list[list[str]]:
             f"data_sharding={config.data_sharding} does not fit a mesh with the axes {list(shape)}. "
             "Write [[axis, ...]], naming each axis of the batch once."
         )
-    return axes
+    return BatchAxes(*axes)
 
 
 def dividing(axes: list[str], shape: Mapping[str, int], size: int) -> tuple[str, ...]:

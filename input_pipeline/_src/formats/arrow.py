@@ -5,16 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..storage import is_remote
-from .data_file import Block, FileInfo, ReadOptions
+from .data_file import Block
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
 
 class Arrow(TableFile):
     endings = (".arrow", ".feather")
-
-    @classmethod
-    def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
-        return file._replace(load=file.size, sequential_parts=1)
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         number = covered = 0

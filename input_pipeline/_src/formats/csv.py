@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ..base import DataError
 from ..storage import Inflater
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, FileInfo, ReadOptions
+from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, ReadOptions
 from .framed import in_blocks
 from .records import BadRecord, Record, RecordBatch
 from .text import refuse_other_encodings
@@ -20,10 +20,6 @@ class Csv(DataFile):
     endings: ClassVar[tuple[str, ...]] = (".csv",)
     may_be_empty = True
     delimiter = ","
-
-    @classmethod
-    def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
-        return file._replace(load=file.size, sequential_parts=1)
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         inflater = Inflater(self.file.path, self.file.size, self._read)

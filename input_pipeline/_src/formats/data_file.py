@@ -22,7 +22,7 @@ class FileInfo(NamedTuple):
     first: int = 0  # A slice of a split takes `records` records from here.
     sliced: bool = False
     generation: str = ""  # of an object on GCS
-    muted: bool = False  # It gives no records, and stays only in the layout of a format 1 state that had it.
+    excluded: bool = False  # It gives no records, and stays only in the layout of a format 1 state that had it.
 
 
 class Block(NamedTuple):
@@ -72,7 +72,7 @@ class DataFile:
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         """Fills in `load` and `sequential_parts`. Unless the source has `few` files, it avoids requests."""
-        return file._replace(load=file.size)
+        return file._replace(load=file.size, sequential_parts=int(not issubclass(cls, IndexedFile)))
 
     def count(self) -> int | None:
         """The number of records, if an index gives it."""

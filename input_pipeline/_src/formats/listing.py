@@ -25,13 +25,13 @@ class Listing(NamedTuple):
     revision: str = ""  # of a Hub data set
     manifest: Manifest | None = None  # of prepared data
     sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
-    with_muted: "Listing | None" = None  # the same with the files that were left out, if the first release read any
+    with_excluded: "Listing | None" = None  # the same with the files that were left out, if the first release read any
 
     @classmethod
     def from_json(cls, value: Json) -> "Listing":
-        format, files, revision, manifest, sample, with_muted = value
+        format, files, revision, manifest, sample, with_excluded = value
         files = [FileInfo(*file) for file in files]
-        return cls(format, files, revision, manifest, sample, with_muted and cls.from_json(with_muted))
+        return cls(format, files, revision, manifest, sample, with_excluded and cls.from_json(with_excluded))
 
     @property
     def is_token_file(self) -> bool:
@@ -64,7 +64,7 @@ def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: s
     listing = _find(spec, options.storage, revision)
     format, requests = FORMATS[listing.format], options.storage.pools.requests
     for file in listing.files:
-        if not file.size and spec.dataset is None and not file.muted:
+        if not file.size and spec.dataset is None and not file.excluded:
             if not format.may_be_empty:
                 raise DataError(f"{file.path} is empty: it has 0 bytes. Copy it again, or leave it out of {spec.key}.")
             log.warning("%s is empty.", redact(file.path))
@@ -87,10 +87,10 @@ def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: s
         return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
 
     files = requests.map(describe, [file for file in listing.files if file.size or spec.dataset is not None])
-    kept = [file for file in files if not file.muted]
+    kept = [file for file in files if not file.excluded]
     if not any(_has_records(file, listing.format, options) for file in kept):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")
-    return sampled(kept)._replace(with_muted=sampled(files) if len(kept) < len(files) else None)
+    return sampled(kept)._replace(with_excluded=sampled(files) if len(kept) < len(files) else None)
 
 
 def _has_records(file: FileInfo, name: str, options: ReadOptions) -> bool:
@@ -121,7 +121,7 @@ def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:
     name = spec.format or infer_format(list(sizes), spec.key)
     manifest = manifest_of(list(sizes), storage) if name == "mmap" else None
     # In the Hub's cache, files that are equal by chance are links to one.
-    muted = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else set()
+    excluded = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else set()
     return Listing(
-        name, [FileInfo(path, size, muted=path in muted) for path, size in sizes.items()], revision, manifest
+        name, [FileInfo(path, size, excluded=path in excluded) for path, size in sizes.items()], revision, manifest
     )

@@ -64,4 +64,5 @@ class RecordBatch:
 
 def join_columns(parts: Sequence[Column]) -> Column:
     arrays = [part for part in parts if isinstance(part, Ragged)]
-    return Ragged.concatenate(arrays) if len(arrays) == len(parts) else list(itertools.chain.from_iterable(parts))
+    alike = len(arrays) == len(parts) and len({part.values.dtype for part in arrays}) == 1
+    return Ragged.concatenate(arrays) if alike else list(itertools.chain.from_iterable(parts))

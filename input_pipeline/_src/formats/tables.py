@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base import DataError, Ragged
+from ..base import DataError, PipelineError, Ragged
 from ..storage import RangedFile, is_remote, refuse_compressed
 from .data_file import MAX_RECORD_BYTES, DataFile, text_or_bytes
 from .records import Column, RecordBatch, join_columns
@@ -23,11 +23,8 @@ class TableFile(DataFile):
         column = batch.columns.get(name, [None])
         if isinstance(column, Ragged):
             return column if ids and len(batch.columns) == 1 else None
-        return (
-            None
-            if ids or not all(type(text) is str and 0 < len(text) <= MAX_RECORD_BYTES for text in column)
-            else column
-        )
+        is_text = all(type(text) is str and 0 < len(text) <= MAX_RECORD_BYTES for text in column)
+        return column if is_text and not ids else None
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -35,7 +32,9 @@ class TableFile(DataFile):
 
         try:
             yield
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except PipelineError:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise DataError(
                 f"{self.file.path} is truncated, damaged or not {type(self).__name__} ({error}). "
@@ -75,4 +74,6 @@ def _values(column: Any) -> Column:
     try:
         return column.to_pylist()
     except UnicodeDecodeError:
+        if types.is_nested(kind):
+            raise
         return [value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()]

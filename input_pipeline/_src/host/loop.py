@@ -3,18 +3,18 @@
 import collections
 import dataclasses
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..base import HostMetrics, PipelineError, StateError, cause_of, encode_error, log
+from ..base import HostMetrics, PipelineError, StateError, cause_of, log
 from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
 from ..windows import WindowKey
 from .reader import Reader
 from .slab import Batch, SlabSize
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
-from .transport import BatchExchange, Transport, error_from
+from .transport import BatchExchange, Transport, encode_error, error_from
 
 _LOOK_EVERY = 4  # steps
 _MOST_STEPS_AHEAD = 128
@@ -22,7 +22,7 @@ _TOKENS_AHEAD = 16 << 20  # for each reader
 
 
 class Totals(NamedTuple):
-    """It is replaced as a whole, so that any thread may read it."""
+    """A loop's position and counts. It is immutable, so that a checkpoint's thread can read it safely."""
 
     position: Position
     delivered: np.ndarray  # the fields of `Delivered` for each source, less what is in flight
@@ -32,7 +32,7 @@ class Totals(NamedTuple):
 
 
 class HostLoop:
-    """`digest` is that of the state that it starts from."""
+    """Turns the schedule into batches on one host. `digest` is of the starting state, on which all hosts must agree."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class HostLoop:
         ahead = min(max(ahead, LEAST_STEPS), _MOST_STEPS_AHEAD)
         self.summaries = WindowSummaries(transport, reader, schedule.summaries, patience_steps=2 * ahead)
         self._lookahead = Lookahead(schedule, ahead)
-        self._status = StatusExchange(transport, reader, self.summaries, len(schedule.sources), rows, digest)
+        self._status = StatusExchange(self.summaries, len(schedule.sources), rows, digest)
         self._looked_at: int | None = None
         self._agreed = transport.count == 1
         self._waited_s = 0.0
@@ -73,7 +73,7 @@ class HostLoop:
                     return batch
             except PipelineError as error:
                 self._error = error
-            self._status.roll_call(self.totals.in_flight)
+            self._status.sync_without_batch(self.totals.in_flight)
         except SomeLeaving:
             self.totals, self._error = self.settled(), StateError(DISAGREEMENT)
         if self._error:
@@ -95,7 +95,7 @@ class HostLoop:
         try:
             return self.next()
         except AllLeaving:
-            self._agreed = False  # If it must leave again, it has nothing to send.
+            self._agreed = False  # The others have left too, so a later `hand_over` must send no batch.
             return None
 
     def settled(self) -> Totals:
@@ -139,7 +139,7 @@ class HostLoop:
 
     def _advance(self) -> tuple[Position, StepPlan]:
         """Plans the next step, and waits for any summaries that it lacks."""
-        position, barren_since = self.totals.position, dict[int, float]()
+        position, empty_since = self.totals.position, dict[int, float]()
         while True:
             try:
                 with self._metrics.stage("schedule"):
@@ -152,19 +152,17 @@ class HostLoop:
                 keys = missing.keys
             except FailedWindow as failed:
                 error = self.reader.explain(failed.key) if self.summaries.is_mine(failed.key) else None
-                owner, said = (
-                    self.summaries.owners[failed.key[:3]],
-                    self._transport.gather(error and encode_error(error)),
-                )
+                said = self._transport.gather(error and encode_error(error))
+                owner = self.summaries.owners[failed.key.bundle_key]
                 raise error_from(self._transport, owner, said[owner]) from cause_of(error)
             self.summaries.want(keys, position.step)
             self._look_ahead()
             start = time.perf_counter()
             for key in filter(self.summaries.is_mine, keys):
-                self.reader.check_barren(key, barren_since.get(key.source, time.perf_counter()))
+                self.reader.fail_if_no_rows(key, empty_since.get(key.source, time.perf_counter()))
             self._wait_for(keys)
             fruitful = {key.source for key in keys if self.summaries.known[key].rows}
-            barren_since = {source: barren_since.get(source, start) for source in {k.source for k in keys} - fruitful}
+            empty_since = {source: empty_since.get(source, start) for source in {k.source for k in keys} - fruitful}
 
     def _look_ahead(self) -> None:
         position = self.totals.position
@@ -183,7 +181,7 @@ class HostLoop:
         by_host, by_source = collections.Counter[int](), [0] * len(self.schedule.sources)
         own, is_own = [], []
         for take in plan.takes:
-            by_host[owner := self.summaries.owners[take.key[:3]]] += take.rows
+            by_host[owner := self.summaries.owners[take.key.bundle_key]] += take.rows
             by_source[take.key.source] += take.rows
             is_own += [owner == self._transport.index] * take.rows
             if is_own[-1]:
@@ -200,11 +198,13 @@ class HostLoop:
         sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()
         delivered[:, 0] += by_source
         position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
-        self._commit(position, plan, delivered=delivered, in_flight=(*in_flight, SentStatus(status, sent.total)))
+        in_flight += (SentStatus(status, sent.total),)
+        self.totals = self.totals._replace(position=position, delivered=delivered, in_flight=in_flight)
+        self._commit(position, plan)
         return sent.batch
 
-    def _commit(self, position: Position, plan: StepPlan, **totals: Any) -> None:
-        self.totals = self.totals._replace(position=position, **totals)
+    def _commit(self, position: Position, plan: StepPlan) -> None:
+        self.totals = self.totals._replace(position=position)
         self.last_plan, self._finished = plan, plan.finished
 
     def _count_oldest(self, totals: Totals) -> Totals:

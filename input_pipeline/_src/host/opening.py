@@ -12,8 +12,7 @@ from ..schedule import SourceIdentity, State
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task, TaskFactory, mask_of
 from ..windows import Geometry, SourceFiles, check_fraction
-from .identities import Identities, identities_of
-from .open_data import ListedSource, OpenData, layout_of, salt_of
+from .sources import Identities, ListedSource, ListedSources, identities_of, layout_of, salt_of
 from .transport import Transport, on_all_hosts
 
 
@@ -24,12 +23,7 @@ class SourceOpener:
     """
 
     def __init__(
-        self,
-        settings: DataSettings,
-        transport: Transport,
-        storage: Storage,
-        tasks: TaskFactory,
-        state: State | None = None,
+        self, settings: DataSettings, transport: Transport, storage: Storage, tasks: TaskFactory, state: State | None
     ) -> None:
         self._settings, self._transport, self._storage, self._tasks = settings, transport, storage, tasks
         self._specs, self._reads, self._geometry = settings.sources, transport.index in transport.readers, Geometry()
@@ -42,19 +36,20 @@ class SourceOpener:
             if self._is_mine(i) or (self._reads and _is_local(spec))
         }
 
-    def finish(self) -> OpenData:
+    def finish(self) -> ListedSources:
         """A collective. Every reader makes its tasks, and they check that they all see the same data."""
         transport, specs = self._transport, self._specs
         own = on_all_hosts(transport, lambda: {i: self._await(i) for i in self._futures if self._is_mine(i)})
-        message = [(i, specs[i].paths, listing) for i, listing in own.items()], self._tasks.tokenizer.revision
+        listed = {i: {"paths": specs[i].paths, "listing": listing} for i, listing in own.items()}
+        message = {"listed": listed, "revision": self._tasks.tokenizer.revision}
         said = list(filter(None, transport.gather(message if own else None)))
-        self._tasks.pin(next((revision for _, revision in said if revision), ""))
-        shared = {i: (tuple(paths), Listing.from_json(listing)) for found, _ in said for i, paths, listing in found}
-        listings = [shared[i][1] for i in range(len(specs))]
+        self._tasks.pin(next((each["revision"] for each in said if each["revision"]), ""))
+        shared = {int(i): entry for each in said for i, entry in each["listed"].items()}
+        listings = [Listing.from_json(shared[i]["listing"]) for i in range(len(specs))]
 
         def open_here() -> tuple[list[Task], Json]:
             for i, spec in enumerate(specs):
-                if i not in self._futures and shared[i][0] != spec.paths:
+                if i not in self._futures and tuple(shared[i]["paths"]) != spec.paths:
                     self._futures[i] = self._storage.pools.fetchers.submit(self._list, i, listings[i].revision)
                 listings[i] = self._await(i) if i in self._futures else listings[i]
             tasks = list(map(self._tasks.make, specs, listings))
@@ -63,18 +58,18 @@ class SourceOpener:
         tasks, described = on_all_hosts(transport, open_here if self._reads else lambda: ([], None))
         identities = self._compare(transport.gather(described))
         sources = map(ListedSource, specs, self._options, listings, identities, tasks or itertools.repeat(None))
-        return OpenData(self._settings, list(sources), self._geometry, self._tasks.revision)
+        return ListedSources(self._settings, list(sources), self._geometry, self._tasks.revision)
 
     def _options_of(self, spec: SourceSpec) -> ReadOptions:
         task = self._settings.task
         return ReadOptions(
             self._storage,
-            None if spec.transforms or task.formatter_path else spec.columns,
-            spec.columns[0],
-            task.row_length,
-            self._settings.token_files,
-            LazyDataset(spec.dataset, spec.key),
-            () if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns))),
+            columns=None if spec.transforms or task.formatter_path else spec.columns,
+            bare_column=spec.columns[0],
+            row_length=task.row_length,
+            token_files=self._settings.token_files,
+            dataset=LazyDataset(spec.dataset, spec.key),
+            masks=() if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns))),
         )
 
     def _is_mine(self, index: int) -> bool:
@@ -91,7 +86,9 @@ class SourceOpener:
                 "none. Set data_shuffle=block, or convert them with `input-pipeline prepare`."
             )
         if listing.format == "npy" and settings.packing.method == "none":
-            raise ConfigError(f"packing=false needs documents, but {spec.key} is a flat array of tokens. Remove it.")
+            raise ConfigError(
+                f"packing=false needs documents, but {spec.key} is a token file that has none. Remove it."
+            )
         from_starts = listing.format != "parquet" and any(file.sequential_parts for file in listing.files)
         if fraction and from_starts and settings.shuffle and self._is_mine(index):
             files = SourceFiles(listing, layout_of(spec, listing, settings, self._geometry), options)
@@ -127,7 +124,7 @@ class SourceOpener:
         return [Identities(SourceIdentity(*one["now"]), SourceIdentity(*one["format_1"])) for one in described[first]]
 
 
-def open_data(settings: DataSettings, transport: Transport, state: State | None = None) -> OpenData:
+def open_sources(settings: DataSettings, transport: Transport, state: State | None = None) -> ListedSources:
     """For commands, which need no mesh."""
     storage = Storage(settings.storage, HostMetrics())
     return SourceOpener(settings, transport, storage, TaskFactory(settings.task, storage), state).finish()

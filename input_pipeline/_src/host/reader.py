@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from ..base import DataError, HostMetrics
 from ..config import DataSettings
@@ -13,20 +14,18 @@ from ..windows import BundleKey, Window, WindowExecutor, WindowKey, WindowPlan, 
 from .transport import POLL_S
 
 
+@dataclass
 class Reader:
     """A host that does not read has one too, which is never asked for a window."""
 
-    def __init__(
-        self,
-        executor: WindowExecutor,
-        plan: Callable[[WindowKey], WindowPlan],
-        settings: DataSettings,
-        metrics: HostMetrics,
-        process: int,
-    ) -> None:
-        self.executor, self._plan, self._settings = executor, plan, settings
-        self._metrics, self._process = metrics, process
-        self._timeout_s, self._work_seen = settings.storage.stall_timeout_s, 0.0
+    executor: WindowExecutor
+    _plan: Callable[[WindowKey], WindowPlan]
+    _settings: DataSettings
+    _process: int  # this host's number in JAX
+    _metrics: HostMetrics
+
+    def __post_init__(self) -> None:
+        self._timeout_s, self._work_seen = self._settings.storage.stall_timeout_s, 0.0
         self.futures: dict[WindowKey, Future[Window]] = {}
 
     def request(self, key: WindowKey) -> None:
@@ -75,7 +74,7 @@ class Reader:
             )
         return idle_since
 
-    def check_barren(self, key: WindowKey, since: float) -> None:
+    def fail_if_no_rows(self, key: WindowKey, since: float) -> None:
         """Fails a window if its source has given only empty ones for too long."""
         if time.perf_counter() - since > self._timeout_s:
             source = self._settings.sources[key.source]

@@ -6,11 +6,10 @@ import operator
 from ..base import log
 from ..config import Batching
 from ..schedule import State, resume
-from .identities import Identities
-from .open_data import OpenData
+from .sources import Identities, ListedSources
 
 
-def has_other_revisions(data: OpenData, state: State) -> bool:
+def has_other_revisions(data: ListedSources, state: State) -> bool:
     """Whether a state is pinned to another revision of the Hub than the one that was listed."""
     known = (source for source in data.sources if source.spec.name in state.sources)
     pairs = [(state.sources[source.spec.name].identity.revision, source.listing.revision) for source in known]
@@ -18,7 +17,7 @@ def has_other_revisions(data: OpenData, state: State) -> bool:
     return any(saved and listed and saved != listed for saved, listed in pairs)
 
 
-def restore(listed: OpenData, saved: State) -> tuple[OpenData, State]:
+def restore(listed: ListedSources, saved: State) -> tuple[ListedSources, State]:
     """The data as the state needs it laid out, and the state to go on from."""
     entries, sources = dict(saved.sources), list(listed.sources)
     for i, source in enumerate(listed.sources):
@@ -27,12 +26,12 @@ def restore(listed: OpenData, saved: State) -> tuple[OpenData, State]:
             name: old._replace(identity=source.identities.updated(old.identity)) for name, old in entries.items()
         }
         # A state that began with files that are now left out keeps them in its layout, where they give nothing.
-        if source.listing.with_muted and format_1.files in {entry.identity.files for entry in entries.values()}:
+        if source.listing.with_excluded and format_1.files in {entry.identity.files for entry in entries.values()}:
             identities = Identities(format_1._replace(tokenizer=now.tokenizer), format_1)
-            sources[i] = source._replace(listing=source.listing.with_muted, identities=identities)
+            sources[i] = source._replace(listing=source.listing.with_excluded, identities=identities)
     data = listed
     if saved.geometry != listed.geometry or any(map(operator.is_not, sources, listed.sources)):
-        data = OpenData(listed.settings, sources, saved.geometry, listed.tokenizer_revision)
+        data = ListedSources(listed.settings, sources, saved.geometry, listed.tokenizer_revision)
     state = resume(data.beginning(), dataclasses.replace(saved, sources=entries))
     _warn_of_other_batches(saved, data.settings.schedule.batching)
     if saved.from_format_1:
@@ -56,7 +55,7 @@ def _warn_of_other_batches(state: State, now: Batching) -> None:
         )
 
 
-def _warn_of_corrections(data: OpenData) -> None:
+def _warn_of_corrections(data: ListedSources) -> None:
     """The corrections that the config shows, whether or not a window's checksum does."""
     settings, task = data.settings, data.settings.task
     other_specials = any(s.identities.now.tokenizer != s.identities.format_1.tokenizer for s in data.sources)

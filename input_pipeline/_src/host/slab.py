@@ -57,3 +57,13 @@ class SlabLayout:
     def columns(self, slab: Array) -> Batch:
         batch = self.row_format.columns({field.name: self.read(slab, field) for field in self.row_format.fields})
         return batch | ({"source": self.read(slab, _SOURCE)} if self._with_source else {})
+
+
+def slab_sizes(rows: int, readers: int, devices_per_host: int) -> list[int]:
+    """Rows for each device, from twice a reader's fair share up to a whole batch."""
+    whole = -(-rows // devices_per_host)
+    sizes, size = [], 2 * -(-whole // readers)
+    while 2 * size <= whole:
+        sizes.append(size)
+        size *= 4
+    return [*sizes, whole]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ..base import HostMetrics, log, threads
-from ..schedule import Delivered, ScheduledSource, epoch_rows
+from ..schedule import Delivered, ScheduledSource
 from .loop import Totals
 
 _MORE_READERS = "Lower expansion_factor_real_data, so that more hosts read"
@@ -39,7 +39,7 @@ def stats_of(sources: Sequence[ScheduledSource], totals: Totals, row_length: int
     for source, progress, counts in zip(sources, position.sources, totals.delivered.tolist(), strict=True):
         own = Delivered(*counts)
         figures = dict(zip(("rows", "tokens", "documents", "tokens_truncated"), own, strict=True)) | {
-            "epochs": progress.epoch + min(1.0, progress.taken / max(epoch_rows(source, progress), 1)),
+            "epochs": progress.epoch + min(1.0, progress.taken / max(source.epoch_rows(progress), 1)),
             "token_share": own.tokens / max(tokens, 1),
             "document_share": own.documents / max(documents, 1),
             "records_skipped": progress.bad,
@@ -48,7 +48,7 @@ def stats_of(sources: Sequence[ScheduledSource], totals: Totals, row_length: int
     return stats
 
 
-class WaitWatch:
+class StarvationWarning:
     """Says once, on a reader, that the run spends over a tenth of its time waiting for data, and why."""
 
     _BATCHES = 50  # between looks. The first ones are not counted, since every run waits at its start.

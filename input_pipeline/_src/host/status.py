@@ -11,9 +11,7 @@ import numpy as np
 
 from ..base import StateError
 from ..windows import WindowKey, WindowSummary
-from .reader import Reader
 from .summaries import WindowSummaries
-from .transport import Transport
 
 _DIGEST, _WAITED_US, _LEAVING, _COUNTS = range(4)
 _SUMMARY_WORDS = len(WindowSummary._fields)
@@ -53,23 +51,16 @@ def status_size(sources: int, batch_rows: int) -> int:
 class StatusExchange:
     """`in_flight`, where a method takes it, is the tables that were sent with a batch and not read yet."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        reader: Reader,
-        summaries: WindowSummaries,
-        sources: int,
-        batch_rows: int,
-        digest: int,
-    ) -> None:
+    def __init__(self, summaries: WindowSummaries, sources: int, batch_rows: int, digest: int) -> None:
         self.leaving = False
-        self._transport, self._reader, self._summaries, self._digest = transport, reader, summaries, digest
+        self._summaries, self._transport, self._reader = summaries, summaries.transport, summaries.reader
+        self._digest = digest
         self._capacity, self._size = _capacity(batch_rows), status_size(sources, batch_rows)
         self._first_summary = _COUNTS + 3 * sources
 
     def note(self, decision: Iterable[int]) -> None:
-        """Hosts that decide otherwise will find their digests differ. Python does not salt the hash of integers."""
-        self._digest = hash((self._digest, *decision))
+        """Mixes a decision into the digest, so that hosts that decide differently fail."""
+        self._digest = hash((self._digest, *decision))  # For integers it is the same in every process.
 
     def write(self, first: Iterable[WindowKey] = (), but: Iterable[WindowKey] = (), waited_s: float = 0) -> Status:
         asked = self._summaries.to_ask(self._capacity, first, but)
@@ -107,7 +98,7 @@ class StatusExchange:
             if not (missing := [key for key in missing if key not in self._summaries.known]):
                 return
 
-    def roll_call(self, in_flight: Sequence[SentStatus]) -> None:
+    def sync_without_batch(self, in_flight: Sequence[SentStatus]) -> None:
         """For a call that gives no batch, so that a host which is leaving always has a collective to join."""
         table = np.zeros(self._size, np.int64)
         table[_LEAVING] = self.leaving

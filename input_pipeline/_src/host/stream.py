@@ -8,10 +8,10 @@ from ..schedule import State, codec
 from ..storage import Storage
 from ..tasks import TaskFactory
 from .loop import HostLoop
-from .open_data import OpenData
 from .opening import SourceOpener
 from .restoring import has_other_revisions, restore
 from .slab import Batch
+from .sources import ListedSources
 from .stats import stats_of
 from .transport import BatchExchange, Transport
 
@@ -22,7 +22,7 @@ class HostStream:
     def __init__(self, settings: DataSettings, transport: Transport, tasks: TaskFactory, metrics: HostMetrics) -> None:
         self.settings, self.metrics, self._transport, self._tasks = settings, metrics, transport, tasks
         self._storage = Storage(settings.storage, metrics)
-        self._opener = SourceOpener(settings, transport, self._storage, tasks)
+        self._opener = SourceOpener(settings, transport, self._storage, tasks, None)
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
         self._pinned: State | None = None  # a state that waits for `next` to list its revision of the Hub
@@ -50,7 +50,7 @@ class HostStream:
             follows = not self.settings.is_training and self.data.tokenizer_revision != self._tasks.revision
             if (saved := self._pinned) or follows:
                 self._listed = SourceOpener(self.settings, self._transport, self._storage, self._tasks, saved).finish()
-                self._go(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
+                self._start_loop(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
             return self.loop.next()
 
     def get_state(self) -> dict[str, Json]:
@@ -65,7 +65,7 @@ class HostStream:
             restored = None if has_other_revisions(self._listed, saved) else restore(self._listed, saved)
             self._leave()
             if restored:
-                self._go(*restored)
+                self._start_loop(*restored)
             else:
                 self._pinned = saved
 
@@ -73,12 +73,12 @@ class HostStream:
         with self._lock:
             if self._pinned and self.settings.is_training:
                 raise RuntimeError("This state is of an earlier revision on the Hub. Call next() before reset().")
-            (start, loop), before = self._current, self.loop.settled()
             self._leave()
             if not self.settings.is_training:
-                self._go(self.data, self.data.beginning())
+                self._start_loop(self.data, self.data.beginning())
                 return
-            self._go(self.data, start.advanced(loop.schedule.next_pass(before.position), before.delivered))
+            (start, loop), before = self._current, self.loop.settled()
+            self._start_loop(self.data, start.advanced(loop.schedule.next_pass(before.position), before.delivered))
             self.loop.totals = before._replace(position=self.loop.totals.position)
 
     def stats(self) -> dict[str, float]:
@@ -93,6 +93,7 @@ class HostStream:
         self._storage.close()
         if hasattr(self, "_current"):  # `open` may have failed.
             self.data.close()
+            self._listed.close()
             for loop in filter(None, (self._leaving, self.loop)):
                 loop.reader.close()
 
@@ -102,7 +103,7 @@ class HostStream:
             self._leaving = self.loop
             self.loop.leave()
 
-    def _go(self, data: OpenData, state: State) -> None:
+    def _start_loop(self, data: ListedSources, state: State) -> None:
         if self.loop is not self._leaving:
             self.loop.reader.close()
         self.data, self._pinned = data, None

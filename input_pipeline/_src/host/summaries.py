@@ -5,47 +5,46 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..windows import BundleKey, WindowKey, WindowSummary
+from ..windows import BundleKey, Summaries, WindowKey, WindowSummary
 from .reader import Reader
 from .transport import Transport
 
 
 class WindowSummaries:
-    def __init__(
-        self, transport: Transport, reader: Reader, known: dict[WindowKey, WindowSummary], patience_steps: int
-    ) -> None:
+    def __init__(self, transport: Transport, reader: Reader, known: Summaries, patience_steps: int) -> None:
         self.known = known  # The schedule reads it.
         self.owners: dict[BundleKey, int] = {}  # the host that reads each bundle
-        self._transport, self._reader, self._patience_steps = transport, reader, patience_steps
-        self._loads = np.full(max(transport.readers) + 1, np.inf)  # Each host's bundles. One that never reads is full.
+        self.transport, self.reader, self._patience_steps = transport, reader, patience_steps
+        # Each host's open bundles. One that does not read counts as infinitely loaded, so it is never chosen.
+        self._loads = np.full(max(transport.readers) + 1, np.inf)
         self._loads[transport.readers] = 0
         self._last_wanted: dict[WindowKey, int] = {}
         self._unknown: dict[WindowKey, None] = {}  # soonest first
 
     def is_mine(self, key: WindowKey) -> bool:
-        return self.owners[key[:3]] == self._transport.index
+        return self.owners[key.bundle_key] == self.transport.index
 
     def want(self, keys: Iterable[WindowKey], step: int) -> None:
         """A bundle goes to the least-loaded reader when it is first asked for."""
         last_wanted = self._last_wanted
         for key in keys:
             if key not in last_wanted:
-                if key[:3] not in self.owners:
-                    self.owners[key[:3]] = reader = int(self._loads.argmin())
+                if key.bundle_key not in self.owners:
+                    self.owners[key.bundle_key] = reader = int(self._loads.argmin())
                     self._loads[reader] += 1
                 self._unknown[key] = None
                 if self.is_mine(key):
-                    self._reader.request(key)
+                    self.reader.request(key)
             last_wanted[key] = step
 
     def sweep(self, step: int) -> None:
         """Forgets the windows that have long not been wanted, and the bundles that have none left."""
         for key in [key for key, last in self._last_wanted.items() if last < step - self._patience_steps]:
             self._forget(key)
-        live: set[BundleKey] = {key[:3] for key in self._last_wanted}
+        live: set[BundleKey] = {key.bundle_key for key in self._last_wanted}
         for bundle in self.owners.keys() - live:
             self._loads[self.owners.pop(bundle)] -= 1
-        self._reader.keep_bundles(live)
+        self.reader.keep_bundles(live)
 
     def finish(self, keys: Iterable[WindowKey]) -> None:
         for key in keys:
@@ -59,7 +58,7 @@ class WindowSummaries:
         self.known.pop(key, None)
         self._unknown.pop(key, None)
         if self.is_mine(key):
-            self._reader.drop(key)
+            self.reader.drop(key)
 
     def to_ask(self, count: int, first: Iterable[WindowKey], but: Iterable[WindowKey]) -> list[WindowKey]:
         """The windows whose summaries the next status table should carry."""

@@ -2,18 +2,19 @@
 
 import concurrent.futures
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ..base import ConfigError, Json, PipelineError, cause_of, decode_error, encode_error, order, threads
+from ..base import ConfigError, DataError, Json, PipelineError, StateError, cause_of, describe, order, redact, threads
 from ..config import Keys
 from .slab import Batch, SlabLayout, SlabSize
 
 T = TypeVar("T")
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, DataError, StateError)}
 POLL_S = 2.0  # Hosts never sit in a collective for longer, so no runtime takes a slow reader for a hang.
 
 
@@ -73,10 +74,24 @@ class NoExchange:
         return Sent({}, lambda: status)
 
 
-def on_all_hosts(transport: Transport, attempt: Callable[[], T]) -> T:
-    """If `attempt` raises on any host, all raise. While it runs, they tell each other every few seconds."""
+def choose_readers(slices: Sequence[int], expansion: float) -> list[int]:
+    """`slices` has each host's slice. The readers are evenly spaced through the hosts of each slice.
+
+    >>> choose_readers([0, 0, 0, 0, 1, 1, 1, 1], 4)
+    [0, 4]
+    """
+    hosts = sorted(range(len(slices)), key=slices.__getitem__)
+    count = max(1, int(len(hosts) // max(expansion, 1)))
+    return sorted(hosts[i * len(hosts) // count] for i in range(count))
+
+
+def on_all_hosts(transport: Transport, attempt: Callable[[], T], quick: bool = False) -> T:
+    """If `attempt` raises on any host, all raise.
+
+    Unless it is `quick`, it runs on another thread, while the hosts tell each other every few seconds if they are done.
+    """
     work: Future[T] = Future()
-    if transport.count > 1:
+    if transport.count > 1 and not quick:
         work = threads.Pool("attempt", 1).submit(attempt)
     else:
         try:
@@ -94,8 +109,15 @@ def on_all_hosts(transport: Transport, attempt: Callable[[], T]) -> T:
             return work.result()
 
 
+def encode_error(error: BaseException) -> Json:
+    """The kind and message of an error, for the other hosts."""
+    name = type(error).__name__
+    return [name if name in _ERRORS else "DataError", redact(describe(error))]
+
+
 def error_from(transport: Transport, host: int, encoded: Json) -> PipelineError:
-    return decode_error(encoded, f" (on host {transport.processes[host]})" if transport.count > 1 else "")
+    kind, message = encoded
+    return _ERRORS[kind](f"{message} (on host {transport.processes[host]})" if transport.count > 1 else message)
 
 
 def require_same_config(transport: Transport, keys: list[Keys]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from ..base import ConfigError
 from ..windows import WindowKey
 from .schedule import Position, Schedule
-from .source import EPOCH, FOREVER, is_exhausted
+from .source import EPOCH, FOREVER
 
 LEAST_STEPS = 16
 _SPARE_WINDOWS = 32  # A source of tiny windows looks only `LEAST_STEPS` ahead once it has this many.
@@ -26,7 +26,7 @@ class Lookahead:
         weights = self._coming_weights(position.step) * schedule.scales
         if schedule.survivors_go_on:
             for index, (source, progress) in enumerate(zip(schedule.sources, position.sources, strict=True)):
-                if is_exhausted(source, progress, schedule.end_of(index, progress)):
+                if source.is_exhausted(progress, schedule.end_of(index, progress)):
                     weights[:, index] = 0
         moments: dict[WindowKey, float] = {}
         ending = self._play_all(position, weights, moments)

@@ -10,19 +10,9 @@ import numpy as np
 
 from ..base import ConfigError, order
 from ..config import ScheduleSettings
-from ..windows import WindowKey, WindowSummary
+from ..windows import Summaries, WindowKey
 from .shares import apportion, whole
-from .source import (
-    EPOCH,
-    FOREVER,
-    Draw,
-    FailedWindow,
-    MissingSummaries,
-    ScheduledSource,
-    SourceProgress,
-    Take,
-    is_exhausted,
-)
+from .source import EPOCH, FOREVER, Draw, FailedWindow, MissingSummaries, ScheduledSource, SourceProgress, Take
 
 _SAMPLE_BUNDLES = 8  # the fewest that are open while a fraction of an epoch depends on an estimate of its rows
 
@@ -51,7 +41,7 @@ class StepPlan(NamedTuple):
 class Schedule:
     def __init__(self, sources: Sequence[ScheduledSource], settings: ScheduleSettings, open_bundles: int) -> None:
         self.sources, self.settings, self._open_bundles = sources, settings, open_bundles
-        self.summaries: dict[WindowKey, WindowSummary] = {}  # Its owner adds those that `advance` says are missing.
+        self.summaries: Summaries = {}  # Its owner adds those that `advance` says are missing.
         self.by_repetitions = sources[0].repetitions is not None
         self.cycles = settings.criterion.startswith("cycle")
         self.survivors_go_on = self.by_repetitions or settings.criterion == "all_datasets_exhausted"
@@ -91,16 +81,13 @@ class Schedule:
         """What a source had left of its epoch leads the new pass."""
         if position.step == position.pass_step:
             return position
-        after = tuple(
-            dataclasses.replace(
-                progress,
-                start=progress.start + length
-                if self.by_repetitions
-                else (progress.epoch + (progress.taken > 0)) * EPOCH,
+        after = []
+        for progress, length in zip(position.sources, self._lengths, strict=True):
+            next_epoch = (progress.epoch + (progress.taken > 0)) * EPOCH
+            after.append(
+                dataclasses.replace(progress, start=progress.start + length if self.by_repetitions else next_epoch)
             )
-            for progress, length in zip(position.sources, self._lengths, strict=True)
-        )
-        return dataclasses.replace(position, sources=after, pass_step=position.step)
+        return dataclasses.replace(position, sources=tuple(after), pass_step=position.step)
 
     def advance(self, position: Position) -> tuple[Position, StepPlan]:
         """Raises `MissingSummaries` or `FailedWindow`, and then has changed nothing."""
@@ -237,7 +224,7 @@ class Schedule:
         return [
             source.name
             for index, (source, progress) in enumerate(zip(self.sources, position.sources, strict=True))
-            if not is_exhausted(source, progress, self.end_of(index, progress))
+            if not source.is_exhausted(progress, self.end_of(index, progress))
         ]
 
 

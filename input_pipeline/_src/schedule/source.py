@@ -1,14 +1,13 @@
 """One source's rows in order: its open bundles, their cursors and its epochs."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
 from ..base import DataError, StateError
 from ..config import Weight
-from ..windows import Cursor, WindowKey, WindowSummary
+from ..windows import Cursor, Summaries, WindowKey, WindowSummary
 
 EPOCH = 10**9
 """Positions in a source count billionths of an epoch, so that repetitions can be fractions."""
@@ -27,20 +26,6 @@ class FailedWindow(Exception):
 
     def __init__(self, key: WindowKey) -> None:
         self.key = key
-
-
-@dataclass(frozen=True)
-class ScheduledSource:
-    """What every host knows about a source from the config and its listing."""
-
-    name: str
-    bundles: int
-    span: int
-    weight: Weight | None = None
-    repetitions: Fraction | None = None
-    exact_rows: int = 0  # of an epoch, where the listing tells
-    window_rows: int = 200  # This and the next are guesses, for the look-ahead.
-    bundle_windows: int = 1
 
 
 @dataclass
@@ -66,6 +51,33 @@ class SourceProgress:
     without_loss: int = 0
 
 
+@dataclass(frozen=True)
+class ScheduledSource:
+    """What every host knows about a source from the config and its listing."""
+
+    name: str
+    bundles: int
+    span: int
+    weight: Weight | None = None
+    repetitions: Fraction | None = None
+    exact_rows: int = 0  # of an epoch, where the listing tells
+    window_rows: int = 200  # This and the next are guesses, for the look-ahead.
+    bundle_windows: int = 1
+
+    def epoch_rows(self, progress: SourceProgress) -> int:
+        """The rows of an epoch, as well as they are known; 0 if nothing is known."""
+        if progress.seen_span >= self.span:
+            return progress.seen_rows
+        return self.exact_rows or progress.last_rows or progress.seen_rows * self.span // max(progress.seen_span, 1)
+
+    def rows_left(self, progress: SourceProgress, end: int) -> int:
+        return (end - progress.epoch * EPOCH) * self.epoch_rows(progress) // EPOCH - progress.taken
+
+    def is_exhausted(self, progress: SourceProgress, end: int) -> bool:
+        ahead = end - progress.epoch * EPOCH
+        return ahead <= 0 or (ahead < EPOCH and self.epoch_rows(progress) > 0 and self.rows_left(progress, end) <= 0)
+
+
 class Take(NamedTuple):
     """Consecutive rows of one window."""
 
@@ -78,12 +90,7 @@ class Draw:
     """Takes rows from one source for one step."""
 
     def __init__(
-        self,
-        index: int,
-        source: ScheduledSource,
-        progress: SourceProgress,
-        end: int,
-        summaries: Mapping[WindowKey, WindowSummary],
+        self, index: int, source: ScheduledSource, progress: SourceProgress, end: int, summaries: Summaries
     ) -> None:
         self.index, self.source, self.end, self._summaries = index, source, end, summaries
         self.progress = SourceProgress(**vars(progress))
@@ -112,18 +119,17 @@ class Draw:
         """Enters the window of each active cursor, passing over empty ones, and returns their summaries."""
         while cycle or not self.exhausted():
             summaries = self._look_up(self._open(fan_in))
-            if all(summary.rows for summary in summaries) and all(
-                c.checksum for c in self.progress.cursors[: len(summaries)]
-            ):
+            entered = all(cursor.checksum for cursor in self.progress.cursors[: len(summaries)])
+            if entered and all(summary.rows for summary in summaries):
                 return summaries
             self._round(0, len(summaries))
         return []
 
     def exhausted(self) -> bool:
-        return is_exhausted(self.source, self.progress, self.end)
+        return self.source.is_exhausted(self.progress, self.end)
 
     def rows_left(self) -> int:
-        return rows_left(self.source, self.progress, self.end)
+        return self.source.rows_left(self.progress, self.end)
 
     def _open(self, fan_in: int) -> int:
         progress = self.progress
@@ -147,14 +153,13 @@ class Draw:
         ending = progress.next_bundle == self.source.bundles and lanes == len(progress.cursors)
         summaries = self._look_up(lanes if ending else min(count, lanes) or lanes)
         if ending and all(summary.last and summary.rows for summary in summaries):
-            sizes = self._to_end_on_all_hosts(count, summaries)
+            sizes = self._sizes_to_end_together(count, summaries)
         else:
             sizes = [each + 1] * extra + [each] * (lanes - extra)
         moved: list[Cursor | None] = []
         total = 0
-        for lane, (summary, (bundle, window, row, checksum)) in enumerate(
-            zip(summaries, progress.cursors, strict=False)
-        ):
+        for lane, summary in enumerate(summaries):
+            bundle, window, row, checksum = progress.cursors[lane]
             key = WindowKey(index, epoch, bundle, window)
             if checksum != summary.checksum or summary.failed:
                 self._first_sight(key, summary, checksum)
@@ -177,7 +182,7 @@ class Draw:
             self._next_epoch()
         return total
 
-    def _to_end_on_all_hosts(self, count: int, summaries: list[WindowSummary]) -> list[int]:
+    def _sizes_to_end_together(self, count: int, summaries: list[WindowSummary]) -> list[int]:
         """Deals by the rows that each window has left, so that an epoch's last batches mix as well as the others."""
         left = (
             max(summary.rows - cursor.row, 0) for summary, cursor in zip(summaries, self.progress.cursors, strict=True)
@@ -219,22 +224,5 @@ class Draw:
             )
         progress.epoch += 1
         progress.last_rows = progress.taken
-        progress.next_bundle = progress.taken = progress.seen_rows = progress.seen_span = progress.bad_now = (
-            progress.drained
-        ) = 0
-
-
-def epoch_rows(source: ScheduledSource, progress: SourceProgress) -> int:
-    """The rows of an epoch, as well as they are known; 0 if nothing is known."""
-    if progress.seen_span >= source.span:
-        return progress.seen_rows
-    return source.exact_rows or progress.last_rows or progress.seen_rows * source.span // max(progress.seen_span, 1)
-
-
-def rows_left(source: ScheduledSource, progress: SourceProgress, end: int) -> int:
-    return (end - progress.epoch * EPOCH) * epoch_rows(source, progress) // EPOCH - progress.taken
-
-
-def is_exhausted(source: ScheduledSource, progress: SourceProgress, end: int) -> bool:
-    ahead = end - progress.epoch * EPOCH
-    return ahead <= 0 or (ahead < EPOCH and epoch_rows(source, progress) > 0 and rows_left(source, progress, end) <= 0)
+        progress.next_bundle = progress.taken = progress.drained = 0
+        progress.seen_rows = progress.seen_span = progress.bad_now = 0

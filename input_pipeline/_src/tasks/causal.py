@@ -33,9 +33,9 @@ def encode_segments(segment_edges: np.ndarray, row_edges: np.ndarray, row_length
     if _holds_segment(row_length):
         first_in_row = np.searchsorted(starts, row_edges[np.searchsorted(row_edges, starts, side="right") - 1])
         base += (np.arange(len(starts)) - first_in_row + 1) << _SEGMENT_SHIFT
-    words = np.repeat(base.astype(np.int32), np.diff(segment_edges))
-    words += _counting(1 << total.bit_length())[:total]
-    return words
+    codes = np.repeat(base.astype(np.int32), np.diff(segment_edges))
+    codes += _counting(1 << total.bit_length())[:total]
+    return codes
 
 
 class CausalRows(RowFormat):
@@ -46,12 +46,12 @@ class CausalRows(RowFormat):
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         others = dict(fields)
-        tokens, words = others.pop(TOKENS), others.pop(SEGMENTS)
+        tokens, codes = others.pop(TOKENS), others.pop(SEGMENTS)
         xp = tokens.__array_namespace__()
         if _holds_segment(self.length):
-            segments, counted = words >> _SEGMENT_SHIFT, (words & ((1 << _SEGMENT_SHIFT) - 1)) >> _POSITION_SHIFT
+            segments, counted = codes >> _SEGMENT_SHIFT, (codes & ((1 << _SEGMENT_SHIFT) - 1)) >> _POSITION_SHIFT
         else:
-            counted = words >> _POSITION_SHIFT
+            counted = codes >> _POSITION_SHIFT
             segments = xp.where(counted > 0, xp.cumsum(counted == 1, axis=1, dtype=xp.int32), 0)
         positions = xp.maximum(counted - 1, 0)
         return others | {
@@ -60,7 +60,7 @@ class CausalRows(RowFormat):
             "inputs_segmentation": segments,
             "targets": xp.pad(tokens[:, 1:], ((0, 0), (0, 1))),
             "targets_position": positions,
-            "targets_segmentation": xp.pad(segments[:, 1:], ((0, 0), (0, 1))) * (words & LOSS_BIT),
+            "targets_segmentation": xp.pad(segments[:, 1:], ((0, 0), (0, 1))) * (codes & LOSS_BIT),
         }
 
     def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

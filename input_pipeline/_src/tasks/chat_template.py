@@ -91,12 +91,12 @@ class ChatTemplate:
         if is_parts(content) and not self._wants_parts and (len(content) == 1 or not self._reads_parts):
             message["content"] = "".join(part["text"] for part in content)
         elif isinstance(content, str) and self._wants_parts:
-            message = _in_parts(message)
+            message["content"] = [{"type": "text", "text": content}]
         if "tool_calls" in message:
             if self._wants_null_content and not message["content"]:
                 message["content"] = None
             if self._wants_text_arguments:
-                message["tool_calls"] = [with_arguments(call, _as_json) for call in message["tool_calls"]]
+                message["tool_calls"] = [with_field(call, "arguments", _as_json) for call in message["tool_calls"]]
         return message
 
     def attempt(self, messages: list[Message], tools: Json = None, prompt: bool = False) -> str:
@@ -140,14 +140,11 @@ def is_parts(content: Json) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
 
 
-def with_arguments(call: dict[str, Json], change: Callable[[Json], Json]) -> dict[str, Json]:
+def with_field(call: Json, key: str, change: Callable[[Json], Json]) -> Json:
+    """A tool call with one of its function's fields changed."""
     if isinstance(call.get("function"), dict):
-        return call | {"function": with_arguments(call["function"], change)}
-    return call | {"arguments": change(call["arguments"])} if "arguments" in call else call
-
-
-def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+        return call | {"function": with_field(call["function"], key, change)}
+    return call | {key: change(call[key])} if key in call else call
 
 
 def _as_json(value: Json) -> str:

@@ -13,15 +13,19 @@ _LARGEST_ID = 2**31 - 1
 
 
 class BadRecordError(Exception):
-    def __init__(self, problem: str, misfit: bool = False) -> None:
-        self.bad = BadRecord(problem, misfit)
+    def __init__(self, problem: str) -> None:
+        self.bad = BadRecord(problem, misfit=isinstance(self, MisfitError))
+
+
+class MisfitError(BadRecordError):
+    """The record can be read, but is not what the config says."""
 
 
 class TokenColumns:
     """Gives the ids of a source's columns: from text by way of the tokenizer, or as they are stored."""
 
     def __init__(self, inputs: TaskInputs) -> None:
-        self._spec, self.tokenizer = inputs.source, inputs.tokenizer.fastest if inputs.tokenizes else None
+        self._spec, self.tokenizer = inputs.spec, inputs.tokenizer.fastest if inputs.tokenizes else None
         self._before, self._after = self._special(inputs, "bos"), self._special(inputs, "eos")
 
     def _special(self, inputs: TaskInputs, name: str) -> list[int]:
@@ -67,7 +71,7 @@ def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
         names = [str(name) for name in record]
         found = f"has the columns {', '.join(names[:20])}" if names else "has no columns"
         problem = f"{found}, but {spec.columns_key}={list(spec.columns)}.{suggest(column, names)}"
-        raise BadRecordError(problem.removesuffix("."), misfit=True)
+        raise MisfitError(problem.removesuffix("."))
     if record[column] is None:
         raise BadRecordError(f"has null in the column {column!r}")
     return record[column]
@@ -85,22 +89,18 @@ def as_text(value: object, column: str, spec: SourceSpec) -> str:
             raise BadRecordError(f"has text in the column {column!r} that is not UTF-8 ({error.reason})") from None
         return value
     if isinstance(value, list | np.ndarray) and len(value) and isinstance(value[0], int | np.integer):
-        raise BadRecordError(f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false", misfit=True)
-    raise BadRecordError(
-        f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of text", True
-    )
+        raise MisfitError(f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false")
+    raise MisfitError(f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of text")
 
 
 def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
         return value
     if isinstance(value, bytes | str):
-        raise BadRecordError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true", misfit=True)
+        raise MisfitError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true")
     items = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(items, list | tuple) or not set(map(type, items)) <= {int, np.int32, np.int64}:
-        raise BadRecordError(
-            f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids", True
-        )
+        raise MisfitError(f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids")
     try:
         return np.array(items, np.int64)
     except OverflowError:
@@ -108,10 +108,9 @@ def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
 
 
 def _out_of_range(id: int, column: str, spec: SourceSpec) -> BadRecordError:
-    return BadRecordError(
+    return MisfitError(
         f"has the id {id} in the column {column!r}, but ids must be from 0 to 2**31 - 1 to fit int32. "
-        f"Check {spec.columns_key}, and how the ids were saved",
-        misfit=True,
+        f"Check {spec.columns_key}, and how the ids were saved"
     )
 
 

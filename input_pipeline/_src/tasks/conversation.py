@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..base import ConfigError, Json
 from ..config import load_object
 from ..formats import Record
-from .chat_template import Message, with_arguments
-from .columns import BadRecordError, as_text, column_of
+from .chat_template import Message, with_field
+from .columns import MisfitError, as_text, column_of
 from .task import TaskInputs
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"))
@@ -35,8 +35,8 @@ def _load_formatter(inputs: TaskInputs) -> Callable[[Record], Json]:
 
 class ConversationParser:
     def __init__(self, inputs: TaskInputs) -> None:
-        spec, formatter = inputs.source, _load_formatter(inputs) if inputs.settings.formatter_path else None
-        self.spec, self._formatter, self._added_nulls = spec, formatter, inputs.format.adds_nulls
+        spec, formatter = inputs.spec, _load_formatter(inputs) if inputs.settings.formatter_path else None
+        self.spec, self._formatter, self._added_nulls = spec, formatter, inputs.file_class.adds_nulls
         columns = tuple(column for column in spec.columns if column != "tools")
         self.columns = next((pair for pair in _PAIRS if set(pair) == set(columns)), columns)
         if not formatter and len(columns) != 1 and self.columns not in _PAIRS:
@@ -70,10 +70,9 @@ class ConversationParser:
                 isinstance(m["role"], str) and (m.get("content") is not None or "tool_calls" in m) for m in messages
             ):
                 return [self.tidy(message) for message in messages]
-        raise BadRecordError(
+        raise MisfitError(
             f"has no list of messages, each with a role and content, in the column {column!r}. "
-            f"Check {self.spec.columns_key}, or set formatting_func_path",
-            misfit=True,
+            f"Check {self.spec.columns_key}, or set formatting_func_path"
         )
 
     def tidy(self, message: Message) -> Message:
@@ -83,11 +82,9 @@ class ConversationParser:
             message["content"] = ""
         for part in content if isinstance(content, list) else ():
             if isinstance(part, dict) and str(part.get("type")).removesuffix("_url") in _MEDIA:
-                raise BadRecordError(
-                    f"has a part of the type {part['type']!r} in a message, but only text is read", True
-                )
+                raise MisfitError(f"has a part of the type {part['type']!r} in a message, but only text is read")
         if calls := _parsed(message.get("tool_calls") or []):
-            message["tool_calls"] = [with_arguments(call, _parsed_if_json) for call in calls]
+            message["tool_calls"] = [with_field(call, "arguments", _parsed_if_json) for call in calls]
         else:
             message.pop("tool_calls", None)
         return message
@@ -98,9 +95,7 @@ class ConversationParser:
         try:
             return _parsed(_without_nulls(tools) if self._added_nulls else tools)
         except (ValueError, TypeError):
-            raise BadRecordError(
-                "has no list of tools, and no JSON of one, in the column 'tools'", misfit=True
-            ) from None
+            raise MisfitError("has no list of tools, and no JSON of one, in the column 'tools'") from None
 
 
 def _parsed(items: Json) -> list[Json]:

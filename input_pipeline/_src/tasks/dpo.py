@@ -33,23 +33,18 @@ class PairRows(RowFormat):
         return row[_MASK] > 0, np.arange(self.length) >= self.parts["prompt"].stop
 
 
-class Preferences(Task):
+class DpoTask(Task):
     """A document is a whole row."""
-
-    packs = False
 
     def __init__(self, inputs: TaskInputs, columns: type[TokenColumns] = TokenColumns) -> None:
         super().__init__(inputs)
-        if len(inputs.source.columns) not in (2, 3):
+        if len(inputs.spec.columns) not in (2, 3):
             raise ConfigError(
-                f"{inputs.source.columns_key}={list(inputs.source.columns)}, but use_dpo needs "
+                f"{inputs.spec.columns_key}={list(inputs.spec.columns)}, but use_dpo needs "
                 "[prompt, chosen, rejected] or [chosen, rejected]."
             )
-        self._names, self._columns, self._rows = (
-            inputs.source.columns,
-            columns(inputs),
-            self.row_format(inputs.settings),
-        )
+        self._names, self._columns = inputs.spec.columns, columns(inputs)
+        self._rows = self.row_format(inputs.settings)
 
     @staticmethod
     def row_format(settings: TaskSettings) -> PairRows:

@@ -7,12 +7,12 @@ from ..config import SourceSpec, TaskSettings
 from ..formats import FORMATS, Listing, Manifest
 from ..storage import Storage
 from ..tokenizers import TokenizerLoader
-from .dpo import Preferences
-from .pretrain import Pretraining
-from .sft import Chat
+from .dpo import DpoTask
+from .pretrain import PretrainTask
+from .sft import SftTask
 from .task import Task, TaskInputs
 
-TASKS: dict[str, type[Task]] = {"pretrain": Pretraining, "sft": Chat, "dpo": Preferences}
+TASKS: dict[str, type[Task]] = {"pretrain": PretrainTask, "sft": SftTask, "dpo": DpoTask}
 
 
 class TaskFactory:
@@ -26,7 +26,9 @@ class TaskFactory:
 
     def pin(self, revision: str) -> None:
         """Later tasks use this revision of a tokenizer on the Hub."""
-        self.revision, self.tokenizer = revision or self.revision, self.tokenizer.at_revision(revision)
+        self.revision = revision or self.revision
+        if revision not in ("", self.tokenizer.revision):
+            self.tokenizer = TokenizerLoader(self._settings.tokenizer, self.tokenizer.storage, revision)
 
     def make(self, source: SourceSpec, listing: Listing) -> Task:
         with self._lock:
@@ -50,4 +52,4 @@ def tokenizer_fingerprint(task: Task) -> str:
     if not task.inputs.tokenizes:
         return ""
     files, reference = task.inputs.tokenizer.files, task.inputs.tokenizer.reference
-    return order.fingerprint(files.fingerprint, reference.bos, reference.eos, *task.templates.values())
+    return order.fingerprint(files.fingerprint, reference.bos, reference.eos, *task.template_texts.values())

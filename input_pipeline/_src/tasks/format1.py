@@ -9,9 +9,9 @@ from ..formats import Record
 from .chat_template import Message
 from .columns import BadRecordError, TokenColumns, as_text, mask_of
 from .conversation import ConversationParser
-from .dpo import Preferences
-from .pretrain import Pretraining
-from .sft import Chat, RenderedChat
+from .dpo import DpoTask
+from .pretrain import PretrainTask
+from .sft import RenderedChat, SftTask
 from .task import TOKENS, Documents, Task, TaskInputs, Values
 
 _STAND_IN = {"role": "assistant", "content": "\ue000\ue001"}
@@ -21,13 +21,13 @@ def format_1_fingerprint(task: Task) -> str:
     if not task.inputs.tokenizes:
         return ""
     specials = _specials(task.inputs).values()
-    return order.fingerprint(task.inputs.tokenizer.files.fingerprint, *specials, task.templates["default"])
+    return order.fingerprint(task.inputs.tokenizer.files.fingerprint, *specials, task.template_texts["default"])
 
 
 def format_1_task(task: Task) -> Task:
-    if isinstance(task, Pretraining | Preferences):
+    if isinstance(task, PretrainTask | DpoTask):
         return type(task)(task.inputs, _Columns)
-    return _Chat(task.inputs)
+    return _SftTask(task.inputs)
 
 
 def _specials(inputs: TaskInputs) -> dict[str, int | None]:
@@ -60,7 +60,7 @@ class _Parser(ConversationParser):
         return tools
 
 
-class _Chat(Chat):
+class _SftTask(SftTask):
     """Only the tokens matter here, and which records were bad."""
 
     parser_type = _Parser
@@ -80,7 +80,7 @@ class _Chat(Chat):
                     raise ValueError("it has no reply")
         except Exception as error:
             raise BadRecordError(f"was refused by the first release ({describe(error)})") from None
-        return RenderedChat(as_text(text, parser.columns[0], self.inputs.source), [])
+        return RenderedChat(as_text(text, parser.columns[0], self.inputs.spec), [])
 
     def encode(self, values: Values) -> Documents:
         return Documents({TOKENS: Ragged.of(self._tokenizer.encode([chat.text for chat in values]))})

@@ -10,17 +10,17 @@ from .columns import TokenColumns
 from .task import TOKENS, Documents, RowFormat, Task, TaskInputs, Values
 
 
-class Pretraining(Task):
+class PretrainTask(Task):
     reads_token_files = True
 
     def __init__(self, inputs: TaskInputs, columns: type[TokenColumns] = TokenColumns) -> None:
         super().__init__(inputs)
-        if len(inputs.source.columns) != 1:
+        if len(inputs.spec.columns) != 1:
             raise ConfigError(
-                f"{inputs.source.columns_key}={list(inputs.source.columns)}, but pre-training reads one column. "
+                f"{inputs.spec.columns_key}={list(inputs.spec.columns)}, but pre-training reads one column. "
                 "Name one, or set use_sft or use_dpo."
             )
-        self._name, self._columns = inputs.source.columns[0], columns(inputs)
+        self._name, self._columns = inputs.spec.columns[0], columns(inputs)
 
     @staticmethod
     def row_format(settings: TaskSettings) -> RowFormat:
@@ -31,7 +31,7 @@ class Pretraining(Task):
         return value if len(value) else None
 
     def read_all(self, batch: RecordBatch) -> Column | None:
-        return self.inputs.format.column(batch, self._name, ids=not self.inputs.tokenizes)
+        return self.inputs.file_class.column(batch, self._name, ids=not self.inputs.tokenizes)
 
     def encode(self, values: Values) -> Documents:
         return Documents({TOKENS: self._columns.encode(values, self._name)})

@@ -22,7 +22,7 @@ from .chat_template import (
     call_of,
     is_parts,
     tools_of,
-    with_arguments,
+    with_field,
 )
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
@@ -201,13 +201,9 @@ class _Marker:
         if is_parts(message["content"]):
             marked["content"] = [part | {"text": self._text(part["text"])} for part in message["content"]]
         if "tool_calls" in message:
-            marked["tool_calls"] = [with_arguments(self._named(call), self._leaves) for call in message["tool_calls"]]
+            named = (with_field(call, "name", self._value) for call in message["tool_calls"])
+            marked["tool_calls"] = [with_field(call, "arguments", self._leaves) for call in named]
         return marked
-
-    def _named(self, call: Json) -> Json:
-        if isinstance(call.get("function"), dict):
-            return call | {"function": self._named(call["function"])}
-        return call | {"name": self._value(call["name"])} if "name" in call else call
 
     def _value(self, value: Json) -> Json:
         if isinstance(value, dict) and value:  # A tool's result may hold only numbers, so a key is marked too.

@@ -12,7 +12,7 @@ from ..formats import Record
 from ..tokenizers import HuggingFace, Tokenizer, TokenizerLoader
 from .causal import CausalRows
 from .chat_template import ChatTemplate, find_templates
-from .columns import BadRecordError, as_text
+from .columns import BadRecordError, MisfitError, as_text
 from .conversation import Conversation, ConversationParser
 from .replies import Reply, ReplyFinder, ReplyNotFound
 from .task import LEARNT, TOKENS, Documents, RowFormat, Task, TaskInputs, Values
@@ -45,16 +45,18 @@ def _load_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> _
     return _Templates(texts, compiled, replies)
 
 
-class Chat(Task):
+class SftTask(Task):
     parser_type = ConversationParser
 
     def __init__(self, inputs: TaskInputs) -> None:
         super().__init__(inputs)
         if not inputs.tokenizes:
-            key = inputs.source.tokenize_key
+            key = inputs.spec.tokenize_key
             raise ConfigError(f"use_sft=true renders conversations as text, so it needs {key}=true.")
         self._conversations, self._tokenizer = self.parser_type(inputs), inputs.tokenizer.fastest
-        self.templates, self._templates, self._replies = _load_templates(inputs.settings.template, inputs.tokenizer)
+        self.template_texts, self._templates, self._replies = _load_templates(
+            inputs.settings.template, inputs.tokenizer
+        )
 
     @staticmethod
     def row_format(settings: TaskSettings) -> RowFormat:
@@ -76,13 +78,11 @@ class Chat(Task):
         except ConfigError:
             raise
         except ReplyNotFound as error:
-            raise BadRecordError(
-                f"cannot be masked. {template.name} {error}. Set another template", misfit=True
-            ) from None
+            raise MisfitError(f"cannot be masked. {template.name} {error}. Set another template") from None
         except Exception as error:
             raise BadRecordError(f"is refused by the chat template ({describe(error)})") from None
         edges = [edge for index, start, stop in spans if index in learnt for edge in (start, stop)]
-        return RenderedChat(as_text(text, self._conversations.columns[0], self.inputs.source), edges)
+        return RenderedChat(as_text(text, self._conversations.columns[0], self.inputs.spec), edges)
 
     def _learnt_messages(self, conversation: Conversation) -> set[int]:
         weights = {i: m.get("weight", 1) for i, m in enumerate(conversation.messages) if m["role"] == "assistant"}
@@ -90,13 +90,9 @@ class Chat(Task):
             if any(weight != 1 for weight in weights.values()):
                 warn_once("A reply's weight has no effect without sft_train_on_completion_only=true.")
         elif not weights:
-            raise BadRecordError(
-                "has no message with the role 'assistant', so nothing in it would be learnt", misfit=True
-            )
+            raise MisfitError("has no message with the role 'assistant', so nothing in it would be learnt")
         elif others := [weight for weight in weights.values() if weight not in (0, 1)]:
-            raise BadRecordError(
-                f"has a reply with the weight {others[0]!r}, but only 0 and 1 are supported", misfit=True
-            )
+            raise MisfitError(f"has a reply with the weight {others[0]!r}, but only 0 and 1 are supported")
         return {i for i, weight in weights.items() if weight and i >= conversation.history}
 
     def encode(self, values: Values) -> Documents:

@@ -33,9 +33,8 @@ class Field(NamedTuple):
     def to_words(self, values: np.ndarray) -> np.ndarray:
         if (values.dtype, self.dtype) != (np.uint32, np.int32):  # Tokenizers give uint32, which needs no copy.
             values = values.astype(self.dtype, copy=False)
-        return (
-            values.view(np.int32) ^ self.dtype(self.padding).view(np.int32) if self.padding else values.view(np.int32)
-        )
+        words = values.view(np.int32)
+        return words ^ self.dtype(self.padding).view(np.int32) if self.padding else words
 
     def from_words(self, words: Array) -> Array:
         return (words ^ self.dtype(self.padding).view(np.int32) if self.padding else words).view(self.dtype)
@@ -58,7 +57,7 @@ class RowFormat:
 
 class Documents(NamedTuple):
     fields: Mapping[str, Ragged]  # `TOKENS` and any others, each with an entry for every token
-    padded: np.ndarray | None = None  # for a task that lays out whole rows: each one's padding and truncated tokens
+    padded: np.ndarray | None = None  # [documents, 2]: padding and truncated tokens, if the task pads its own rows
 
     @property
     def tokens(self) -> Ragged:
@@ -75,26 +74,25 @@ class Documents(NamedTuple):
 
 
 class TaskInputs(NamedTuple):
-    source: SourceSpec
-    format: type[DataFile]
+    spec: SourceSpec
+    file_class: type[DataFile]
     settings: TaskSettings
     tokenizer: TokenizerLoader
 
     @property
     def tokenizes(self) -> bool:
-        return self.source.tokenize and not self.format.ids_only
+        return self.spec.tokenize and not self.file_class.ids_only
 
 
 class Task(abc.ABC):
     """Turns the records of one source into documents. Several threads may use it at once."""
 
-    packs: ClassVar[bool] = True  # whether documents may share a row
     reads_token_files: ClassVar[bool] = False  # whether bare ids are enough for it
-    templates: Mapping[str, str] = {"default": ""}  # the texts that shape its tokens, which a state must check
+    template_texts: Mapping[str, str] = {"default": ""}  # the texts that shape its tokens, which a state must check
 
     def __init__(self, inputs: TaskInputs) -> None:
-        if inputs.format.ids_only and not self.reads_token_files:
-            problem = f"{inputs.source.key} holds bare tokens, which use_{inputs.settings.name} cannot use."
+        if inputs.file_class.ids_only and not self.reads_token_files:
+            problem = f"{inputs.spec.key} is a token file, which use_{inputs.settings.name} cannot use."
             raise ConfigError(f"{problem} Give the records.")
         self.inputs = inputs
 

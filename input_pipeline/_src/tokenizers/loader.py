@@ -15,11 +15,6 @@ class TokenizerLoader:
     def __init__(self, settings: TokenizerSettings, storage: Storage, revision: str = "") -> None:
         self.settings, self.storage, self._revision = settings, storage, revision
 
-    def at_revision(self, revision: str) -> "TokenizerLoader":
-        if revision in ("", self.revision):
-            return self
-        return TokenizerLoader(self.settings, self.storage, revision)
-
     @property
     def revision(self) -> str:
         return self.files.revision if "files" in vars(self) else self._revision

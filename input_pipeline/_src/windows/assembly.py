@@ -22,13 +22,13 @@ class TokenFileRules(NamedTuple):
 
 
 class RowRules(NamedTuple):
-    format: RowFormat
+    row_format: RowFormat
     packing: PackingSettings
     token_file: TokenFileRules | None = None
 
     @property
     def max_segments(self) -> int:
-        return self.packing.max_segments if self.packing.max_segments > 0 else self.format.length
+        return self.packing.max_segments if self.packing.max_segments > 0 else self.row_format.length
 
 
 class Rows(NamedTuple):
@@ -44,13 +44,9 @@ class Rows(NamedTuple):
 def row_rules(settings: DataSettings, task: Task, listing: Listing) -> RowRules:
     row_format, chosen, keys = task.row_format(settings.task), settings.packing, settings.token_files
     token_file, flat = None, listing.format == "npy"
-    if not task.packs:
-        chosen = chosen._replace(method="none")
     if listing.is_token_file and chosen.method != "none":
-        divisor, chosen = (
-            keys.packing_max_segments_per_sample,
-            chosen._replace(method="none" if flat else "concatenate"),
-        )
+        chosen = chosen._replace(method="none" if flat else "concatenate")
+        divisor = keys.packing_max_segments_per_sample
         shortest = row_format.length // divisor if divisor > 0 else 0
         token_file = TokenFileRules(not flat, keys.mmap_eod_id, keys.reset_attention_mask, keys.eod_mask_loss, shortest)
     elif listing.is_token_file and keys.eod_mask_loss:
@@ -65,9 +61,9 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     lengths = documents.tokens.lengths
     if not len(lengths):
         nothing = np.empty(0, np.int32)
-        fields = {field.name: nothing for field in rules.format.fields}
+        fields = {field.name: nothing for field in rules.row_format.fields}
         return Rows(fields, [0], np.zeros((1, 3), np.int64), nothing, nothing)
-    kept = np.minimum(lengths, rules.format.length) if rules.packing.truncate else lengths
+    kept = np.minimum(lengths, rules.row_format.length) if rules.packing.truncate else lengths
     pieces, first_pieces = _arrange(_pack(kept, rules), seed)
     document, start, stop = pieces.T
     fields = {name: values.joined() for name, values in documents.parts(document, start, stop).fields.items()}
@@ -76,13 +72,13 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     counts = offsets_of(np.stack([stop - start - padding, start == 0, (start == 0) * truncated], axis=1))[first_pieces]
     piece_edges = offsets_of(stop - start)
     row_edges = piece_edges[first_pieces]
-    if any(field.name == SEGMENTS for field in rules.format.fields):
+    if any(field.name == SEGMENTS for field in rules.row_format.fields):
         fields[SEGMENTS] = _segments(fields[TOKENS], documents.tokens.take(document), piece_edges, row_edges, rules)
         if LEARNT in fields:
             fields[SEGMENTS][:-1] &= ~LOSS_BIT | fields[LEARNT][1:].astype(np.int32)
     if rules.token_file and not rules.token_file.indexed:
         counts[:, 1] = np.searchsorted(np.flatnonzero(fields[TOKENS] == rules.token_file.eod_id), row_edges)
-    words = {field.name: field.to_words(fields[field.name]) for field in rules.format.fields}
+    words = {field.name: field.to_words(fields[field.name]) for field in rules.row_format.fields}
     return Rows(words, row_edges.tolist(), counts, pieces, first_pieces)
 
 
@@ -100,15 +96,15 @@ def _segments(
         document_edges, segment_edges = np.union1d(piece_edges, inner), row_edges
         if token_file.reset_attention:
             segment_edges = _merge(document_edges, row_edges, token_file.shortest_segment, rules.max_segments)
-    words = encode_segments(segment_edges, row_edges, rules.format.length)
-    words[(document_edges if rules.packing.mask_boundaries else row_edges)[1:] - 1] &= ~LOSS_BIT
+    codes = encode_segments(segment_edges, row_edges, rules.row_format.length)
+    codes[(document_edges if rules.packing.mask_boundaries else row_edges)[1:] - 1] &= ~LOSS_BIT
     if token_file and token_file.mask_eod:
-        words[after_eod - 1] &= ~LOSS_BIT
-    return words
+        codes[after_eod - 1] &= ~LOSS_BIT
+    return codes
 
 
 def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:
-    length = rules.format.length
+    length = rules.row_format.length
     if rules.packing.method == "whole":
         return packing.best_fit_decreasing(lengths, length, rules.max_segments)
     if rules.packing.method == "concatenate":

@@ -13,7 +13,7 @@ import numpy as np
 from ..base import order
 from ..formats import FORMATS, STORED, DataFile, IndexedFile, Listing, ReadOptions, RecordBatch
 from ..storage import is_remote
-from .layout import Slice, SourceLayout
+from .layout import FileSlice, SourceLayout
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -41,29 +41,24 @@ def _join(parts: Sequence[Fetched], last: bool) -> Fetched:
 
 class SourceFiles:
     def __init__(self, listing: Listing, layout: SourceLayout, options: ReadOptions) -> None:
-        self.listing, self.files, self.layout, self.options = listing, listing.files, layout, options
-        self.format = FORMATS[listing.format]
-        self.muted = [i for i, file in enumerate(listing.files) if file.muted and not options.format_1]
+        self.listing, self.layout, self.options = listing, layout, options
+        self.file_class = FORMATS[listing.format]
+        self.excluded = [i for i, file in enumerate(listing.files) if file.excluded and not options.format_1]
         self.remote = any(is_remote(file.path) for file in listing.files)
-        self.everlasting: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
+        self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
         self._opened: weakref.WeakValueDictionary[int, DataFile] = weakref.WeakValueDictionary()
 
     def bundle(self, number: int, seed: int) -> "Bundle":
         """`seed` is that of the epoch."""
-        kind = (
-            _GlobalBundle
-            if self.layout.shuffle == "global"
-            else _SequentialBundle
-            if self.layout.sequential
-            else _IndexedBundle
-        )
-        return kind(self, number, seed)
+        if self.layout.shuffle == "global":
+            return _GlobalBundle(self, number, seed)
+        return (_SequentialBundle if self.layout.sequential else _IndexedBundle)(self, number, seed)
 
     def open(self, file: int, holder: dict[int, DataFile] | None = None) -> DataFile:
         """A file stays open for as long as some bundle holds it."""
         with _held_lock:
             opened = self._opened.get(file) or self._opened.setdefault(
-                file, self.format(self.files[file], self.options)
+                file, self.file_class(self.listing.files[file], self.options)
             )
             if holder is not None and (opened in _held or len(_held) < _most_open_files()):
                 holder[file] = opened
@@ -71,7 +66,7 @@ class SourceFiles:
             return opened
 
     def where(self, file: int, number: int) -> str:
-        return f"{self.files[file].path}, {self.open(file).where(number)}"
+        return f"{self.listing.files[file].path}, {self.open(file).where(number)}"
 
     def gather(self, function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Keeps requests in flight together where they are slow."""
@@ -91,7 +86,7 @@ class Bundle:
         raise NotImplementedError
 
     def _block(self, file: int, index: int) -> Fetched:
-        blocks, load = int(self._layout.blocks[file]), self._source.files[file].load
+        blocks, load = int(self._layout.blocks[file]), self._source.listing.files[file].load
         block = self._source.open(file, self._files if blocks > 1 else None).block(index, blocks)
         span = load * (index + 1) // blocks - load * index // blocks
         return Fetched(RecordBatch.of_file(file, block.numbers, block.columns), span)
@@ -101,9 +96,9 @@ class _IndexedBundle(Bundle):
     @functools.cached_property
     def _plan(self) -> tuple[list[tuple[int, int]], int]:
         """The bundle's blocks in order, and the number of windows that they make."""
-        layout, files = self._layout, self._source.files
+        layout, files = self._layout, self._source.listing.files
         slices = layout.slices_of(self._number, self._seed)
-        blocks = [(piece.file, index) for piece in slices for index in layout.blocks_of(piece)]
+        blocks = [(file_slice.file, index) for file_slice in slices for index in layout.blocks_of(file_slice)]
         if layout.shuffle:
             visits = order.stratified(len(blocks), len(slices), order.seed_of(self._seed, self._number))
             blocks = [blocks[i] for i in visits.tolist()]
@@ -128,12 +123,12 @@ class _GlobalBundle(Bundle):
         numbers = np.sort(order.permute(np.arange(start, stop), layout.records, self._seed))
         files = np.searchsorted(layout.first_records, numbers, side="right") - 1
         origins = np.stack([files, numbers - layout.first_records[files]], axis=1)
-        origins[:, 1] += [self._source.files[file].first for file in files.tolist()]
+        origins[:, 1] += [self._source.listing.files[file].first for file in files.tolist()]
         stored = self._source.gather(lambda origin: self._record(*origin), origins.tolist())
         return Fetched(RecordBatch(origins, {STORED: stored}), stop - start, True)
 
     def _record(self, file: int, number: int) -> object:
-        opened = self._source.open(file, self._source.everlasting)
+        opened = self._source.open(file, self._source.kept_open)
         assert isinstance(opened, IndexedFile)
         return opened.records(number, number + 1)[0]
 
@@ -141,13 +136,13 @@ class _GlobalBundle(Bundle):
 class _Lane:
     """Looks one block ahead, to know when it has given its last."""
 
-    def __init__(self, pieces: Iterator[Fetched]) -> None:
-        self._pieces, self._ahead = pieces, list[Fetched]()
+    def __init__(self, blocks: Iterator[Fetched]) -> None:
+        self._blocks, self._ahead = blocks, list[Fetched]()
 
     def take(self, count: int) -> tuple[list[Fetched], bool]:
-        pieces = self._ahead + list(itertools.islice(self._pieces, count + 1 - len(self._ahead)))
-        self._ahead = pieces[count:]
-        return pieces[:count], not self._ahead
+        blocks = self._ahead + list(itertools.islice(self._blocks, count + 1 - len(self._ahead)))
+        self._ahead = blocks[count:]
+        return blocks[:count], not self._ahead
 
 
 class _SequentialBundle(Bundle):
@@ -188,15 +183,15 @@ class _SequentialBundle(Bundle):
         if not self._lanes:
             skip = self._chapter * each
             if layout.shuffle or len(slices) == 1:
-                self._lanes = [_Lane(self._pieces(piece, skip)) for piece in slices]
+                self._lanes = [_Lane(self._blocks(file_slice, skip)) for file_slice in slices]
             else:
-                chain = itertools.chain.from_iterable(map(functools.partial(self._pieces, skip=0), slices))
+                chain = itertools.chain.from_iterable(map(functools.partial(self._blocks, skip=0), slices))
                 self._lanes = [_Lane(itertools.islice(chain, skip, None))]
-        # Other threads read even from disk. Many wait here, and each would keep a chapter's worth of freed memory.
+        # Even local files are read on a pool. Many threads wait here, and each would keep a chapter's freed memory.
         pools = self._source.options.storage.pools
         pool = pools.requests if self._source.remote else pools.workers
         taken = pool.map(lambda lane: lane.take(each), self._lanes)
-        chapter = _join([piece for some, _ in taken for piece in some], all(done for _, done in taken))
+        chapter = _join([block for blocks, _ in taken for block in blocks], all(done for _, done in taken))
         count, seed = len(chapter.records), order.seed_of(self._seed, self._number, self._chapter)
         shuffled = order.permutation(count, seed) if layout.shuffle else np.arange(count)
         windows = min(per_chapter, max(1, round(chapter.size / (layout.window_blocks * layout.inflated_block_bytes))))
@@ -206,18 +201,17 @@ class _SequentialBundle(Bundle):
             self._ready[self._chapter * per_chapter + i] = Fetched(dealt, span, chapter.last and i >= windows - 1)
         self._chapter += 1
 
-    def _pieces(self, piece: Slice, skip: int) -> Iterator[Fetched]:
+    def _blocks(self, file_slice: FileSlice, skip: int) -> Iterator[Fetched]:
         layout = self._layout
-        seed = order.seed_of(self._seed, piece) if layout.shuffle else None
-        if self._source.files[piece.file].sequential_parts:
-            opened = self._source.open(piece.file)
-            for block in opened.scan(piece.part, piece.parts, layout.inflated_block_bytes, seed, skip):
-                yield Fetched(
-                    RecordBatch.of_file(piece.file, block.numbers, block.columns), block.span, size=block.size
-                )
+        seed = order.seed_of(self._seed, file_slice) if layout.shuffle else None
+        if self._source.listing.files[file_slice.file].sequential_parts:
+            opened = self._source.open(file_slice.file)
+            for block in opened.scan(file_slice.part, file_slice.parts, layout.inflated_block_bytes, seed, skip):
+                records = RecordBatch.of_file(file_slice.file, block.numbers, block.columns)
+                yield Fetched(records, block.span, size=block.size)
         else:
-            blocks = layout.blocks_of(piece)
+            blocks = layout.blocks_of(file_slice)
             visits = range(len(blocks)) if seed is None else order.permutation(len(blocks), seed).tolist()
             for i in visits[skip:]:
-                fetched = self._block(piece.file, blocks[i])
+                fetched = self._block(file_slice.file, blocks[i])
                 yield fetched._replace(size=fetched.span)

@@ -18,7 +18,7 @@ from .maker import EncodedWindow, Window, WindowMaker
 class Format1Maker(WindowMaker):
     @classmethod
     def like(cls, maker: WindowMaker) -> "Format1Maker":
-        source = SourceFiles(maker.source.listing, maker.source.layout, maker.source.options._replace(format_1=True))
+        source = SourceFiles(maker.files.listing, maker.files.layout, maker.files.options._replace(format_1=True))
         return cls(source, format_1_task(maker.task), maker.rules, maker.skips_bad_records, None)
 
     def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:

@@ -16,7 +16,7 @@ class Geometry:
     """The sizes that shape the stream. A saved state carries its own, so that these defaults may change."""
 
     block_tokens: int = 1 << 16
-    window_blocks: int = 6  # the least; also the slices in a bundle
+    window_blocks: int = 6  # the fewest blocks in a window, and the number of slices in a bundle
     window_rows: int = 192  # at least, up to `window_tokens`
     window_tokens: int = 1 << 22
     slices: int = 4096  # at most, unless they would be larger than `slice_bytes`
@@ -27,7 +27,7 @@ class Geometry:
     open_bundles: int = 16  # at least; large batches get one for every four rows
 
 
-class Slice(NamedTuple):
+class FileSlice(NamedTuple):
     file: int
     part: int
     parts: int
@@ -80,14 +80,14 @@ class SourceLayout:
         self.chapter_windows = max(3, g.chapter_windows // self.bundles) if shuffle else 1
         self._order = functools.lru_cache(maxsize=2)(functools.partial(order.stratified, slices, g.strata))
 
-    def slices_of(self, bundle: int, seed: int) -> list[Slice]:
+    def slices_of(self, bundle: int, seed: int) -> list[FileSlice]:
         """Bundles that are open together cover the source evenly, so sorted data mixes well."""
         start, stop = (self._slices * i // self.bundles for i in (bundle, bundle + 1))
         numbers = self._order(seed)[start:stop] if self.shuffle else np.arange(start, stop)
         files = np.searchsorted(self._ends, numbers, side="right")
         parts = self._parts[files]
-        return list(map(Slice, files.tolist(), (numbers - self._ends[files] + parts).tolist(), parts.tolist()))
+        return list(map(FileSlice, files.tolist(), (numbers - self._ends[files] + parts).tolist(), parts.tolist()))
 
-    def blocks_of(self, piece: Slice) -> range:
-        blocks = int(self.blocks[piece.file])
-        return range(blocks * piece.part // piece.parts, blocks * (piece.part + 1) // piece.parts)
+    def blocks_of(self, file_slice: FileSlice) -> range:
+        blocks = int(self.blocks[file_slice.file])
+        return range(blocks * file_slice.part // file_slice.parts, blocks * (file_slice.part + 1) // file_slice.parts)

@@ -14,7 +14,7 @@ from ..formats import BadRecord, Column, Record, RecordBatch
 from ..tasks import LEARNT, TOKENS, BadRecordError, Documents, Task
 from .assembly import RowRules, Rows, assemble
 from .bundles import Fetched, SourceFiles
-from .plan import WindowSummary
+from .plan import WindowPlan, WindowSummary
 
 _LOGGED_PER_WINDOW = 3
 
@@ -23,7 +23,7 @@ class EncodedWindow(NamedTuple):
     documents: Documents
     origins: np.ndarray  # each document's file, and its number in it
     problem: str  # the first bad record
-    summary: WindowSummary  # but for what packing decides
+    summary: WindowSummary  # `pack` fills in its rows, documents and checksum.
 
 
 class Window(NamedTuple):
@@ -45,7 +45,7 @@ class _LeftOut:
 
 @dataclass(frozen=True)
 class WindowMaker:
-    source: SourceFiles
+    files: SourceFiles
     task: Task
     rules: RowRules
     skips_bad_records: bool
@@ -53,10 +53,14 @@ class WindowMaker:
 
     @property
     def spec(self) -> SourceSpec:
-        return self.task.inputs.source
+        return self.task.inputs.spec
+
+    def seed_of(self, plan: WindowPlan) -> int | None:
+        """The seed that shuffles a window's documents and rows, or None if they keep their order."""
+        return order.seed_of(plan.epoch_seed, plan.key.bundle, plan.key.window) if self.files.layout.shuffle else None
 
     def encode(self, fetched: Fetched, epoch_seed: int) -> EncodedWindow:
-        metrics, left_out = self.source.options.storage.metrics, _LeftOut()
+        metrics, left_out = self.files.options.storage.metrics, _LeftOut()
         with metrics.stage("decode"):
             origins, values = self._read(self._sound(fetched.records, left_out), epoch_seed, left_out)
         with metrics.stage("tokenize"):
@@ -66,7 +70,7 @@ class WindowMaker:
             documents, origins = documents.take(kept), origins[kept]
         self._check_vocabulary(documents.tokens, origins)
         if LEARNT in documents.fields:
-            end = self.rules.format.length if self.rules.packing.truncate else None
+            end = self.rules.row_format.length if self.rules.packing.truncate else None
             kept = np.flatnonzero([learnt[1:end].any() for learnt in documents.fields[LEARNT]])
             left_out.without_loss, documents, origins = len(origins) - len(kept), documents.take(kept), origins[kept]
         problem = self._report(left_out, has_documents=len(origins) + left_out.without_loss > 0)
@@ -76,9 +80,8 @@ class WindowMaker:
         )
 
     def pack(self, encoded: EncodedWindow, seed: int | None) -> Window:
-        """`seed` is the window's own, or None to keep the order."""
         documents, origins = encoded.documents, encoded.origins
-        with self.source.options.storage.metrics.stage("pack"):
+        with self.files.options.storage.metrics.stage("pack"):
             if seed is not None:
                 shuffled = order.permutation(len(origins), seed)
                 documents, origins = documents.take(shuffled), origins[shuffled]
@@ -90,9 +93,9 @@ class WindowMaker:
         return Window(rows, origins, encoded.problem, summary)
 
     def _sound(self, batch: RecordBatch, left_out: _LeftOut) -> RecordBatch:
-        """Less the records that are damaged, and those of muted files."""
-        if self.source.muted:
-            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.source.muted)))
+        """The batch without its damaged records, and without those of excluded files."""
+        if self.files.excluded:
+            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.files.excluded)))
         if isinstance(batch.stored, list) and BadRecord in map(type, batch.stored):
             damaged = np.array([type(item) is BadRecord for item in batch.stored])
             left_out.bad += [(batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)]
@@ -122,12 +125,12 @@ class WindowMaker:
             except ConfigError:
                 raise
             except Exception as error:
-                where = self.source.where(*origin)
+                where = self.files.where(*origin)
                 raise DataError(f"{where}: a transform or formatter raised {describe(error)}") from error
         return np.array(origins, np.int64).reshape(-1, 2), values
 
     def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
-        return self.source.format.decode(batch, self.source.options)
+        return self.files.file_class.decode(batch, self.files.options)
 
     def _transform(self, record: Record, origin: list[int], epoch_seed: int) -> Record | None:
         if not self.spec.transforms:
@@ -157,7 +160,7 @@ class WindowMaker:
                 except BadRecordError as error:
                     left_out.bad.append((origin, error.bad))
                 except BaseException as error:
-                    raise DataError(f"{self.source.where(*origin)}: the tokenizer raised {describe(error)}") from error
+                    raise DataError(f"{self.files.where(*origin)}: the tokenizer raised {describe(error)}") from error
             if len(good) == len(origins):
                 raise DataError(f"The tokenizer raised {describe(failure)}") from failure
         return origins[good], self.task.encode([values[i] for i in good])
@@ -168,17 +171,17 @@ class WindowMaker:
             for ids, origin in zip(tokens, origins.tolist(), strict=True):
                 if (largest := int(ids.max())) >= self.vocabulary_limit:
                     raise ConfigError(
-                        f"{self.source.where(*origin)}, has the id {largest}, but vocab_size={self.vocabulary_limit}. "
+                        f"{self.files.where(*origin)}, has the id {largest}, but vocab_size={self.vocabulary_limit}. "
                         "Raise vocab_size, or check the tokenizer and how the ids were saved."
                     )
 
     def _report(self, left_out: _LeftOut, has_documents: bool) -> str:
         """Describes the first bad record, and logs the first few if they are being skipped."""
-        problems = [f"{self.source.where(*origin)}, {bad.problem}" for origin, bad in left_out.bad[:_LOGGED_PER_WINDOW]]
+        problems = [f"{self.files.where(*origin)}, {bad.problem}" for origin, bad in left_out.bad[:_LOGGED_PER_WINDOW]]
         problems = [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
         if self.skips_bad_records:
             for problem in problems:
-                log.warning("Skipping a bad record (one of %d nearby): %s", len(left_out.bad), problem)
+                log.warning("Skipping a bad record (one of %d read together): %s", len(left_out.bad), problem)
         elif problems and not has_documents and all(bad.misfit for _, bad in left_out.bad):
             raise ConfigError(problems[0])
         return problems[0] if problems else ""

@@ -9,9 +9,12 @@ class WindowKey(NamedTuple):
     bundle: int
     window: int  # its number in the bundle
 
+    @property
+    def bundle_key(self) -> "BundleKey":
+        return self.source, self.epoch, self.bundle
 
-BundleKey = tuple[int, ...]
-"""The first three fields of a `WindowKey`."""
+
+BundleKey = tuple[int, int, int]
 
 
 class Cursor(NamedTuple):
@@ -42,3 +45,6 @@ class WindowSummary(NamedTuple):
     filtered: int = 0
     without_loss: int = 0
     failed: int = 0  # 1 if it could not be made. Its reader knows why.
+
+
+Summaries = dict[WindowKey, WindowSummary]
