@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("large") and not item.get_closest_marker("processes"):
             item.add_marker("quick")
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # The longest test must not start last.
 
 
 def pytest_collection_finish():

@@ -15,7 +15,8 @@ ROOT = str(Path(__file__).parents[2])
 
 def run_hosts(function, hosts, devices=1, environments=None, small=True, **arguments):
     """Returns each host's JSON result. `environments` has variables for each host."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PYTHONPATH=ROOT):
+    variables = {"PYTHONPATH": ROOT, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # Each iterator compiles several programs.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, variables):
         job = {"module": function.__module__, "name": function.__name__, "arguments": arguments, "small": small}
         Path(folder, "job.json").write_text(json.dumps(job | {"environments": environments or [{}] * hosts}))
         assert cluster.launch(["-m", __name__, folder], hosts, devices, timeout_s=300) == 0
