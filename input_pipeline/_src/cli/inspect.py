@@ -100,7 +100,8 @@ def _find_states(path: str, storage: Storage) -> list[State]:
 
 def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
     assert loop.last_plan
-    taken = [(take.key, take.first + i) for take in loop.last_plan.takes for i in range(take.rows)]
+    takes = map(loop.last_plan.take, range(len(loop.last_plan.takes)))
+    taken = [(take.key, take.first + i) for take in takes for i in range(take.rows)]
     if chosen and not set(chosen) <= set(range(len(taken))):
         raise ConfigError(f"--rows {chosen}, but this batch has data in the rows 0 to {len(taken) - 1}.")
     rows = []

@@ -178,21 +178,22 @@ class HostLoop:
         self.totals = self.totals._replace(synchronous_exchanges=self.totals.synchronous_exchanges + 1)
 
     def _send(self, position: Position, plan: StepPlan, rows: int) -> Batch:
-        by_host, by_source = collections.Counter[int](), [0] * len(self.schedule.sources)
-        own, is_own = [], []
-        for take in plan.takes:
-            by_host[owner := self.summaries.owners[take.key.bundle_key]] += take.rows
-            by_source[take.key.source] += take.rows
-            is_own += [owner == self._transport.index] * take.rows
-            if is_own[-1]:
-                own.append((take, self.reader.window(take.key).rows))
+        by_host, by_source = collections.defaultdict[int, int](int), [0] * len(self.schedule.sources)
+        own, own_rows, at, owners = [], list[int](), 0, self.summaries.owners
+        for i, ((source, epoch, bundle, _), _, count) in enumerate(plan.takes):
+            by_host[owner := owners[source, epoch, bundle]] += count
+            by_source[source] += count
+            if owner == self._transport.index:
+                own.append((take := plan.take(i), self.reader.window(take.key).rows))
+                own_rows += range(at, at + count)
+            at += count
         self._status.note(by_source)
         in_flight = self.totals.in_flight
         status = self._status.write(but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s)
         size = SlabSize(rows, max(by_host.values(), default=0), by_host[self._transport.index])
         slab, counts = self._exchange.new_slab(size), self._status.counts(status.table)
         if own:
-            self._exchange.layout.fill(slab, own, plan.destinations[is_own], in_place=self._transport.count == 1)
+            self._exchange.layout.fill(slab, own, plan.destinations[own_rows], in_place=self._transport.count == 1)
         for take, taken in own:
             counts[take.key.source] += taken.counts[take.first + take.rows] - taken.counts[take.first]
         sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()

@@ -32,6 +32,7 @@ class SlabLayout:
         self._fields = (*row_format.fields, _SOURCE, DESTINATION)
         *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in self._fields), initial=0)
         self._starts = dict(zip(self._fields, starts, strict=True))
+        self._token_starts = [(field.name, self._starts[field]) for field in row_format.fields]
 
     def fill(
         self, slab: np.ndarray, takes: Sequence[tuple[Take, Rows]], destinations: np.ndarray, in_place: bool
@@ -44,7 +45,7 @@ class SlabLayout:
         # A memoryview copies without giving up the GIL, which this thread would wait for after every row.
         words, row_starts = slab.reshape(-1).data, iter((slots * self.words).tolist())
         for take, rows in takes:
-            fields = [(self._starts[field], rows.fields[field.name].data) for field in self.row_format.fields]
+            fields = [(offset, rows.fields[name].data) for name, offset in self._token_starts]
             for start, stop in itertools.pairwise(rows.offsets[take.first : take.first + take.rows + 1]):
                 row_start = next(row_starts)
                 for offset, values in fields:

@@ -109,9 +109,8 @@ class ListedSources:
 
         def plan(key: WindowKey) -> WindowPlan:
             source = saved[key.source]
-            opened = source.carried if key.epoch == source.progress.epoch else ()
-            cursor = next((each for each in opened if (each.bundle, each.window) == (key.bundle, key.window)), None)
-            return WindowPlan(key, order.seed_of(self.settings.seed, source.progress.salt, key.epoch), cursor)
+            seed = order.seed_of(self.settings.seed, source.progress.salt, key.epoch)
+            return WindowPlan(key, seed, source.delivered_rows(key))
 
         schedule = Schedule(self.scheduled, self.settings.schedule, self.geometry.open_bundles)
         totals = Totals(state.position, np.array([source.delivered for source in saved], np.int64))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..windows import BundleKey, Summaries, WindowKey, WindowSummary
+from ..windows import BundleKey, PlainKey, Summaries, WindowKey, WindowSummary
 from .reader import Reader
 from .transport import Transport
 
@@ -18,30 +18,31 @@ class WindowSummaries:
         # Each host's open bundles. One that does not read counts as infinitely loaded, so it is never chosen.
         self._loads = np.full(max(transport.readers) + 1, np.inf)
         self._loads[transport.readers] = 0
-        self._last_wanted: dict[WindowKey, int] = {}
+        self._last_wanted: dict[PlainKey, int] = {}
         self._unknown: dict[WindowKey, None] = {}  # soonest first
 
     def is_mine(self, key: WindowKey) -> bool:
         return self.owners[key.bundle_key] == self.transport.index
 
-    def want(self, keys: Iterable[WindowKey], step: int) -> None:
+    def want(self, keys: Iterable[PlainKey], step: int) -> None:
         """A bundle goes to the least-loaded reader when it is first asked for."""
         last_wanted = self._last_wanted
-        for key in keys:
-            if key not in last_wanted:
+        for plain in keys:
+            if plain not in last_wanted:
+                key = WindowKey(*plain)
                 if key.bundle_key not in self.owners:
                     self.owners[key.bundle_key] = reader = int(self._loads.argmin())
                     self._loads[reader] += 1
                 self._unknown[key] = None
                 if self.is_mine(key):
                     self.reader.request(key)
-            last_wanted[key] = step
+            last_wanted[plain] = step
 
     def sweep(self, step: int) -> None:
         """Forgets the windows that have long not been wanted, and the bundles that have none left."""
         for key in [key for key, last in self._last_wanted.items() if last < step - self._patience_steps]:
-            self._forget(key)
-        live: set[BundleKey] = {key.bundle_key for key in self._last_wanted}
+            self._forget(WindowKey(*key))
+        live: set[BundleKey] = {key[:3] for key in self._last_wanted}
         for bundle in self.owners.keys() - live:
             self._loads[self.owners.pop(bundle)] -= 1
         self.reader.keep_bundles(live)

@@ -8,9 +8,9 @@ import json
 from collections.abc import Mapping, Sequence
 
 from ..base import Json, StateError, order
-from ..windows import Cursor, Geometry
+from ..windows import Geometry
 from .schedule import Position
-from .source import SourceProgress
+from .source import Cursor, SourceProgress
 from .state import Delivered, SavedSource, SourceIdentity, State
 
 FORMAT = "input_pipeline"
@@ -58,7 +58,7 @@ def decode(saved: object) -> State:
         content["tokenizer_revision"] = ""
         for entry in content["sources"].values():
             # Any window that was open may have rows that have since been corrected.
-            opened = [cursor for cursor in _read_cursors(entry["cursors"]) if cursor.checksum]
+            opened = [cursor for cursor in _read_cursors(entry["cursors"]) if cursor[3]]
             entry |= {"without_loss": 0, "carried": _write_cursors(opened)}
     stages = (stage.split(":") for stage in content["batch"]["ramp"].split())
     return State(
@@ -115,7 +115,8 @@ def _write_cursors(cursors: Sequence[Cursor]) -> str:
 
 
 def _read_cursors(text: str) -> list[Cursor]:
-    return [Cursor(*(int(part, 16) for part in cursor.split("."))) for cursor in text.split()]
+    numbers = ([int(part, 16) for part in cursor.split(".")] for cursor in text.split())
+    return [(bundle, window, row, checksum) for bundle, window, row, checksum in numbers]
 
 
 def _seal(content: dict[str, Json]) -> dict[str, Json]:

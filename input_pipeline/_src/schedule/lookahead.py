@@ -6,7 +6,7 @@ import heapq
 import numpy as np
 
 from ..base import ConfigError
-from ..windows import WindowKey
+from ..windows import PlainKey
 from .schedule import Position, Schedule
 from .source import EPOCH, FOREVER
 
@@ -20,7 +20,7 @@ class Lookahead:
         self._window_rows = [source.window_rows for source in schedule.sources]
         self._weights: dict[int, np.ndarray] = {}
 
-    def wanted(self, position: Position) -> list[WindowKey]:
+    def wanted(self, position: Position) -> list[PlainKey]:
         """Windows in the order in which they will be needed."""
         schedule = self._schedule
         weights = self._coming_weights(position.step) * schedule.scales
@@ -28,7 +28,7 @@ class Lookahead:
             for index, (source, progress) in enumerate(zip(schedule.sources, position.sources, strict=True)):
                 if source.is_exhausted(progress, schedule.end_of(index, progress)):
                     weights[:, index] = 0
-        moments: dict[WindowKey, float] = {}
+        moments: dict[PlainKey, float] = {}
         ending = self._play_all(position, weights, moments)
         if ending and schedule.survivors_go_on and not schedule.by_repetitions:
             weights[:, ending] = 0  # The survivors will take over their rows.
@@ -45,7 +45,7 @@ class Lookahead:
                 )
         return np.array([*self._weights.values(), np.zeros(len(self._window_rows))])
 
-    def _play_all(self, position: Position, weights: np.ndarray, moments: dict[WindowKey, float]) -> list[int]:
+    def _play_all(self, position: Position, weights: np.ndarray, moments: dict[PlainKey, float]) -> list[int]:
         """Plays each source at the largest share that it will have, and returns those that reach their end."""
         totals = np.cumsum(weights, axis=1)[:, -1:]  # Unlike a sum, it adds in one order on every processor.
         shares = weights / np.maximum(totals, 1e-300)
@@ -53,7 +53,7 @@ class Lookahead:
         peaks = shares.max(axis=0).tolist()
         return [i for i, share in enumerate(peaks) if share and self._play(position, i, share, waits[i], moments)]
 
-    def _play(self, position: Position, index: int, share: float, wait: int, moments: dict[WindowKey, float]) -> bool:
+    def _play(self, position: Position, index: int, share: float, wait: int, moments: dict[PlainKey, float]) -> bool:
         schedule, progress = self._schedule, position.sources[index]
         source, known = schedule.sources[index], schedule.summaries
         rate, fan_in = share * schedule.settings.batching.rows, schedule.fan_in(index, progress, share, 1)
@@ -68,7 +68,7 @@ class Lookahead:
 
         def want(bundle: int, window: int, row: int) -> None:
             nonlocal count
-            key = WindowKey(index, epoch, bundle, window)
+            key = index, epoch, bundle, window
             moments.setdefault(key, wait + (rows + len(lanes)) / rate)
             count += 1
             if summary := known.get(key):

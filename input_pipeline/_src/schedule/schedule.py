@@ -12,7 +12,17 @@ from ..base import ConfigError, order
 from ..config import ScheduleSettings
 from ..windows import Summaries, WindowKey
 from .shares import apportion, whole
-from .source import EPOCH, FOREVER, Draw, FailedWindow, MissingSummaries, ScheduledSource, SourceProgress, Take
+from .source import (
+    EPOCH,
+    FOREVER,
+    Draw,
+    FailedWindow,
+    MissingSummaries,
+    PlainTake,
+    ScheduledSource,
+    SourceProgress,
+    Take,
+)
 
 _SAMPLE_BUNDLES = 8  # the fewest that are open while a fraction of an epoch depends on an estimate of its rows
 
@@ -33,9 +43,13 @@ class Position:
 class StepPlan(NamedTuple):
     """Which row of which window goes where, for one batch."""
 
-    takes: list[Take]  # empty at the end of the data
+    takes: list[PlainTake]  # empty at the end of the data
     destinations: np.ndarray  # where in the batch each taken row goes
     finished: list[WindowKey]  # windows that are not needed again
+
+    def take(self, index: int) -> Take:
+        key, first, rows = self.takes[index]
+        return Take(WindowKey(*key), first, rows)
 
 
 class Schedule:

@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 from ..base import DataError, StateError
 from ..config import Weight
-from ..windows import Cursor, Summaries, WindowKey, WindowSummary
+from ..windows import PlainKey, Summaries, WindowKey, WindowSummary
 
 EPOCH = 10**9
 """Positions in a source count billionths of an epoch, so that repetitions can be fractions."""
 FOREVER = 10**30
+
+
+# A pod's step makes tens of thousands of the next two. As named tuples they would slow the schedule down by half.
+Cursor = tuple[int, int, int, int]
+"""A bundle, a window of it, the next row of that window, and the window's checksum or 0 before it is entered."""
+PlainTake = tuple[PlainKey, int, int]
+"""The fields of a `Take`."""
 
 
 class MissingSummaries(Exception):
@@ -96,7 +103,7 @@ class Draw:
         self.progress = SourceProgress(**vars(progress))
         self.progress.cursors = list(progress.cursors)
         self.rows = 0
-        self.takes: list[Take] = []
+        self.takes: list[PlainTake] = []
         self.finished: list[WindowKey] = []
         self.last_bad: WindowKey | None = None
 
@@ -119,7 +126,7 @@ class Draw:
         """Enters the window of each active cursor, passing over empty ones, and returns their summaries."""
         while cycle or not self.exhausted():
             summaries = self._look_up(self._open(fan_in))
-            entered = all(cursor.checksum for cursor in self.progress.cursors[: len(summaries)])
+            entered = all(checksum for *_, checksum in self.progress.cursors[: len(summaries)])
             if entered and all(summary.rows for summary in summaries):
                 return summaries
             self._round(0, len(summaries))
@@ -134,17 +141,17 @@ class Draw:
     def _open(self, fan_in: int) -> int:
         progress = self.progress
         while len(progress.cursors) < fan_in and progress.next_bundle < self.source.bundles:
-            progress.cursors.append(Cursor(progress.next_bundle, 0))
+            progress.cursors.append((progress.next_bundle, 0, 0, 0))
             progress.next_bundle += 1
         return min(fan_in, len(progress.cursors))
 
     def _look_up(self, count: int) -> list[WindowSummary]:
         index, epoch, known = self.index, self.progress.epoch, self._summaries
-        keys = [WindowKey(index, epoch, cursor.bundle, cursor.window) for cursor in self.progress.cursors[:count]]
+        keys = [(index, epoch, bundle, window) for bundle, window, _, _ in self.progress.cursors[:count]]
         try:
             return [known[key] for key in keys]
         except KeyError:
-            raise MissingSummaries([key for key in keys if key not in known]) from None
+            raise MissingSummaries([WindowKey(*key) for key in keys if key not in known]) from None
 
     def _round(self, count: int, lanes: int) -> int:
         """Deals `count` rows to the first `lanes` cursors. A window that ends gives less than it was dealt."""
@@ -160,18 +167,18 @@ class Draw:
         total = 0
         for lane, summary in enumerate(summaries):
             bundle, window, row, checksum = progress.cursors[lane]
-            key = WindowKey(index, epoch, bundle, window)
+            key = index, epoch, bundle, window
             if checksum != summary.checksum or summary.failed:
-                self._first_sight(key, summary, checksum)
+                self._first_sight(WindowKey(*key), summary, checksum)
             size = min(sizes[lane], summary.rows - row)
             if size:
-                takes.append(Take(key, row, size))
+                takes.append((key, row, size))
                 total += size
             if row + size < summary.rows:
-                moved.append(Cursor(bundle, window, row + size, summary.checksum))
+                moved.append((bundle, window, row + size, summary.checksum))
             else:
-                self.finished.append(key)
-                moved.append(None if summary.last else Cursor(bundle, window + 1))
+                self.finished.append(WindowKey(*key))
+                moved.append(None if summary.last else (bundle, window + 1, 0, 0))
         moved += progress.cursors[len(moved) : lanes]
         if None in moved:
             successors = len(progress.cursors) - lanes + self.source.bundles - progress.next_bundle
@@ -184,9 +191,8 @@ class Draw:
 
     def _sizes_to_end_together(self, count: int, summaries: list[WindowSummary]) -> list[int]:
         """Deals by the rows that each window has left, so that an epoch's last batches mix as well as the others."""
-        left = (
-            max(summary.rows - cursor.row, 0) for summary, cursor in zip(summaries, self.progress.cursors, strict=True)
-        )
+        rows = (row for _, _, row, _ in self.progress.cursors)
+        left = (max(summary.rows - row, 0) for summary, row in zip(summaries, rows, strict=True))
         edges = [0, *itertools.accumulate(left)]
         total = max(edges[-1], 1)
         shift = (self.progress.taken * 2654435761 % 2**32) * total >> 32  # It varies who gets the rounded rows.

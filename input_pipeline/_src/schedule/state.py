@@ -9,9 +9,9 @@ import numpy as np
 
 from ..base import StateError, log
 from ..config import Keys
-from ..windows import Cursor, Geometry
+from ..windows import DeliveredRows, Geometry, WindowKey
 from .schedule import Position
-from .source import SourceProgress
+from .source import Cursor, SourceProgress
 
 _REMOVED = "removed"
 
@@ -41,6 +41,12 @@ class SavedSource(NamedTuple):
     progress: SourceProgress
     delivered: Delivered = Delivered()
     carried: Sequence[Cursor] = ()  # where a format 1 state stood in the windows that are still open
+
+    def delivered_rows(self, key: WindowKey) -> DeliveredRows | None:
+        for bundle, window, row, checksum in self.carried:
+            if (self.progress.epoch, bundle, window) == (key.epoch, key.bundle, key.window):
+                return DeliveredRows(row, checksum)
+        return None
 
 
 @dataclass(frozen=True)

@@ -6,4 +6,4 @@ from .executor import WindowExecutor
 from .fractions import check_fraction
 from .layout import Geometry, SourceLayout
 from .maker import Window, WindowMaker
-from .plan import BundleKey, Cursor, Summaries, WindowKey, WindowPlan, WindowSummary
+from .plan import BundleKey, DeliveredRows, PlainKey, Summaries, WindowKey, WindowPlan, WindowSummary

@@ -65,7 +65,7 @@ class WindowExecutor:
         _, old = self._make(former, former.files.bundle(key.bundle, plan.epoch_seed), plan)
         if old.summary.checksum != plan.delivered.checksum:
             return made  # No correction explains it, so the data has changed, and the schedule will say so.
-        return carry_over(maker, encoded, old, plan.delivered.row, maker.seed_of(plan))
+        return carry_over(maker, encoded, old, plan.delivered.rows, maker.seed_of(plan))
 
     def _make_or_reuse(self, maker: WindowMaker, bundle: Bundle, plan: WindowPlan) -> tuple[EncodedWindow, Window]:
         """A source of one window may go through many epochs a step, so it is read and tokenized only once."""

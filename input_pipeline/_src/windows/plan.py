@@ -15,15 +15,15 @@ class WindowKey(NamedTuple):
 
 
 BundleKey = tuple[int, int, int]
+PlainKey = tuple[int, int, int, int]
+"""The fields of a `WindowKey`, which it equals. The schedule uses these, since they are much quicker to make."""
 
 
-class Cursor(NamedTuple):
-    """Where a source stands in one bundle."""
+class DeliveredRows(NamedTuple):
+    """How far a format 1 state had got in a window, whose rows may have been corrected since."""
 
-    bundle: int
-    window: int
-    row: int = 0  # the next one to take
-    checksum: int = 0  # the window's, or 0 before it is entered
+    rows: int
+    checksum: int
 
 
 class WindowPlan(NamedTuple):
@@ -31,7 +31,7 @@ class WindowPlan(NamedTuple):
 
     key: WindowKey
     epoch_seed: int
-    delivered: Cursor | None = None  # where a format 1 state stood in it, in case its rows have been corrected since
+    delivered: DeliveredRows | None = None
 
 
 class WindowSummary(NamedTuple):
@@ -47,4 +47,4 @@ class WindowSummary(NamedTuple):
     failed: int = 0  # 1 if it could not be made. Its reader knows why.
 
 
-Summaries = dict[WindowKey, WindowSummary]
+Summaries = dict[PlainKey, WindowSummary]
