@@ -7,7 +7,6 @@ validation:
   unrecognized_links: warn
 markdown_extensions:
   - toc: {permalink: true}
-  - pymdownx.snippets: {check_paths: true}
 nav:
   - index.md
   - tutorial.md

@@ -73,7 +73,7 @@ global_batch_size: null  # (new) rows a step, accumulation included, on any clus
 eval_per_device_batch_size: 0.0  # 0: as for training
 gradient_accumulation_steps: 1  # micro batches in a step
 use_tunix_gradient_accumulation: false  # true: each next() gives one micro batch
-expansion_factor_real_data: -1.0  # one host in this many reads; up to 1: all do
+expansion_factor_real_data: -1.0  # N: one host in N reads. 1 or less: every host reads.
 batch_layout: trained  # (new) trained: real rows only. loaded: MaxText's loaded rows, real ones first, the rest -1.
 enable_rampup_batch_size: false  # true: the batch grows in stages at the start of the run
 per_device_batch_size_start: 4.0  # in the first stage

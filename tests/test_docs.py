@@ -37,7 +37,7 @@ def run_examples(page):
             exec(compile(text, page.name, "exec"), names)
         elif kind == "yaml" and (named := re.match(r"# (\S+\.yml)\n", text)):
             Path(named[1]).write_text(text)
-        elif kind == "yaml" and "--8<--" not in text:
+        elif kind == "yaml":
             Path("example.yml").write_text(text)
             config = ip.load_config("example.yml")
             assert take(ip.create_data_iterator(config, ip.create_mesh(config))[0], 1)
@@ -52,8 +52,9 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
         [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"], cwd=tmp_path, capture_output=True, text=True
     )
     assert demo.returncode == 0, demo.stderr
+    assert "WARNING" not in demo.stderr
     assert "40 of 40 batches are identical" in demo.stdout
-    assert len(re.findall(r"placeholders +0 ", demo.stdout)) == 3
+    assert len(re.findall(r"receives +0 ", demo.stdout)) == 3
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
     data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
@@ -66,7 +67,7 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
 def test_the_flax_recipe_resumes_to_the_same_loss(tmp_path, monkeypatch):
     sample_data.make(tmp_path / "data")
     monkeypatch.chdir(tmp_path)
-    assert run_examples(FLAX)[1]["fit"]("stopped", 40) < math.log(1024) - 0.5
+    assert run_examples(FLAX)[1]["fit"]("longer", 40) < math.log(1024) - 0.5
 
 
 def test_the_format_and_the_task_of_the_contributors_guide_reach_the_batch(tmp_path, monkeypatch, hf_tokenizer):
@@ -89,7 +90,8 @@ def test_the_format_and_the_task_of_the_contributors_guide_reach_the_batch(tmp_p
     assert run_threads(lambda host: digests(host.iterator(files)), 3) == [digests(batches)] * 3
 
 
-def test_the_reference_has_every_public_name_and_flag():
+def test_the_reference_has_every_public_name_key_and_flag():
+    assert (ROOT / "configs" / "base.yml").read_text() in (ROOT / "docs" / "keys.md").read_text()
     api, commands = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "commands"))
     assert [name for name in ip.__all__ if f"`ip.{name}" not in api] == []
     for name in COMMANDS:

@@ -13,6 +13,7 @@ from . import cluster, terminal
 
 _STAGES = ("read", "decode", "tokenize", "pack", "schedule", "exchange", "devices", "wait")
 _WARM_UP_STEPS = 20
+_READ_AHEAD_STEPS = 500  # A shorter run is mostly of rows that were made before its first batch.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +84,7 @@ def measure(config: Config, steps: int, step_time: float, show_progress: bool) -
         "dataset_type": config.dataset_type,
         "devices": mesh.size,
         "steps": len(readies),
+        "data_ended": len(readies) < steps,
         "tokens": stats["tokens"],
         "seconds": end - start,
         "time_to_first_batch_s": first - start,
@@ -121,13 +123,16 @@ def _show(report: terminal.Report) -> None:
         ("rows filled", f"{report['fill']:.2%}"),
     ]
     if steady := report["steady_tokens_per_second"]:
-        lines.insert(2, ("steady tokens a second", f"{terminal.short(steady)}, over the middle half of the batches"))
+        remark = (
+            "over the middle half" if report["steps"] >= _READ_AHEAD_STEPS else "but a run this short overstates it"
+        )
+        lines.insert(2, ("steady tokens a second", f"{terminal.short(steady)}, {remark}"))
     if report["steps"] > _WARM_UP_STEPS:
         late = report["synchronous_exchanges_after_warm_up"]
-        lines.append(("times the data was late", f"{late} after step {_WARM_UP_STEPS} (synchronous exchanges)"))
+        lines.append(("times the data was late", f"{late}, after {_WARM_UP_STEPS} steps of warm-up"))
     if "waiting_s" in report:
         lines.append(("trainer waited", f"{report['waiting_s']:.2f} s, {report['waiting_fraction']:.2%} of the time"))
-    title = f"{report['steps']:,} {report['dataset_type']} batches; "
+    title = f"{report['steps']:,} {report['dataset_type']} batches{', all that the data has' * report['data_ended']}; "
     title += f"hosts: {len(hosts)}, {report['platform']} devices: {report['devices']}"
     terminal.print_table(title, ["", ""], lines)
     rows = [

@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="input_pipeline_demo_") as scratch:
         terminal.say("Making a data set and a tokenizer from Python's standard library ...")
         data = sample_data.make(arguments.keep or Path(scratch))
-        keys = [*data, "global_batch_size=16", "max_target_length=512", "expansion_factor_real_data=2"]
+        keys = [key for key in data if not key.startswith("grain_eval_files")]
+        keys += ["global_batch_size=16", "max_target_length=512", "expansion_factor_real_data=2"]
 
         def stage(title: str, hosts: int, steps: int, state: Json = None) -> terminal.Report:
             terminal.say(title, "bold")
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     passed = equal == 2 * _STEPS
     terminal.say(f"{equal} of {2 * _STEPS} batches are identical to the unbroken run's.", "green" if passed else "red")
     if arguments.keep:
-        terminal.say(f"The keys for this data: {' '.join(data)}")
+        terminal.say(f"The keys for this data: {' '.join(data)} eval_interval=100")
     return 0 if passed else 1
 
 
@@ -68,7 +69,7 @@ def _host(job: Path) -> None:
         digests.append(hashlib.sha256(b"".join(whole[name].tobytes() for name in sorted(whole))).hexdigest())
     hosts, totals = DeviceTransport(mesh), train.metrics.totals()
     hosts.choose_readers(config.expansion_factor_real_data)
-    role = "reads" if hosts.index in hosts.readers else "placeholders"
+    role = "reads" if hosts.index in hosts.readers else "receives"
     rows = hosts.gather(
         [hosts.index, role, int(totals.get("requests", 0)), f"{totals.get('bytes', 0) / 1e6:.1f}", received]
     )

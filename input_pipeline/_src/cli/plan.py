@@ -153,7 +153,7 @@ def _show(report: terminal.Report, config: Config, slices: int) -> None:
         ("tokens a step", micro * steps * config.max_target_length, f"rows of {config.max_target_length}"),
     ]
     terminal.print_table("Batch", ["", "", ""], lines)
-    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R: reads, .: feeds placeholders)")
+    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R: reads, .: only receives)")
     readers, per_slice = set(report["readers"]), hosts // slices
     for first in (start + at for start in range(0, hosts, per_slice) for at in range(0, per_slice, 64)):
         last = min(first + 64, (first // per_slice + 1) * per_slice)
@@ -180,7 +180,7 @@ def _show(report: terminal.Report, config: Config, slices: int) -> None:
             (
                 "requests a second",
                 f"{needs['requests_per_second']:.1f}",
-                f"{terminal.short(needs['bytes_per_second'])}B",
+                f"{terminal.short(needs['bytes_per_second'])}B a second",
             ),
         ]
         terminal.print_table("Each reader needs, on cores like this machine's", ["", "", ""], lines)

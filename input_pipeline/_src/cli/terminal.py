@@ -29,7 +29,7 @@ def positive_float(text: str) -> float:
 
 
 def add_config(parser: argparse.ArgumentParser, with_json: bool = True) -> None:
-    parser.add_argument("config", nargs="*", metavar="[file.yml] key=value", help="see configs/base.yml")
+    parser.add_argument("config", nargs="*", metavar="[file.yml] key=value", help="see the manual's page of keys")
     if with_json:
         parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
 

@@ -18,10 +18,13 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
     if any(source.hf_files for source in sources):
         named |= {f"{'hf' if config.dataset_type == 'hf' else 'grain'}_{side}_files" for side in ("train", "eval")}
     files = ("grain_train_files", "grain_eval_files", "hf_train_files", "hf_eval_files")
-    unread = f"no source reads it, with dataset_type={config.dataset_type} and eval_interval={config.eval_interval}"
+    unread = f"no source reads it, with dataset_type={config.dataset_type}"
     rules = [  # some keys, whether they are used, and why they would not be
-        *(((key,), key in named, unread) for key in (*files, "dataset_name")),
-        (("eval_sets",), config.eval_interval > 0, unread),
+        *(
+            ((key,), key in named or ("eval" in key and config.eval_interval <= 0), unread)
+            for key in (*files, "dataset_name")
+        ),
+        (("eval_sets", *files[1::2]), config.eval_interval > 0, "evaluation needs an eval_interval above 0"),
         (("dataset_path",), "tfds" in kinds, unread),
         (("hf_path", "hf_data_dir"), "hf_path" in named or builder, unread),
         (("hf_name",), any(s.hf_name and not s.hf_files and not s.hf_data_dir for s in sources), unread),

@@ -103,7 +103,7 @@ def check(key: str, value: Json, ours: Collection[str], strict: bool) -> None:
         return
     choices = [*ours, *TUNING, *REFUSED]
     hint = f" Did you mean {_ELSEWHERE[key]!r}?" if key in _ELSEWHERE else suggest(key, choices)
-    message = f"{key!r} is not a key of input_pipeline.{hint or ' See configs/base.yml.'}"
+    message = f"{key!r} is not a key of input_pipeline.{hint or ' The manual lists all keys.'}"
     if strict or key.startswith(_DATA_PREFIXES) or suggest(key, choices, cutoff=0.86):
         raise ConfigError(message)
     if key in _ELSEWHERE:

@@ -51,7 +51,11 @@ class Csv(DataFile):
                 elif len(row) == len(names) > 0:
                     yield line_number, dict(zip(names, row, strict=True)), size
                 elif "".join(row).strip():
-                    problem = f"has {len(row)} fields, but the header has {len(names)}. Check its quotes"
+                    header = self.delimiter.join(names)[:60]
+                    problem = (
+                        f"has {len(row)} fields, but the header {header!r} has {len(names)}. The header must be "
+                        f"the first line, and {self.delimiter!r} the separator. Check those and the quotes"
+                    )
                     yield line_number, BadRecord(problem), size
                 line_number, size = rows.line_num, 0
         except csv.Error as error:
