@@ -35,7 +35,7 @@ from tests.support.loading import (
     skip,
     take,
 )
-from tests.support.threads import run_threads, single_host
+from tests.support.threads import numpy_iterator, run_threads
 
 IDS, TEXTS = id_documents(300), text_documents(300)
 EITHER = ["array_record", "tfrecord", "tfrecord.gz", "parquet", "arrow", "jsonl", "jsonl.gz", "jsonl.zst", "json.gz"]
@@ -67,7 +67,7 @@ def test_a_format_gives_each_document_once_and_resumes_from_disk_and_a_faulty_bu
     keys = case_keys(folder, ending, text, sentencepiece_model)
     encode = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode
     expected = [tuple(ids) for ids in encode(TEXTS, add_bos=True, add_eos=True)] if text else IDS
-    batches = check_resume_at_every_step(lambda: iterator(folder, **keys))
+    batches = check_resume_at_every_step(lambda: numpy_iterator(folder, **keys))
     if ending in ("bin", "npy"):  # Their documents run on from row to row.
         assert sorted(id for piece in documents_of(batches) for id in piece) == sorted(id for ids in IDS for id in ids)
     else:
@@ -102,7 +102,7 @@ def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_w
 @pytest.mark.large
 def test_one_stream_far_larger_than_a_window_is_read_once_and_shuffled(tmp_path, small_windows, ending, row_group):
     files = write(tmp_path / f"a.{ending}", documents := id_documents(1500), row_group)
-    found = documents_of(check_resume_at_every_step(lambda: iterator(files, global_batch_size=24), ahead=1))
+    found = documents_of(check_resume_at_every_step(lambda: numpy_iterator(files, global_batch_size=24), ahead=1))
     assert sorted(found) == documents and found[:50] != sorted(found[:50])
 
 
@@ -292,7 +292,7 @@ def test_tfrecords_within_a_record_are_never_taken_for_records(tmp_path, small_w
 
 def read_all(path, **keys):
     """The documents, one a row, and the count of skipped records, with no JAX."""
-    stream = single_host().iterator(path, packing=str(path).endswith("npy"), global_batch_size=64, **keys)
+    stream = numpy_iterator(path, packing=str(path).endswith("npy"), global_batch_size=64, **keys)
     rows = [tuple(id for segment in row for id in segment) for row in rows_of(stream)]
     return rows, stream.stats()["records_skipped"]
 
@@ -441,10 +441,10 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 @pytest.mark.large
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
-    train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
+    train, samples = numpy_iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
     for steps in (300, 1800):
         skip(train, steps)
-        loop, held = train._stream.loop, []
+        loop, held = train.loop, []
         for _ in range(300):
             next(train)
             held.append((len(loop.reader.futures), len(loop.summaries.owners)))

@@ -22,6 +22,7 @@ from tests.support.loading import (
     take,
     through_json,
 )
+from tests.support.threads import numpy_iterator
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 DOCUMENTS = id_documents(200)
@@ -91,7 +92,7 @@ def test_another_batch_size_repeats_and_skips_nothing(files, caplog):
 @pytest.mark.large
 def test_a_resume_reads_as_little_at_95_percent_as_at_1(tmp_path):
     files, costs = write_shards(tmp_path, "jsonl", id_documents(20000), 100), []
-    with iterator(files, packing=False, global_batch_size=4) as train:
+    with numpy_iterator(files, packing=False, global_batch_size=4) as train:
         for steps in (50, 4700):
             skip(train, steps)
             with iterator(files, packing=False, global_batch_size=4) as resumed:

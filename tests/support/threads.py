@@ -62,11 +62,21 @@ class _Exchange:
 
 class _Iterator(HostStream):
     def __iter__(self):
-        return iter(self.next, None)
+        return self
+
+    def __next__(self):
+        return next(iter(self.next, None))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
 
 
-def single_host():
-    return ThreadHost(0, threading.Barrier(1), [None])
+def numpy_iterator(files="", **keys):
+    """As `loading.iterator`, on one host with no devices. It is quicker for tests that take thousands of steps."""
+    return ThreadHost(0, threading.Barrier(1), [None]).iterator(files, **keys)
 
 
 def run_threads(function, hosts, **arguments):
