@@ -10,6 +10,7 @@ import pytest
 import input_pipeline as ip
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, iterators, load, take
+from tests.support.threads import numpy_iterator
 
 A, B, C = id_documents(150), id_documents(150, first=1000), id_documents(60, first=2000)
 
@@ -47,7 +48,7 @@ def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_docum
     for name, id, mean, count in (("a", 5, 4.0, 12000), ("b", 6, 5.5, 8000)):
         write(tmp_path / f"{name}.jsonl", [[id] * int(n + 1) for n in rng.lognormal(mean, 1.1, count)])
     files = f"{tmp_path}/a.jsonl,0.6;{tmp_path}/b.jsonl,0.4"
-    batches = take(iterator(files, max_target_length=1024, global_batch_size=40, data_shuffle_seed=seed), 50)
+    batches = take(numpy_iterator(files, max_target_length=1024, global_batch_size=40, data_shuffle_seed=seed), 50)
     firsts = collections.Counter(document[0] for document in documents_of(batches))
     assert firsts[5] / firsts.total() == pytest.approx(0.6, abs=0.01)
 
@@ -95,7 +96,7 @@ def test_fractional_repetitions_of_packed_documents_are_within_two_percent(tmp_p
     paths = {"a": write_shards(tmp_path, ending, long_documents, 2, row_group=500)}
     for repetitions in (0.3, 1.5):
         blend = mixture(paths, "repetitions", a=repetitions)
-        train = iterator(mixture=blend, max_target_length=512, global_batch_size=64)
+        train = numpy_iterator(mixture=blend, max_target_length=512, global_batch_size=64)
         collections.deque(train, 0)
         assert train.stats()["tokens"] == pytest.approx(repetitions * sum(map(len, long_documents)), rel=0.02)
 
@@ -272,7 +273,9 @@ def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, end
     write_shards(tmp_path / "blocks", ending, documents, 4)
 
     def distance(folder, shuffle):
-        batches = load(tmp_path / folder, max_target_length=2048, global_batch_size=32, data_shuffle=shuffle)[:-1]
+        batches = take(
+            numpy_iterator(tmp_path / folder, max_target_length=2048, global_batch_size=32, data_shuffle=shuffle)
+        )[:-1]
         topics = [np.bincount([d[0] for d in documents_of([batch])], minlength=20) for batch in batches]
         return np.mean([np.abs(count / count.sum() - 1 / 20).sum() / 2 for count in topics])
 

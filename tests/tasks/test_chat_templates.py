@@ -117,7 +117,7 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_text_is_that_of_transformers(name, monkeypatch):
     utilities = pytest.importorskip("transformers.utils.chat_template_utils", reason="it comes with MaxText")
-    source, template = TEMPLATES[name].read_text(), load(name)[0]
+    template = ChatTemplate(source := TEMPLATES[name].read_text(), name, SETTINGS)
     monkeypatch.setattr(utilities, "datetime", mock.Mock(now=lambda: datetime.datetime(2024, 7, 26)))
     for title in ("three turns", "a call with text", "reasoning"):
         messages = template.adapt(CONVERSATIONS[title])
