@@ -441,10 +441,10 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 @pytest.mark.large
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
-    train, samples = numpy_iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
+    train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
     for steps in (300, 1800):
         skip(train, steps)
-        loop, held = train.loop, []
+        loop, held = train._stream.loop, []
         for _ in range(300):
             next(train)
             held.append((len(loop.reader.futures), len(loop.summaries.owners)))
