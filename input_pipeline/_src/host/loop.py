@@ -127,11 +127,12 @@ class HostLoop:
             step = before.step // self._settings.batching.per_step
             if not plan.takes or not any(first <= step <= last for first, last in self._settings.skip_steps):
                 break
-            self._commit(dataclasses.replace(position, skipped=position.skipped + 1), plan)
+            position = dataclasses.replace(position, skipped=position.skipped + 1)
+            self._commit(self.totals._replace(position=position), plan)
         if not plan.takes:
             self._report_end(before, position)
             if not self._settings.pad_after_end:
-                self._commit(position, plan)
+                self._commit(self.totals._replace(position=position), plan)
                 return None
             position = dataclasses.replace(position, padded=position.padded + 1)
         with self._metrics.stage("exchange"):
@@ -200,12 +201,11 @@ class HostLoop:
         delivered[:, 0] += by_source
         position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
         in_flight += (SentStatus(status, sent.total),)
-        self.totals = self.totals._replace(position=position, delivered=delivered, in_flight=in_flight)
-        self._commit(position, plan)
+        self._commit(self.totals._replace(position=position, delivered=delivered, in_flight=in_flight), plan)
         return sent.batch
 
-    def _commit(self, position: Position, plan: StepPlan) -> None:
-        self.totals = self.totals._replace(position=position)
+    def _commit(self, totals: Totals, plan: StepPlan) -> None:
+        self.totals = totals
         self.last_plan, self._finished = plan, plan.finished
 
     def _count_oldest(self, totals: Totals) -> Totals:

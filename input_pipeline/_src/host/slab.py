@@ -29,9 +29,9 @@ class SlabLayout:
 
     def __init__(self, row_format: RowFormat, with_source: bool = False) -> None:
         self.row_format, self._with_source = row_format, with_source
-        self._fields = (*row_format.fields, _SOURCE, DESTINATION)
-        *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in self._fields), initial=0)
-        self._starts = dict(zip(self._fields, starts, strict=True))
+        fields = (*row_format.fields, _SOURCE, DESTINATION)
+        *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in fields), initial=0)
+        self._starts = dict(zip(fields, starts, strict=True))
         self._token_starts = [(field.name, self._starts[field]) for field in row_format.fields]
 
     def fill(
