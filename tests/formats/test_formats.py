@@ -23,6 +23,7 @@ import pytest
 import sentencepiece
 
 import input_pipeline as ip
+from input_pipeline._src.windows import WindowExecutor
 from tests.support import data
 from tests.support.data import EOD, id_documents, text_documents, write, write_shards
 from tests.support.loading import (
@@ -439,7 +440,13 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 
 
 @pytest.mark.large
-def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows):
+def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows, monkeypatch):
+    def submit_and_wait(executor, plan, submit=WindowExecutor.submit):
+        concurrent.futures.wait([future := submit(executor, plan)], 60)
+        return future
+
+    # The look-ahead guesses the size of a window that is not done, so its counts would depend on timing.
+    monkeypatch.setattr(WindowExecutor, "submit", submit_and_wait)
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
     train, samples = iterator(files, packing=False, global_batch_size=2, enable_data_shuffling=False), []
     for steps in (300, 1800):
@@ -448,7 +455,6 @@ def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_wi
         for _ in range(300):
             next(train)
             held.append((len(loop.reader.futures), len(loop.summaries.owners)))
-        concurrent.futures.wait(loop.reader.futures.values(), 60)
         gc.collect()
         opened = [file for file in psutil.Process().open_files() if Path(file.path).parent == tmp_path]
         samples.append((len(opened), *np.mean(held, axis=0)))
