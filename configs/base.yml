@@ -14,6 +14,8 @@ train_transforms: []  # (new) Grain Map, RandomMap and Filter transforms or thei
 eval_transforms: []  # (new) the same, for evaluation
 max_bad_records: 0  # (new) how many unreadable records may be skipped
 data_stall_timeout_s: 600  # (new) how long a reader may keep a step waiting before every host raises an error
+data_worker_processes: auto  # (new) on each reader; auto starts them where they help, and 0 is threads alone
+data_memory_budget_mb: null  # (new) for a reader's rows and buffers; null: 1,000, plus 32 for each worker process
 vocab_size: 32000  # bounds the ids of synthetic data. If you set it, a larger id in real data is an error.
 
 # dataset_type=tfds

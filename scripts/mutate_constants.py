@@ -34,7 +34,7 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("batching.rows // 4)\n", "batching.rows // 3)\n", "large batches"),
     ("_SAMPLE_BUNDLES = 8", "_SAMPLE_BUNDLES = 7", "a small fraction"),
     ("EPOCH = 10**9", "EPOCH = 10**8", "a second pass"),
-    ("ROW = 1 << 40", "ROW = 1 << 30", "nested weights"),
+    ("_ROW = 1 << 40", "_ROW = 1 << 30", "nested weights"),
     ("taken * 2654435761", "taken * 40503", "all exhausted"),
     ("0x9E3779B97F4A7C15", "0x9E3779B97F4A7C17", "bin"),
     ("0xBF58476D1CE4E5B9", "0xBF58476D1CE4E5BB", "bin"),

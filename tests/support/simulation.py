@@ -22,7 +22,7 @@ class World(dict):
         self.sources, self.densities = sources, densities or [1] * len(sources)
 
     def __missing__(self, key):
-        source, _, bundle, window = key
+        source, _, _, bundle, window = key
         windows = self.sources[source][bundle]
         rows = windows[window] if window < len(windows) else 0
         return WindowSummary(rows, rows * self.densities[source], rows, 1 + rows, int(window >= len(windows) - 1))
@@ -65,12 +65,16 @@ def schedule_of(world, sources, rows, open_bundles=16, **settings):
 
 def play(world, sources, rows, position=None, steps=10**9, **settings):
     """Batches of (source, epoch, bundle, window, row), in their order in the batch, and the position after them."""
-    schedule, position, batches = schedule_of(world, sources, rows, **settings), position or world.start(), []
+    schedule, position, batches = (
+        schedule_of(world, sources, rows, **settings),
+        (position or world.start()).without_notes(),
+        [],
+    )
     while len(batches) < steps:
         position, step = schedule.advance(position)
-        if not step.takes:
+        if step.is_end:
             break
-        taken = [(*key, first + i) for key, first, count in step.takes for i in range(count)]
+        taken = [(*key[:2], *key[3:], row) for key, first, stop in step.taken() for row in range(first, stop)]
         batches.append([row for _, row in sorted(zip(step.destinations.tolist(), taken, strict=True))])
     return batches, position
 
@@ -88,6 +92,9 @@ class InstantReaders(SingleHost, NoExchange):
 
     def request(self, key):
         self.requested.append(key)
+
+    def start(self, needed=()):
+        pass
 
     def wait(self, keys, idle_since):
         return idle_since

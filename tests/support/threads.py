@@ -11,6 +11,7 @@ from input_pipeline._src.config import resolve
 from input_pipeline._src.host import DESTINATION, HostStream, Sent, SlabLayout, choose_readers
 from input_pipeline._src.storage import Storage
 from input_pipeline._src.tasks import TaskFactory
+from input_pipeline._src.windows import Resources
 from tests.support.loading import config_for
 
 
@@ -40,7 +41,7 @@ class ThreadHost:
         self.readers = choose_readers([0] * self.count, config.expansion_factor_real_data)
         settings = resolve(config, True, self.count)
         tasks = TaskFactory(settings.task, Storage(settings.storage, metrics))
-        stream = _Iterator(settings, self, tasks, metrics)
+        stream = _Iterator(settings, self, tasks, Resources.of(settings))
         stream.open(_Exchange(self, SlabLayout(tasks.row_format, config.add_source_column)))
         return stream
 

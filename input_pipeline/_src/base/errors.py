@@ -48,7 +48,7 @@ def redact(text: str) -> str:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    log.warning("%s", redact(message))
+    log.warning("%s", redact(message), extra={"once": True})
 
 
 def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -47,9 +47,9 @@ class HostMetrics:
                 del self._reading[token]
 
     def work_done(self) -> float:
-        """A number that grows for as long as reads and listings get on."""
+        """A number that grows for as long as reads and listings get on, and when a worker is replaced."""
         with self._lock:
-            return self._totals.get("bytes", 0) + self._totals.get("listed", 0)
+            return sum(self._totals.get(name, 0) for name in ("bytes", "listed", "replaced_workers"))
 
     def oldest_read(self) -> str | None:
         with self._lock:

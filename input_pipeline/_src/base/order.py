@@ -7,6 +7,7 @@ import json
 import numpy as np
 
 _JSON = json.JSONEncoder(sort_keys=True)
+_AT_ONCE = 1 << 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -30,6 +31,17 @@ def _scramble(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
 
 def permutation(size: int, seed: int) -> np.ndarray:
     return _scramble(np.arange(size), seed).argsort()
+
+
+def hands(items: np.ndarray, edges: np.ndarray, seed: int) -> np.ndarray:
+    """Between which two `edges` each item stands in `permutation(edges[-1], seed)`, which is not made."""
+    size = int(edges[-1])
+    keys = np.empty(size, np.uint64)
+    for start in range(0, size, _AT_ONCE):
+        keys[start : start + _AT_ONCE] = _scramble(np.arange(start, min(size, start + _AT_ONCE)), seed)
+    inner = edges[edges < size]
+    keys.sort()
+    return keys[inner].searchsorted(_scramble(items, seed), "right") - 1
 
 
 def permutation_at(step: int, size: int, seed: int) -> np.ndarray:

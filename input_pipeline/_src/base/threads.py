@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from .machine import usable_cores
+
 T = TypeVar("T")
 Item = TypeVar("Item")
 _Task = tuple[Future, Callable, tuple]
-CORES = min(64, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+CORES = min(64, usable_cores())
 _IDLE_S = 20
 _EXIT_WAIT_S = 5
 exiting: Future[None] = Future()
@@ -95,8 +97,8 @@ class Pools:
 
     def __init__(self) -> None:
         # A task may wait only for tasks of a later pool in this list, or the pools could deadlock.
-        self.fetchers = Pool("fetch", CORES + 16)
-        self.workers = Pool("work", CORES)
+        self.listers = Pool("list", CORES + 16)
+        self.compute = Pool("compute", CORES)
         self.requests = Pool("request", 96)
         self._detached = Pool("callback", 256, awaited_at_exit=False)
 

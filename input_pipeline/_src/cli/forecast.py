@@ -11,6 +11,7 @@ from ..base import order
 from ..config import ScheduleSettings
 from ..host import ListedSources
 from ..schedule import ScheduledSource
+from ..windows import Resources, WindowExecutor
 
 _STRIDES = 2000
 _SAMPLE_WINDOWS = 3
@@ -35,12 +36,12 @@ class Outlook(NamedTuple):
     end: int | None  # the steps after which the data has ended
 
 
-def sample_source(data: ListedSources, index: int) -> Sample:
+def sample_source(data: ListedSources, index: int, resources: Resources) -> Sample:
     layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
     before, counts, rows, span = metrics.totals(), np.zeros(3), 0, 0
     for bundle in sorted({layout.bundles * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
-        windows = data.new_executor().read(index, [bundle], order.seed_of(index))
+        windows = WindowExecutor(data.makers, resources).read(index, [bundle], order.seed_of(index))
         for window in itertools.islice(windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1):
             counts, rows, span = counts + window.rows.counts[-1], rows + window.summary.rows, span + window.summary.span
     tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..schedule import State, codec
 from ..storage import Storage, find_files, join_path
 from ..tasks import TOKENS
 from ..tokenizers import Tokenizer
-from ..windows import Window, WindowMaker
+from ..windows import Resources, Window, WindowKey, WindowMaker
 from . import terminal
 
 
@@ -43,7 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
     data = _open(config, arguments.devices or 1, next((state for state in found if _given(state) > target), state))
     data, start = restore(data, state) if state else (data, data.beginning())
-    loop = data.new_loop(start, SingleHost(), NoExchange(SlabLayout(data.makers[0].rules.row_format)))
+    exchange = NoExchange(SlabLayout(data.makers[0].encoder.rules.row_format))
+    loop = data.new_loop(start, SingleHost(), exchange, Resources.of(data.settings))
     begin = _given(state) if state else 0
     with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
         for number in bar.track(range(begin, target + 1), description="replaying"):
@@ -100,8 +102,7 @@ def _find_states(path: str, storage: Storage) -> list[State]:
 
 def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
     assert loop.last_plan
-    takes = map(loop.last_plan.take, range(len(loop.last_plan.takes)))
-    taken = [(take.key, take.first + i) for take in takes for i in range(take.rows)]
+    taken = [(WindowKey(*key), row) for key, first, stop in loop.last_plan.taken() for row in range(first, stop)]
     if chosen and not set(chosen) <= set(range(len(taken))):
         raise ConfigError(f"--rows {chosen}, but this batch has data in the rows 0 to {len(taken) - 1}.")
     rows = []
@@ -116,9 +117,11 @@ def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
 def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[terminal.Report]:
     rows, inputs, at = window.rows, maker.task.inputs, 0
     tokenizer = inputs.tokenizer.reference if inputs.settings.tokenizer.path or inputs.tokenizes else None
-    extent = slice(*rows.offsets[row : row + 2])
-    fields = {field.name: field.from_words(rows.fields[field.name][extent]) for field in maker.rules.row_format.fields}
-    real, learnt = maker.rules.row_format.real_and_learnt(fields)
+    fields = {}
+    for field in maker.encoder.rules.row_format.fields:
+        words = rows.fields[field.name][row].astype(np.int32)
+        fields[field.name] = field.from_words(np.pad(words, (0, math.prod(field.shape) - len(words))))
+    real, learnt = maker.encoder.rules.row_format.real_and_learnt(fields)
     for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
         (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
         at += stop - start

@@ -6,8 +6,19 @@ import math
 import numpy as np
 
 from ..base import ConfigError
-from ..config import Config, Keys, batching_of, data_keys, load_config, per_device_size, resolve, sizes_of
+from ..config import (
+    Config,
+    Keys,
+    ReaderSettings,
+    batching_of,
+    data_keys,
+    load_config,
+    per_device_size,
+    resolve,
+    sizes_of,
+)
 from ..host import ListedSources, SingleHost, choose_readers, open_sources
+from ..windows import Resources
 from . import terminal
 from .forecast import Sample, forecast, sample_source
 
@@ -53,7 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
         data = open_sources(resolve(config, True, devices), SingleHost())
-        samples = [sample_source(data, index) for index in range(len(data.sources))]
+        resources = Resources.of(data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None)))
+        samples = [sample_source(data, index, resources) for index in range(len(data.sources))]
         report |= _sources(data, samples, config.steps)
         report["warnings"] += _warnings(report, config.steps)
         if arguments.step_time:

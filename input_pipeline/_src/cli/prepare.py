@@ -21,7 +21,7 @@ from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_mani
 from ..host import ListedSources, Transport, on_all_hosts, open_sources
 from ..storage import Storage, find_files, is_remote, join_path, local_path
 from ..tasks import TOKENS, RowFormat
-from ..windows import RowRules, WindowExecutor
+from ..windows import Resources, RowRules, WindowExecutor
 from . import cluster, terminal
 
 _PART_BYTES = 256 << 20  # of the source
@@ -65,7 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
 class _Preparation:
     def __init__(self, data: ListedSources, index: int, folder: str, transport: Transport, seed: int) -> None:
         self._transport, self._storage, self._folder = transport, data.sources[index].options.storage, folder
-        self._maker, self._seed = dataclasses.replace(data.makers[index], rules=_WHOLE_DOCUMENTS), order.seed_of(seed)
+        encoder = dataclasses.replace(data.makers[index].encoder, rules=_WHOLE_DOCUMENTS)
+        self._maker, self._seed = dataclasses.replace(data.makers[index], encoder=encoder), order.seed_of(seed)
+        self._resources = Resources.of(data.settings)
         identity, layout = data.sources[index].identities.now, self._maker.files.layout
         inputs = self._maker.task.inputs
         if inputs.file_class.ids_only:
@@ -122,7 +124,7 @@ class _Preparation:
     def _write(self, part: int) -> list[int]:
         prefix, lengths, bad = join_path(self._folder, f"part-{part:05}"), list[int](), 0
         bundles = range(*(self._maker.files.layout.bundles * i // self._parts for i in (part, part + 1)))
-        executor = WindowExecutor([self._maker], self._storage.pools)
+        executor = WindowExecutor([self._maker], self._resources)
         with _atomic(self._storage, f"{prefix}.bin") as file:
             for window in executor.read(0, bundles, self._seed, ahead=threads.CORES):
                 if self._stop.is_set():
@@ -130,9 +132,11 @@ class _Preparation:
                 bad += window.summary.bad
                 self._bad += window.summary.bad
                 if self._bad > self._most_bad and window.summary.bad:
-                    raise DataError(f"{window.problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
-                file.write(window.rows.fields[TOKENS].astype(self._dtype, copy=False).data)
-                lengths += np.diff(window.rows.offsets).tolist()
+                    problem = self._maker.problems(window)[0]
+                    raise DataError(f"{problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
+                documents = window.rows.fields[TOKENS]
+                file.write(documents.values.astype(self._dtype, copy=False).data)
+                lengths += documents.lengths.tolist()
         with _atomic(self._storage, f"{prefix}.idx") as file:
             file.write(make_index(np.array(lengths, np.int64), self._dtype))
         return [len(lengths), sum(lengths), bad]

@@ -8,6 +8,7 @@ from .other_keys import maxtext_folder
 from .settings import (
     DataSettings,
     PackingSettings,
+    ReaderSettings,
     ScheduleSettings,
     Shuffle,
     StorageSettings,

@@ -39,6 +39,10 @@ def _plain(value: object) -> object:
     return str(value) if hasattr(value, "__fspath__") or type(value) in (int, float) else value
 
 
+def _not_bool(value: object) -> object:
+    return str(value) if isinstance(value, bool) else value
+
+
 class Config(pydantic.BaseModel):
     """The settings of the pipeline. Keys of the trainer are kept as attributes and otherwise left alone.
 
@@ -81,6 +85,8 @@ class Config(pydantic.BaseModel):
     vocab_size: PositiveInt = 32000
     max_bad_records: NonNegativeInt = 0
     data_stall_timeout_s: PositiveFloat = 600
+    data_worker_processes: Literal["auto"] | Annotated[int, Field(ge=0, le=1024), BeforeValidator(_not_bool)] = "auto"
+    data_memory_budget_mb: PositiveInt | None = None
 
     tokenizer_path: Text = ""
     tokenizer_type: Literal["sentencepiece", "tiktoken", "huggingface"] = "sentencepiece"
@@ -221,5 +227,7 @@ def _explain(problem: Mapping[str, Json]) -> str:
         return f"{key}={value} is not supported. {other_keys.REFUSED_VALUES[key, value]}"
     if key == "skip_steps":
         return "skip_steps must be a list of [first, last] steps, such as [[3, 5]]."
+    if key == "data_worker_processes":
+        return "data_worker_processes must be auto, or a whole number from 0 to 1,024."
     choices = re.findall(r"'(\w+)'", problem.get("ctx", {}).get("expected", ""))
     return f"{key}={value!r}: {problem['msg'].replace('Input', 'it', 1)}.{suggest(str(value), choices)}"

@@ -77,8 +77,8 @@ def _group(head: SourceSpec, members: list[SourceSpec]) -> list[SourceSpec]:
     if not any(each.weight for each in (head, *members)):
         return members
     one = parse_weight(1, "", False)
-    weights = [each.weight or one for each in members]
-    return [each._replace(weight=nest(head.weight or one, each.weight or one, weights)) for each in members]
+    weights = nest(head.weight or one, [each.weight or one for each in members])
+    return [each._replace(weight=weight) for each, weight in zip(members, weights, strict=True)]
 
 
 def _parse(entry: Data, key: str) -> _Entry:

@@ -24,6 +24,13 @@ class StorageSettings(NamedTuple):
     hf_token: SecretStr
 
 
+class ReaderSettings(NamedTuple):
+    """What a reader may use. These never change a batch."""
+
+    processes: int | None  # None: as many as turn out to help
+    memory_bytes: int | None
+
+
 class TokenizerSettings(NamedTuple):
     path: str
     kind: str
@@ -95,6 +102,7 @@ class DataSettings(NamedTuple):
     is_training: bool
     sources: list[SourceSpec]
     storage: StorageSettings
+    reader: ReaderSettings
     task: TaskSettings
     packing: PackingSettings
     token_files: TokenFileSettings
@@ -124,6 +132,10 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         is_training=train,
         sources=sources_of(config, train),
         storage=storage_settings(config),
+        reader=ReaderSettings(
+            None if config.data_worker_processes == "auto" else config.data_worker_processes,
+            config.data_memory_budget_mb and config.data_memory_budget_mb * 10**6,
+        ),
         task=task,
         packing=PackingSettings(
             method if config.packing else "none",

@@ -1,6 +1,7 @@
 """A source's weight as a function of the step."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -60,13 +61,21 @@ def _call(function: Callable[[int], object], step: int, key: str) -> object:
         raise ConfigError(f"{key}({step}) raised {error!r}. It must return a number for every step.") from error
 
 
-def nest(outer: Weight, inner: Weight, siblings: list[Weight]) -> Weight:
-    """The part of a group's weight that goes to one member."""
+def nest(outer: Weight, members: list[Weight]) -> list[Weight]:
+    """The part of a group's weight that goes to each member."""
 
-    def at(step: int) -> float:
-        total = math.fsum(sibling.at(step) for sibling in siblings)
-        return outer.at(step) * inner.at(step) / total if total else 0.0
+    @functools.lru_cache(maxsize=1)  # All the members are asked about one step in turn.
+    def parts(step: int) -> list[float]:
+        inner = [member.at(step) for member in members]
+        total = math.fsum(inner)
+        group = outer.at(step) if total else 0.0
+        return [group * each / total if total else 0.0 for each in inner]
 
-    turns = [weight.turns for weight in (outer, *siblings)]
+    def part(index: int, step: int) -> float:
+        return parts(step)[index]
+
+    turns = [weight.turns for weight in (outer, *members)]
     merged = None if None in turns else tuple(sorted({step for steps in turns for step in steps or ()}))
-    return Weight(at, f"{inner.text} of {outer.text}", merged)
+    return [
+        Weight(functools.partial(part, i), f"{each.text} of {outer.text}", merged) for i, each in enumerate(members)
+    ]

@@ -15,6 +15,7 @@ from ..config import Config, DataSettings, Keys, as_config, resolve, warn_of_idl
 from ..host import Batch, HostStream, ListedSource, SlabLayout, StarvationWarning, on_all_hosts, require_same_config
 from ..storage import Storage
 from ..tasks import TaskFactory
+from ..windows import Resources
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .exchange import DeviceExchange
@@ -44,7 +45,8 @@ def create_data_iterator(config: Any, mesh: Mesh) -> tuple[CheckpointableIterato
         metrics, streams = HostMetrics(jax.profiler.TraceAnnotation), []
         if plan.settings:
             tasks = TaskFactory(plan.settings[0].task, Storage(plan.settings[0].storage, metrics))
-            streams = [HostStream(each, hosts, tasks, metrics) for each in plan.settings]
+            resources = Resources.of(plan.settings[0])
+            streams = [HostStream(each, hosts, tasks, resources) for each in plan.settings]
 
         def make(training: CheckpointableIterator | None) -> CheckpointableIterator:
             if not streams:

@@ -64,9 +64,9 @@ class SyntheticIterator(CheckpointableIterator):
 def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:
     length = config.max_target_length
     drawn = order.permute(np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed))
-    edges = np.array([0, length])
-    fields = {TOKENS: drawn % config.vocab_size, SEGMENTS: np.tile(encode_segments(edges, edges, length), rows)}
-    columns = CausalRows(length).columns({name: values.reshape(rows, length) for name, values in fields.items()})
+    edges = np.arange(rows + 1) * length
+    fields = {TOKENS: drawn % config.vocab_size, SEGMENTS: encode_segments(edges, edges, edges[1:] - 1).values}
+    columns = CausalRows(length).columns({name: values.reshape(rows, -1) for name, values in fields.items()})
     columns |= {"source": np.zeros(rows)} if config.add_source_column else {}
     axes = sharded_axes(config, mesh.shape)
 

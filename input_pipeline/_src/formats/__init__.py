@@ -1,6 +1,15 @@
 """From a source's paths to a listing of its files, and from a file's bytes to records."""
 
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile, IndexedFile, ReadOptions, text_or_bytes
+from .data_file import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    Block,
+    DataFile,
+    IndexedFile,
+    ReadOptions,
+    WantedColumns,
+    text_or_bytes,
+)
 from .dataset import LazyDataset
 from .example import serialize_example
 from .listing import Listing, list_source

@@ -24,7 +24,8 @@ class Arrow(TableFile):
                 for block in range(skip, blocks):
                     start, stop = (len(batch) * i // blocks for i in (block, block + 1))
                     columns = columns_of([batch[start:stop]])
-                    yield Block(range(number + start, number + stop), columns, span // blocks, sized.nbytes // blocks)
+                    sizes = span // blocks, sized.nbytes // blocks, whole.nbytes + BUFFER_BYTES, end
+                    yield Block(range(number + start, number + stop), columns, *sizes)
                 number, skip = number + len(batch), max(0, skip - blocks)
 
     def _batches(self) -> Iterator[tuple[Any, int]]:

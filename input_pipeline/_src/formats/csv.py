@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ..base import DataError
 from ..storage import Inflater
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, ReadOptions
+from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, WantedColumns
 from .framed import in_blocks
 from .records import BadRecord, Record, RecordBatch
 from .text import refuse_other_encodings
@@ -23,7 +23,7 @@ class Csv(DataFile):
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         inflater = Inflater(self.file.path, self.file.size, self._read)
-        blocks = in_blocks(self._records(inflater), block_bytes, inflater.stored, self.file.load)
+        blocks = in_blocks(self._records(inflater), block_bytes, inflater.stored, self.file.load, inflater.held)
         return itertools.islice(blocks, skip, None)
 
     def _records(self, inflater: Inflater) -> Iterator[tuple[int, object, int]]:
@@ -65,7 +65,7 @@ class Csv(DataFile):
             ) from None
 
     @classmethod
-    def decode(cls, batch: RecordBatch, options: ReadOptions) -> list[Record]:
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record]:
         return list(batch.stored)
 
     def where(self, number: int) -> str:

@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from ..base import Ragged
 from ..config import TokenFileSettings
 from ..storage import Storage
-from .records import STORED, BadRecord, Column, Record, RecordBatch
+from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch
 
 MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
@@ -28,20 +30,26 @@ class FileInfo(NamedTuple):
 class Block(NamedTuple):
     """Consecutive records of a file, fetched with one request."""
 
-    numbers: Sequence[int]  # where each record is in its file
+    numbers: Numbers  # where each record is in its file
     columns: Mapping[str, Column]
     span: int = 0  # from `scan` only: the bytes of the file's load that it stands for
     size: int = 0  # from `scan` only: its bytes once inflated
+    held: int = 0  # from `scan` only: about how many bytes it holds until it is asked for the next block
+    behind: int = 0  # from `scan` only: how many bytes a new scan would inflate to get this far
+
+
+class WantedColumns(NamedTuple):
+    names: tuple[str, ...] | None  # None: all of them
+    bare: str  # what a value is called in a format that has no names
+    extra: tuple[str, ...] = ()  # more to read if they are there, which do not count in the size of a block
 
 
 class ReadOptions(NamedTuple):
     storage: Storage
-    columns: tuple[str, ...] | None  # None: all of them
-    bare_column: str  # what a value is called in a format that has no names
+    columns: WantedColumns
     row_length: int
     token_files: TokenFileSettings
     dataset: Callable[[], Sequence[object]]  # gives the source's grain.MapDataset, if it is one
-    masks: tuple[str, ...] = ()  # more columns to read if they are there, which do not count in the size of a block
     format_1: bool = False  # Read as the first release did, to find what one of its states has delivered.
 
 
@@ -60,6 +68,7 @@ class DataFile:
     bytes_per_token: ClassVar[int] = 2  # a rough figure that sizes blocks, and so shapes the stream
     may_be_empty: ClassVar[bool] = False  # whether a file of no bytes is well formed
     ids_only: ClassVar[bool] = False
+    filters_itself: ClassVar[bool] = False  # whether a record that decodes to None was filtered out, and not blank
     adds_nulls: ClassVar[bool] = False  # whether every nested object gets the keys of all the others, as nulls
 
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
@@ -87,13 +96,18 @@ class DataFile:
         raise NotImplementedError
 
     @classmethod
-    def decode(cls, batch: RecordBatch, options: ReadOptions) -> Sequence[Record | BadRecord | None]:
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> Sequence[Record | BadRecord | None]:
         """Each record's columns, or None for a blank. A record that lacks a wanted column comes with all it has."""
         return batch.records()
 
     @classmethod
-    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | list[str] | None:
-        """A short cut past `decode`: the ids or the text of every record. None if any needs a closer look."""
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
+        """A short cut past `decode`: the ids or the `Texts` of every record. None if any needs a closer look."""
+        return None
+
+    @classmethod
+    def blanks(cls, block: Block) -> np.ndarray | None:
+        """Marks records that `decode` would find blank, so that millions of them need not be held. None if none is."""
         return None
 
     def head(self) -> str:
@@ -139,8 +153,8 @@ class TokenFile(IndexedFile):
     ids_only = True
 
     @classmethod
-    def decode(cls, batch: RecordBatch, options: ReadOptions) -> list[Record]:
-        return [{options.bare_column: ids} for ids in batch.stored]
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record]:
+        return [{wanted.bare: ids} for ids in batch.stored]
 
     @classmethod
     def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged:

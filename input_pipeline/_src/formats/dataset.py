@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import ConfigError, Json
 from ..config import Data
-from .data_file import FileInfo, IndexedFile, ReadOptions
+from .data_file import FileInfo, IndexedFile, ReadOptions, WantedColumns
 from .example import ExampleFile
 from .records import BadRecord, Column, Record, RecordBatch
 
@@ -34,6 +34,8 @@ class LazyDataset:
 
 
 class MapDataset(IndexedFile):
+    filters_itself = True
+
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         records = cls(file, options).count()
@@ -59,14 +61,14 @@ class MapDataset(IndexedFile):
             return [dataset[i] for i in range(start, stop)]
 
     @classmethod
-    def decode(cls, batch: RecordBatch, options: ReadOptions) -> list[Record | BadRecord | None]:
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord | None]:
         """An element is a mapping, a serialized Example, the column's value itself, or None if it was filtered out."""
         serialized = batch.take(np.flatnonzero([isinstance(item, bytes) for item in batch.stored]))
-        examples = iter(ExampleFile.decode(serialized, options))
+        examples = iter(ExampleFile.decode(serialized, wanted))
 
         def decode(item: object) -> Record | BadRecord | None:
             if isinstance(item, bytes):
                 return next(examples)
-            return item if item is None or isinstance(item, Mapping) else {options.bare_column: item}
+            return item if item is None or isinstance(item, Mapping) else {wanted.bare: item}
 
         return [decode(item) for item in batch.stored]

@@ -1,12 +1,13 @@
 """Formats whose records follow one another with no index. A record belongs to the block in which it starts."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from ..base import DataError
+import numpy as np
+
+from ..base import DataError, Ragged
 from ..storage import Inflater, RangedFile, compression_of
 from .data_file import Block, DataFile, FileInfo, ReadOptions
-from .records import STORED, BadRecord
+from .records import STORED, Column, Numbers
 
 _SLACK_BYTES = 8 << 10  # fetched past a block's end, so that its last record seldom costs another request
 
@@ -28,7 +29,7 @@ class Buffer:
 
 
 def in_blocks(
-    records: Iterable[tuple[int, object, int]], block_bytes: int, stored: Callable[[int], int], load: int
+    records: Iterable[tuple[int, object, int]], block_bytes: int, stored: Callable[[int], int], load: int, held: int
 ) -> Iterator[Block]:
     """Groups records, each with its number and size. `stored` gives the bytes of the file for a sum of sizes."""
     numbers: list[int] = []
@@ -37,13 +38,13 @@ def in_blocks(
     for number, item, size in records:
         if end - start >= block_bytes:
             reached = max(covered, stored(end))
-            yield Block(numbers, {STORED: items}, reached - covered, end - start)
+            yield Block(numbers, {STORED: items}, reached - covered, end - start, held, end)
             numbers, items, start, covered = [], [], end, reached
         numbers.append(number)
         items.append(item)
         end += size
     if items:
-        yield Block(numbers, {STORED: items}, load - covered, end - start)
+        yield Block(numbers, {STORED: items}, load - covered, end - start, held, end)
 
 
 class FramedFile(DataFile):
@@ -58,7 +59,7 @@ class FramedFile(DataFile):
         """Where the first record starts, from byte 1 on; `stop` if none starts before it."""
         raise NotImplementedError
 
-    def _split(self, buffer: Buffer, start: int, stop: int) -> tuple[list[int], list[bytes | BadRecord], int]:
+    def _split(self, buffer: Buffer, start: int, stop: int) -> tuple[Numbers, Column, int]:
         """The offsets and contents of the records that start from `start` and before `stop`, and where they end."""
         raise NotImplementedError
 
@@ -69,12 +70,10 @@ class FramedFile(DataFile):
         stop -= buffer.offset
         buffer.reach(stop)
         offsets, items, _ = self._split(buffer, self._first_start(buffer, stop) if start else 0, stop)
-        return Block([buffer.offset + offset for offset in offsets], {STORED: items})
+        return Block(buffer.offset + np.asarray(offsets, np.int64), {STORED: items})
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
-        return itertools.islice(self._blocks(block_bytes), skip, None)
-
-    def _blocks(self, block_bytes: int) -> Iterator[Block]:
+        """Skipped blocks must be inflated and counted all the same."""
         file = self.file
         inflater = Inflater(file.path, file.size, self._read)
         buffer, number, covered = Buffer(inflater.at_least, 0), 0, 0
@@ -83,15 +82,17 @@ class FramedFile(DataFile):
             _, items, size = self._split(buffer, 0, min(block_bytes, len(buffer.data)))
             buffer.drop(size)
             numbers = range(max(number, file.first), min(number + len(items), end))
-            kept = items[numbers.start - number :][: len(numbers)]
+            chosen = slice(numbers.start - number, numbers.start - number + len(numbers))
             number += len(items)
             if file.sliced:
                 reached = file.load * (max(numbers.stop, file.first) - file.first) // file.records
             else:
                 reached = max(covered, inflater.stored(buffer.offset)) if buffer.reach(1) else file.load
-            if kept:
-                yield Block(numbers, {STORED: kept}, reached - covered, size)
-                covered = reached
+            if numbers and (skip := skip - 1) < 0:
+                kept = items.take(chosen) if isinstance(items, Ragged) else items[chosen]
+                held = inflater.held + len(buffer.data)
+                yield Block(numbers, {STORED: kept}, reached - covered, size, held, buffer.offset)
+            covered = reached if numbers else covered
         if file.sliced and number < end:
             raise DataError(f"{file.path} has fewer records than dataset_info.json says. Copy it again.")
 

@@ -1,16 +1,21 @@
 """JSON Lines, and `.json` files that hold one array."""
 
 import codecs
+import itertools
 import json
 from collections.abc import Iterator
 
-from ..base import DataError
+import numpy as np
+
+from ..base import Blobs, DataError, Ragged, is_utf8, offsets_of
 from ..storage import Inflater, file_name
 from .data_file import MAX_RECORD_BYTES, Block, FileInfo, ReadOptions
 from .framed import in_blocks
 from .records import BadRecord, Record
+from .tables import values_of, whole_column
 from .text import HEAD_BYTES, TextFile
 
+_MOST_BRACKETS, _MOST_PARSED_BYTES = 200, 64 << 20
 _AS_LINES = "JSON Lines has one object on each line; `jq -c '.[]'` converts an array"
 
 
@@ -36,11 +41,11 @@ class JsonLines(TextFile):
     def _may_be_array(file: FileInfo) -> bool:
         return "json" in file_name(file.path).split(".")[1:]
 
-    def _blocks(self, block_bytes: int) -> Iterator[Block]:
+    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         try:
-            yield from super()._blocks(block_bytes)
+            yield from super().scan(part, parts, block_bytes, seed, skip)
         except _HoldsArray:
-            yield from self._array_blocks(block_bytes)
+            yield from itertools.islice(self._array_blocks(block_bytes), skip, None)
 
     def _array_blocks(self, block_bytes: int) -> Iterator[Block]:
         path = self.file.path
@@ -54,7 +59,7 @@ class JsonLines(TextFile):
             raise DataError(f"{path} starts a JSON array, but is truncated or not valid JSON ({error}).") from None
         total, load = sum(map(len, lines)), self.file.load
         records = ((-1 - i, line, len(line)) for i, line in enumerate(lines))
-        return in_blocks(records, block_bytes, lambda size: size * load // total, load)
+        return in_blocks(records, block_bytes, lambda size: size * load // total, load, total)
 
     def where(self, number: int) -> str:
         """An array's elements are numbered from -1 downwards."""
@@ -65,6 +70,35 @@ class JsonLines(TextFile):
         if first and _is_array(sample):
             kind = _HoldsArray if self._may_be_array(self.file) else DataError
             raise kind(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
+
+    @staticmethod
+    def _column(lines: Blobs, firsts: np.ndarray, lasts: np.ndarray, name: str, ids: bool) -> Ragged | None:
+        """PyArrow takes no notice of line ends, but lines that each look whole give one row each or too many."""
+        import pyarrow as pa
+        import pyarrow.json
+
+        if (firsts != ord("{")).any() or (lasts != ord("}")).any():
+            return None
+        data = lines.compact(after=[ord("\n")]).values
+        # Its parser recurses without a limit, and does not check UTF-8 in the columns that it passes over.
+        opened = np.flatnonzero(data | 0x20 == ord("{")).searchsorted(offsets_of(lines.lengths + 1))  # { or [
+        is_deep = np.diff(opened) > _MOST_BRACKETS
+        if len(data) > _MOST_PARSED_BYTES or not is_utf8(data):
+            return None
+        if any(isinstance(JsonLines._parse(line), BadRecord) for line in lines.take(is_deep)):
+            return None
+        if ids and b"attention_mask" in data.tobytes():
+            return None
+        schema = pa.schema([(name, pa.list_(pa.int64()) if ids else pa.string())])
+        try:
+            table = pyarrow.json.read_json(
+                pa.BufferReader(pa.py_buffer(data)),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+            )
+        except pa.ArrowException:
+            return None
+        return whole_column(values_of(table[name].chunk(0)), ids) if len(table) == len(lines) else None
 
     @staticmethod
     def _parse(line: bytes) -> Record | BadRecord:

@@ -105,6 +105,7 @@ def _has_records(file: FileInfo, name: str, options: ReadOptions) -> bool:
     return any(
         not isinstance(item, bytes) or item.strip()
         for block in blocks
+        if (blanks := opened.blanks(block)) is None or not blanks.all()
         for item in block.columns.get(STORED, block.numbers)
     )
 

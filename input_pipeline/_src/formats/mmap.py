@@ -1,6 +1,5 @@
 """Megatron's indexed data sets: token ids in `x.bin`, and where each sequence is in `x.idx`."""
 
-import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import DataError, Ragged, offsets_of
-from ..storage import find_files, refuse_compressed, refuse_lfs_pointer
+from ..storage import find_files, is_remote, refuse_compressed, refuse_lfs_pointer
 from .data_file import MAX_RECORD_BYTES, TOO_LARGE, TokenFile
 from .records import BadRecord, Column
 
@@ -35,13 +34,11 @@ class _Index(NamedTuple):
     dtype: np.dtype
     sequences: int
     documents: int
-    page: Callable[[int], bytes]  # An index may be gigabytes long, so only its pages in use are held.
+    read: Callable[[int, int], bytes]  # An index may be gigabytes long, so it is never held.
 
     def array(self, offset: int, dtype: str, start: int, stop: int) -> np.ndarray:
         low, high = (_HEADER.size + offset + i * np.dtype(dtype).itemsize for i in (start, stop))
-        pages = range(low // _PAGE_BYTES, -(-high // _PAGE_BYTES))
-        parts = [self.page(i)[max(low - i * _PAGE_BYTES, 0) : high - i * _PAGE_BYTES] for i in pages]
-        return np.frombuffer(b"".join(parts), dtype).astype(np.int64)
+        return np.frombuffer(self.read(low, high), dtype).astype(np.int64)
 
     def extents(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The first and the end byte of some sequences."""
@@ -62,17 +59,25 @@ class Megatron(TokenFile):
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise DataError(f"{path} is missing. If the tokens have no index, set grain_file_type=npy and token_dtype.")
 
-        @functools.lru_cache(maxsize=256)
         def page(number: int) -> bytes:
-            return storage.read(path, number * _PAGE_BYTES, min(size, (number + 1) * _PAGE_BYTES))
+            extent = number * _PAGE_BYTES, min(size, (number + 1) * _PAGE_BYTES)
+            return storage.cached((path, number), lambda: [storage.read(path, *extent)])[0]
 
-        magic, version, code, sequences, boundaries = _HEADER.unpack_from(page(0).ljust(_HEADER.size))
+        def read(low: int, high: int) -> bytes:
+            """The kernel keeps a local file's pages. Those of a remote one share the cache of all files."""
+            if not is_remote(path):
+                return storage.read(path, low, min(high, size))
+            pages = range(low // _PAGE_BYTES, -(-high // _PAGE_BYTES))
+            return b"".join(page(i)[max(low - i * _PAGE_BYTES, 0) : high - i * _PAGE_BYTES] for i in pages)
+
+        head = read(0, 256)
+        magic, version, code, sequences, boundaries = _HEADER.unpack_from(head.ljust(_HEADER.size))
         if magic != _MAGIC or version != 1 or code not in _DTYPES:
-            refuse_lfs_pointer(path, page(0))
+            refuse_lfs_pointer(path, head)
             raise self._damaged("is not a Megatron index of integers")
         if size < _HEADER.size + 12 * sequences + 8 * boundaries:
             raise self._damaged("is truncated")
-        index = _Index(np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0), page)
+        index = _Index(np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0), read)
         if sequences and (end := int(index.extents(sequences - 1, sequences)[1][0])) != self.file.size:
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise self._damaged(f"covers {end:,} bytes, but its .bin file has {self.file.size:,}: one is truncated")

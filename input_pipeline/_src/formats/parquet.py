@@ -12,6 +12,7 @@ from .records import Column
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
+_PAGE_BYTES, _WRITTEN_TOGETHER = 1 << 20, 1024  # as PyArrow writes by default
 _HELD_BLOCKS = 16  # The rows of a group this small take less memory than the buffers that read it.
 
 
@@ -66,11 +67,16 @@ class Parquet(TableFile):
                             decoded = iter(list(decoded))
                         del batches
                         pa.default_memory_pool().release_unused()
+                    # Each column holds a buffer, a dictionary and a page. Writers end pages between batches.
+                    page = max(_PAGE_BYTES, size * _WRITTEN_TOGETHER // rows)
+                    held = size if blocks <= _HELD_BLOCKS else min(2 * size, len(columns) * BUFFER_BYTES + 3 * page)
                     for start, stop in itertools.pairwise(edges):
                         with self.options.storage.metrics.stage("decode"):
                             found = next(decoded)
                         span = self.file.load * stop // starts[-1] - self.file.load * start // starts[-1]
-                        yield Block(range(start, stop), found, span, size // blocks)
+                        yield Block(
+                            range(start, stop), found, span, size // blocks, held, size * (stop - first) // rows
+                        )
                 skip = max(0, skip - blocks)
 
     def _units(self, groups: range, columns: list[str], block_bytes: int) -> list[tuple[list[int], int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base import DataError, PipelineError, Ragged
+from ..base import Blobs, DataError, PipelineError, Ragged, Texts
 from ..storage import RangedFile, is_remote, refuse_compressed
 from .data_file import MAX_RECORD_BYTES, DataFile, text_or_bytes
 from .records import Column, RecordBatch, join_columns
@@ -19,12 +19,9 @@ class TableFile(DataFile):
     adds_nulls = True
 
     @classmethod
-    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | list[str] | None:
-        column = batch.columns.get(name, [None])
-        if isinstance(column, Ragged):
-            return column if ids and len(batch.columns) == 1 else None
-        is_text = all(type(text) is str and 0 < len(text) <= MAX_RECORD_BYTES for text in column)
-        return column if is_text and not ids else None
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
+        has_mask = ids and any("attention_mask" in other for other in batch.columns)
+        return None if has_mask else whole_column(batch.columns.get(name, []), ids)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -47,30 +44,42 @@ class TableFile(DataFile):
 
     def _wanted(self, names: list[str]) -> tuple[list[str], list[str]]:
         """The columns that size the blocks, and all that are read."""
-        columns = self.options.columns
+        columns, _, extra = self.options.columns
         sized = list(columns) if columns and set(columns) <= set(names) else names
-        return sized, sized + [name for name in self.options.masks if name in names and name not in sized]
+        return sized, sized + [name for name in extra if name in names and name not in sized]
+
+
+def whole_column(column: Column, ids: bool) -> Ragged | None:
+    """The column, if it holds nothing but ids, or else nothing but texts that are neither empty nor too large."""
+    if not isinstance(column, Ragged) or ids == isinstance(column, Texts):
+        return None
+    return column if ids or 0 < column.lengths.min() <= column.lengths.max() <= MAX_RECORD_BYTES else None
 
 
 def columns_of(batches: Sequence[Any]) -> dict[str, Column]:
     """The columns of some of PyArrow's record batches, joined."""
     return {
-        name: join_columns([_values(b.column(i)) for b in batches]) for i, name in enumerate(batches[0].schema.names)
+        name: join_columns([values_of(b.column(i)) for b in batches]) for i, name in enumerate(batches[0].schema.names)
     }
 
 
-def _values(column: Any) -> Column:
+def values_of(column: Any) -> Column:
     """A string that is not UTF-8 stays bytes, and so spoils only its record."""
     import pyarrow as pa
 
     kind, types = column.type, pa.types
     if types.is_dictionary(kind):
-        return _values(column.dictionary_decode())
+        return values_of(column.dictionary_decode())
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
         fixed = types.is_fixed_size_list(kind)
         offsets = np.arange(len(column) + 1) * kind.list_size if fixed else np.asarray(column.offsets, np.int64)
         return Ragged.cut(column.flatten().to_numpy(), offsets - offsets[0])
+    if (types.is_string(kind) or types.is_large_string(kind)) and not column.null_count and len(column):
+        _, edges, data = column.buffers()
+        offsets = np.frombuffer(edges, "i4" if types.is_string(kind) else "i8")[column.offset :][: len(column) + 1]
+        if texts := Blobs.cut(np.frombuffer(data or b"", np.uint8), offsets.astype(np.int64)).as_texts():
+            return texts
     try:
         return column.to_pylist()
     except UnicodeDecodeError:

@@ -1,17 +1,21 @@
 """Plain text with one document a line."""
 
 import codecs
-import itertools
 from typing import ClassVar
 
-from ..base import DataError
+import numpy as np
+
+from ..base import Blobs, DataError, Ragged
 from ..storage import refuse_compressed
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, ReadOptions, text_or_bytes
+from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, WantedColumns, text_or_bytes
 from .framed import Buffer, FramedFile
-from .records import BadRecord, Record, RecordBatch
+from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch
 
 _COUNT_LINES_BYTES = 16 << 20
 HEAD_BYTES = 4096
+_LF, _CR = b"\n\r"
+_LONGEST_BLANK = 8  # Longer blank lines cannot be many, and are left to `decode`.
+_IS_SPACE = np.array([bytes([byte]).isspace() for byte in range(256)])
 
 
 def refuse_other_encodings(path: str, sample: bytes, first: bool) -> None:
@@ -29,7 +33,7 @@ class TextFile(FramedFile):
     def _first_start(self, buffer: Buffer, stop: int) -> int:
         return buffer.data.find(b"\n", 0, stop - 1) + 1 or stop
 
-    def _split(self, buffer: Buffer, start: int, stop: int) -> tuple[list[int], list[bytes | BadRecord], int]:
+    def _split(self, buffer: Buffer, start: int, stop: int) -> tuple[Numbers, Column, int]:
         if start >= stop:
             return [], [], stop
         self._check(buffer.data[:HEAD_BYTES], buffer.offset == 0)
@@ -42,19 +46,44 @@ class TextFile(FramedFile):
             if len(buffer.data) == held:
                 end = held
                 break
-        lines = buffer.data[start:end].split(b"\n")
-        if buffer.offset == 0 and lines == [buffer.data.rstrip(b"\n")] and b"\r" in lines[0].rstrip():
+        data = np.frombuffer(buffer.data, np.uint8, end - start, start)
+        breaks = np.flatnonzero(data == _LF)
+        is_one_line = buffer.offset == 0 and not len(breaks) and len(buffer.data.rstrip(b"\n")) == len(data)
+        if is_one_line and b"\r" in buffer.data.rstrip():
             raise DataError(f"{self.file.path} ends its lines with a lone CR. Save it with LF or CRLF line endings.")
-        offsets = list(itertools.accumulate((len(line) + 1 for line in lines[:-1]), initial=start))
-        return offsets, list(lines), min(end + 1, len(buffer.data))
+        lines = Blobs(data, np.append(0, breaks + 1), np.append(breaks, len(data)))
+        return start + lines.starts, lines, min(end + 1, len(buffer.data))
 
     def _check(self, sample: bytes, first: bool) -> None:
         refuse_other_encodings(self.file.path, sample, first)
 
     @classmethod
-    def decode(cls, batch: RecordBatch, options: ReadOptions) -> list[Record | BadRecord | None]:
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord | None]:
         lines = (item.removeprefix(codecs.BOM_UTF8).rstrip(b"\r") for item in batch.stored)
         return [cls._parse(line) if line and not line.isspace() else None for line in lines]
+
+    @classmethod
+    def blanks(cls, block: Block) -> np.ndarray | None:
+        lines = block.columns[STORED]
+        if not isinstance(lines, Blobs) or not (blank := (lengths := lines.lengths) <= _LONGEST_BLANK).any():
+            return None
+        for i in range(int(lengths[blank].max())):
+            blank &= (lengths <= i) | _IS_SPACE[lines.values.take(lines.starts + i, mode="clip")]
+        return blank
+
+    @classmethod
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
+        lines = batch.stored
+        if not isinstance(lines, Blobs) or not 1 < lines.lengths.min() <= lines.lengths.max() <= MAX_RECORD_BYTES:
+            return None
+        lines = Blobs(lines.values, lines.starts, lines.stops - (lines.values[lines.stops - 1] == _CR))
+        return cls._column(lines, lines.values[lines.starts], lines.values[lines.stops - 1], name, ids)
+
+    @staticmethod
+    def _column(lines: Blobs, firsts: np.ndarray, lasts: np.ndarray, name: str, ids: bool) -> Ragged | None:
+        """`firsts` and `lasts` are each line's first and last byte."""
+        unusual = (firsts == codecs.BOM_UTF8[0]) | (lasts == _CR) | (_IS_SPACE[firsts] & _IS_SPACE[lasts])
+        return None if ids or name != "text" or unusual.any() else lines.as_texts()
 
     @staticmethod
     def _parse(line: bytes) -> Record | BadRecord:

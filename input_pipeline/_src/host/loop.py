@@ -1,6 +1,5 @@
 """Runs the schedule from one position on, in step with the other hosts."""
 
-import collections
 import dataclasses
 import time
 from typing import NamedTuple
@@ -11,12 +10,13 @@ from ..base import HostMetrics, PipelineError, StateError, cause_of, log
 from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
 from ..windows import WindowKey
 from .reader import Reader
-from .slab import Batch, SlabSize
+from .slab import Batch, SlabSize, TakenRows
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
 from .transport import BatchExchange, Transport, encode_error, error_from
 
-_LOOK_EVERY = 4  # steps
+_LOOK_EVERY = 4  # steps, or twice as many for a large batch
+_LARGE_BATCH = 2048
 _MOST_STEPS_AHEAD = 128
 _TOKENS_AHEAD = 16 << 20  # for each reader
 
@@ -44,7 +44,8 @@ class HostLoop:
         reader: Reader,
         metrics: HostMetrics,
     ) -> None:
-        self.schedule, self.totals, self.reader = schedule, totals, reader
+        self.schedule, self.reader = schedule, reader
+        self.totals = totals._replace(position=totals.position.without_notes())
         self.last_plan: StepPlan | None = None
         self._settings, self._transport, self._exchange, self._metrics = schedule.settings, transport, exchange, metrics
         rows = self._settings.batching.rows
@@ -54,6 +55,7 @@ class HostLoop:
         self._lookahead = Lookahead(schedule, ahead)
         self._status = StatusExchange(self.summaries, len(schedule.sources), rows, digest)
         self._looked_at: int | None = None
+        self._look_every = _LOOK_EVERY * (1 + (rows >= _LARGE_BATCH))
         self._agreed = transport.count == 1
         self._waited_s = 0.0
         self._error: PipelineError | None = None
@@ -125,11 +127,11 @@ class HostLoop:
             before = self.totals.position
             position, plan = self._advance()
             step = before.step // self._settings.batching.per_step
-            if not plan.takes or not any(first <= step <= last for first, last in self._settings.skip_steps):
+            if plan.is_end or not any(first <= step <= last for first, last in self._settings.skip_steps):
                 break
             position = dataclasses.replace(position, skipped=position.skipped + 1)
             self._commit(self.totals._replace(position=position), plan)
-        if not plan.takes:
+        if plan.is_end:
             self._report_end(before, position)
             if not self._settings.pad_after_end:
                 self._commit(self.totals._replace(position=position), plan)
@@ -146,9 +148,9 @@ class HostLoop:
                 with self._metrics.stage("schedule"):
                     self.summaries.finish(self._finished)  # They were kept so that `inspect` can look into them.
                     self._finished = []
-                    if position.step >= (self._looked_at or 0) + _LOOK_EVERY:
+                    if position.step >= (self._looked_at or 0) + self._look_every:
                         self._look_ahead()
-                    return self.schedule.advance(position)
+                    return self.schedule.advance(self.totals.position)
             except MissingSummaries as missing:
                 keys = missing.keys
             except FailedWindow as failed:
@@ -157,6 +159,7 @@ class HostLoop:
                 owner = self.summaries.owners[failed.key.bundle_key]
                 raise error_from(self._transport, owner, said[owner]) from cause_of(error)
             self.summaries.want(keys, position.step)
+            self.reader.start(keys)
             self._look_ahead()
             start = time.perf_counter()
             for key in filter(self.summaries.is_mine, keys):
@@ -167,8 +170,12 @@ class HostLoop:
 
     def _look_ahead(self) -> None:
         position = self.totals.position
-        self.summaries.want(self._lookahead.wanted(position), position.step)
-        self.summaries.sweep(position.step)
+        wanted = self._lookahead.wanted(position)
+        self.summaries.keep(wanted.entered, position.step)
+        self.summaries.want(wanted.coming, position.step)
+        if forgotten := self.summaries.sweep(position.step):
+            self.totals = self.totals._replace(position=position.without_notes(forgotten))
+        self.reader.start()
         self._looked_at = position.step
 
     def _wait_for(self, keys: list[WindowKey]) -> None:
@@ -179,26 +186,22 @@ class HostLoop:
         self.totals = self.totals._replace(synchronous_exchanges=self.totals.synchronous_exchanges + 1)
 
     def _send(self, position: Position, plan: StepPlan, rows: int) -> Batch:
-        by_host, by_source = collections.defaultdict[int, int](int), [0] * len(self.schedule.sources)
-        own, own_rows, at, owners = [], list[int](), 0, self.summaries.owners
-        for i, ((source, epoch, bundle, _), _, count) in enumerate(plan.takes):
-            by_host[owner := owners[source, epoch, bundle]] += count
-            by_source[source] += count
-            if owner == self._transport.index:
-                own.append((take := plan.take(i), self.reader.window(take.key).rows))
-                own_rows += range(at, at + count)
-            at += count
-        self._status.note(by_source)
+        takes, index = plan.takes, self._transport.index
+        self._status.note(plan.source_rows)
         in_flight = self.totals.in_flight
         status = self._status.write(but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s)
-        size = SlabSize(rows, max(by_host.values(), default=0), by_host[self._transport.index])
+        is_own = takes.hosts == index
+        destinations = plan.destinations[is_own.repeat(takes.sizes)]
+        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)), len(destinations))
         slab, counts = self._exchange.new_slab(size), self._status.counts(status.table)
-        if own:
-            self._exchange.layout.fill(slab, own, plan.destinations[own_rows], in_place=self._transport.count == 1)
-        for take, taken in own:
-            counts[take.key.source] += taken.counts[take.first + take.rows] - taken.counts[take.first]
+        if size.own:
+            own = [TakenRows(self.reader.window(key).rows, key[0], *extent) for key, *extent in plan.taken(is_own)]
+            slots = destinations if self._transport.count == 1 else np.arange(size.own)
+            self._exchange.layout.fill(slab, own, slots, destinations)
+            added = np.array([(take.rows.counts[take.first], take.rows.counts[take.stop]) for take in own])
+            np.add.at(counts, [take.source for take in own], added[:, 1] - added[:, 0])
         sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()
-        delivered[:, 0] += by_source
+        delivered[:, 0] += plan.source_rows
         position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
         in_flight += (SentStatus(status, sent.total),)
         self._commit(self.totals._replace(position=position, delivered=delivered, in_flight=in_flight), plan)
@@ -219,5 +222,5 @@ class HostLoop:
             return
         if position.dropped > before.dropped:
             log.warning("drop_remainder: dropping the last %d rows.", position.dropped - before.dropped)
-        if (self.last_plan is None or self.last_plan.takes) and (names := self.schedule.leftovers(position)):
+        if (self.last_plan is None or not self.last_plan.is_end) and (names := self.schedule.leftovers(position)):
             log.warning("The data ends here, since the sources with rows left have weight 0: %s.", names)

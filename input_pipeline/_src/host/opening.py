@@ -7,7 +7,7 @@ import os
 
 from ..base import ConfigError, DataError, HostMetrics, Json, order
 from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, IndexedFile, LazyDataset, Listing, ReadOptions, list_source
+from ..formats import FORMATS, IndexedFile, LazyDataset, Listing, ReadOptions, WantedColumns, list_source
 from ..schedule import SourceIdentity, State
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task, TaskFactory, mask_of
@@ -31,7 +31,7 @@ class SourceOpener:
         revisions = {name: source.identity.revision for name, source in state.sources.items()} if state else {}
         tasks.pin(state.tokenizer_revision if state else "")
         self._futures = {
-            i: storage.pools.fetchers.submit(self._list, i, revisions.get(spec.name, ""))
+            i: storage.pools.listers.submit(self._list, i, revisions.get(spec.name, ""))
             for i, spec in enumerate(self._specs)
             if self._is_mine(i) or (self._reads and _is_local(spec))
         }
@@ -50,7 +50,7 @@ class SourceOpener:
         def open_here() -> tuple[list[Task], Json]:
             for i, spec in enumerate(specs):
                 if i not in self._futures and tuple(shared[i]["paths"]) != spec.paths:
-                    self._futures[i] = self._storage.pools.fetchers.submit(self._list, i, listings[i].revision)
+                    self._futures[i] = self._storage.pools.listers.submit(self._list, i, listings[i].revision)
                 listings[i] = self._await(i) if i in self._futures else listings[i]
             tasks = list(map(self._tasks.make, specs, listings))
             return tasks, list(map(self._describe, tasks, listings))
@@ -62,14 +62,14 @@ class SourceOpener:
 
     def _options_of(self, spec: SourceSpec) -> ReadOptions:
         task = self._settings.task
+        names = None if spec.transforms or task.formatter_path else spec.columns
+        masks = () if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns)))
         return ReadOptions(
             self._storage,
-            columns=None if spec.transforms or task.formatter_path else spec.columns,
-            bare_column=spec.columns[0],
+            columns=WantedColumns(names, spec.columns[0], masks),
             row_length=task.row_length,
             token_files=self._settings.token_files,
             dataset=LazyDataset(spec.dataset, spec.key),
-            masks=() if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns))),
         )
 
     def _is_mine(self, index: int) -> bool:

@@ -4,17 +4,17 @@ import collections
 import concurrent.futures
 import functools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ..base import DataError, HostMetrics
 from ..config import DataSettings
-from ..windows import BundleKey, Window, WindowExecutor, WindowKey, WindowPlan, WindowSummary
+from ..windows import BundleKey, PlainKey, Window, WindowExecutor, WindowKey, WindowPlan, WindowSummary
 from .transport import POLL_S
 
 
-@dataclass
+@dataclass(eq=False)
 class Reader:
     """A host that does not read has one too, which is never asked for a window."""
 
@@ -26,26 +26,59 @@ class Reader:
 
     def __post_init__(self) -> None:
         self._timeout_s, self._work_seen = self._settings.storage.stall_timeout_s, 0.0
-        self.futures: dict[WindowKey, Future[Window]] = {}
+        self.futures: dict[PlainKey, Future[Window]] = {}
+        self._queued: dict[WindowKey, None] = {}  # They wait for room in the budget, soonest first.
+        self._ahead: dict[PlainKey, int] = {}  # the bytes, at first guessed, of windows that no step has taken from
+        self._in_use: dict[PlainKey, int] = {}
+        self._guesses = [maker.window_bytes for maker in self.executor.makers]
 
     def request(self, key: WindowKey) -> None:
+        """The work starts at `start`."""
+        self._queued[key] = None
+
+    def start(self, needed: Iterable[WindowKey] = ()) -> None:
+        """Starts on the windows that are `needed` now, and on as many others as the budget has room for."""
+        for key in filter(self._queued.__contains__, needed):
+            self._submit(key)
+        if self._queued:
+            room = self.executor.resources.memory.room_for_windows(
+                self, sum(self._in_use.values()), sum(self._ahead.values())
+            )
+            for key in list(self._queued):
+                if (room := room - self._guesses[key.source]) < 0 and self._ahead:
+                    break
+                self._submit(key)
+
+    def _submit(self, key: WindowKey) -> None:
+        del self._queued[key]
+        self._ahead[key] = self._guesses[key.source]
         self.futures[key] = self.executor.submit(self._plan(key))
 
     def drop(self, key: WindowKey) -> None:
-        self.futures[key].cancel()
-        del self.futures[key]
+        for table in (self._queued, self._ahead, self._in_use):
+            table.pop(key, None)
+        if future := self.futures.pop(key, None):
+            future.cancel()
 
     def keep_bundles(self, kept: Collection[BundleKey]) -> None:
         self.executor.keep_bundles(kept)
 
-    def window(self, key: WindowKey) -> Window:
+    def window(self, key: PlainKey) -> Window:
+        if key in self._ahead:
+            self._in_use[key] = self._ahead.pop(key)
         return self.futures[key].result()
 
     def summary(self, key: WindowKey) -> WindowSummary | None:
-        """None while the window is being made."""
-        if not self.futures[key].done():
+        """None until the window has been made."""
+        if key in self._queued or not self.futures[key].done():
             return None
-        return WindowSummary(failed=1) if self.error(key) else self.window(key).summary
+        if self.error(key):
+            return WindowSummary(failed=1)
+        window = self.futures[key].result()
+        if key in self._ahead:
+            self._ahead[key] = size = window.nbytes
+            self._guesses[key.source] = (3 * self._guesses[key.source] + size) // 4
+        return window.summary
 
     def error(self, key: WindowKey) -> BaseException | None:
         return (_closed() if self.futures[key].cancelled() else self.futures[key]).exception()
@@ -55,7 +88,9 @@ class Reader:
         advice = "Mend the data, or set max_bad_records to skip such records."
         if limit := self._settings.schedule.max_bad_records:
             advice = f"That is more than max_bad_records={limit} allows, or leaves no record."
-        return self.error(key) or DataError(f"{self.window(key).problem} {advice}")
+        return self.error(key) or DataError(
+            f"{self.executor.makers[key.source].problems(self.window(key))[0]} {advice}"
+        )
 
     def wait(self, keys: list[WindowKey], idle_since: float) -> float:
         """Waits for a few seconds at most, and fails the windows after a stall. Returns when work last got on."""
@@ -90,12 +125,13 @@ class Reader:
 
     def close(self) -> None:
         self.executor.close()
+        self._queued = {}
         futures, self.futures = self.futures, collections.defaultdict(_closed)  # Another thread may be in mid-step.
         for future in list(futures.values()):
             future.cancel()
 
     def _fail(self, key: WindowKey, message: str) -> None:
-        self.futures[key].cancel()
+        self.drop(key)
         self.futures[key] = _failed(message)
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..schedule import Take
 from ..tasks import Array, Field, RowFormat
 from ..windows import Rows
 
@@ -24,6 +23,15 @@ class SlabSize(NamedTuple):
     own: int
 
 
+class TakenRows(NamedTuple):
+    """Consecutive rows of one window."""
+
+    rows: Rows
+    source: int
+    first: int
+    stop: int
+
+
 class SlabLayout:
     """A row holds each field of the row format in turn, then its source and its destination."""
 
@@ -32,24 +40,33 @@ class SlabLayout:
         fields = (*row_format.fields, _SOURCE, DESTINATION)
         *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in fields), initial=0)
         self._starts = dict(zip(fields, starts, strict=True))
-        self._token_starts = [(field.name, self._starts[field]) for field in row_format.fields]
 
-    def fill(
-        self, slab: np.ndarray, takes: Sequence[tuple[Take, Rows]], destinations: np.ndarray, in_place: bool
-    ) -> None:
-        """Writes the taken rows one after another, or with `in_place` each at its destination."""
-        slots = destinations if in_place else np.arange(len(destinations))
-        sources = np.array([take.key.source for take, _ in takes]).repeat([take.rows for take, _ in takes])
+    def fill(self, slab: np.ndarray, takes: Sequence[TakenRows], slots: np.ndarray, destinations: np.ndarray) -> None:
+        """Writes the taken rows into their `slots` of a slab of zeros."""
+        sources = np.array([take.source for take in takes]).repeat([take.stop - take.first for take in takes])
         slab[slots, self._starts[_SOURCE]] = _SOURCE.to_words(sources)
         slab[slots, self._starts[DESTINATION]] = DESTINATION.to_words(destinations)
-        # A memoryview copies without giving up the GIL, which this thread would wait for after every row.
-        words, row_starts = slab.reshape(-1).data, iter((slots * self.words).tolist())
-        for take, rows in takes:
-            fields = [(offset, rows.fields[name].data) for name, offset in self._token_starts]
-            for start, stop in itertools.pairwise(rows.offsets[take.first : take.first + take.rows + 1]):
-                row_start = next(row_starts)
-                for offset, values in fields:
-                    words[row_start + offset : row_start + offset + stop - start] = values[start:stop]
+        for field in self.row_format.fields:
+            self._fill_field(slab, field, takes, slots.tolist())
+
+    def _fill_field(self, slab: np.ndarray, field: Field, takes: Sequence[TakenRows], slots: list[int]) -> None:
+        """A memoryview copies without giving up the GIL, which this thread would wait for after every row."""
+        start, size, slot = self._starts[field], math.prod(field.shape), iter(slots)
+        narrow = np.zeros((len(slab), size), np.uint16)
+        targets = {2: (narrow.reshape(-1).data, size, 0), 4: (slab.reshape(-1).data, self.words, start)}
+        widths = set()
+        for rows, _, first, stop in takes:
+            stored = rows.fields[field.name]
+            values, starts, stops = stored.values.data, stored.starts, stored.stops
+            target, stride, offset = targets[values.itemsize]
+            widths.add(values.itemsize)
+            for row in range(first, stop):
+                words, at = values[starts.item(row) : stops.item(row)], next(slot) * stride + offset
+                target[at : at + len(words)] = words
+        if widths == {2}:
+            slab[:, start : start + size] = narrow
+        elif 2 in widths:
+            slab[:, start : start + size] |= narrow
 
     def read(self, slab: Array, field: Field) -> Array:
         start = self._starts[field]

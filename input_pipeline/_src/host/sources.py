@@ -9,7 +9,18 @@ from ..config import DataSettings, Shuffle, SourceSpec, TokenFileSettings
 from ..formats import Listing, ReadOptions
 from ..schedule import Position, SavedSource, Schedule, ScheduledSource, SourceIdentity, SourceProgress, State, codec
 from ..tasks import Task, format_1_fingerprint, tokenizer_fingerprint
-from ..windows import Geometry, SourceFiles, SourceLayout, WindowExecutor, WindowKey, WindowMaker, WindowPlan, row_rules
+from ..windows import (
+    Geometry,
+    Resources,
+    SourceFiles,
+    SourceLayout,
+    WindowEncoder,
+    WindowExecutor,
+    WindowKey,
+    WindowMaker,
+    WindowPlan,
+    row_rules,
+)
 from .loop import HostLoop, Totals
 from .reader import Reader
 from .transport import BatchExchange, Transport
@@ -88,12 +99,17 @@ class ListedSources:
                     exact_rows=rows,
                     window_rows=layout.window_rows,
                     bundle_windows=layout.bundle_windows,
+                    row_length=settings.task.row_length,
+                    least_rows=0
+                    if settings.packing.method == "none" or listing.format == "npy"
+                    else geometry.least_rows,
                 )
             )
             if task:
                 files, rules = SourceFiles(listing, layout, options), row_rules(settings, task, listing)
-                skips = settings.schedule.max_bad_records > 0
-                self.makers.append(WindowMaker(files, task, rules, skips, settings.vocabulary_limit))
+                limit, skips = settings.vocabulary_limit, settings.schedule.max_bad_records > 0
+                encoder = WindowEncoder(task, rules, options.columns, bool(layout.shuffle), files.excluded, limit)
+                self.makers.append(WindowMaker(files, encoder, skips))
 
     def beginning(self) -> State:
         saved = {s.spec.name: SavedSource(s.identities.now, SourceProgress(salt_of(s.spec))) for s in self.sources}
@@ -101,10 +117,10 @@ class ListedSources:
         keys = self.settings.fixed_keys
         return State(position, keys, self.geometry, batching.rows, batching.ramp, self.tokenizer_revision, saved)
 
-    def new_executor(self) -> WindowExecutor:
-        return WindowExecutor(self.makers, self.sources[0].options.storage.pools)
+    def new_schedule(self) -> Schedule:
+        return Schedule(self.scheduled, self.settings.schedule, self.geometry.open_bundles)
 
-    def new_loop(self, state: State, transport: Transport, exchange: BatchExchange) -> HostLoop:
+    def new_loop(self, state: State, transport: Transport, exchange: BatchExchange, resources: Resources) -> HostLoop:
         saved, metrics = list(state.sources.values())[: len(self.sources)], self.sources[0].options.storage.metrics
 
         def plan(key: WindowKey) -> WindowPlan:
@@ -112,9 +128,11 @@ class ListedSources:
             seed = order.seed_of(self.settings.seed, source.progress.salt, key.epoch)
             return WindowPlan(key, seed, source.delivered_rows(key))
 
-        schedule = Schedule(self.scheduled, self.settings.schedule, self.geometry.open_bundles)
+        schedule = self.new_schedule()
         totals = Totals(state.position, np.array([source.delivered for source in saved], np.int64))
-        reader = Reader(self.new_executor(), plan, self.settings, transport.processes[transport.index], metrics)
+        reader = Reader(
+            WindowExecutor(self.makers, resources), plan, self.settings, transport.processes[transport.index], metrics
+        )
         return HostLoop(schedule, totals, order.seed_of(codec.encode(state)), transport, exchange, reader, metrics)
 
     def close(self) -> None:

@@ -41,7 +41,8 @@ class SentStatus(NamedTuple):
 
 
 def _capacity(batch_rows: int) -> int:
-    return max(256, 2 * batch_rows)  # Every row of a batch may come from a window of its own.
+    """Every row of a small batch may come from a window of its own. Every device sums the table, so it has a limit."""
+    return min(max(256, 2 * batch_rows), 2048)
 
 
 def status_size(sources: int, batch_rows: int) -> int:
@@ -77,8 +78,9 @@ class StatusExchange:
         if total[_DIGEST] != status.digest * self._transport.count:
             raise StateError(DISAGREEMENT)
         rows = total[self._first_summary :].reshape(-1, _SUMMARY_WORDS)[: len(status.asked)]
-        for i in np.flatnonzero(rows[:, WindowSummary._fields.index("checksum")]).tolist():
-            self._summaries.learn(status.asked[i], WindowSummary(*rows[i].tolist()))
+        answered = np.flatnonzero(rows[:, WindowSummary._fields.index("checksum")])
+        for i, row in zip(answered.tolist(), rows[answered].tolist(), strict=True):
+            self._summaries.learn(status.asked[i], row)
 
     def counts(self, table: np.ndarray) -> np.ndarray:
         """A view of each source's tokens, documents and truncated tokens."""

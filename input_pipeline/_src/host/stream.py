@@ -2,26 +2,30 @@
 
 import threading
 
-from ..base import HostMetrics, Json
+from ..base import Json
 from ..config import DataSettings
 from ..schedule import State, codec
 from ..storage import Storage
 from ..tasks import TaskFactory
+from ..windows import Resources
 from .loop import HostLoop
+from .memory import least_bytes, reserve
 from .opening import SourceOpener
 from .restoring import has_other_revisions, restore
 from .slab import Batch
 from .sources import ListedSources
 from .stats import stats_of
-from .transport import BatchExchange, Transport
+from .transport import BatchExchange, Transport, on_all_hosts
 
 
 class HostStream:
     """Making one starts to list the sources. `open` finishes that, and is a collective, as `next` is."""
 
-    def __init__(self, settings: DataSettings, transport: Transport, tasks: TaskFactory, metrics: HostMetrics) -> None:
-        self.settings, self.metrics, self._transport, self._tasks = settings, metrics, transport, tasks
-        self._storage = Storage(settings.storage, metrics)
+    def __init__(self, settings: DataSettings, transport: Transport, tasks: TaskFactory, resources: Resources) -> None:
+        self.settings, self.resources, self._transport, self._tasks = settings, resources, transport, tasks
+        self.metrics = tasks.tokenizer.storage.metrics
+        self._storage = Storage(settings.storage, self.metrics)
+        resources.workers.hold()
         self._opener = SourceOpener(settings, transport, self._storage, tasks, None)
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
@@ -30,9 +34,10 @@ class HostStream:
     def open(self, exchange: BatchExchange) -> None:
         self._exchange = exchange
         self.data = self._listed = self._opener.finish()
+        on_all_hosts(self._transport, self._reserve_memory, quick=True)
         state = self.data.beginning()
         # Orbax's threads read these two at any time, so they are replaced together.
-        self._current = state, self.data.new_loop(state, self._transport, exchange)
+        self._current = state, self.data.new_loop(state, self._transport, exchange, self.resources)
 
     @property
     def loop(self) -> HostLoop:
@@ -91,11 +96,16 @@ class HostStream:
 
     def close(self) -> None:
         self._storage.close()
+        self.resources.workers.release()
         if hasattr(self, "_current"):  # `open` may have failed.
             self.data.close()
             self._listed.close()
             for loop in filter(None, (self._leaving, self.loop)):
                 loop.reader.close()
+
+    def _reserve_memory(self) -> None:
+        if self.data.makers and self.settings.is_training:
+            reserve(self.resources.memory, least_bytes(self.data, len(self._transport.readers)))
 
     def _leave(self) -> None:
         """Keeps the loop that the other hosts know of, which must tell them that this host has left it."""
@@ -107,4 +117,4 @@ class HostStream:
         if self.loop is not self._leaving:
             self.loop.reader.close()
         self.data, self._pinned = data, None
-        self._current = state, data.new_loop(state, self._transport, self._exchange)
+        self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources)

@@ -21,8 +21,8 @@ class WindowSummaries:
         self._last_wanted: dict[PlainKey, int] = {}
         self._unknown: dict[WindowKey, None] = {}  # soonest first
 
-    def is_mine(self, key: WindowKey) -> bool:
-        return self.owners[key.bundle_key] == self.transport.index
+    def is_mine(self, key: PlainKey) -> bool:
+        return self.owners[key[:4]] == self.transport.index
 
     def want(self, keys: Iterable[PlainKey], step: int) -> None:
         """A bundle goes to the least-loaded reader when it is first asked for."""
@@ -38,14 +38,21 @@ class WindowSummaries:
                     self.reader.request(key)
             last_wanted[plain] = step
 
-    def sweep(self, step: int) -> None:
-        """Forgets the windows that have long not been wanted, and the bundles that have none left."""
-        for key in [key for key, last in self._last_wanted.items() if last < step - self._patience_steps]:
-            self._forget(WindowKey(*key))
-        live: set[BundleKey] = {key[:3] for key in self._last_wanted}
+    def keep(self, keys: Iterable[PlainKey], step: int) -> None:
+        """As `want`, for windows that have been asked for."""
+        self._last_wanted.update(dict.fromkeys(keys, step))
+
+    def sweep(self, step: int) -> list[WindowKey]:
+        """Forgets the windows that have long not been wanted, which it returns, and the bundles that have none left."""
+        earliest = step - self._patience_steps
+        stale = [WindowKey(*key) for key, last in self._last_wanted.items() if last < earliest]
+        for key in stale:
+            self._forget(key)
+        live: set[BundleKey] = {key[:4] for key in self._last_wanted}
         for bundle in self.owners.keys() - live:
             self._loads[self.owners.pop(bundle)] -= 1
         self.reader.keep_bundles(live)
+        return stale
 
     def finish(self, keys: Iterable[WindowKey]) -> None:
         for key in keys:
@@ -68,7 +75,7 @@ class WindowSummaries:
             keys.pop(key, None)
         return list(itertools.islice(keys, count))
 
-    def learn(self, key: WindowKey, summary: WindowSummary) -> None:
+    def learn(self, key: WindowKey, words: list[int]) -> None:
         if key in self._unknown:
             del self._unknown[key]
-            self.known[key] = summary
+            self.known[key] = WindowSummary._make((*words[:-1], self.owners[key[:4]]))

@@ -2,5 +2,5 @@
 
 from .lookahead import LEAST_STEPS, Lookahead
 from .schedule import Position, Schedule, StepPlan
-from .source import FailedWindow, MissingSummaries, ScheduledSource, SourceProgress, Take
+from .source import FailedWindow, MissingSummaries, ScheduledSource, SourceProgress
 from .state import Delivered, SavedSource, SourceIdentity, State, resume

@@ -1,7 +1,7 @@
 """The saved form of a state. Every key of the format is spelt out here and nowhere else.
 
-Version 2 adds `tokenizer_revision`, and for each source `without_loss` and `carried`. A state's shape never changes
-from step to step, as Grain and Orbax expect, so lists of varying length are written as one string.
+Version 2 adds `tokenizer_revision`, and for each source `without_loss`, `scale` and `carried`. A state's shape never
+changes from step to step, as Grain and Orbax expect, so lists of varying length are written as one string.
 """
 
 import json
@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from ..base import Json, StateError, order
 from ..windows import Geometry
+from .cursors import Cursor, Cursors
 from .schedule import Position
-from .source import Cursor, SourceProgress
+from .source import SourceProgress
 from .state import Delivered, SavedSource, SourceIdentity, State
 
 FORMAT = "input_pipeline"
@@ -33,7 +34,7 @@ _GEOMETRY = _fields(
 _IDENTITY = _fields("files", "sample", "file_count", "bytes", "reading", "tokenizer", "revision", "weight")
 _PROGRESS = _fields(
     *("salt", "start", "epoch", "drained", "credit", "taken", "seen_rows", "seen_span", "last_rows"),
-    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss"),
+    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "scale"),
     next_run="next_bundle",
 )
 _DELIVERED = _fields("rows", "tokens", "documents", "truncated")
@@ -59,7 +60,7 @@ def decode(saved: object) -> State:
         for entry in content["sources"].values():
             # Any window that was open may have rows that have since been corrected.
             opened = [cursor for cursor in _read_cursors(entry["cursors"]) if cursor[3]]
-            entry |= {"without_loss": 0, "carried": _write_cursors(opened)}
+            entry |= {"without_loss": 0, "scale": 1, "carried": _write_cursors(opened)}
     stages = (stage.split(":") for stage in content["batch"]["ramp"].split())
     return State(
         position=Position((), **_read(_POSITION, content)),
@@ -89,14 +90,14 @@ def _encode_source(source: SavedSource) -> dict[str, Json]:
         _write(_IDENTITY, source.identity)
         | {key: int(value) for key, value in _write(_PROGRESS, source.progress).items()}
         | _write(_DELIVERED, source.delivered)
-        | {"cursors": _write_cursors(source.progress.cursors), "carried": _write_cursors(source.carried)}
+        | {"cursors": _write_cursors(source.progress.cursors.tolist()), "carried": _write_cursors(source.carried)}
     )
 
 
 def _decode_source(entry: dict[str, Json]) -> SavedSource:
     return SavedSource(
         SourceIdentity(**_read(_IDENTITY, entry)),
-        SourceProgress(cursors=_read_cursors(entry["cursors"]), **_read(_PROGRESS, entry)),
+        SourceProgress(cursors=Cursors.of(_read_cursors(entry["cursors"])), **_read(_PROGRESS, entry)),
         Delivered(**_read(_DELIVERED, entry)),
         _read_cursors(entry["carried"]),
     )

@@ -1,7 +1,8 @@
 """Decides each step: how many rows each source gives, where they go, and when the data ends."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -10,7 +11,8 @@ import numpy as np
 
 from ..base import ConfigError, order
 from ..config import ScheduleSettings
-from ..windows import Summaries, WindowKey
+from ..windows import PlainKey, Summaries, WindowKey
+from .cursors import HOST, ROW, Cursors
 from .shares import apportion, whole
 from .source import (
     EPOCH,
@@ -18,10 +20,9 @@ from .source import (
     Draw,
     FailedWindow,
     MissingSummaries,
-    PlainTake,
+    Round,
     ScheduledSource,
     SourceProgress,
-    Take,
 )
 
 _SAMPLE_BUNDLES = 8  # the fewest that are open while a fraction of an epoch depends on an estimate of its rows
@@ -39,17 +40,50 @@ class Position:
     slots: int = 0  # rows in the batches given, the empty ones included
     dropped: int = 0  # rows of dropped last batches
 
+    def without_notes(self, keys: Iterable[WindowKey] | None = None) -> "Position":
+        """The same position, from which the schedule asks again for these summaries, or else for all."""
+        windows = collections.defaultdict(set)
+        for key in keys or ():
+            windows[key.source].add((key.bundle, key.window))
+        sources = list(self.sources)
+        for i in range(len(sources)) if keys is None else windows:
+            sources[i] = dataclasses.replace(sources[i], cursors=sources[i].cursors.without_notes(windows.get(i)))
+        return dataclasses.replace(self, sources=tuple(sources))
+
+
+class Takes(NamedTuple):
+    """Stretches of consecutive rows, each of one window. Every array has an entry for each."""
+
+    keys: np.ndarray  # the fields of a `WindowKey`
+    firsts: np.ndarray
+    sizes: np.ndarray
+    hosts: np.ndarray  # that hold the windows
+
+    @classmethod
+    def of(cls, rounds: Sequence[Round]) -> "Takes":
+        table = np.concatenate([each.cursors for each in rounds] or [Cursors.of().table])
+        sizes = np.concatenate([each.sizes for each in rounds] or [table[:, ROW]])
+        heads = np.array([each[:3] for each in rounds], np.int64).reshape(-1, 3)
+        keys = np.hstack([heads.repeat([len(each.sizes) for each in rounds], axis=0), table[:, :ROW]])
+        return cls(keys, table[:, ROW], sizes, table[:, HOST])
+
 
 class StepPlan(NamedTuple):
     """Which row of which window goes where, for one batch."""
 
-    takes: list[PlainTake]  # empty at the end of the data
-    destinations: np.ndarray  # where in the batch each taken row goes
+    takes: Takes
+    destinations: np.ndarray  # where in the batch each taken row goes; empty at the end of the data
+    source_rows: list[int]
     finished: list[WindowKey]  # windows that are not needed again
 
-    def take(self, index: int) -> Take:
-        key, first, rows = self.takes[index]
-        return Take(WindowKey(*key), first, rows)
+    @property
+    def is_end(self) -> bool:
+        return not len(self.destinations)
+
+    def taken(self, chosen: np.ndarray | slice = slice(None)) -> Iterator[tuple[PlainKey, int, int]]:
+        """For some takes, the window with its first and its end row."""
+        keys, firsts, sizes, _ = (column[chosen].tolist() for column in self.takes)
+        return ((tuple(key), first, first + size) for key, first, size in zip(keys, firsts, sizes, strict=True) if size)
 
 
 class Schedule:
@@ -115,15 +149,16 @@ class Schedule:
         rows, finished = sum(draw.rows for draw in draws), [key for draw in draws for key in draw.finished]
         if not rows or (rows < size and self.settings.drop_remainder):
             ended = dataclasses.replace(position, sources=after, dropped=position.dropped + rows)
-            return ended, StepPlan([], np.empty(0, np.int64), finished)
+            return ended, StepPlan(Takes.of([]), np.empty(0, np.int64), [0] * len(draws), finished)
         # They go by salt, so that the order of the sources in the config does not matter.
+        source_rows = [draw.rows for draw in draws]
         draws.sort(key=lambda draw: draw.progress.salt)
         if self.settings.seed is None:
             moments = np.concatenate([(2 * np.arange(d.rows) + 1) * rows // max(d.rows, 1) for d in draws])
             spread = moments.argsort(kind="stable").argsort()
         else:
             spread = order.permutation_at(position.step, rows, self.settings.seed)
-        step = StepPlan([take for draw in draws for take in draw.takes], spread, finished)
+        step = StepPlan(Takes.of([each for draw in draws for each in draw.rounds]), spread, source_rows, finished)
         return dataclasses.replace(position, sources=after, step=position.step + 1), step
 
     def _fresh(self, position: Position, index: int) -> Draw:
@@ -222,9 +257,8 @@ class Schedule:
             if self.by_repetitions:
                 draw.enter(fan_in)
                 return max(draw.rows_left(), 1)
-            summaries = draw.enter(fan_in, self.cycles)
-            density = sum((max(summary.documents, 1) << 20) // summary.rows for summary in summaries)
-            return max(1, (weights[i] * len(summaries) << 20) // max(density, 1))
+            densities = draw.enter(fan_in, self.cycles)
+            return max(1, (weights[i] * len(densities) << 20) // max(sum(densities), 1))
 
         converted = _for_each(convert, range(len(live)))
         for draw, rows, weight in zip(live, converted, weights, strict=True):

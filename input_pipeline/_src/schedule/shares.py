@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-ROW = 1 << 40
+_ROW = 1 << 40
 """Credit counts this many parts of a row."""
 
 
@@ -18,12 +18,12 @@ def apportion(rows: int, weights: Sequence[int], credits: Sequence[int]) -> tupl
     >>> apportion(3, [1, 1], [0, 0])[0]
     [2, 1]
     """
-    total, parts = sum(weights), rows * ROW
-    shares = [divmod(weight * parts // total, ROW) for weight in weights]
+    total, parts = sum(weights), rows * _ROW
+    shares = [divmod(weight * parts // total, _ROW) for weight in weights]
     counts = [count for count, _ in shares]
     owed = [credit + rest for credit, (_, rest) in zip(credits, shares, strict=True)]
     candidates = sorted((i for i, (_, rest) in enumerate(shares) if rest), key=lambda i: -owed[i])
     for i in candidates[: rows - sum(counts)]:
         counts[i] += 1
-        owed[i] -= ROW
+        owed[i] -= _ROW
     return counts, owed

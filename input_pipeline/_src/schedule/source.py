@@ -1,24 +1,20 @@
 """One source's rows in order: its open bundles, their cursors and its epochs."""
 
-import itertools
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..base import DataError, StateError
+import numpy as np
+
+from ..base import DataError, StateError, offsets_of
 from ..config import Weight
-from ..windows import PlainKey, Summaries, WindowKey, WindowSummary
+from ..windows import Summaries, WindowKey, WindowSummary, joined_bundles
+from .cursors import CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
+from .scaling import choose_scale, lanes_at
 
 EPOCH = 10**9
 """Positions in a source count billionths of an epoch, so that repetitions can be fractions."""
 FOREVER = 10**30
-
-
-# A pod's step makes tens of thousands of the next two. As named tuples they would slow the schedule down by half.
-Cursor = tuple[int, int, int, int]
-"""A bundle, a window of it, the next row of that window, and the window's checksum or 0 before it is entered."""
-PlainTake = tuple[PlainKey, int, int]
-"""The fields of a `Take`."""
 
 
 class MissingSummaries(Exception):
@@ -43,7 +39,8 @@ class SourceProgress:
     start: int = 0  # where the present pass began, in units of `EPOCH`
     epoch: int = 0
     next_bundle: int = 0
-    cursors: list[Cursor] = field(default_factory=list)  # Those beyond its share wait.
+    scale: int = 0  # of its windows; 0 until it is first read
+    cursors: Cursors = field(default_factory=Cursors.of)  # Those beyond its share wait.
     drained: int = 0  # 1 once a bundle of this epoch has ended with no successor
     credit: int = 0  # the rounding that its share carries over
     taken: int = 0  # rows of this epoch
@@ -68,8 +65,10 @@ class ScheduledSource:
     weight: Weight | None = None
     repetitions: Fraction | None = None
     exact_rows: int = 0  # of an epoch, where the listing tells
-    window_rows: int = 200  # This and the next are guesses, for the look-ahead.
+    window_rows: int = 200  # This and the next are guesses from the files' sizes.
     bundle_windows: int = 1
+    row_length: int = 1
+    least_rows: int = 0  # Badly filled windows with fewer are joined.
 
     def epoch_rows(self, progress: SourceProgress) -> int:
         """The rows of an epoch, as well as they are known; 0 if nothing is known."""
@@ -85,12 +84,14 @@ class ScheduledSource:
         return ahead <= 0 or (ahead < EPOCH and self.epoch_rows(progress) > 0 and self.rows_left(progress, end) <= 0)
 
 
-class Take(NamedTuple):
-    """Consecutive rows of one window."""
+class Round(NamedTuple):
+    """The rows that one round takes from each of a source's first cursors."""
 
-    key: WindowKey
-    first: int
-    rows: int
+    source: int
+    epoch: int
+    scale: int
+    cursors: np.ndarray  # their table before the round
+    sizes: np.ndarray
 
 
 class Draw:
@@ -101,9 +102,8 @@ class Draw:
     ) -> None:
         self.index, self.source, self.end, self._summaries = index, source, end, summaries
         self.progress = SourceProgress(**vars(progress))
-        self.progress.cursors = list(progress.cursors)
         self.rows = 0
-        self.takes: list[PlainTake] = []
+        self.rounds: list[Round] = []
         self.finished: list[WindowKey] = []
         self.last_bad: WindowKey | None = None
 
@@ -122,14 +122,15 @@ class Draw:
         self.rows += wanted - count
         return wanted - count
 
-    def enter(self, fan_in: int, cycle: bool = False) -> list[WindowSummary]:
-        """Enters the window of each active cursor, passing over empty ones, and returns their summaries."""
+    def enter(self, fan_in: int, cycle: bool = False) -> list[int]:
+        """Enters the window of each active cursor, passing over empty ones. Returns their documents for 2**20 rows."""
         while cycle or not self.exhausted():
-            summaries = self._look_up(self._open(fan_in))
-            entered = all(checksum for *_, checksum in self.progress.cursors[: len(summaries)])
-            if entered and all(summary.rows for summary in summaries):
-                return summaries
-            self._round(0, len(summaries))
+            lanes = self._open(fan_in)
+            entered = self.progress.cursors.table[:lanes, CHECKSUM].all()
+            table = self._noted(lanes)
+            if entered and table[:, ROWS].all():
+                return table[:, DENSITY].tolist()
+            self._round(0, lanes)
         return []
 
     def exhausted(self) -> bool:
@@ -139,64 +140,78 @@ class Draw:
         return self.source.rows_left(self.progress, self.end)
 
     def _open(self, fan_in: int) -> int:
-        progress = self.progress
-        while len(progress.cursors) < fan_in and progress.next_bundle < self.source.bundles:
-            progress.cursors.append((progress.next_bundle, 0, 0, 0))
-            progress.next_bundle += 1
+        progress, source = self.progress, self.source
+        if not progress.scale:
+            windows = source.bundles * source.bundle_windows
+            progress.scale = choose_scale(self._probe, windows, source.span, source.row_length, source.least_rows)
+        fan_in = lanes_at(progress.scale, fan_in)
+        if len(progress.cursors) < fan_in and progress.next_bundle < source.bundles:
+            unopened = range(
+                progress.next_bundle, source.bundles, joined_bundles(progress.scale, source.bundle_windows)
+            )
+            bundles = unopened[: fan_in - len(progress.cursors)]
+            progress.cursors, progress.next_bundle = progress.cursors.opened(bundles), min(bundles.stop, source.bundles)
         return min(fan_in, len(progress.cursors))
 
-    def _look_up(self, count: int) -> list[WindowSummary]:
-        index, epoch, known = self.index, self.progress.epoch, self._summaries
-        keys = [(index, epoch, bundle, window) for bundle, window, _, _ in self.progress.cursors[:count]]
+    def _probe(self, count: int) -> list[WindowSummary]:
+        places = (divmod(i, self.source.bundles) for i in range(count))
+        return self._look_up(
+            [WindowKey(self.index, self.progress.epoch, 1, bundle, window) for window, bundle in places]
+        )
+
+    def _keys(self, lanes: np.ndarray) -> list[WindowKey]:
+        progress = self.progress
+        places = progress.cursors.table[lanes, :ROW].tolist()
+        return [WindowKey(self.index, progress.epoch, progress.scale, bundle, window) for bundle, window in places]
+
+    def _look_up(self, keys: list[WindowKey]) -> list[WindowSummary]:
         try:
-            return [known[key] for key in keys]
+            return [self._summaries[key] for key in keys]
         except KeyError:
-            raise MissingSummaries([WindowKey(*key) for key in keys if key not in known]) from None
+            raise MissingSummaries([key for key in keys if key not in self._summaries]) from None
+
+    def _noted(self, count: int) -> np.ndarray:
+        """The table of the first cursors, with the notes on their windows."""
+        table = self.progress.cursors.table[:count]
+        if not len(lanes := (table[:, ROWS] < 0).nonzero()[0]):
+            return table
+        summaries = self._look_up(keys := self._keys(lanes))
+        for key, summary, checksum in zip(keys, summaries, table[lanes, CHECKSUM].tolist(), strict=True):
+            if checksum != summary.checksum or summary.failed:
+                self._first_sight(key, summary, checksum)
+        self.progress.cursors = self.progress.cursors.noted(lanes, summaries)
+        return self.progress.cursors.table[:count]
 
     def _round(self, count: int, lanes: int) -> int:
         """Deals `count` rows to the first `lanes` cursors. A window that ends gives less than it was dealt."""
-        progress, takes, index, epoch = self.progress, self.takes, self.index, self.progress.epoch
-        each, extra = divmod(count, lanes)
+        progress, (each, extra) = self.progress, divmod(count, lanes)
         ending = progress.next_bundle == self.source.bundles and lanes == len(progress.cursors)
-        summaries = self._look_up(lanes if ending else min(count, lanes) or lanes)
-        if ending and all(summary.last and summary.rows for summary in summaries):
-            sizes = self._sizes_to_end_together(count, summaries)
+        table = self._noted(lanes if ending else min(count, lanes) or lanes)
+        left = table[:, ROWS] - table[:, ROW]
+        if ending and table[:, LAST].all() and table[:, ROWS].all():
+            sizes = np.minimum(left, self._sizes_to_end_together(count, left))
         else:
-            sizes = [each + 1] * extra + [each] * (lanes - extra)
-        moved: list[Cursor | None] = []
-        total = 0
-        for lane, summary in enumerate(summaries):
-            bundle, window, row, checksum = progress.cursors[lane]
-            key = index, epoch, bundle, window
-            if checksum != summary.checksum or summary.failed:
-                self._first_sight(WindowKey(*key), summary, checksum)
-            size = min(sizes[lane], summary.rows - row)
-            if size:
-                takes.append((key, row, size))
-                total += size
-            if row + size < summary.rows:
-                moved.append((bundle, window, row + size, summary.checksum))
-            else:
-                self.finished.append(WindowKey(*key))
-                moved.append(None if summary.last else (bundle, window + 1, 0, 0))
-        moved += progress.cursors[len(moved) : lanes]
-        if None in moved:
-            successors = len(progress.cursors) - lanes + self.source.bundles - progress.next_bundle
-            progress.drained |= moved.count(None) > successors
-        progress.cursors[:lanes] = filter(None, moved[extra:] + moved[:extra])
-        progress.taken += total
+            sizes = np.minimum(left, each + 1)
+            np.minimum(sizes[extra:], each, out=sizes[extra:])
+        self.rounds.append(Round(self.index, progress.epoch, progress.scale, table, sizes))
+        if len(ended := (sizes == left).nonzero()[0]):
+            self.finished += self._keys(ended)
+        before = len(progress.cursors)
+        progress.cursors = progress.cursors.moved(sizes, ended, lanes, extra)
+        if closed := before - len(progress.cursors):
+            step = joined_bundles(progress.scale, self.source.bundle_windows)
+            progress.drained |= closed > before - lanes + len(range(progress.next_bundle, self.source.bundles, step))
+        progress.taken += (total := int(sizes.sum()))
         if not progress.cursors and progress.next_bundle == self.source.bundles:
             self._next_epoch()
         return total
 
-    def _sizes_to_end_together(self, count: int, summaries: list[WindowSummary]) -> list[int]:
+    def _sizes_to_end_together(self, count: int, left: np.ndarray) -> np.ndarray:
         """Deals by the rows that each window has left, so that an epoch's last batches mix as well as the others."""
-        rows = (row for _, _, row, _ in self.progress.cursors)
-        left = (max(summary.rows - row, 0) for summary, row in zip(summaries, rows, strict=True))
-        edges = [0, *itertools.accumulate(left)]
-        total = max(edges[-1], 1)
+        edges = offsets_of(left)
+        total = max(int(edges[-1]), 1)
         shift = (self.progress.taken * 2654435761 % 2**32) * total >> 32  # It varies who gets the rounded rows.
-        return [(count * b + shift) // total - (count * a + shift) // total for a, b in itertools.pairwise(edges)]
+        return np.diff((count * edges + shift) // total)
 
     def _first_sight(self, key: WindowKey, summary: WindowSummary, checksum: int) -> None:
         if summary.failed:

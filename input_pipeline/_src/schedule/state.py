@@ -10,8 +10,9 @@ import numpy as np
 from ..base import StateError, log
 from ..config import Keys
 from ..windows import DeliveredRows, Geometry, WindowKey
+from .cursors import Cursor
 from .schedule import Position
-from .source import Cursor, SourceProgress
+from .source import SourceProgress
 
 _REMOVED = "removed"
 
@@ -65,8 +66,10 @@ class State:
         sources = dict(self.sources)
         for name, progress, counts in zip(self.sources, position.sources, delivered.tolist(), strict=False):
             old = sources[name]
-            opened = {cursor[:2] for cursor in progress.cursors if old.carried and progress.epoch == old.progress.epoch}
-            carried = [cursor for cursor in old.carried if cursor[:2] in opened]
+            opened = {cursor[:2] for cursor in progress.cursors.tolist()} if old.carried else set()
+            carried = [
+                cursor for cursor in old.carried if cursor[:2] in opened and progress.epoch == old.progress.epoch
+            ]
             sources[name] = SavedSource(old.identity, progress, Delivered(*counts), carried)
         return dataclasses.replace(self, position=position, sources=sources)
 

@@ -12,7 +12,7 @@ from typing import Any
 import lz4.frame
 
 from ..base import DataError
-from .paths import file_name
+from .paths import file_name, is_remote
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -48,6 +48,12 @@ _MAGIC = {  # only for saying why a file cannot be read
     rb"\x04\x22\x4d\x18": "lz4",
     rb"PK\x03\x04": "zip",
 }
+_STATE_BYTES: dict[str | None, int] = {
+    "zstd": 3 << 20,
+    "xz": 9 << 20,
+    "bzip2": 4 << 20,
+    "lz4": 1 << 20,
+}  # at default levels
 _REQUEST_BYTES = 1 << 20
 _FEED_BYTES = 32 << 10
 _MOST_BYTES = 1 << 20
@@ -78,6 +84,8 @@ class Inflater(io.RawIOBase):
         self._fed = self._produced = 0
         self._spare = b""  # what `readinto` had no room for
         kind = compression_of(path)
+        self._request_bytes = _REQUEST_BYTES if is_remote(path) else _REQUEST_BYTES // 8
+        self.held = self._request_bytes + _STATE_BYTES.get(kind, 0)  # about how much memory it takes
         self._chunks = self._inflate(kind) if kind else self._feeds()
 
     def at_least(self, size: int) -> bytes:
@@ -102,8 +110,8 @@ class Inflater(io.RawIOBase):
         return inflated * self._fed // max(self._produced, 1)
 
     def _feeds(self) -> Iterator[bytes]:
-        for start in range(0, self._size, _REQUEST_BYTES):
-            data = self._read(start, start + _REQUEST_BYTES)
+        for start in range(0, self._size, self._request_bytes):
+            data = self._read(start, start + self._request_bytes)
             for at in range(0, len(data), _FEED_BYTES):
                 self._fed = start + min(at + _FEED_BYTES, len(data))
                 yield data[at : at + _FEED_BYTES]
@@ -116,6 +124,8 @@ class Inflater(io.RawIOBase):
                     if not (data := data.lstrip(b"\0")):  # Tape tools pad with zeros.
                         break
                     member = _DECOMPRESSORS[kind]()
+                    if kind == "zstd" and len(data) > 5 and not data[4] & 0x20:  # The frame names its window's size.
+                        self.held = max(self.held, self._request_bytes + min(1024 << (data[5] >> 3), 16 * self._size))
                 try:
                     chunk = member.decompress(data, _MOST_BYTES)
                 except Exception as error:

@@ -1,6 +1,6 @@
 """From records to documents, and from rows to the columns of a batch."""
 
-from .causal import LOSS_BIT, CausalRows, encode_segments
+from .causal import CausalRows, encode_segments
 from .columns import BadRecordError, mask_of
 from .factory import TaskFactory, tokenizer_fingerprint
 from .format1 import format_1_fingerprint, format_1_task

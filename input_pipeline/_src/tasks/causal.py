@@ -1,67 +1,84 @@
 """Rows for learning the next token: the six columns of MaxText's batches.
 
-Each token travels with one int32 in the field `SEGMENTS`. Bit 0 says that the next token is to be learnt. Then come the
-position plus one, and from bit 16 the segment. In rows too long for that, the position takes all the bits and the
-devices count the segments.
+Besides its tokens, a row carries four words for each group of 32 tokens, in the field `SEGMENTS`:
+
+0. a bit for each token that starts a segment, with the first token's as the highest;
+1. a bit for each token whose successor is to be learnt;
+2. how many segments the row has begun before the group;
+3. how many tokens the segment has before the group, shifted past the number of the group's real tokens.
+
+That is an eighth of the tokens' size, and a device derives every column from it with no scan along the row.
 """
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
 
+from ..base import Ragged, offsets_of
 from .task import SEGMENTS, TOKENS, Array, Field, RowFormat
 
-LOSS_BIT = 1
-_POSITION_SHIFT = 1
-_SEGMENT_SHIFT = 16
+_GROUP, _WORDS, _COUNT_BITS = 32, 4, 6
 
 
-def _holds_segment(row_length: int) -> bool:
-    return row_length < 1 << (_SEGMENT_SHIFT - _POSITION_SHIFT)
+def encode_segments(row_edges: np.ndarray, segment_edges: np.ndarray, without_loss: np.ndarray) -> Ragged:
+    """`SEGMENTS` for rows laid end to end. Edges are offsets that include the end, and the last lists tokens."""
+    lengths = np.diff(row_edges)
+    groups = -(-lengths // _GROUP)
+    first_groups = offsets_of(groups)
+    # From here on, offsets count as if each row began a new group.
+    shifts, size = first_groups[:-1] * _GROUP - row_edges[:-1], int(first_groups[-1])
 
+    def aligned(tokens: np.ndarray) -> np.ndarray:
+        return tokens + shifts[row_edges.searchsorted(tokens, "right") - 1]
 
-@functools.lru_cache(maxsize=4)
-def _counting(size: int) -> np.ndarray:
-    return np.arange(size, dtype=np.int32) << _POSITION_SHIFT
+    def bits(tokens: np.ndarray) -> np.ndarray:
+        flags = np.zeros(size * _GROUP, bool)
+        flags[tokens] = True
+        return np.packbits(flags).view(">u4")
 
-
-def encode_segments(segment_edges: np.ndarray, row_edges: np.ndarray, row_length: int) -> np.ndarray:
-    """`SEGMENTS` for rows laid end to end, with the loss on everywhere. Edges are offsets, and include the end."""
-    starts, total = segment_edges[:-1], int(segment_edges[-1])
-    base = ((1 - starts) << _POSITION_SHIFT) + LOSS_BIT
-    if _holds_segment(row_length):
-        first_in_row = np.searchsorted(starts, row_edges[np.searchsorted(row_edges, starts, side="right") - 1])
-        base += (np.arange(len(starts)) - first_in_row + 1) << _SEGMENT_SHIFT
-    codes = np.repeat(base.astype(np.int32), np.diff(segment_edges))
-    codes += _counting(1 << total.bit_length())[:total]
-    return codes
+    starts, offsets = aligned(segment_edges[:-1]), np.arange(0, size * _GROUP, _GROUP)
+    before = offsets_of(np.bincount(starts // _GROUP, minlength=size))[:-1]
+    real = np.full(size, _GROUP)
+    real[first_groups[1:] - 1] = (lengths - 1) % _GROUP + 1
+    words = np.empty((size, _WORDS), np.uint32)
+    words[:, 0] = bits(starts)
+    words[:, 1] = ~bits(aligned(without_loss))
+    words[:, 2] = before - before[first_groups[:-1]].repeat(groups)
+    words[:, 3] = (offsets - starts[np.maximum(before - 1, 0)]) << _COUNT_BITS | real
+    return Ragged.cut(words.view(np.int32).ravel(), first_groups * _WORDS)
 
 
 class CausalRows(RowFormat):
     """Any further fields become columns as they are."""
 
     def __init__(self, length: int, *fields: Field) -> None:
-        super().__init__(length, Field(SEGMENTS, (length,)), *fields)
+        super().__init__(length, Field(SEGMENTS, (-(-length // _GROUP) * _WORDS,)), *fields)
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         others = dict(fields)
-        tokens, codes = others.pop(TOKENS), others.pop(SEGMENTS)
+        tokens, words = others.pop(TOKENS), others.pop(SEGMENTS)
         xp = tokens.__array_namespace__()
-        if _holds_segment(self.length):
-            segments, counted = codes >> _SEGMENT_SHIFT, (codes & ((1 << _SEGMENT_SHIFT) - 1)) >> _POSITION_SHIFT
-        else:
-            counted = codes >> _POSITION_SHIFT
-            segments = xp.where(counted > 0, xp.cumsum(counted == 1, axis=1, dtype=xp.int32), 0)
-        positions = xp.maximum(counted - 1, 0)
+        starts, loss, before, counts = (words[:, i::_WORDS, None].view(xp.uint32) for i in range(_WORDS))
+        place = xp.arange(_GROUP, dtype=xp.uint32)
+        real = place < counts % (1 << _COUNT_BITS)
+
+        def column(groups: Array) -> Array:
+            return xp.where(real, groups, 0).astype(xp.int32).reshape(len(tokens), -1)[:, : self.length]
+
+        begun = starts >> (_GROUP - 1 - place)  # The token's own bit is now the lowest.
+        segments = before + xp.bitwise_count(begun)
+        positions = column(xp.where(begun > 0, xp.bitwise_count(~begun & (begun - 1)), (counts >> _COUNT_BITS) + place))
+        next_starts = starts << 1 | xp.pad(starts[:, 1:], ((0, 0), (0, 1), (0, 0))) >> (_GROUP - 1)
+        starts_next, is_learnt = (bits >> (_GROUP - 1 - place) & 1 for bits in (next_starts, loss))
         return others | {
             "inputs": tokens,
             "inputs_position": positions,
-            "inputs_segmentation": segments,
+            "inputs_segmentation": column(segments),
             "targets": xp.pad(tokens[:, 1:], ((0, 0), (0, 1))),
             "targets_position": positions,
-            "targets_segmentation": xp.pad(segments[:, 1:], ((0, 0), (0, 1))) * (codes & LOSS_BIT),
+            "targets_segmentation": column((segments + starts_next) * is_learnt),
         }
 
     def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return row[SEGMENTS] != 0, np.append(False, row[SEGMENTS][:-1] & LOSS_BIT > 0)
+        columns = self.columns({name: values[None] for name, values in row.items()})
+        return columns["inputs_segmentation"][0] > 0, np.append(False, columns["targets_segmentation"][0, :-1] > 0)

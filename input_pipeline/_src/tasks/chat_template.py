@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from ..base import ConfigError, Json, log, redact
 from ..config import TemplateSettings
-from ..storage import Storage
-from ..tokenizers import TokenizerFiles
+from ..tokenizers import TokenizerLoader
 from .sandbox import compile_template
 
 Message = dict[str, Json]
@@ -28,12 +27,12 @@ def tools_of(name: str = "function3") -> list[dict[str, Json]]:
     return [{"type": "function", "function": {"name": name, "description": "b", "parameters": parameters}}]
 
 
-def find_templates(settings: TemplateSettings, files: TokenizerFiles, storage: Storage) -> tuple[str, dict[str, str]]:
+def find_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> tuple[str, dict[str, str]]:
     """What to call the template in messages, and its text under `default` and, if there is one, `tool_use`."""
     if settings.text:
         return "The given chat template", {"default": settings.text}
     if path := settings.path:
-        if (data := storage.read_if_there(path)) is None:
+        if (data := tokenizer.read_file(path)) is None:
             raise ConfigError(f"chat_template_path={path!r} does not exist. Check the path.")
         try:
             found = json.loads(data)["chat_template"] if path.endswith(".json") else data.decode("utf-8-sig")
@@ -42,6 +41,7 @@ def find_templates(settings: TemplateSettings, files: TokenizerFiles, storage: S
             raise ConfigError(
                 f"chat_template_path={path!r} must be UTF-8 text, or JSON with a chat_template."
             ) from None
+    files = tokenizer.files
     own = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     templates = {name: data.decode() for name, file in own.items() if (data := files.beside(file))}
     if "default" not in templates:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Ragged, offsets_of, suggest, warn_once
+from ..base import Ragged, suggest, warn_once
 from ..config import SourceSpec
 from ..formats import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
 from .task import TaskInputs, Values
@@ -56,9 +56,9 @@ class TokenColumns:
                     if not 0 <= id <= _LARGEST_ID:
                         raise _out_of_range(id, column, self._spec)
             return ids
-        ids = Ragged.of(self.tokenizer.encode(list(values)) if values else [])
-        before, after = self._before * opens, self._after * closes
-        return Ragged.cut(ids.joined(before, after), offsets_of(ids.lengths + len(before) + len(after)))
+        encoded = self.tokenizer.encode(values) if values else []
+        ids = encoded if isinstance(encoded, Ragged) else Ragged.of(encoded)
+        return ids.compact(self._before * opens, self._after * closes)
 
 
 def mask_of(column: str) -> str:

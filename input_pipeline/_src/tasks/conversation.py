@@ -27,7 +27,7 @@ def _load_formatter(inputs: TaskInputs) -> Callable[[Record], Json]:
     arguments = dict(inputs.settings.formatter_arguments)
     if path := arguments.pop("template_path", None):
         try:
-            arguments["template_config"] = json.loads(inputs.tokenizer.storage.read_if_there(str(path)) or b"")
+            arguments["template_config"] = json.loads(inputs.tokenizer.read_file(str(path)) or b"")
         except ValueError:
             raise ConfigError(f"formatting_func_kwargs.template_path={path!r} is missing or not JSON.") from None
     return functools.partial(load_object(inputs.settings.formatter_path, "formatting_func_path"), **arguments)

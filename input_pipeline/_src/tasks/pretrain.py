@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from ..base import ConfigError
+from ..base import ConfigError, Texts
 from ..config import TaskSettings
 from ..formats import Column, Record, RecordBatch
 from .causal import CausalRows
 from .columns import TokenColumns
 from .task import TOKENS, Documents, RowFormat, Task, TaskInputs, Values
+
+_HUGE_BYTES, _BYTES_PER_KEPT_TOKEN = 4 << 20, 32
 
 
 class PretrainTask(Task):
@@ -35,3 +37,21 @@ class PretrainTask(Task):
 
     def encode(self, values: Values) -> Documents:
         return Documents({TOKENS: self._columns.encode(values, self._name)})
+
+    def encode_starts(self, values: Values, tokens: int) -> Documents:
+        """Of a huge text only the start is tokenized, and the number of its other tokens is estimated from that."""
+        if not self.inputs.tokenizes or not len(values):
+            return self.encode(values)
+        texts, most = Texts.encode(values), max(_HUGE_BYTES, _BYTES_PER_KEPT_TOKEN * tokens)
+        if not (is_huge := texts.lengths > most).any():
+            return self.encode(texts)
+        stops = np.minimum(texts.stops, texts.starts + most)
+        for _ in range(3):  # Go back to the start of a character.
+            stops -= is_huge & (texts.values.take(stops, mode="clip") >> 6 == 0b10)
+        starts = Texts(texts.values, texts.starts, stops).compact()
+        documents = self.encode(starts)
+        # A cut changes only the tokens near it, so those that are kept must lie well before it.
+        if (documents.tokens.lengths[is_huge] < 2 * tokens).any():
+            return self.encode(texts)
+        dropped = documents.tokens.lengths * (texts.stops - stops) // starts.lengths
+        return documents._replace(trimmed=np.stack([np.zeros_like(dropped), dropped], axis=1))

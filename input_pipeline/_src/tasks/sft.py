@@ -38,7 +38,7 @@ class _Templates(NamedTuple):
 def _load_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> _Templates:
     if not isinstance(reference := tokenizer.reference, HuggingFace):
         raise ConfigError("use_sft=true needs tokenizer_type=huggingface, which knows a template's special tokens.")
-    name, texts = find_templates(settings, tokenizer.files, tokenizer.storage)
+    name, texts = find_templates(settings, tokenizer)
     compiled = {key: ChatTemplate(text, name, reference.settings, key == "tool_use") for key, text in texts.items()}
     searched = compiled if settings.completion_only else {}
     replies = {key: ReplyFinder(each, reference.stops(), reference.specials) for key, each in searched.items()}

@@ -1,7 +1,7 @@
 """What a task must offer. Each task is one subclass of `Task`, and one line in `TASKS`."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -36,18 +36,25 @@ class Field(NamedTuple):
         words = values.view(np.int32)
         return words ^ self.dtype(self.padding).view(np.int32) if self.padding else words
 
+    def to_narrow_words(self, values: np.ndarray) -> np.ndarray:
+        """The words as uint16 if they all fit, which halves what a reader holds."""
+        if (values.dtype, self.dtype, self.padding) == (np.uint16, np.int32, 0):
+            return values
+        words = self.to_words(values)
+        return words if words.view(np.uint32).max(initial=0) >> 16 else words.astype(np.uint16)
+
     def from_words(self, words: Array) -> Array:
         return (words ^ self.dtype(self.padding).view(np.int32) if self.padding else words).view(self.dtype)
 
 
 class RowFormat:
-    """The fields of a row, each with an entry for every token, and how they become the columns of a batch."""
+    """The fields of a row, and how they become the columns of a batch."""
 
     def __init__(self, length: int, *fields: Field) -> None:
         self.length, self.fields = length, (Field(TOKENS, (length,)), *fields)
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        """Runs on the devices, on `[rows, length]` arrays."""
+        """Runs on the devices, on arrays of `[rows, *field.shape]`."""
         return dict(fields)
 
     def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +64,20 @@ class RowFormat:
 
 class Documents(NamedTuple):
     fields: Mapping[str, Ragged]  # `TOKENS` and any others, each with an entry for every token
-    padded: np.ndarray | None = None  # [documents, 2]: padding and truncated tokens, if the task pads its own rows
+    trimmed: np.ndarray | None = None  # [documents, 2]: the padding that the task added, and the tokens that it cut off
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
+        parts = [part for part in parts if len(part.tokens)] or parts[:1]
+        fields = {name: Ragged.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields}
+        trimmed = [np.zeros((len(p.tokens), 2), np.int64) if p.trimmed is None else p.trimmed for p in parts]
+        return cls(fields, np.concatenate(trimmed))
+
+    def narrowed(self) -> "Documents":
+        """The same, with the tokens in as little memory as they need."""
+        tokens = Ragged.of(self.tokens)
+        tokens = Ragged(Field(TOKENS, ()).to_narrow_words(tokens.values), tokens.starts, tokens.stops)
+        return self._replace(fields={**self.fields, TOKENS: tokens})
 
     @property
     def tokens(self) -> Ragged:
@@ -65,12 +85,12 @@ class Documents(NamedTuple):
 
     def take(self, indices: np.ndarray) -> "Documents":
         fields = {name: values.take(indices) for name, values in self.fields.items()}
-        return Documents(fields, None if self.padded is None else self.padded[indices])
+        return Documents(fields, None if self.trimmed is None else self.trimmed[indices])
 
     def parts(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Documents":
         """Of each chosen document, the stretch from its start to its stop."""
         fields = {name: values.parts(indices, starts, stops) for name, values in self.fields.items()}
-        return Documents(fields, None if self.padded is None else self.padded[indices])
+        return Documents(fields, None if self.trimmed is None else self.trimmed[indices])
 
 
 class TaskInputs(NamedTuple):
@@ -96,6 +116,11 @@ class Task(abc.ABC):
             raise ConfigError(f"{problem} Give the records.")
         self.inputs = inputs
 
+    def __reduce__(self) -> tuple[type["Task"], tuple[TaskInputs]]:
+        """A worker makes its own from the same inputs, less the user's objects that it has no use for."""
+        spec = self.inputs.spec._replace(weight=None, dataset=None)
+        return type(self), (self.inputs._replace(spec=spec),)
+
     @staticmethod
     @abc.abstractmethod
     def row_format(settings: TaskSettings) -> RowFormat:
@@ -112,3 +137,7 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def encode(self, values: Values) -> Documents:
         """One document for each value. Raises `BadRecordError` if any is bad."""
+
+    def encode_starts(self, values: Values, tokens: int) -> Documents:
+        """As `encode`, where only so many tokens of each document are kept. It may leave out later ones."""
+        return self.encode(values)

@@ -16,6 +16,21 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
 _OLDER_FILES = ("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
 
 
+class Remembered:
+    """Reads each small file once. A copy in a worker knows only those, so it cannot see other contents."""
+
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        self._read, self._files = read, dict[str, bytes | None]()
+
+    def __call__(self, name: str) -> bytes | None:
+        if name not in self._files:
+            self._files[name] = self._read(name)
+        return self._files[name]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_files": dict(self._files)}
+
+
 @dataclass(frozen=True)
 class TokenizerFiles:
     path: str
@@ -61,6 +76,7 @@ def find_tokenizer(settings: TokenizerSettings, storage: Storage, revision: str)
     whole_folder = kind == "huggingface" and folder == path
     hub = _Hub(on_hub[1], revision or on_hub[2] or "", storage.hf_token) if on_hub and whole_folder else None
 
+    @Remembered
     def beside(name: str) -> bytes | None:
         return hub.read(name) if hub else storage.read_if_there(join_path(folder, name))
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..base import Arrays, ConfigError, describe
+from ..base import Arrays, ConfigError, Strings, describe
 from .files import TokenizerFiles
 
 
@@ -18,7 +18,7 @@ class Tokenizer(Protocol):
     size: int  # above every id
     specials: list[str]  # strings that name a token of their own
 
-    def encode(self, texts: list[str]) -> Arrays: ...
+    def encode(self, texts: Strings) -> Arrays: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -34,8 +34,8 @@ class SentencePiece:
         ids = range(self.size)
         self.specials = [model.id_to_piece(id) for id in ids if model.is_control(id) or model.is_unknown(id)]
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return self._model.encode(texts, return_type="numpy", num_threads=1) if texts else []
+    def encode(self, texts: Strings) -> list[np.ndarray]:
+        return self._model.encode(list(texts), return_type="numpy", num_threads=1) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
@@ -63,7 +63,7 @@ class Tiktoken:
         special_ids = {name: len(ranks) + i for i, name in enumerate(self.specials)}
         self._model = tiktoken.Encoding("", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=special_ids)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: Strings) -> list[np.ndarray]:
         def encode(text: str) -> np.ndarray:
             return self._model.encode_to_numpy(text, disallowed_special=())
 
@@ -130,7 +130,8 @@ class HuggingFace:
         name = self.settings.get(key) if named else next((name for name in usual if name in self.specials), None)
         return None if name is None else self._model.token_to_id(name)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: Strings) -> list[np.ndarray]:
+        texts = list(texts)
         if self.compiled:
             return [np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, add_special_tokens=False)]
         return [np.array(one.ids, np.uint32) for one in self._model.encode_batch_fast(texts, add_special_tokens=False)]

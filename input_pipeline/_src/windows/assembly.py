@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from ..base import Ragged, offsets_of, order
 from ..config import DataSettings, PackingSettings
 from ..formats import Listing
-from ..tasks import LEARNT, LOSS_BIT, SEGMENTS, TOKENS, Documents, RowFormat, Task, encode_segments
+from ..tasks import LEARNT, SEGMENTS, TOKENS, Documents, RowFormat, Task, encode_segments
 from . import packing
+
+_CHECKED_TOKENS = 1 << 14  # at a time, so that their copy stays in the processor's cache
 
 
 class TokenFileRules(NamedTuple):
@@ -34,11 +37,31 @@ class RowRules(NamedTuple):
 class Rows(NamedTuple):
     """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
 
-    fields: dict[str, np.ndarray]  # as the words that travel
-    offsets: list[int]
+    fields: dict[str, Ragged]  # each row's words, as uint16 if they all fit
     counts: np.ndarray  # [rows + 1, 3], cumulative: tokens, documents and truncated tokens
     pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
     first_pieces: np.ndarray  # [rows + 1]
+
+    @property
+    def nbytes(self) -> int:
+        tables = self.counts.nbytes + self.pieces.nbytes + self.first_pieces.nbytes
+        return tables + sum(rows.nbytes for rows in self.fields.values())
+
+    def checksum(self) -> int:
+        """Of the tokens as int32, and of the counts. It is never 0."""
+        tokens, checksum = self.fields[TOKENS].values, 0
+        for start in range(0, len(tokens), _CHECKED_TOKENS):
+            checksum = google_crc32c.extend(checksum, tokens[start : start + _CHECKED_TOKENS].astype(np.int32))
+        return google_crc32c.extend(checksum, self.counts.tobytes()) or 1
+
+    def after_empty_rows(self, count: int) -> "Rows":
+        fields = {
+            name: Ragged(rows.values, np.pad(rows.starts, (count, 0)), np.pad(rows.stops, (count, 0)))
+            for name, rows in self.fields.items()
+        }
+        return Rows(
+            fields, np.pad(self.counts, ((count, 0), (0, 0))), self.pieces, np.pad(self.first_pieces, (count, 0))
+        )
 
 
 def row_rules(settings: DataSettings, task: Task, listing: Listing) -> RowRules:
@@ -60,35 +83,41 @@ def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
     """With a seed the rows are shuffled. Without, they follow the documents' order."""
     lengths = documents.tokens.lengths
     if not len(lengths):
-        nothing = np.empty(0, np.int32)
-        fields = {field.name: nothing for field in rules.row_format.fields}
-        return Rows(fields, [0], np.zeros((1, 3), np.int64), nothing, nothing)
+        nothing, zero = np.empty(0, np.int32), np.zeros(1, np.int64)
+        fields = {field.name: Ragged.cut(nothing, zero) for field in rules.row_format.fields}
+        return Rows(fields, np.zeros((1, 3), np.int64), nothing, zero)
     kept = np.minimum(lengths, rules.row_format.length) if rules.packing.truncate else lengths
     pieces, first_pieces = _arrange(_pack(kept, rules), seed)
     document, start, stop = pieces.T
-    fields = {name: values.joined() for name, values in documents.parts(document, start, stop).fields.items()}
+    joined = {name: values.compact().values for name, values in documents.parts(document, start, stop).fields.items()}
 
-    padding, truncated = (0, (lengths - kept)[document]) if documents.padded is None else documents.padded[document].T
-    counts = offsets_of(np.stack([stop - start - padding, start == 0, (start == 0) * truncated], axis=1))[first_pieces]
+    padding, dropped = (0, 0) if documents.trimmed is None else documents.trimmed[document].T
+    truncated = (start == 0) * ((lengths - kept)[document] + dropped)
+    counts = offsets_of(np.stack([stop - start - padding, start == 0, truncated], axis=1))[first_pieces]
     piece_edges = offsets_of(stop - start)
     row_edges = piece_edges[first_pieces]
-    if any(field.name == SEGMENTS for field in rules.row_format.fields):
-        fields[SEGMENTS] = _segments(fields[TOKENS], documents.tokens.take(document), piece_edges, row_edges, rules)
-        if LEARNT in fields:
-            fields[SEGMENTS][:-1] &= ~LOSS_BIT | fields[LEARNT][1:].astype(np.int32)
+    after_eod = np.flatnonzero(joined[TOKENS] == rules.token_file.eod_id) + 1 if rules.token_file else piece_edges[:0]
     if rules.token_file and not rules.token_file.indexed:
-        counts[:, 1] = np.searchsorted(np.flatnonzero(fields[TOKENS] == rules.token_file.eod_id), row_edges)
-    words = {field.name: field.to_words(fields[field.name]) for field in rules.row_format.fields}
-    return Rows(words, row_edges.tolist(), counts, pieces, first_pieces)
+        counts[:, 1] = np.searchsorted(after_eod, row_edges, side="right")
+    fields = {}
+    for field in rules.row_format.fields:
+        if field.name == SEGMENTS:
+            edges, without_loss = _segments(after_eod, documents.tokens.take(document), piece_edges, row_edges, rules)
+            if LEARNT in joined:
+                without_loss = np.append(without_loss, np.flatnonzero(~joined[LEARNT][1:]))
+            fields[SEGMENTS] = encode_segments(row_edges, edges, without_loss)
+        else:
+            fields[field.name] = Ragged.cut(field.to_narrow_words(joined[field.name]), row_edges)
+    return Rows(fields, counts, pieces, first_pieces)
 
 
 def _segments(
-    tokens: np.ndarray, owners: Ragged, piece_edges: np.ndarray, row_edges: np.ndarray, rules: RowRules
-) -> np.ndarray:
-    """The field `SEGMENTS`. `owners` has the whole document of each piece."""
+    after_eod: np.ndarray, owners: Ragged, piece_edges: np.ndarray, row_edges: np.ndarray, rules: RowRules
+) -> tuple[np.ndarray, np.ndarray]:
+    """The edges of the segments, and the tokens whose successor is not learnt. `owners` has each piece's document."""
     document_edges = segment_edges = piece_edges
     if token_file := rules.token_file:
-        inner = after_eod = np.flatnonzero(tokens == token_file.eod_id) + 1
+        inner = after_eod
         if token_file.indexed:
             # The index is the better witness: the id splits a document only if the document also ends with it.
             last_ids = owners.values[owners.stops[np.searchsorted(piece_edges, after_eod) - 1] - 1]
@@ -96,11 +125,8 @@ def _segments(
         document_edges, segment_edges = np.union1d(piece_edges, inner), row_edges
         if token_file.reset_attention:
             segment_edges = _merge(document_edges, row_edges, token_file.shortest_segment, rules.max_segments)
-    codes = encode_segments(segment_edges, row_edges, rules.row_format.length)
-    codes[(document_edges if rules.packing.mask_boundaries else row_edges)[1:] - 1] &= ~LOSS_BIT
-    if token_file and token_file.mask_eod:
-        codes[after_eod - 1] &= ~LOSS_BIT
-    return codes
+    ends = (document_edges if rules.packing.mask_boundaries else row_edges)[1:]
+    return segment_edges, (np.append(ends, after_eod) if token_file and token_file.mask_eod else ends) - 1
 
 
 def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:

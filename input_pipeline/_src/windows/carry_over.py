@@ -4,22 +4,22 @@ Such a state says only how many of the window's rows were delivered. To learn wh
 is made once more as the first release made it.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..base import DataError, warn_once
-from ..formats import BadRecord, Record, RecordBatch, text_or_bytes
-from ..tasks import format_1_task
-from .bundles import SourceFiles
-from .maker import EncodedWindow, Window, WindowMaker
+from ..formats import BadRecord, Column, Record, RecordBatch, text_or_bytes
+from ..tasks import Documents, format_1_task
+from .encoder import EncodedWindow, Window, WindowEncoder
+from .files import SourceFiles
+from .maker import WindowMaker
 
 
-class Format1Maker(WindowMaker):
-    @classmethod
-    def like(cls, maker: WindowMaker) -> "Format1Maker":
-        source = SourceFiles(maker.files.listing, maker.files.layout, maker.files.options._replace(format_1=True))
-        return cls(source, format_1_task(maker.task), maker.rules, maker.skips_bad_records, None)
+class _Format1Encoder(WindowEncoder):
+    def _documents(self, values: Column) -> Documents:
+        return self.task.encode(values)
 
     def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
         """Binary values became text if they could."""
@@ -33,10 +33,18 @@ class Format1Maker(WindowMaker):
         return [{k: decode(v) for k, v in each.items()} if isinstance(each, Mapping) else each for each in records]
 
 
+def format_1_maker(maker: WindowMaker) -> WindowMaker:
+    files = SourceFiles(maker.files.listing, maker.files.layout, maker.files.options._replace(format_1=True))
+    encoder = dataclasses.replace(
+        _Format1Encoder(**vars(maker.encoder)), task=format_1_task(maker.task), excluded_files=(), vocabulary_limit=None
+    )
+    return WindowMaker(files, encoder, maker.skips_bad_records)
+
+
 def carry_over(maker: WindowMaker, new: EncodedWindow, old: Window, delivered: int, seed: int | None) -> Window:
     """A window with the checksum of `old`: `delivered` empty rows, then what `old` had left, with corrected tokens."""
     if new.summary.bad and not maker.skips_bad_records:
-        raise DataError(f"{new.problem} Mend the data, or set max_bad_records to skip such records.")
+        raise DataError(f"{maker.problems(new)[0]} Mend the data, or set max_bad_records to skip such records.")
     warn_once(
         f"The source {maker.spec.name!r} now gives other rows than when its state was saved, since a fault was "
         "corrected: see the upgrade notes. The run goes on with the corrected rows, and repeats or skips no document."
@@ -47,7 +55,9 @@ def carry_over(maker: WindowMaker, new: EncodedWindow, old: Window, delivered: i
     for document, start, stop in old.rows.pieces[border:].tolist():
         if origins[document] in begun:
             is_end = stop == old.rows.pieces[old.rows.pieces[:, 0] == document, 2].max()
-            left[origins[document]].append((start, 1 << 62 if is_end and not maker.rules.packing.truncate else stop))
+            left[origins[document]].append(
+                (start, 1 << 62 if is_end and not maker.encoder.rules.packing.truncate else stop)
+            )
     lengths = new.documents.tokens.lengths.tolist()
     parts = [
         (document, start, min(stop, length))
@@ -56,13 +66,11 @@ def carry_over(maker: WindowMaker, new: EncodedWindow, old: Window, delivered: i
         if start < length
     ]
     chosen, starts, stops = np.array(parts, np.int64).reshape(-1, 3).T
-    rest = maker.pack(
-        new._replace(documents=new.documents.parts(chosen, starts, stops), origins=new.origins[chosen]), seed
+    rest = maker.encoder.pack(
+        new._replace(documents=new.documents.parts(chosen, starts, stops), origins=new.origins[chosen]),
+        seed,
+        maker.metrics,
     )
-    rows = rest.rows._replace(
-        offsets=[0] * delivered + rest.rows.offsets,
-        counts=np.pad(rest.rows.counts, ((delivered, 0), (0, 0))),
-        first_pieces=np.pad(rest.rows.first_pieces, (delivered, 0)),
-    )
+    rows = rest.rows.after_empty_rows(delivered)
     summary = rest.summary._replace(rows=delivered + rest.summary.rows, checksum=old.summary.checksum)
     return rest._replace(rows=rows, summary=summary._replace(documents=old.summary.documents))

@@ -6,7 +6,9 @@ import numpy as np
 
 from ..base import ConfigError, log
 from ..config import SourceSpec
-from .bundles import SourceFiles
+from .budget import MemoryBudget
+from .files import SourceFiles
+from .sequential import open_bundle
 
 _MOST_SCANNED_BYTES = 64 << 20
 _TOLERANCE = 0.05
@@ -25,10 +27,15 @@ def check_fraction(spec: SourceSpec, source: SourceFiles, seed: int) -> None:
         return
     windows, fan_in = [(0, 0)], layout.geometry.open_bundles
     for first in range(0, layout.bundles, fan_in):
-        bundles = [source.bundle(number, seed) for number in range(first, min(first + fan_in, layout.bundles))]
+        bundles = [
+            open_bundle(source, number, seed, MemoryBudget(None))
+            for number in range(first, min(first + fan_in, layout.bundles))
+        ]
         for window in itertools.takewhile(lambda _: bundles, itertools.count()):  # noqa: B023
             fetched = [bundle.fetch(window) for bundle in bundles]
-            windows.append((sum(each.span for each in fetched), sum(len(each.records) for each in fetched)))
+            windows.append(
+                (sum(each.span for each in fetched), sum(len(each.records) + each.blanks for each in fetched))
+            )
             bundles = [bundle for bundle, each in zip(bundles, fetched, strict=True) if not each.last]
     spans, records = np.cumsum(windows, axis=0).T
     share = np.interp(fraction * spans[-1], spans, records) / max(records[-1], 1)

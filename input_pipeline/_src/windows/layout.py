@@ -26,6 +26,11 @@ class Geometry:
     chapter_windows: int = 24  # shared by a sequential source's open bundles; each gets at least 3
     open_bundles: int = 16  # at least; large batches get one for every four rows
 
+    @property
+    def least_rows(self) -> int:
+        """With fewer in a window, its last row wastes too much."""
+        return self.window_rows // 6
+
 
 class FileSlice(NamedTuple):
     file: int

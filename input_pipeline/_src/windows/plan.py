@@ -6,17 +6,23 @@ from typing import NamedTuple
 class WindowKey(NamedTuple):
     source: int
     epoch: int
+    scale: int  # about how many of the layout's windows it joins: see `joined_bundles`
     bundle: int
     window: int  # its number in the bundle
 
     @property
     def bundle_key(self) -> "BundleKey":
-        return self.source, self.epoch, self.bundle
+        return self[:4]
 
 
-BundleKey = tuple[int, int, int]
-PlainKey = tuple[int, int, int, int]
-"""The fields of a `WindowKey`, which it equals. The schedule uses these, since they are much quicker to make."""
+BundleKey = tuple[int, int, int, int]
+PlainKey = tuple[int, int, int, int, int]
+"""The fields of a `WindowKey`, which it equals. The look-ahead uses these, since they are much quicker to make."""
+
+
+def joined_bundles(scale: int, bundle_windows: int) -> int:
+    """A window joins `scale` windows of its bundle. If bundles are shorter than that, it joins this many of them."""
+    return -(-scale // bundle_windows)
 
 
 class DeliveredRows(NamedTuple):
@@ -45,6 +51,8 @@ class WindowSummary(NamedTuple):
     filtered: int = 0
     without_loss: int = 0
     failed: int = 0  # 1 if it could not be made. Its reader knows why.
+    tokens: int = 0
+    host: int = 0  # its reader, which each host fills in
 
 
 Summaries = dict[PlainKey, WindowSummary]

@@ -1,0 +1,43 @@
+"""What a config needs of a reader's memory, from the listing alone."""
+
+import math
+
+from ..base import ConfigError
+from ..windows import MemoryBudget
+from .sources import ListedSources
+
+_STEPS_HELD = 3  # slabs: one being filled, and two on their way
+
+
+def open_bundles(data: ListedSources, step: int = 0) -> list[int]:
+    """How many bundles each source has open on all the readers together."""
+    schedule, start = data.new_schedule(), data.beginning().position
+    weights = schedule.weights(step)
+    return [
+        min(schedule.fan_in(i, progress, weight, sum(weights)), source.bundles) if weight else 0
+        for i, (source, progress, weight) in enumerate(zip(data.scheduled, start.sources, weights, strict=True))
+    ]
+
+
+def slab_bytes(data: ListedSources, readers: int) -> int:
+    words = sum(math.prod(field.shape) for field in data.makers[0].encoder.rules.row_format.fields)
+    return _STEPS_HELD * 4 * words * data.settings.schedule.batching.rows // readers
+
+
+def least_bytes(data: ListedSources, readers: int) -> int:
+    """For the windows that one reader has in use at the first step, and for its slabs."""
+    windows = sum(count * maker.window_bytes for count, maker in zip(open_bundles(data), data.makers, strict=True))
+    return windows // readers + slab_bytes(data, readers)
+
+
+def reserve(budget: MemoryBudget, least: int) -> None:
+    """Leaves buffers only what these bytes do not need."""
+    if budget.is_strict and least > budget.limit:
+        raise ConfigError(
+            f"data_memory_budget_mb={budget.limit // 10**6}, but each reader needs about {-(-least // 10**6):,} MB for "
+            "the rows that it has open. Raise the budget, let more hosts read by lowering expansion_factor_real_data, "
+            "or use a smaller batch or fewer sources."
+        )
+    budget.buffer_limit = min(
+        budget.buffer_limit, max(budget.limit - least, 0 if budget.is_strict else budget.limit // 8)
+    )

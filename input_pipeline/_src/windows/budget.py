@@ -1,0 +1,49 @@
+"""Counts the bytes that a reader holds, and says whether it may hold more."""
+
+import threading
+import weakref
+
+from ..base import warn_once
+
+DEFAULT_BYTES = 1000 * 10**6
+BYTES_PER_WORKER = 32 * 10**6
+
+
+class MemoryBudget:
+    """Windows that are in use are always held. Buffers may take half of the budget, and the look-ahead gets the rest.
+
+    A budget that the user gave is strict. The default gives way where keeping to it would stall the run.
+    """
+
+    def __init__(self, given: int | None, workers: int = 0) -> None:
+        self.is_strict, self.limit = given is not None, given or DEFAULT_BYTES + BYTES_PER_WORKER * workers
+        self.buffer_limit = self.limit // 2
+        self._lock = threading.Lock()
+        self._buffers = weakref.WeakKeyDictionary[object, int]()
+        self._windows = weakref.WeakKeyDictionary[object, int]()
+
+    def hold_buffer(self, owner: object, size: int, is_dear: bool = False) -> bool:
+        """Whether `owner` may hold `size` bytes from now on. What `is_dear` takes very long to get again."""
+        with self._lock:
+            self._buffers.pop(owner, 0)
+            fits = not size or sum(self._buffers.values()) + size <= self.buffer_limit
+            if allowed := fits or (is_dear and not self.is_strict):
+                self._buffers[owner] = size
+        if allowed and not fits:
+            warn_once(
+                "This reader holds more than the default data_memory_budget_mb, since its large compressed files "
+                "would take long to enter again. Let more hosts read, or run `input-pipeline prepare`."
+            )
+        return allowed
+
+    def room_for_windows(self, owner: object, in_use: int, ahead: int) -> int:
+        """How many more bytes `owner` may make ahead, beside those that it has in use and has made ahead."""
+        with self._lock:
+            self._windows[owner] = in_use + ahead
+            room = self.limit - sum(self._buffers.values()) - sum(self._windows.values())
+        if self.is_strict and in_use > self.limit:
+            warn_once(
+                "The rows that this reader has open are more than data_memory_budget_mb allows, so it holds more and "
+                "cannot read ahead. Raise the budget, or let more hosts read."
+            )
+        return room if self.is_strict else max(room, in_use // 4 - ahead)

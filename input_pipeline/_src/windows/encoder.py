@@ -1,0 +1,213 @@
+"""From fetched records to a window: decode, transform, tokenize and pack. It reads nothing, so a worker can do it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import ConfigError, DataError, HostMetrics, PipelineError, Ragged, describe, order
+from ..formats import BadRecord, Column, Record, RecordBatch, WantedColumns
+from ..tasks import LEARNT, BadRecordError, Documents, Task
+from .assembly import RowRules, Rows, assemble
+from .bundles import Fetched
+from .plan import WindowSummary
+
+Origin = list[int]
+"""A record's file, and its number in it."""
+_TOLD_PER_WINDOW = 3
+
+
+class RecordFault(Exception):
+    """An error whose message must begin with where a record is, which only the holder of the files can say."""
+
+    def __init__(self, kind: type[PipelineError], origin: Origin, rest: str) -> None:
+        self.kind, self.origin, self.rest = kind, origin, rest
+
+
+class BadRecords(NamedTuple):
+    first: list[tuple[Origin, BadRecord]]
+    are_misfits: bool = False  # No record gives a document, and all of them for a reason in the config.
+
+
+class EncodedWindow(NamedTuple):
+    documents: Documents
+    origins: np.ndarray
+    bad: BadRecords
+    summary: WindowSummary  # `pack` fills in what it learns.
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["EncodedWindow"], last: bool) -> "EncodedWindow":
+        counts = np.sum([part.summary for part in parts], axis=0).tolist()
+        bad = BadRecords([each for part in parts for each in part.bad.first][:_TOLD_PER_WINDOW])
+        documents = Documents.concatenate([part.documents for part in parts])
+        origins = np.concatenate([part.origins for part in parts])
+        return cls(documents, origins, bad, WindowSummary(*counts)._replace(last=int(last)))
+
+
+class Window(NamedTuple):
+    rows: Rows
+    origins: np.ndarray
+    bad: BadRecords
+    summary: WindowSummary
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.origins.nbytes
+
+
+class Job(NamedTuple):
+    fetched: Fetched
+    epoch_seed: int
+    packs: bool = False
+    packing_seed: int | None = None
+
+
+@dataclass
+class _LeftOut:
+    """The records of a window that give no document."""
+
+    bad: list[tuple[Origin, BadRecord]] = dataclasses.field(default_factory=list)
+    empty: int = 0
+    filtered: int = 0
+    without_loss: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class WindowEncoder:
+    task: Task
+    rules: RowRules
+    columns: WantedColumns
+    shuffles: bool
+    excluded_files: Sequence[int]
+    vocabulary_limit: int | None
+
+    def run(self, job: Job, metrics: HostMetrics) -> EncodedWindow | Window:
+        encoded = self.encode(job.fetched, job.epoch_seed, metrics)
+        if job.packs:
+            return self.pack(encoded, job.packing_seed, metrics)
+        return encoded._replace(documents=encoded.documents.narrowed())  # It will be held for a while.
+
+    def encode(self, fetched: Fetched, epoch_seed: int, metrics: HostMetrics) -> EncodedWindow:
+        left_out = _LeftOut(empty=fetched.blanks)
+        with metrics.stage("decode"):
+            origins, values = self._read(self._sound(fetched.records, left_out), epoch_seed, left_out)
+        with metrics.stage("tokenize"):
+            origins, documents = self._encode(origins, values, left_out)
+        if len(kept := np.flatnonzero(documents.tokens.lengths)) < len(origins):  # Some texts give no tokens.
+            left_out.empty += len(origins) - len(kept)
+            documents, origins = documents.take(kept), origins[kept]
+        self._check_vocabulary(documents.tokens, origins)
+        if LEARNT in documents.fields:
+            end = self.rules.row_format.length if self.rules.packing.truncate else None
+            kept = np.flatnonzero([learnt[1:end].any() for learnt in documents.fields[LEARNT]])
+            left_out.without_loss, documents, origins = len(origins) - len(kept), documents.take(kept), origins[kept]
+        if self.shuffles:  # Sorted, a cached window does not depend on the epoch that first read it.
+            in_order = np.lexsort(origins.T[::-1])
+            documents, origins = documents.take(in_order), origins[in_order]
+            left_out.bad.sort(key=lambda each: each[0])
+        are_misfits = not len(origins) + left_out.without_loss and all(bad.misfit for _, bad in left_out.bad)
+        summary = WindowSummary(
+            span=fetched.span, last=int(fetched.last), **vars(left_out) | {"bad": len(left_out.bad)}
+        )
+        return EncodedWindow(documents, origins, BadRecords(left_out.bad[:_TOLD_PER_WINDOW], are_misfits), summary)
+
+    def pack(self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics) -> Window:
+        """Without a seed, the documents and rows keep their order."""
+        documents, origins = encoded.documents, encoded.origins
+        with metrics.stage("pack"):
+            if seed is not None:
+                shuffled = order.permutation(len(origins), seed)
+                documents, origins = documents.take(shuffled), origins[shuffled]
+            rows = assemble(documents, self.rules, seed and seed ^ 1)
+            checksum, (tokens, count, _) = rows.checksum(), rows.counts[-1].tolist()
+        summary = encoded.summary._replace(rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=checksum)
+        return Window(rows, origins, encoded.bad, summary)
+
+    def _sound(self, batch: RecordBatch, left_out: _LeftOut) -> RecordBatch:
+        """The batch without its damaged records, and without those of excluded files."""
+        if self.excluded_files:
+            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.excluded_files)))
+        if isinstance(batch.stored, list) and BadRecord in map(type, batch.stored):
+            damaged = np.array([type(item) is BadRecord for item in batch.stored])
+            left_out.bad += [(batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)]
+            batch = batch.take(np.flatnonzero(~damaged))
+        return batch
+
+    def _read(self, batch: RecordBatch, epoch_seed: int, left_out: _LeftOut) -> tuple[np.ndarray, Column]:
+        """The origins of the records that the task takes, and what it takes from each."""
+        if len(batch) and not self.task.inputs.spec.transforms and (column := self.task.read_all(batch)) is not None:
+            return batch.origins, column
+        origins, values = [], []
+        for origin, record in zip(batch.origins.tolist(), self._decode(batch), strict=True):
+            try:
+                if isinstance(record, BadRecord):
+                    left_out.bad.append((origin, record))
+                elif record is None and not self.task.inputs.file_class.filters_itself:
+                    left_out.empty += 1
+                elif record is None or (record := self._transform(record, origin, epoch_seed)) is None:
+                    left_out.filtered += 1
+                elif (value := self.task.read(record)) is None:
+                    left_out.empty += 1
+                else:
+                    origins.append(origin)
+                    values.append(value)
+            except BadRecordError as error:
+                left_out.bad.append((origin, error.bad))
+            except ConfigError:
+                raise
+            except Exception as error:
+                raise RecordFault(DataError, origin, f": a transform or formatter raised {describe(error)}") from error
+        return np.array(origins, np.int64).reshape(-1, 2), values
+
+    def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
+        return self.task.inputs.file_class.decode(batch, self.columns)
+
+    def _transform(self, record: Record, origin: Origin, epoch_seed: int) -> Record | None:
+        spec = self.task.inputs.spec
+        if not spec.transforms:
+            return record
+        value = dict(record)
+        for i, transform in enumerate(spec.transforms):
+            if hasattr(transform, "filter"):
+                if not transform.filter(value):
+                    return None
+            elif hasattr(transform, "random_map"):
+                rng = np.random.Generator(np.random.Philox(key=order.seed_of(epoch_seed, *origin, i)))
+                value = transform.random_map(value, rng)
+            else:
+                value = transform.map(value)
+        return value if isinstance(value, Mapping) else {spec.columns[0]: value}
+
+    def _documents(self, values: Column) -> Documents:
+        if self.rules.packing.truncate:
+            return self.task.encode_starts(values, self.rules.row_format.length)
+        return self.task.encode(values)
+
+    def _encode(self, origins: np.ndarray, values: Column, left_out: _LeftOut) -> tuple[np.ndarray, Documents]:
+        """Encodes all at once. If that fails, it looks for the records to blame and leaves them out."""
+        try:
+            return origins, self._documents(values)
+        except BaseException as failure:  # Rust libraries raise their panics outside `Exception`.
+            good, values = [], list(values)
+            for i, origin in enumerate(origins.tolist()):
+                try:
+                    self._documents([values[i]])
+                    good.append(i)
+                except BadRecordError as error:
+                    left_out.bad.append((origin, error.bad))
+                except BaseException as error:
+                    raise RecordFault(DataError, origin, f": the tokenizer raised {describe(error)}") from error
+            if len(good) == len(origins):
+                raise DataError(f"The tokenizer raised {describe(failure)}") from failure
+        return origins[good], self._documents([values[i] for i in good])
+
+    def _check_vocabulary(self, tokens: Ragged, origins: np.ndarray) -> None:
+        """JAX would clamp a larger id without a word."""
+        if self.vocabulary_limit and len(origins) and int(tokens.values.max()) >= self.vocabulary_limit:
+            for ids, origin in zip(tokens, origins.tolist(), strict=True):
+                if (largest := int(ids.max())) >= self.vocabulary_limit:
+                    problem = f", has the id {largest}, but vocab_size={self.vocabulary_limit}."
+                    advice = "Raise vocab_size, or check the tokenizer and how the ids were saved."
+                    raise RecordFault(ConfigError, origin, f"{problem} {advice}")
