@@ -40,20 +40,18 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def compile_each_program_once():
     """Most of a small iterator's time goes to compiling its exchange, and most tests have the same one."""
-    from input_pipeline._src.devices.exchange import DeviceExchange
+    from input_pipeline._src.devices.programs import BatchProgram
 
-    compile_anew, programs = DeviceExchange._compile, {}
+    compile_anew, programs = BatchProgram.compile_alone, {}
 
-    def compile_once(exchange, rows, size):
-        key = exchange.hosts.mesh, repr((exchange._shapes, exchange._axes, rows, size)), signature(exchange.layout)
+    def compile_once(program):
+        rows = program.layout.row_format
+        key = program.mesh, repr((program[2:], type(rows), vars(rows), program.layout._with_source))
         if key not in programs:
-            programs[key] = compile_anew(exchange, rows, size)
+            programs[key] = compile_anew(program)
         return programs[key]
 
-    def signature(layout):
-        return type(layout.row_format), repr(vars(layout.row_format)), layout._with_source
-
-    with mock.patch.object(DeviceExchange, "_compile", compile_once):
+    with mock.patch.object(BatchProgram, "compile_alone", compile_once):
         yield
 
 

@@ -8,7 +8,7 @@ import yaml
 import input_pipeline as ip
 from input_pipeline._src.config.batch_sizes import batching_of, sizes_of
 from input_pipeline._src.config.sources import sources_of
-from input_pipeline._src.host import choose_readers, slab_sizes
+from input_pipeline._src.host import choose_readers
 from tests.support.data import write
 from tests.support.loading import DEFAULTS, config_for, documents_of, iterator, take
 
@@ -223,11 +223,6 @@ def test_readers_are_spread_over_hosts_and_slices():
     slices = [host % 8 for host in range(4096)]
     readers = choose_readers(slices, 64)
     assert sorted(slices[host] for host in readers) == sorted(list(range(8)) * 8)
-
-
-def test_slabs_reach_from_twice_a_fair_share_to_a_whole_batch():
-    assert slab_sizes(4096, readers=64, devices_per_host=4) == [32, 128, 512, 1024]
-    assert slab_sizes(5, readers=1, devices_per_host=2) == [3]
 
 
 def test_an_override_merges_into_a_config_however_its_mixture_is_written(tmp_path):

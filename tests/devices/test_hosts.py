@@ -56,21 +56,21 @@ def test_a_mixture_resumes_from_4_to_2_to_3_hosts_and_only_readers_make_requests
 
 
 def _meshes(files):
-    from input_pipeline._src.devices import exchange
+    from input_pipeline._src.devices import routes
 
     devices, auto, explicit = np.array(jax.devices()), jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
     scrambled = devices[[3, 0, 2, 1]]
-    results = []
-    for grid, axes, kind, keys, shard in (
+    meshes = [
         (scrambled, ("data",), auto, {}, (2, 32)),
         (scrambled.reshape(2, 2), ("fsdp", "data"), explicit, {}, (2, 32)),
         (devices.reshape(2, 2), ("model", "data"), explicit, {"expansion_factor_real_data": 2}, (4, 32)),
         (devices.reshape(2, 2), ("seq", "x"), auto, {"data_sharding": [["x"], ["seq"]]}, (4, 16)),
         (devices[1:], ("data",), auto, {}, (8, 32)),
-        (scrambled, ("data",), auto, {"chunked": True}, (2, 32)),
-    ):
-        if keys.pop("chunked", False):
-            exchange.CHUNK_BYTES = 500
+    ]
+    results = []
+    for i, (grid, axes, kind, keys, shard) in enumerate(meshes + meshes[1:3]):
+        if i == len(meshes):  # From here on, as in a pod: several stages, and too little room for some steps.
+            routes.STAGE_BYTES, routes.LEAST_SLAB_BYTES, routes._SLAB_LOAD, routes._REPEATED_SHARE = -(10**9), 0, 0.6, 9
         mesh = jax.sharding.Mesh(grid, axes, axis_types=(kind,) * len(axes))
         with jax.set_mesh(mesh):
             batches = list(ip.create_data_iterator(config_for(files, **keys), mesh)[0])
@@ -84,7 +84,7 @@ def _meshes(files):
 
 def test_any_mesh_gives_the_same_batches(tmp_path):
     files = write(tmp_path / "a.jsonl", IDS[:200])
-    assert run_hosts(_meshes, 2, 2, files=files) == [[digests(load(files))] * 6] * 2
+    assert run_hosts(_meshes, 2, 2, files=files) == [[digests(load(files))] * 7] * 2
 
 
 def _four_hosts(one, three, pairs):

@@ -108,7 +108,7 @@ class InstantReaders(SingleHost, NoExchange):
     def keep_bundles(self, bundles):
         pass
 
-    def new_slab(self, size):
+    def new_slab(self, size, destinations):
         self.fullest.append(size.fullest)
         return np.empty(0)
 

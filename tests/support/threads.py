@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
-from input_pipeline._src.host import DESTINATION, HostStream, Sent, SlabLayout, choose_readers
+from input_pipeline._src.host import DESTINATION, HostStream, Sent, Slab, SlabLayout, choose_readers
 from input_pipeline._src.storage import Storage
 from input_pipeline._src.tasks import TaskFactory
 from input_pipeline._src.windows import Resources
@@ -50,11 +50,11 @@ class _Exchange:
     def __init__(self, host, layout):
         self._host, self.layout = host, layout
 
-    def new_slab(self, size):
-        return np.zeros((size.own if self._host.count > 1 else size.batch, self.layout.words), np.int32)
+    def new_slab(self, size, destinations):
+        return Slab(np.zeros((len(destinations), self.layout.words), np.int32), np.arange(len(destinations)))
 
     def send(self, slab, size, status):
-        slabs, tables = zip(*self._host._collective(("batch", size.batch), (slab, status)), strict=True)
+        slabs, tables = zip(*self._host._collective(("batch", size.batch), (slab.rows, status)), strict=True)
         rows, batch = np.concatenate(slabs), np.zeros((size.batch, self.layout.words), np.int32)
         destinations = self.layout.read(rows, DESTINATION)
         np.add.at(batch, destinations[destinations >= 0], rows[destinations >= 0])

@@ -36,6 +36,16 @@ def compile_for(mesh: Mesh, body: Callable, out_specs: object, *arguments: jax.S
         return jax.jit(mapped).lower(*arguments).compile()
 
 
+def shared_axes(mesh: Mesh) -> tuple[str, ...]:
+    return tuple(axis for axis in mesh.axis_names if mesh.shape[axis] > 1)
+
+
+def struct_over(mesh: Mesh, shape: tuple[int, ...], dtype: type) -> jax.ShapeDtypeStruct:
+    """Of an array to which each device gives a part of this shape."""
+    sharding = NamedSharding(mesh, PartitionSpec(shared_axes(mesh) or None))
+    return jax.ShapeDtypeStruct((mesh.size * shape[0], *shape[1:]), dtype, sharding=sharding)
+
+
 class DeviceTransport:
     def __init__(self, mesh: Mesh) -> None:
         if not isinstance(mesh, Mesh):
@@ -50,17 +60,18 @@ class DeviceTransport:
             raise ConfigError(f"Process {jax.process_index()} has no device in the mesh, so it must make no iterator.")
         self.count, self.index = len(devices), self.processes.index(jax.process_index())
         self.readers = list(range(self.count))
-        self._slices = [getattr(devices[process][0], "slice_index", 0) for process in self.processes]
+        self.slices = [getattr(devices[process][0], "slice_index", 0) for process in self.processes]
         self.devices = devices[jax.process_index()]
         self.fewest_devices = min(map(len, devices.values()))
-        self.axes = tuple(axis for axis in mesh.axis_names if mesh.shape[axis] > 1)
-        self.everywhere = NamedSharding(mesh, PartitionSpec(self.axes or None))
+        processes = [device.process_index for device in mesh.devices.flat]
+        self.hosts_of_devices = np.searchsorted(self.processes, processes).reshape(mesh.devices.shape)
+        self._everywhere = struct_over(mesh, (1,), np.int32).sharding
         self._lost: DataError | None = None
         self._sums: dict[int, jax.stages.Compiled] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
     def choose_readers(self, expansion: float) -> None:
-        self.readers = choose_readers(self._slices, expansion)
+        self.readers = choose_readers(self.slices, expansion)
 
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
@@ -79,16 +90,12 @@ class DeviceTransport:
             )
             raise self._lost from error
 
-    def struct(self, shape: tuple[int, ...], dtype: type) -> jax.ShapeDtypeStruct:
-        """Of an array to which each device gives a part of this shape."""
-        return jax.ShapeDtypeStruct((self.mesh.size * shape[0], *shape[1:]), dtype, sharding=self.everywhere)
-
     def spread(self, parts: list[np.ndarray], shape: tuple[int, ...], dtype: type) -> jax.Array:
         """Puts `parts` on this host's first devices. The others give zeros, which stay on them from step to step."""
         arrays = jax.device_put(parts, self.devices[: len(parts)]) if parts else []
         if len(parts) < len(self.devices):
             arrays += self.zeros(shape, dtype)[len(parts) :]
-        return jax.make_array_from_single_device_arrays(self.struct(shape, dtype).shape, self.everywhere, arrays)
+        return jax.make_array_from_single_device_arrays((self.mesh.size * shape[0], shape[1]), self._everywhere, arrays)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> list[jax.Array]:
         if (shape, dtype) not in self._zeros:
@@ -97,8 +104,8 @@ class DeviceTransport:
 
     def compile_total(self, size: int) -> None:
         if self.count > 1 and size not in self._sums:
-            words = self.struct((2, size), np.uint32)
-            self._sums[size] = compile_for(self.mesh, lambda x: jax.lax.psum(x, self.axes), PartitionSpec(), words)
+            words, axes = struct_over(self.mesh, (2, size), np.uint32), shared_axes(self.mesh)
+            self._sums[size] = compile_for(self.mesh, lambda x: jax.lax.psum(x, axes), PartitionSpec(), words)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of every host's `values`. A collective."""

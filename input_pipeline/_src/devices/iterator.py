@@ -12,13 +12,22 @@ from jax.sharding import Mesh
 
 from ..base import ConfigError, HostMetrics, Json, log
 from ..config import Config, DataSettings, Keys, as_config, resolve, warn_of_idle_keys
-from ..host import Batch, HostStream, ListedSource, SlabLayout, StarvationWarning, on_all_hosts, require_same_config
+from ..host import (
+    Batch,
+    BatchExchange,
+    HostStream,
+    ListedSource,
+    SlabLayout,
+    StarvationWarning,
+    on_all_hosts,
+    require_same_config,
+)
 from ..storage import Storage
 from ..tasks import TaskFactory
 from ..windows import Resources
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
-from .exchange import DeviceExchange
+from .exchange import make_exchange
 from .mesh import BatchAxes, sharded_axes
 from .synthetic import SyntheticIterator
 
@@ -52,7 +61,7 @@ def create_data_iterator(config: Any, mesh: Mesh) -> tuple[CheckpointableIterato
             if not streams:
                 return SyntheticIterator(plan.config, hosts, training)
             stream, layout = streams[training is not None], SlabLayout(tasks.row_format, plan.config.add_source_column)
-            return DataIterator(stream, DeviceExchange(hosts, layout, stream.settings, plan.axes), training)
+            return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes), training)
 
         training = make(None)
         evaluation = make(training) if plan.config.eval_interval > 0 else None
@@ -93,8 +102,13 @@ def _warn_of_likely_mistakes(
 
 
 class DataIterator(CheckpointableIterator):
-    def __init__(self, stream: HostStream, exchange: DeviceExchange, training: CheckpointableIterator | None) -> None:
-        hosts = exchange.hosts
+    def __init__(
+        self,
+        stream: HostStream,
+        hosts: DeviceTransport,
+        exchange: BatchExchange,
+        training: CheckpointableIterator | None,
+    ) -> None:
         super().__init__(hosts.processes[0], training)
         self.source_names = [source.name for source in stream.settings.sources]
         self.metrics = stream.metrics

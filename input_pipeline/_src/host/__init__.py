@@ -3,9 +3,18 @@
 from .loop import HostLoop
 from .opening import open_sources
 from .restoring import restore
-from .slab import DESTINATION, Batch, SlabLayout, SlabSize, slab_sizes
+from .slab import DESTINATION, Batch, Slab, SlabLayout, SlabSize
 from .sources import ListedSource, ListedSources
 from .stats import StarvationWarning
 from .status import status_size
 from .stream import HostStream
-from .transport import NoExchange, Sent, SingleHost, Transport, choose_readers, on_all_hosts, require_same_config
+from .transport import (
+    BatchExchange,
+    NoExchange,
+    Sent,
+    SingleHost,
+    Transport,
+    choose_readers,
+    on_all_hosts,
+    require_same_config,
+)

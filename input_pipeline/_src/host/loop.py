@@ -192,12 +192,11 @@ class HostLoop:
         status = self._status.write(but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s)
         is_own = takes.hosts == index
         destinations = plan.destinations[is_own.repeat(takes.sizes)]
-        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)), len(destinations))
-        slab, counts = self._exchange.new_slab(size), self._status.counts(status.table)
-        if size.own:
+        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)))
+        slab, counts = self._exchange.new_slab(size, destinations), self._status.counts(status.table)
+        if len(destinations):
             own = [TakenRows(self.reader.window(key).rows, key[0], *extent) for key, *extent in plan.taken(is_own)]
-            slots = destinations if self._transport.count == 1 else np.arange(size.own)
-            self._exchange.layout.fill(slab, own, slots, destinations)
+            self._exchange.layout.fill(slab, own, destinations)
             added = np.array([(take.rows.counts[take.first], take.rows.counts[take.stop]) for take in own])
             np.add.at(counts, [take.source for take in own], added[:, 1] - added[:, 0])
         sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()

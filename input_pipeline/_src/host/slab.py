@@ -20,7 +20,11 @@ class SlabSize(NamedTuple):
 
     batch: int
     fullest: int  # of any reader
-    own: int
+
+
+class Slab(NamedTuple):
+    rows: np.ndarray  # zeros at first
+    slots: np.ndarray  # where each of this host's rows goes in them
 
 
 class TakenRows(NamedTuple):
@@ -41,8 +45,8 @@ class SlabLayout:
         *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in fields), initial=0)
         self._starts = dict(zip(fields, starts, strict=True))
 
-    def fill(self, slab: np.ndarray, takes: Sequence[TakenRows], slots: np.ndarray, destinations: np.ndarray) -> None:
-        """Writes the taken rows into their `slots` of a slab of zeros."""
+    def fill(self, empty: Slab, takes: Sequence[TakenRows], destinations: np.ndarray) -> None:
+        slab, slots = empty
         sources = np.array([take.source for take in takes]).repeat([take.stop - take.first for take in takes])
         slab[slots, self._starts[_SOURCE]] = _SOURCE.to_words(sources)
         slab[slots, self._starts[DESTINATION]] = DESTINATION.to_words(destinations)
@@ -75,13 +79,3 @@ class SlabLayout:
     def columns(self, slab: Array) -> Batch:
         batch = self.row_format.columns({field.name: self.read(slab, field) for field in self.row_format.fields})
         return batch | ({"source": self.read(slab, _SOURCE)} if self._with_source else {})
-
-
-def slab_sizes(rows: int, readers: int, devices_per_host: int) -> list[int]:
-    """Rows for each device, from twice a reader's fair share up to a whole batch."""
-    whole = -(-rows // devices_per_host)
-    sizes, size = [], 2 * -(-whole // readers)
-    while 2 * size <= whole:
-        sizes.append(size)
-        size *= 4
-    return [*sizes, whole]

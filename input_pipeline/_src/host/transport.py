@@ -11,7 +11,7 @@ import numpy as np
 
 from ..base import ConfigError, DataError, Json, PipelineError, StateError, cause_of, describe, order, redact, threads
 from ..config import Keys
-from .slab import Batch, SlabLayout, SlabSize
+from .slab import Batch, Slab, SlabLayout, SlabSize
 
 T = TypeVar("T")
 _ERRORS = {kind.__name__: kind for kind in (ConfigError, DataError, StateError)}
@@ -41,10 +41,10 @@ class Sent(NamedTuple):
 class BatchExchange(Protocol):
     layout: SlabLayout
 
-    def new_slab(self, size: SlabSize) -> np.ndarray:
-        """Zeros with room for this host's rows; on a single host, for the whole batch."""
+    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+        """With room for this host's rows, which go to these places in the batch."""
 
-    def send(self, slab: np.ndarray, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
         """Starts the collective that makes one batch of all the hosts' slabs."""
 
 
@@ -67,10 +67,10 @@ class NoExchange:
 
     layout: SlabLayout
 
-    def new_slab(self, size: SlabSize) -> np.ndarray:
-        return np.zeros((size.batch, self.layout.words), np.int32)
+    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+        return Slab(np.zeros((size.batch, self.layout.words), np.int32), destinations)
 
-    def send(self, slab: np.ndarray, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
         return Sent({}, lambda: status)
 
 

@@ -125,7 +125,7 @@ class Worker:
         if reply.error:
             raise WorkerRaised(reply.error)
         self._loaded.update(number for number, _ in new)
-        metrics.add(**reply.totals)
+        metrics.add(**reply.totals, worker_jobs=job is not None)
         for text, once in reply.warnings:
             warn_once(text) if once else log.warning("%s", text)
         return reply.made
