@@ -55,6 +55,12 @@ def cut(text, rng):
         start = end + 1
 
 
+def chat(text):
+    """The text in four turns."""
+    parts = (text[len(text) * i // 4 : len(text) * (i + 1) // 4] for i in range(4))
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": part} for i, part in enumerate(parts)]}
+
+
 def write_array_record(path, records):
     writer = ArrayRecordWriter(str(path), "group_size:1")
     for record in records:
@@ -102,6 +108,7 @@ def main():
         write_tfrecord(place("tfrecord", f"{name}.tfrecord"), examples)
         pq.write_table(pa.table({"text": texts}), place("parquet", f"{name}.parquet"), row_group_size=1000)
         place("jsonl", f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        place("chat", f"{name}.jsonl").write_text("".join(json.dumps(chat(text)) + "\n" for text in texts))
         np.save(place("npy", f"{name}.npy"), np.concatenate(ids).astype(np.uint16))
     for part in range(20):
         examples = [serialize_example({"text": text}) for text in documents[part::20]]

@@ -10,7 +10,7 @@ from ..windows import WindowSummary
 
 _PROBES = (1, 8, 64)  # windows to look at, until they tell enough
 _TELLING_DOCUMENTS = 16
-_FULL_PERCENT = 97
+_FULL_PERCENT = 90
 _MOST_SCALE = 4096
 
 
@@ -24,7 +24,7 @@ def choose_scale(
         seen = probe(min(count, windows))
         rows, tokens = sum(each.rows for each in seen), sum(each.tokens for each in seen)
         is_thin = rows < least_rows * sum(each.rows > 0 for each in seen)
-        is_loose = 100 * tokens < _FULL_PERCENT * rows * row_length
+        is_loose = count == 1 or 100 * tokens < _FULL_PERCENT * rows * row_length  # One may be full by chance.
         if any(each.failed for each in seen) or (rows and not (is_thin and is_loose)):
             return 1
         if count > 1 and sum(each.documents for each in seen) >= _TELLING_DOCUMENTS:
