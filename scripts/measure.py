@@ -6,8 +6,10 @@ CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens and the batch is
 """
 
 import argparse
+import collections
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import shutil
@@ -16,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,19 +27,24 @@ import psutil
 from tests.support.fake_gcs import FakeGcs
 
 IDS = "tokenize_train_data=false"
+EPOCHS = 4
 
 
-class CloseUpSpaces:
-    """A transform of the usual kind."""
+def tokenize(tokenizer, paths):
+    import gigatoken
 
-    def map(self, record):
-        return {"text": " ".join(record["text"].split())}
+    fast = gigatoken.Tokenizer.from_sentencepiece(tokenizer)
+    texts, start = [json.loads(line)["text"].encode() for path in paths for line in path.open()], time.perf_counter()
+    return sum(len(fast.encode(text)) for text in texts * EPOCHS), time.perf_counter() - start
 
 
 class Measurements:
     def __init__(self, corpus, tokenizer, server, repeats):
         self.corpus, self.tokenizer, self.server, self.repeats = corpus, tokenizer, server, repeats
         self.keys = ["dataset_type=grain", "global_batch_size=32", f"tokenizer_path={tokenizer}"]
+        self.qwen = Path(tokenizer).parent / "qwen3-tokenizer"
+        self.chat_keys = [self.files("chat"), f"tokenizer_path={self.qwen}", "train_data_columns=messages"]
+        self.chat_keys += ["use_sft=true", "sft_train_on_completion_only=true"]
 
     def command(self, *arguments):
         return [sys.executable, "-m", "input_pipeline", "benchmark", "--json", "--steps=100000", *self.keys, *arguments]
@@ -54,115 +61,114 @@ class Measurements:
     def ratio(self, title, ours, other):
         pairs = [(ours(), other()) for _ in range(self.repeats)]
         first, second = (statistics.median(values) / 1e6 for values in zip(*pairs, strict=True))
+        ratios = sorted(a / b for a, b in pairs)
         print(
-            f"{title}: {first:.1f}M against {second:.1f}M tokens/s, "
-            f"ratio {statistics.median(a / b for a, b in pairs):.2f}"
+            f"{title}: {first:.2f}M against {second:.2f}M tokens/s, "
+            f"ratio {statistics.median(ratios):.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})",
+            flush=True,
         )
 
     def limits(self):
-        """Our speed beside that of its slowest library alone, on all the cores."""
-        import gigatoken
-        from array_record.python.array_record_module import ArrayRecordReader
+        """Text beside the tokenizer alone, in a process for each core and in its fastest way: text by text."""
+        paths = sorted((self.corpus / "jsonl").iterdir())
 
-        texts = [json.loads(line)["text"] for path in (self.corpus / "jsonl").iterdir() for line in path.open()]
-        fast = gigatoken.Tokenizer.from_sentencepiece(self.tokenizer)
-        fast.encode_batch(texts[:9])
-        tokens = sum(path.stat().st_size // 2 for path in (self.corpus / "npy").iterdir())
+        def alone():
+            shares = [paths[i :: os.cpu_count()] for i in range(os.cpu_count())]
+            with ProcessPoolExecutor(len(shares)) as pool:
+                tokens, seconds = zip(*pool.map(tokenize, [self.tokenizer] * len(shares), shares), strict=True)
+            return sum(tokens) / max(seconds)
 
-        def tokenize(start):
-            return len(fast.encode_batch(texts[start : start + 750], parallel=False).layout.content)
-
-        def read(path):
-            reader = ArrayRecordReader(str(path), "readahead_buffer_size:16M,max_parallelism:0")
-            count = reader.num_records()
-            for start in range(0, count, 128):
-                reader.read(start, min(count, start + 128))
-            return tokens / 16
-
-        def alone(function, items):
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                start = time.perf_counter()
-                return sum(pool.map(function, items)) / (time.perf_counter() - start)
-
-        self.ratio(
-            "text, against the tokenizer alone",
-            lambda: self.speed(self.files("text"), "num_epoch=6", "use_truncation=false"),
-            lambda: alone(tokenize, [*range(0, len(texts), 750)] * 3),
-        )
-        self.ratio(
-            "ids, against ArrayRecord's read alone",
-            lambda: self.speed(self.files("ids"), IDS, "num_epoch=12"),
-            lambda: alone(read, [*(self.corpus / "ids").iterdir()] * 6),
-        )
+        keys = self.files("text"), f"num_epoch={EPOCHS}", "use_truncation=false"
+        self.ratio("text, against the tokenizer alone", lambda: self.speed(*keys), alone)
 
     def flat(self):
-        """Token files beside a plain read and device_put of the same bytes."""
+        """Token files beside shuffled rows from a memory map, whose columns the device makes."""
         import jax
+        import jax.numpy as jnp
 
-        def plain(rows):
+        @jax.jit
+        def columns(ids):
+            ids, places = ids.astype(jnp.int32), jnp.arange(ids.shape[1])
+            starts = jnp.pad(ids[:, :-1] == 2, ((0, 0), (1, 0)), constant_values=True)
+            segments, positions = starts.cumsum(axis=1), places - jax.lax.cummax(places * starts, axis=1)
+            targets, learnt = (jnp.pad(each[:, 1:], ((0, 0), (0, 1))) for each in (ids, segments * ~starts))
+            return ids, positions, segments, targets, positions, learnt
+
+        def gathered(rows):
             start, tokens = time.perf_counter(), 0
-            for path in [*(self.corpus / "npy").iterdir()] * 10:
-                with path.open("rb") as file:
-                    while len(data := file.read(rows * 4096)) == rows * 4096:
-                        tokens += jax.device_put(np.frombuffer(data, "u2").reshape(rows, -1)).block_until_ready().size
+            for path in [*(self.corpus / "npy").iterdir()] * 8:
+                ids = np.load(path, mmap_mode="r")
+                ids = ids[: len(ids) // 2048 * 2048].reshape(-1, 2048)
+                for chosen in np.random.permutation(len(ids))[: len(ids) // rows * rows].reshape(-1, rows):
+                    tokens += jax.block_until_ready(columns(ids[chosen]))[0].size
             return tokens / (time.perf_counter() - start)
 
         for rows in (32, 256):
-            keys = self.files("npy"), "mmap_eod_id=2", "num_epoch=15", f"global_batch_size={rows}"
-            self.ratio(f"npy, batch {rows}", lambda keys=keys: self.speed(*keys), lambda rows=rows: plain(rows))
+            keys = self.files("npy"), "mmap_eod_id=2", "num_epoch=8", f"global_batch_size={rows}"
+            self.ratio(f"npy, batch {rows}", lambda keys=keys: self.speed(*keys), lambda rows=rows: gathered(rows))
 
-    def gil(self):
-        """The share of CPU time with the GIL held, from py-spy's samples, and so the ceiling of one reader."""
-        with tempfile.TemporaryDirectory() as folder:
-            chats = [
-                json.loads(line)["text"]
-                for i in range(4)
-                for line in (self.corpus / "jsonl" / f"part-{i:05}.jsonl").open()
-            ]
-            turns = (
-                [{"role": role, "content": text[i::4]} for i, role in enumerate(["user", "assistant"] * 2)]
-                for text in chats
-            )
-            Path(folder, "chat.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
-            qwen = Path(self.tokenizer).parent / "qwen3-tokenizer"
-            sft = [f"grain_train_files={folder}/chat.jsonl", f"tokenizer_path={qwen}", "train_data_columns=messages"]
-            cases = {
-                "text": [self.files("text"), "num_epoch=2"],
-                "text with a transform": [self.files("text"), "train_transforms=[scripts.measure.CloseUpSpaces]"],
-                "ids": [self.files("ids"), IDS, "num_epoch=5"],
-                "npy": [self.files("npy"), "mmap_eod_id=2", "num_epoch=10"],
-                "chat": [*sft, "use_sft=true", "sft_train_on_completion_only=true"],
-            }
-            for name, keys in cases.items():
-                spy = [
-                    "py-spy",
-                    "record",
-                    "--gil",
-                    "--nonblocking",
-                    "-r",
-                    "200",
-                    "-f",
-                    "raw",
-                    "-o",
-                    f"{folder}/gil",
-                    "--",
-                ]
-                output = subprocess.run([*spy, *self.command(*keys)], capture_output=True, text=True).stdout
-                report = json.JSONDecoder().raw_decode(output[output.index("{") :])[0]
-                stacks = [line.rsplit(" ", 1) for line in Path(folder, "gil").read_text().splitlines()]
-                held = (
-                    sum(
-                        int(n)
-                        for stack, n in stacks
-                        if ("__next__" in stack or "_work (" in stack) and "_list (" not in stack
-                    )
-                    / 200
-                )
-                cpu = report["hosts"][0]["cpu_seconds"]
-                print(
-                    f"{name}: GIL held for {held / cpu:.0%} of the CPU time; "
-                    f"ceiling {report['tokens'] / held / 1e6:.1f}M tokens/s"
-                )
+    def zephon(self):
+        """A Hugging Face tokenizer, beside Zephon at its best. ZEPHON_PYTHON names the Python that has it."""
+
+        def theirs(runner, parallelism):
+            command = [os.environ["ZEPHON_PYTHON"], Path(__file__).with_name("zephon_speed.py")]
+            command += [self.corpus / "jsonl", self.qwen, runner, str(parallelism)]
+            output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+            return json.loads(output.splitlines()[-1])["tokens_per_second"]
+
+        speeds = {way: theirs(*way) for way in itertools.product(("threads", "process"), (1, os.cpu_count()))}
+        print("Zephon:", {way: f"{speed / 1e6:.2f}M" for way, speed in speeds.items()})
+        keys = self.files("jsonl"), f"tokenizer_path={self.qwen}", "num_epoch=2"
+        self.ratio("Qwen 3, against Zephon", lambda: self.speed(*keys), lambda: theirs(*max(speeds, key=speeds.get)))
+
+    def chats(self):
+        """On two cores beside one."""
+
+        def on(cores):
+            every = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, sorted(every)[:cores])
+            try:
+                return self.speed(*self.chat_keys)
+            finally:
+                os.sched_setaffinity(0, every)
+
+        self.ratio("chats, two cores against one", lambda: on(2), lambda: on(1))
+
+    def serial(self):
+        """The CPU time of the trainer's process for a token once it runs steadily, which bounds one reader."""
+        import input_pipeline as ip
+
+        def cost(steps, *keys):
+            config = ip.load_config(*self.keys, *keys, "stop_criterion=cycle_forever")
+            with ip.create_data_iterator(config, ip.create_mesh(config))[0] as train:
+                collections.deque(itertools.islice(train, steps // 2), 0)
+                tokens, start = train.stats()["tokens"], time.process_time()
+                collections.deque(itertools.islice(train, steps), 0)
+                return (time.process_time() - start) / (train.stats()["tokens"] - tokens) * 1e9
+
+        cases = {"text": (600, self.files("text")), "chats": (150, *self.chat_keys)}
+        cases |= {"ids": (1000, self.files("ids"), IDS), "npy": (1000, self.files("npy"), "mmap_eod_id=2")}
+        for name, keys in cases.items():
+            workers, threads = (cost(*keys, f"data_worker_processes={count}") for count in (os.cpu_count(), 0))
+            print(f"{name}: {workers:.0f} ns a token with workers, {threads:.0f} with threads: {workers / threads:.2f}")
+
+    def inflating(self):
+        """A resume near the end of one large compressed file."""
+        import pyarrow as pa
+
+        import input_pipeline as ip
+
+        text = b"".join(path.read_bytes() for path in (self.corpus / "jsonl").iterdir())
+        for ending, member in (("gz", gzip.compress(text, 1)), ("zst", pa.compress(text, "zstd", asbytes=True))):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, f"a.jsonl.{ending}").write_bytes(member * 3)
+                config = ip.load_config(*self.keys, f"grain_train_files={folder}")
+                with ip.create_data_iterator(config, ip.create_mesh(config))[0] as train:
+                    state = [train.get_state() for _ in train][-20]
+                    start = time.perf_counter()
+                    train.set_state(state)
+                    next(train)
+                    print(f"{ending}: {time.perf_counter() - start:.1f} s at {3 * len(text) / 1e6:.0f} MB inflated")
 
     def sources(self):
         """Twenty sources beside one, on the same documents."""
@@ -272,7 +278,7 @@ class Measurements:
 
 
 def main():
-    names = ["limits", "flat", "gil", "sources", "hosts", "gcs", "resume", "scale"]
+    names = ["limits", "flat", "zephon", "chats", "serial", "sources", "hosts", "gcs", "resume", "inflating", "scale"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(names))

@@ -145,3 +145,10 @@ def test_joined_windows_resume_and_are_the_same_on_other_hosts(tmp_path, monkeyp
             train.set_state(states[step])
             assert digests(take(train)) == digests(batches[step + 1 :])
     assert run_threads(lambda host: digests(host.iterator(files, **keys)), 3) == [digests(batches)] * 3
+
+
+@pytest.mark.parametrize(("shards", "warns"), [(1, True), (12, False)])
+def test_a_large_file_that_is_read_in_order_gets_a_warning(tmp_path, small_windows, monkeypatch, caplog, shards, warns):
+    monkeypatch.setattr("input_pipeline._src.host.memory._LONG_LANE", 1000)
+    numpy_iterator(write_shards(tmp_path, "jsonl.gz", id_documents(3000), shards), global_batch_size=64).close()
+    assert ("mixes poorly" in caplog.text and "input-pipeline prepare" in caplog.text) == warns

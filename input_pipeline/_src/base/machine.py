@@ -2,6 +2,9 @@
 
 import math
 import os
+import re
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,3 +31,12 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
             words = [word for path in paths if path.exists() for word in path.read_text().split()]
             if words and all(map(str.isdigit, words)):  # No limit is written as "max" or -1.
                 yield list(map(int, words))
+
+
+def peak_memory(process: int | None = None) -> int:
+    """The most bytes that a process has had resident. For another than this one, only Linux tells."""
+    if process is None:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    status = Path(f"/proc/{process}/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else 0

@@ -1,13 +1,12 @@
 """Measures the loader alone. Run it on every host of a cluster, or start local hosts with --hosts."""
 
 import argparse
-import resource
-import sys
+import os
 import time
 
 import numpy as np
 
-from ..base import DataError, HostMetrics
+from ..base import DataError, HostMetrics, peak_memory
 from ..config import Config, load_config
 from . import cluster, terminal
 
@@ -37,7 +36,7 @@ def measure(config: Config, steps: int, step_time: float, show_progress: bool) -
     """The report, on the first host. The clock starts before the iterator exists."""
     import jax
 
-    from ..devices import DeviceTransport, create_data_iterator, create_mesh
+    from ..devices import DataIterator, DeviceTransport, create_data_iterator, create_mesh
 
     mesh = create_mesh(config)
     hosts = DeviceTransport(mesh)
@@ -60,20 +59,24 @@ def measure(config: Config, steps: int, step_time: float, show_progress: bool) -
             if step_time:
                 time.sleep(step_time)
         cpu, stats = time.process_time() - cpu, train.stats()
+        workers = [peak_memory(process) for process in train.worker_ids()] if isinstance(train, DataIterator) else []
+        workers_cpu = -sum(os.times()[2:4])
         train.close()
+        workers_cpu += sum(os.times()[2:4])  # A child's time counts once it has ended.
 
     if not readies:
         raise DataError("The data ended before the first batch. Lower the batch size, or turn drop_remainder off.")
     first, end, middle = ends[0], ends[-1], ends[len(ends) // 4 : len(ends) - len(ends) // 4]
     totals = getattr(train, "metrics", HostMetrics()).totals()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     per_host = hosts.gather(
         {
             "host": hosts.processes[hosts.index],
             "reader": hosts.index in hosts.readers,
             "requests": int(totals.get("requests", 0)),
             "bytes": int(totals.get("bytes", 0)),
-            "peak_memory_bytes": peak,
+            "peak_memory_bytes": peak_memory() + sum(workers),
+            "workers": len(workers),
+            "workers_cpu_seconds": workers_cpu,
             "cpu_seconds": cpu,
             "stage_seconds": {stage: totals.get(f"seconds/{stage}", 0.0) for stage in _STAGES},
             "stage_cpu_seconds": {stage: totals.get(f"cpu/{stage}", 0.0) for stage in _STAGES},
@@ -143,10 +146,14 @@ def _show(report: terminal.Report) -> None:
             h["bytes"] / 1e6,
             h["peak_memory_bytes"] // 10**6,
             h["cpu_seconds"],
+            h["workers"],
+            h["workers_cpu_seconds"],
         )
         for h in hosts
     ]
-    terminal.print_table("", ["host", "reads", "requests", "MB read", "peak MB", "CPU s"], rows)
+    terminal.print_table(
+        "", ["host", "reads", "requests", "MB read", "peak MB", "CPU s", "workers", "their CPU s"], rows
+    )
     sums = [
         [sum(host[key][stage] for host in hosts) for stage in _STAGES] for key in ("stage_seconds", "stage_cpu_seconds")
     ]

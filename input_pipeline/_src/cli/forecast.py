@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import order
-from ..config import ScheduleSettings
+from ..config import ReaderSettings, ScheduleSettings
 from ..host import ListedSources
 from ..schedule import ScheduledSource
 from ..windows import Resources, WindowExecutor
 
 _STRIDES = 2000
 _SAMPLE_WINDOWS = 3
+_SERIAL_S = 10e-9  # for each token, to pass it between a worker and a device; rounded up from docs/benchmarks.md
 
 
 class Sample(NamedTuple):
@@ -25,9 +26,11 @@ class Sample(NamedTuple):
     documents: float
     truncated: float
     cpu_s: float
-    gil_s: float  # with the GIL held
+    gil_s: float  # with the GIL held in the trainer's process
     requests: float
     bytes: float
+    held_bytes: float  # in its window
+    bundle_bytes: float  # not for a row: the buffers of an open bundle
 
 
 class Outlook(NamedTuple):
@@ -36,23 +39,28 @@ class Outlook(NamedTuple):
     end: int | None  # the steps after which the data has ended
 
 
-def sample_source(data: ListedSources, index: int, resources: Resources) -> Sample:
+def sample_source(data: ListedSources, index: int) -> Sample:
+    resources = Resources.of(data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None)))
     layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
-    before, counts, rows, span = metrics.totals(), np.zeros(3), 0, 0
+    before, counts, rows, span, held, buffers = metrics.totals(), np.zeros(3), 0, 0, 0, 0
     for bundle in sorted({layout.bundles * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
         windows = WindowExecutor(data.makers, resources).read(index, [bundle], order.seed_of(index))
         for window in itertools.islice(windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1):
             counts, rows, span = counts + window.rows.counts[-1], rows + window.summary.rows, span + window.summary.span
+            held, buffers = held + window.nbytes, max(buffers, resources.memory.buffered())
     tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
     spent = collections.defaultdict(
         float, {k: (v - before.get(k, 0)) / max(rows, 1) for k, v in metrics.totals().items()}
     )
     python_s = spent["cpu/decode"] + spent["cpu/pack"]
-    # Of tokenizing, this share holds the GIL. It is rounded up from docs/benchmarks.md.
-    gil_s = python_s + spent["cpu/tokenize"] * (0.5 if data.settings.task.name == "sft" else 0.1)
+    if data.settings.reader.processes == 0 or data.makers[index].files.file_class.ids_only:
+        gil_s = python_s + spent["cpu/tokenize"] * (0.5 if data.makers[index].task.holds_the_gil else 0.1)
+    else:
+        gil_s = spent["cpu/read"] + _SERIAL_S * tokens
     cpu_s, epoch_rows = python_s + spent["cpu/tokenize"] + spent["cpu/read"], max(1, rows * layout.span / max(span, 1))
-    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, spent["requests"], spent["bytes"])
+    traffic = spent["requests"], spent["bytes"]
+    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
 
 
 def forecast(

@@ -9,7 +9,6 @@ from ..base import ConfigError
 from ..config import (
     Config,
     Keys,
-    ReaderSettings,
     batching_of,
     data_keys,
     load_config,
@@ -18,8 +17,8 @@ from ..config import (
     sizes_of,
 )
 from ..host import ListedSources, SingleHost, choose_readers, open_sources
-from ..windows import Resources
 from . import terminal
+from .footprint import predict_peak
 from .forecast import Sample, forecast, sample_source
 
 _HEADROOM = 2  # A reader should need half of what it has.
@@ -64,8 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
         data = open_sources(resolve(config, True, devices), SingleHost())
-        resources = Resources.of(data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None)))
-        samples = [sample_source(data, index, resources) for index in range(len(data.sources))]
+        samples = [sample_source(data, index) for index in range(len(data.sources))]
         report |= _sources(data, samples, config.steps)
         report["warnings"] += _warnings(report, config.steps)
         if arguments.step_time:
@@ -140,13 +138,10 @@ def _needs(
             f"{on_hub:,.0f} requests a second may pass the Hub's quota, and the run would then wait for minutes at a "
             "time. Copy the data to a bucket, or run `input-pipeline prepare`."
         )
-    # A reader holds the open windows and those that it computes ahead, at 8 bytes a token.
-    windows = max(data.geometry.open_bundles, rows // 4, len(samples)) * data.scheduled[0].window_rows
-    held = min(windows * 2, sum(sample.epoch_rows for sample in samples) * 2) + 16 * rows
     per_reader = {
         "cores": rate * row.cpu_s / readers,
         "share_of_gil": rate * row.gil_s / readers,
-        "memory_bytes": round(8 * row.tokens * held / readers),
+        **predict_peak(data, samples, shares, readers, cores),
         "requests_per_second": rate * row.requests / readers,
         "bytes_per_second": rate * row.bytes / readers,
     }
@@ -188,7 +183,11 @@ def _show(report: terminal.Report, config: Config, slices: int) -> None:
     if needs := report.get("per_reader"):
         lines = [
             ("cores", f"{needs['cores']:.2f}", f"holding the GIL {needs['share_of_gil']:.0%} of the time"),
-            ("memory for rows", f"{terminal.short(needs['memory_bytes'])}B", ""),
+            (
+                "peak memory",
+                f"{terminal.short(needs['memory_bytes'])}B",
+                f"with {needs['workers']} workers; {terminal.short(needs['rows_bytes'])}B is rows and buffers",
+            ),
             (
                 "requests a second",
                 f"{needs['requests_per_second']:.1f}",

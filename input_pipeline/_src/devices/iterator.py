@@ -154,6 +154,10 @@ class DataIterator(CheckpointableIterator):
         with self._hosts.exchanging():
             return self._stream.stats()
 
+    def worker_ids(self) -> list[int]:
+        """The process ids of this host's workers."""
+        return self._stream.resources.workers.pids()
+
     def start_prefetch(self) -> None:
         if not self._closed:
             self._stream.start_prefetch()

@@ -13,6 +13,7 @@ from .records import STORED
 from .registry import FORMATS, infer_format
 
 _FEW_FILES = 256
+_MOST_CALLS = 512
 _SAMPLED_FILES = 2
 _PROBED_FILES, _PROBE_BYTES = 32, 32 << 10
 _LFS_POINTER_BYTES = range(120, 150)
@@ -86,7 +87,10 @@ def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: s
         heads = requests.map(lambda file: format(file, options).head(), files[:: -(-len(files) // _SAMPLED_FILES)])
         return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
 
-    files = requests.map(describe, [file for file in listing.files if file.size or spec.dataset is not None])
+    files = [file for file in listing.files if file.size or spec.dataset is not None]
+    each = len(files) // _MOST_CALLS + 1  # Most files need no request, and a call of the pool costs more than they do.
+    parts = requests.map(lambda at: list(map(describe, files[at : at + each])), range(0, len(files), each))
+    files = [file for part in parts for file in part]
     kept = [file for file in files if not file.excluded]
     if not any(_has_records(file, listing.format, options) for file in kept):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")

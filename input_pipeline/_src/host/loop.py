@@ -15,10 +15,15 @@ from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExc
 from .summaries import WindowSummaries
 from .transport import BatchExchange, Transport, encode_error, error_from
 
-_LOOK_EVERY = 4  # steps, or twice as many for a large batch
-_LARGE_BATCH = 2048
+_LOOK_EVERY = 4  # steps
+_LARGE_BATCH = 2048  # rows. Looking ahead costs in proportion to them, so it then looks less far and less often.
 _MOST_STEPS_AHEAD = 128
 _TOKENS_AHEAD = 16 << 20  # for each reader
+
+
+def steps_ahead(rows: int, row_length: int, readers: int) -> int:
+    most = _MOST_STEPS_AHEAD // (1 + (rows >= _LARGE_BATCH))
+    return min(max(_TOKENS_AHEAD * readers // (rows * row_length), LEAST_STEPS), most)
 
 
 class Totals(NamedTuple):
@@ -49,13 +54,12 @@ class HostLoop:
         self.last_plan: StepPlan | None = None
         self._settings, self._transport, self._exchange, self._metrics = schedule.settings, transport, exchange, metrics
         rows = self._settings.batching.rows
-        ahead = _TOKENS_AHEAD * len(transport.readers) // (rows * exchange.layout.row_format.length)
-        ahead = min(max(ahead, LEAST_STEPS), _MOST_STEPS_AHEAD)
+        ahead = steps_ahead(rows, exchange.layout.row_format.length, len(transport.readers))
         self.summaries = WindowSummaries(transport, reader, schedule.summaries, patience_steps=2 * ahead)
         self._lookahead = Lookahead(schedule, ahead)
         self._status = StatusExchange(self.summaries, len(schedule.sources), rows, digest)
         self._looked_at: int | None = None
-        self._look_every = _LOOK_EVERY * (1 + (rows >= _LARGE_BATCH))
+        self._look_every = ahead // 3 if rows >= _LARGE_BATCH else _LOOK_EVERY
         self._agreed = transport.count == 1
         self._waited_s = 0.0
         self._error: PipelineError | None = None

@@ -1,11 +1,12 @@
-"""What a config needs of a reader's memory, from the listing alone."""
+"""What a config's open bundles need of a reader's memory, and how well they mix, from the listing alone."""
 
 import math
 
-from ..base import ConfigError
+from ..base import ConfigError, log
 from ..windows import MemoryBudget
 from .sources import ListedSources
 
+_FEW_LANES, _LONG_LANE = 8, 16 << 20  # bytes
 _STEPS_HELD = 3  # slabs: one being filled, and two on their way
 
 
@@ -17,6 +18,19 @@ def open_bundles(data: ListedSources, step: int = 0) -> list[int]:
         min(schedule.fan_in(i, progress, weight, sum(weights)), source.bundles) if weight else 0
         for i, (source, progress, weight) in enumerate(zip(data.scheduled, start.sources, weights, strict=True))
     ]
+
+
+def warn_of_poor_mixing(data: ListedSources) -> None:
+    """A part of a file that is read from its start comes nearly in order, and only open ones mix with it."""
+    for source, maker, bundles in zip(data.sources, data.makers, open_bundles(data), strict=True):
+        layout = maker.files.layout
+        lanes = layout.slices * bundles // layout.bundles
+        if layout.shuffle and layout.sequential and 0 < lanes < _FEW_LANES and layout.load > layout.slices * _LONG_LANE:
+            log.warning(
+                "The source %r mixes poorly: it is read in order, from %d places at a time. Unless its records are "
+                "shuffled already, convert it with `input-pipeline prepare`, whose files can be entered anywhere.",
+                *(source.spec.name, lanes),
+            )
 
 
 def slab_bytes(data: ListedSources, readers: int) -> int:

@@ -8,12 +8,13 @@ from ..schedule import Delivered, ScheduledSource
 from .loop import Totals
 
 _MORE_READERS = "Lower expansion_factor_real_data, so that more hosts read"
+_MORE_CORES = f"{_MORE_READERS}; or leave data_worker_processes at auto, or raise it"
 _REMEDIES = {
     "read": f"{_MORE_READERS}, and keep the bucket in the cluster's region",
-    "decode": f"{_MORE_READERS}, or convert the data once with `input-pipeline prepare`",
-    "tokenize": f"{_MORE_READERS}; or install the `fast` extra with tokenizer_backend=auto; or tokenize the data once "
+    "decode": f"{_MORE_CORES}; or convert the data once with `input-pipeline prepare`",
+    "tokenize": f"{_MORE_CORES}; or install the `fast` extra with tokenizer_backend=auto; or tokenize the data once "
     "with `input-pipeline prepare`",
-    "pack": _MORE_READERS,
+    "pack": _MORE_CORES,
 }
 
 

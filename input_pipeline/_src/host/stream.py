@@ -9,7 +9,7 @@ from ..storage import Storage
 from ..tasks import TaskFactory
 from ..windows import Resources
 from .loop import HostLoop
-from .memory import least_bytes, reserve
+from .memory import least_bytes, reserve, warn_of_poor_mixing
 from .opening import SourceOpener
 from .restoring import has_other_revisions, restore
 from .slab import Batch
@@ -106,6 +106,8 @@ class HostStream:
     def _reserve_memory(self) -> None:
         if self.data.makers and self.settings.is_training:
             reserve(self.resources.memory, least_bytes(self.data, len(self._transport.readers)))
+            if self._transport.index == self._transport.readers[0]:
+                warn_of_poor_mixing(self.data)
 
     def _leave(self) -> None:
         """Keeps the loop that the other hosts know of, which must tell them that this host has left it."""

@@ -17,6 +17,7 @@ from ..base import ConfigError, Json
 
 MOST_STEPS = 1_000_000  # turns of loops, beyond what the length of the conversation explains
 _MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a power
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _TODAY = datetime.datetime(2024, 7, 26)  # The real date would change the batches from one day to the next.
 
 
@@ -46,6 +47,19 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters |= {"tojson": _to_json, "counted": self._counted}
         self.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}  # type: ignore[dict-item]
         self.name, self.budget = name, threading.local()
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja would first raise and catch an `AttributeError` for every `message.role`."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The answer depends only on the type, and working it out takes half of a rendering."""
+        if (key := (type(obj), attr)) not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
     def _spend(self, steps: float) -> None:
         self.budget.steps -= steps

@@ -46,6 +46,7 @@ def _load_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> _
 
 
 class SftTask(Task):
+    holds_the_gil = True
     parser_type = ConversationParser
 
     def __init__(self, inputs: TaskInputs) -> None:

@@ -108,6 +108,7 @@ class Task(abc.ABC):
     """Turns the records of one source into documents. Several threads may use it at once."""
 
     reads_token_files: ClassVar[bool] = False  # whether bare ids are enough for it
+    holds_the_gil: ClassVar[bool] = False  # whether most of its work is in Python, so that threads cannot share it
     template_texts: Mapping[str, str] = {"default": ""}  # the texts that shape its tokens, which a state must check
 
     def __init__(self, inputs: TaskInputs) -> None:

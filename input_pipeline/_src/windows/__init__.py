@@ -9,4 +9,4 @@ from .fractions import check_fraction
 from .layout import Geometry, SourceLayout
 from .maker import WindowMaker
 from .plan import BundleKey, DeliveredRows, PlainKey, Summaries, WindowKey, WindowPlan, WindowSummary, joined_bundles
-from .worker_pool import WORKER_BYTES
+from .worker_pool import most_workers

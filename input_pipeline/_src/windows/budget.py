@@ -36,6 +36,10 @@ class MemoryBudget:
             )
         return allowed
 
+    def buffered(self) -> int:
+        with self._lock:
+            return sum(self._buffers.values())
+
     def room_for_windows(self, owner: object, in_use: int, ahead: int) -> int:
         """How many more bytes `owner` may make ahead, beside those that it has in use and has made ahead."""
         with self._lock:

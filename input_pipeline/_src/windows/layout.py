@@ -56,7 +56,7 @@ class SourceLayout:
 
         loads = np.array([file.load for file in files], np.int64)
         parts = np.array([file.sequential_parts for file in files], np.int64)
-        self.span = total = int(loads.sum())
+        self.load = self.span = total = int(loads.sum())
         self.blocks = np.maximum(1, (loads + block_bytes // 2) // block_bytes)
         windows = max(1, total // window_bytes)
         if shuffle is None:
@@ -69,7 +69,7 @@ class SourceLayout:
         slice_bytes = max(slice_bytes, 1)
         self._parts = np.clip((loads + slice_bytes // 2) // slice_bytes, 1, np.where(parts, parts, self.blocks))
         self._ends = np.cumsum(self._parts)
-        self._slices = slices = int(self._ends[-1])
+        self.slices = slices = int(self._ends[-1])
 
         if shuffle == "global":
             self.bundles = min(windows, self.records)
@@ -87,7 +87,7 @@ class SourceLayout:
 
     def slices_of(self, bundle: int, seed: int) -> list[FileSlice]:
         """Bundles that are open together cover the source evenly, so sorted data mixes well."""
-        start, stop = (self._slices * i // self.bundles for i in (bundle, bundle + 1))
+        start, stop = (self.slices * i // self.bundles for i in (bundle, bundle + 1))
         numbers = self._order(seed)[start:stop] if self.shuffle else np.arange(start, stop)
         files = np.searchsorted(self._ends, numbers, side="right")
         parts = self._parts[files]

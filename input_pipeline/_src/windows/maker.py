@@ -33,7 +33,8 @@ class WindowMaker:
         """A guess at the size of a window, from its files' sizes and the vocabulary."""
         inputs, layout = self.task.inputs, self.files.layout
         vocabulary = inputs.tokenizer.reference.size if inputs.tokenizes else self.encoder.vocabulary_limit or 0
-        tokens = layout.window_blocks * layout.geometry.block_tokens * min(1, layout.span / layout.window_bytes)
+        usual = layout.load / (layout.bundles * layout.bundle_windows * layout.window_bytes)
+        tokens = layout.window_blocks * layout.geometry.block_tokens * usual
         return round(tokens * (4.5 if vocabulary > 1 << 16 else 2.5))
 
     def seed_of(self, plan: WindowPlan) -> int | None:

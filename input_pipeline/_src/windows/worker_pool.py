@@ -16,13 +16,13 @@ _TRIAL_S = 1.0  # Starting a worker costs about as much, so less work than this 
 _BUSY_SHARE = 0.8
 _LARGEST_JOB = 64 << 20  # bytes; a larger one is not worth two more copies
 _LEAST_START_S = 120
+_LARGE_SOURCE = 8 << 20  # bytes; Python takes longer over this much than workers take to start
 
 
-def most_workers(processes: int | None) -> int:
+def most_workers(processes: int | None, cores: int) -> int:
     """What `auto` may grow to: the cores, less two for the trainer where there are many, in half of the memory."""
     if processes is not None:
         return processes
-    cores = usable_cores()
     wanted = 0 if cores == 1 else cores if cores <= _FEW_CORES else max(_FEW_CORES, cores - 2)
     return min(wanted, usable_memory() // 2 // WORKER_BYTES)
 
@@ -53,10 +53,13 @@ class WorkerPool:
     """`processes` is None for `auto`. Training and evaluation share one pool, and each holds it until it closes."""
 
     def __init__(self, processes: int | None, stall_timeout_s: float) -> None:
-        self.limit, self._is_auto = most_workers(processes), processes is None
+        self.limit, self._is_auto = most_workers(processes, usable_cores()), processes is None
         self._timeout_s = 0.8 * stall_timeout_s  # A worker that hangs is replaced before the run gives up on it.
         self._changed = threading.Condition()
         self._all, self._idle, self._starting, self._holders = list[Worker](), list[Worker](), 0, 0
+        self._on_threads = (
+            0  # jobs. The others wait here and not in the threads' queue, so that a worker can take them.
+        )
         self._packer, self._trial = Packer(), _Trial()
         self._parcels = weakref.WeakKeyDictionary[object, Parcel | None]()  # by encoder; None if it stays on threads
         self._checked = weakref.WeakSet[object]()
@@ -93,7 +96,12 @@ class WorkerPool:
                 warn_once(f"A worker process {error}. Another takes over its work.")
             finally:
                 self._give_back(worker)
-        return self._on_thread(maker, job, is_wanted)
+        try:
+            return self._on_thread(maker, job, is_wanted)
+        finally:
+            with self._changed:
+                self._on_threads -= 1
+                self._changed.notify_all()
 
     def _on_thread(self, maker: WindowMaker, job: Job, is_wanted: threading.Event) -> EncodedWindow | Window:
         def compute() -> EncodedWindow | Window:
@@ -129,26 +137,33 @@ class WorkerPool:
 
     def _take(self, maker: WindowMaker, job: Job, must: bool) -> Worker | None:
         """An idle worker, or None for a thread. A job that has cost a worker its life `must` not reach a thread."""
-        if not self.limit or maker.task.inputs.file_class.ids_only or job.fetched.records.nbytes > _LARGEST_JOB:
-            return None
+        is_fit = not maker.task.inputs.file_class.ids_only and job.fetched.records.nbytes <= _LARGEST_JOB
+        is_heavy = maker.task.holds_the_gil and maker.files.layout.load > _LARGE_SOURCE
         with self._changed:
-            if self._is_auto and not self._trial.favours_workers:
-                return None
-            while self.limit and (parcel := self._parcel_of(maker)):
-                if self._idle:
-                    return self._idle.pop()
-                if not self._starting:
-                    self._grow(parcel, maker)
-                if not must and self._starting and len(self._all) - self._starting < threads.CORES - 1:
-                    return None  # Threads serve while the workers start.
-                self._changed.wait()
+            while is_fit and self.limit:
+                room = threads.CORES
+                if is_heavy or not self._is_auto or self._trial.favours_workers:
+                    if not (parcel := self._parcel_of(maker)):
+                        break
+                    if self._idle:
+                        return self._idle.pop()
+                    if not self._starting:
+                        self._grow(parcel, maker)
+                    # Threads serve while the workers start.
+                    serves = not must and self._starting and len(self._all) - self._starting < threads.CORES - 1
+                    room = 0 if not serves else 1 if is_heavy else room
+                if self._on_threads < room:
+                    break
+                if self.limit:
+                    self._changed.wait()
+            self._on_threads += 1
         return None
 
     def _give_back(self, worker: Worker) -> None:
         with self._changed:
             if worker in self._all:
                 self._idle.append(worker)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _discard(self, worker: Worker) -> None:
         worker.close()
