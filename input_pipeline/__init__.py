@@ -3,7 +3,7 @@
     import input_pipeline as ip
 
     config = ip.load_config("configs/base.yml", "per_device_batch_size=4")
-    train, evaluation = ip.create_data_iterator(config, ip.create_mesh(config))
+    train, evaluation = ip.create_data_iterator(config)
     batch = next(train)
 
 The names in `__all__`, and `input_pipeline.maxtext.install`, are public. Everything else is private.
@@ -16,7 +16,7 @@ from input_pipeline._src.base import ConfigError, DataError, StateError
 from input_pipeline._src.config import Config, calculate_global_batch_sizes, load_config
 
 if TYPE_CHECKING:
-    from input_pipeline._src.devices import create_data_iterator, create_mesh
+    from input_pipeline._src.devices import create_data_iterator, create_mesh, estimate_steps
 
 __all__ = [
     "Config",
@@ -26,11 +26,12 @@ __all__ = [
     "calculate_global_batch_sizes",
     "create_data_iterator",
     "create_mesh",
+    "estimate_steps",
     "load_config",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("create_data_iterator", "create_mesh"):  # Only these import JAX.
+    if name in ("create_data_iterator", "create_mesh", "estimate_steps"):  # Only these import JAX.
         return getattr(importlib.import_module("input_pipeline._src.devices"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -61,12 +61,27 @@ def logits_of(parameters: Tree, batch: Batch) -> jax.Array:
     return normalize(x) @ parameters["head"]
 
 
-@jax.jit
-def loss_and_count(parameters: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """The mean loss over the targets that count: those with a segment above 0."""
+@jax.jit(static_argnums=2)
+def losses_of(parameters: Tree, batch: Batch, sources: int) -> tuple[jax.Array, jax.Array]:
+    """The mean loss over the targets with a segment above 0, and for each source their summed loss and number."""
     counts = batch["targets_segmentation"] > 0
     losses = optax.softmax_cross_entropy_with_integer_labels(logits_of(parameters, batch), batch["targets"])
-    return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(), 1), counts.sum()
+    by_row = jnp.stack([jnp.where(counts, losses, 0).sum(axis=1), counts.sum(axis=1)])
+    by_source = (by_row[:, :, None] * jax.nn.one_hot(batch["source"], sources)).sum(axis=1)
+    return by_row[0].sum() / jnp.maximum(counts.sum(), 1), by_source
+
+
+@jax.jit
+def loss_and_count(parameters: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """The mean loss and the number of targets, for a batch that need not have the column `source`."""
+    loss, totals = losses_of(parameters, batch | {"source": jnp.zeros(len(batch["inputs"]), int)}, 1)
+    return loss, totals[1, 0].astype(int)
+
+
+def means(by_source: np.ndarray, names: list[str], kind: str) -> dict[str, float]:
+    """A source with no target in these batches has no loss."""
+    each = zip(names, *by_source.tolist(), strict=True)
+    return {f"sources/{name}/{kind}": total / count for name, total, count in each if count}
 
 
 def evaluate(parameters: Tree, evaluation: Any) -> float:
@@ -75,10 +90,17 @@ def evaluate(parameters: Tree, evaluation: Any) -> float:
     return float(np.average(losses, weights=counts))
 
 
+def evaluate_each(parameters: Tree, evaluation: Any) -> dict[str, float]:
+    evaluation.reset()
+    names = evaluation.source_names
+    totals = np.sum([jax.device_get(losses_of(parameters, batch, len(names))[1]) for batch in evaluation], axis=0)
+    return {"eval_loss": float(totals[0].sum() / totals[1].sum())} | means(totals, names, "eval_loss")
+
+
 def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
     """Trains on from the latest checkpoint, if any, and yields each step with its batch and metrics."""
     mesh = ip.create_mesh(config)
-    data, evaluation = ip.create_data_iterator(config, mesh)
+    data, evaluation = ip.create_data_iterator(ip.load_config(config, add_source_column=True), mesh)
 
     rate = float(getattr(config, "learning_rate", 5e-3))
     schedule = optax.warmup_cosine_decay_schedule(0, rate, config.steps // 10, config.steps, rate / 10)
@@ -90,11 +112,12 @@ def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
     state = jax.jit(lambda p: {"parameters": p, "optimizer": optimizer.init(p)}, out_shardings=everywhere)(parameters)
 
     @jax.jit(donate_argnums=0, out_shardings=everywhere)
-    def update(state: Tree, batch: Batch) -> tuple[Tree, jax.Array, jax.Array]:
-        (loss, _), gradients = jax.value_and_grad(loss_and_count, has_aux=True)(state["parameters"], batch)
+    def update(state: Tree, batch: Batch) -> tuple[Tree, jax.Array, jax.Array, jax.Array]:
+        differentiate = jax.value_and_grad(losses_of, has_aux=True)
+        (loss, by_source), gradients = differentiate(state["parameters"], batch, len(data.source_names))
         changes, moments = optimizer.update(gradients, state["optimizer"], state["parameters"])
         updated = {"parameters": optax.apply_updates(state["parameters"], changes), "optimizer": moments}
-        return updated, loss, batch["inputs"].max()
+        return updated, loss, by_source, batch["inputs"].max()
 
     root = epath.Path(getattr(config, "base_output_directory", "runs")).resolve()
     folder = root / getattr(config, "run_name", "example")
@@ -105,12 +128,12 @@ def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
             first = checkpoints.latest.step + 1
             state = checkpoints.load_checkpointables(first - 1, {"state": state, "data": data})["state"]
         for step, batch in zip(range(first, config.steps), data, strict=False):
-            state, loss, largest_id = update(state, batch)
+            state, loss, by_source, largest_id = update(state, batch)
             if largest_id >= config.vocab_size:
                 raise ip.ConfigError(f"The data has the id {largest_id}. Raise vocab_size={config.vocab_size}.")
-            metrics, done = {"loss": float(loss)}, step + 1
+            metrics, done = {"loss": float(loss)} | means(np.asarray(by_source), data.source_names, "loss"), step + 1
             if evaluation is not None and (done % config.eval_interval == 0 or done == config.steps):
-                metrics["eval_loss"] = evaluate(state["parameters"], evaluation)
+                metrics |= evaluate_each(state["parameters"], evaluation)
             if done % getattr(config, "checkpoint_period", 1000) == 0:
                 checkpoints.save_checkpointables(step, {"state": state, "data": data})
             yield step, batch, metrics

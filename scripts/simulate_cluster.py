@@ -17,7 +17,7 @@ from input_pipeline._src.devices.routes import Cluster, plan_routes
 from input_pipeline._src.host import choose_readers
 from input_pipeline._src.schedule import codec
 from input_pipeline._src.schedule.state import Delivered, SavedSource, SourceIdentity, State
-from input_pipeline._src.windows.layout import Geometry
+from input_pipeline._src.windows import Geometry, Recipe
 from tests.support.simulation import World, realistic, simulated_loop
 
 STEPS, DEVICES, LENGTH = 300, 4, 2048
@@ -60,7 +60,8 @@ def simulate(hosts, expansion, rows, sources, moving):
     )
     position, delivered = loop.totals.position, Delivered(10**9, 10**12, 10**10, 10**10)
     saved = {
-        f"source_number_{i}": SavedSource(identity, progress, delivered) for i, progress in enumerate(position.sources)
+        f"source_number_{i}": SavedSource(identity, progress, Recipe(LENGTH), LENGTH, delivered)
+        for i, progress in enumerate(position.sources)
     }
     state = codec.encode(State(position, {}, Geometry(), rows, (), "", saved))
     balance = np.array(cluster.fullest) * len(readers) / rows

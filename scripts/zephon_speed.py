@@ -21,7 +21,11 @@ if __name__ == "__main__":
     work = StaticMixtureWorkSource(datasets=[Dataset.from_path("a", folder)], mixture=MixtureSpec({"a": 1.0}), seed=0)
     pipeline = Pipeline(work).decode_text()
     pipeline = pipeline.tokenize(
-        tokenizer_id=tokenizer, field="text", add_attention_mask=False, parallelism=int(parallelism)
+        tokenizer_id=tokenizer,
+        field="text",
+        add_attention_mask=False,
+        special_tokens="eos",
+        parallelism=int(parallelism),
     )
     batches = iter(pipeline.pack_flat(LENGTH, algorithm="wrap").batch(ROWS).options(runner=runner))  # Rows are full.
     next(batches)

@@ -57,7 +57,7 @@ def test_the_public_surface():
     ]
     assert sorted(ip.__all__) == [
         *("Config", "ConfigError", "DataError", "StateError", "calculate_global_batch_sizes"),
-        *("create_data_iterator", "create_mesh", "load_config"),
+        *("create_data_iterator", "create_mesh", "estimate_steps", "load_config"),
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)
     assert callable(importlib.import_module("input_pipeline.maxtext").install)

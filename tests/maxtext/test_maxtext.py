@@ -62,6 +62,8 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
     assert unbroken.returncode == 0, unbroken.stderr[-3000:]
     assert unbroken.stderr.count("Unlike stock MaxText") == 1
     assert (last["data/sources/a/rows"], last["data/sources/b/rows"]) == (3 * 6 + 4 * 4, 3 * 2 + 4 * 4)
+    by_source = [last[f"data/sources/{name}/loss"] for name in "ab"]
+    assert min(by_source) < last["learning/lm_loss"] < max(by_source)
     rounds = re.findall(r"Completed eval after train step.*total_weights=([\d.]+)", unbroken.stderr)
     assert len(rounds) >= 3 and len(set(rounds)) == 1 and float(rounds[0]) > 0
 
@@ -77,12 +79,40 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
         assert figures == pytest.approx(expected[step], abs=0.0011)  # The log has three decimals.
     assert resumed_last["learning/loss"] == pytest.approx(last["learning/loss"], rel=1e-5)
 
+    assert [resumed_last[f"data/sources/{name}/loss"] for name in "ab"] == pytest.approx(by_source, rel=1e-5)
+
     stock = tmp_path / "stock" / "checkpoints" / "3" / "iter"
     (stock / "input_pipeline.json").rename(stock / "process_0-of-1.json")
     refused, _, _ = train(tmp_path, "stock", config, "steps=5")
     assert refused.returncode and "another Grain pipeline" in refused.stderr and "allow_data_restart" in refused.stderr
     restarted, _, again = train(tmp_path, "stock", config, "steps=5", "allow_data_restart=true")
     assert restarted.returncode == 0 and (again["step"], again["data/batches"]) == (4, 1)
+
+
+@pytest.mark.parametrize("trainer", ["train", "sft"], ids=["native", "with_tunix"])
+def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer, trainer):
+    if trainer == "sft" and not importlib.util.find_spec("tunix"):
+        pytest.skip("Tunix is not installed")
+    # Every row is alike within its source, so each source's number of targets is known: 127 a row, and 31.
+    sources = {
+        name: {"path": write(tmp_path / f"{name}.jsonl", [ids] * 64), "task": "pretrain", "tokenize": False}
+        | {"columns": "text", "weight": weight}
+        for name, ids, weight in (("easy", [5] * 128, 1), ("hard", list(range(100, 132)), 3))
+    }
+    keys = [f"--trainer={trainer}", "dataset_type=grain", f"mixture={json.dumps(sources)}", "holdout=0.25", "steps=4"]
+    keys += ["packing=false", "global_batch_size=8", "gradient_accumulation_steps=2", "enable_checkpointing=false"]
+    keys += ["eval_interval=2", "eval_steps=8", "expansion_factor_real_data=2", f"tokenizer_path={hf_tokenizer}"]
+    if trainer == "sft":
+        keys += ["use_sft=true", "use_tunix_gradient_accumulation=true", "model_name=qwen3-0.6b"]
+        keys += ["override_model_config=true"]
+    process, _, last = train(tmp_path, "run", *keys, hosts=2, devices=1)
+    assert process.returncode == 0, process.stderr[-3000:]
+    easy, hard = (last[f"data/sources/{name}/loss"] for name in sources)
+    assert easy < hard - 0.05
+    assert (2 * 127 * easy + 6 * 31 * hard) / 440 == pytest.approx(last["learning/loss"], rel=1e-3)
+    lines = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    evaluated = [line for line in lines if "eval/sources/easy/loss" in line][-1]
+    assert evaluated["eval/sources/easy/loss"] < evaluated["eval/avg_loss"] < evaluated["eval/sources/hard/loss"]
 
 
 def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_not(tmp_path):

@@ -115,7 +115,7 @@ class InstantReaders(SingleHost, NoExchange):
 
 def simulated_loop(world, sources, rows, readers=1, width=2048, **settings):
     cluster, metrics = InstantReaders(world, readers, width), HostMetrics()
-    totals = Totals(world.start(), np.zeros((len(sources), 4), np.int64))
+    totals = Totals(world.start(), np.zeros((len(sources), 5), np.int64))
     loop = HostLoop(schedule_of({}, sources, rows, **settings), totals, 0, cluster, cluster, cluster, metrics)
     loop.summaries.is_mine = lambda key: True
     return loop, cluster, metrics

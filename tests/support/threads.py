@@ -40,7 +40,7 @@ class ThreadHost:
         config, metrics = config_for(files, **keys), HostMetrics()
         self.readers = choose_readers([0] * self.count, config.expansion_factor_real_data)
         settings = resolve(config, True, self.count)
-        tasks = TaskFactory(settings.task, Storage(settings.storage, metrics))
+        tasks = TaskFactory(settings.task, settings.sources, Storage(settings.storage, metrics))
         stream = _Iterator(settings, self, tasks, Resources.of(settings))
         stream.open(_Exchange(self, SlabLayout(tasks.row_format, config.add_source_column)))
         return stream

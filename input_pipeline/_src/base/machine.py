@@ -4,7 +4,6 @@ import math
 import os
 import re
 import resource
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,8 +34,7 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
 
 def peak_memory(process: int | None = None) -> int:
     """The most bytes that a process has had resident. For another than this one, only Linux tells."""
-    if process is None:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    status = Path(f"/proc/{process}/status")
-    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else 0
+    status = Path(f"/proc/{process or 'self'}/status")
+    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
+        return 1024 * int(found[1])  # Linux's `ru_maxrss` would count the parent's peak too.
+    return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

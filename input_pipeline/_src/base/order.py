@@ -6,6 +6,8 @@ import json
 
 import numpy as np
 
+from .ragged import Ragged
+
 _JSON = json.JSONEncoder(sort_keys=True)
 _AT_ONCE = 1 << 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -27,6 +29,18 @@ def _scramble(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+def hash_strings(strings: Ragged) -> np.ndarray:
+    """A 64-bit hash of each string of bytes. Each turn takes eight bytes of all that have so many left."""
+    data = np.concatenate([strings.values, np.zeros(8, np.uint8)])
+    words, lengths = np.ndarray(len(data) - 7, "<u8", data, 0, (1,)), strings.lengths
+    hashes, chosen, done = _scramble(lengths, 1), np.arange(len(lengths)), 0
+    while len(chosen := chosen[lengths[chosen] > done]):
+        spare_bits = 8 * np.maximum(done + 8 - lengths[chosen], 0).astype(np.uint64)
+        hashes[chosen] = _scramble(words[strings.starts[chosen] + done] << spare_bits, hashes[chosen])
+        done += 8
+    return hashes.view(np.int64)
 
 
 def permutation(size: int, seed: int) -> np.ndarray:

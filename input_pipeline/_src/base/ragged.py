@@ -112,6 +112,14 @@ class Texts(Blobs):
     def encode(cls, texts: "Strings") -> "Texts":
         return texts if isinstance(texts, Texts) else cls.join([text.encode() for text in texts])
 
+    def to_arrow(self) -> Any:
+        import pyarrow as pa
+
+        texts = self.compact()
+        return pa.LargeStringArray.from_buffers(
+            len(texts), *map(pa.py_buffer, (offsets_of(texts.lengths), texts.values))
+        )
+
     @staticmethod
     def _item(values: np.ndarray) -> str:
         return str(values.data, "utf-8")

@@ -1,6 +1,7 @@
 """Shows what a step trained on. It replays from the nearest checkpoint before it, and needs no devices."""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import math
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from rich.text import Text
 
-from ..base import ConfigError, HostMetrics, StateError, escape
+from ..base import ConfigError, HostMetrics, StateError, escape, log
 from ..config import Config, load_config, resolve, storage_settings
 from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore
 from ..schedule import State, codec
@@ -42,8 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     found = _find_states(arguments.checkpoint, storage) if arguments.checkpoint else []
     state = next((state for state in reversed(found) if _given(state) <= target), None)
     # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
-    data = _open(config, arguments.devices or 1, next((state for state in found if _given(state) > target), state))
+    later = next((state for state in found if _given(state) > target), None)
+    data = _open(config, arguments.devices or 1, later or state, state)
     data, start = restore(data, state) if state else (data, data.beginning())
+    start = _with_later_weights(start, later, arguments.step)
     exchange = NoExchange(SlabLayout(data.makers[0].encoder.rules.row_format))
     loop = data.new_loop(start, SingleHost(), exchange, Resources.of(data.settings))
     begin = _given(state) if state else 0
@@ -64,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         _show(report, arguments.full)
 
 
-def _open(config: Config, devices: int, witness: State | None) -> ListedSources:
+def _open(config: Config, devices: int, witness: State | None, start: State | None) -> ListedSources:
     if witness is None:
         return open_sources(resolve(config, True, devices), SingleHost())
     unsized = config.model_copy(update={"global_batch_size": None, "enable_rampup_batch_size": False})
@@ -72,9 +75,27 @@ def _open(config: Config, devices: int, witness: State | None) -> ListedSources:
     witness.check_keys(settings.fixed_keys)
     batching = settings.schedule.batching._replace(rows=witness.batch_rows, ramp=witness.ramp)
     data = open_sources(
-        settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), witness
+        settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), start or witness
     )
-    return restore(data, witness)[0]  # This checks the files and the tokenizer, even for a replay from the beginning.
+    # This checks the files and the tokenizer, even for a replay from the beginning.
+    return data if start else restore(data, witness)[0].as_new()
+
+
+def _with_later_weights(start: State, later: State | None, step: int) -> State:
+    """The checkpoint after the step knows how the run got there."""
+    if later is None:
+        if start.steering.calls:
+            log.warning("No checkpoint follows step %d, so calls of set_weights since the last one are unknown.", step)
+        return start
+    for name in start.sources.keys() & later.sources.keys():
+        if start.sources[name].recipe != (recipe := later.sources[name].recipe):
+            raise ConfigError(
+                f"Step {step} had max_target_length={recipe.row_length} and {sum(map(len, recipe.filters))} filters "
+                f"for {name!r}, which this config does not give. Use the config of that part of the run."
+            )
+    if later.steering.known_from > start.position.step:
+        raise StateError(f"The checkpoint after step {step} no longer has all calls of set_weights. Give a nearer one.")
+    return dataclasses.replace(start, steering=later.steering)
 
 
 def _given(state: State) -> int:
@@ -108,7 +129,7 @@ def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
     rows = []
     for number, (key, row) in sorted(zip(loop.last_plan.destinations.tolist(), taken, strict=True)):
         if not chosen or number in chosen:
-            maker = loop.reader.executor.makers[key.source]
+            maker = loop.reader.executor.maker_of(key)
             documents = list(_documents(maker, loop.reader.window(key), row))
             rows.append({"row": number, "source": maker.spec.name, "epoch": key.epoch, "documents": documents})
     return rows

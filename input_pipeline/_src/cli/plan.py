@@ -16,10 +16,17 @@ from ..config import (
     resolve,
     sizes_of,
 )
-from ..host import ListedSources, SingleHost, choose_readers, open_sources
+from ..host import (
+    ListedSources,
+    Sample,
+    SingleHost,
+    choose_readers,
+    forecast,
+    open_sources,
+    predict_peak,
+    sample_source,
+)
 from . import terminal
-from .footprint import predict_peak
-from .forecast import Sample, forecast, sample_source
 
 _HEADROOM = 2  # A reader should need half of what it has.
 _MANY_EPOCHS, _MUCH_TRUNCATED = 4, 0.05
@@ -91,7 +98,7 @@ def _sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal
         }
         for source, sample, rows, runs_out in zip(data.sources, samples, outlook.rows, outlook.runs_out, strict=True)
     ]
-    return {"sources": sources, "data_ends_at_step": outlook.end}
+    return {"sources": sources, "data_ends_at_step": outlook.end and math.ceil(outlook.end - 1e-6)}
 
 
 def _warnings(report: terminal.Report, steps: int) -> list[str]:

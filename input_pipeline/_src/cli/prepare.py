@@ -76,10 +76,12 @@ class _Preparation:
         self._parts = min(layout.bundles, max(_LEAST_PARTS, layout.span // _PART_BYTES))
         tokenizer = inputs.tokenizer if inputs.tokenizes else None
         self._dtype = np.dtype("<u2" if tokenizer and tokenizer.reference.size <= 1 << 16 else "<i4")
+        excluded = self._maker.excluded
+        chosen = filter(None, (inputs.spec.filters, excluded and int(excluded.hashes.sum())))
         self._manifest = {
             "version": MANIFEST_VERSION,
             "parts": self._parts,
-            "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.bundles),
+            "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.bundles, *chosen),
             "tokenizer": tokenizer.files.fingerprint if tokenizer else "",
             "tokenizer_name": os.path.basename(tokenizer.files.path.rstrip("/")) if tokenizer else "",
             "add_bos": inputs.settings.add_bos,
@@ -136,7 +138,7 @@ class _Preparation:
                     raise DataError(f"{problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
                 documents = window.rows.fields[TOKENS]
                 file.write(documents.values.astype(self._dtype, copy=False).data)
-                lengths += documents.lengths.tolist()
+                lengths += filter(None, documents.lengths.tolist())  # An excluded document leaves an empty row.
         with _atomic(self._storage, f"{prefix}.idx") as file:
             file.write(make_index(np.array(lengths, np.int64), self._dtype))
         return [len(lengths), sum(lengths), bad]

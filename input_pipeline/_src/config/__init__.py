@@ -5,6 +5,7 @@ from .idle_keys import warn_of_idle_keys
 from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys
 from .loading import as_config, environment_keys, load_config, merge, read_chain, split_arguments
 from .other_keys import maxtext_folder
+from .selection import Condition, Exclusion, Filters, parse_filters
 from .settings import (
     DataSettings,
     PackingSettings,
@@ -18,6 +19,8 @@ from .settings import (
     TokenizerSettings,
     resolve,
     storage_settings,
+    task_settings,
 )
 from .source_spec import SourceSpec, load_object
-from .weights import Weight
+from .sources import sources_of
+from .weights import Weight, amount

@@ -24,16 +24,25 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             ((key,), key in named or ("eval" in key and config.eval_interval <= 0), unread)
             for key in (*files, "dataset_name")
         ),
-        (("eval_sets", *files[1::2]), config.eval_interval > 0, "evaluation needs an eval_interval above 0"),
+        (
+            ("eval_sets", "eval_filters", *files[1::2]),
+            config.eval_interval > 0,
+            "evaluation needs an eval_interval above 0",
+        ),
         (("dataset_path",), "tfds" in kinds, unread),
         (("hf_path", "hf_data_dir"), "hf_path" in named or builder, unread),
         (("hf_name",), any(s.hf_name and not s.hf_files and not s.hf_data_dir for s in sources), unread),
-        (("train_split", "eval_split", "hf_eval_split"), bool(kinds & {"tfds", "hf"}), "plain files have no splits"),
+        (
+            ("train_split", "eval_split", "hf_eval_split"),
+            bool(kinds & {"tfds", "hf"}) or any(source.slice for source in sources),
+            "plain files have slices, but no splits",
+        ),
+        (("new_files",), bool(kinds & {"files", "hf"}), "no source is a set of files"),
         (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a token file"),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
             ("sft_train_on_completion_only", "chat_template", "chat_template_path", "formatting_func_path"),
-            config.use_sft,
+            config.use_sft or any(source.task for source in sources),
             "use_sft=false",
         ),
         (("chat_template_path",), not config.chat_template, "chat_template overrules it"),

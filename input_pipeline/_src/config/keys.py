@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from ..base import ConfigError, Json, redact, suggest
 from . import other_keys
+from .selection import parse_share
 
 Keys = dict[str, Json]
 Data = Any  # Paths, a grain.MapDataset, or a function that makes one.
@@ -64,6 +65,11 @@ class Config(pydantic.BaseModel):
     tokenize_eval_data: bool = True
     train_transforms: list[Transform] = Field(default=[])
     eval_transforms: list[Transform] = Field(default=[])
+    train_filters: Json = Field(default=[])
+    eval_filters: Json = Field(default=[])
+    train_exclude: Json = None
+    holdout: Annotated[float, BeforeValidator(lambda value: parse_share(value, "holdout"))] = 0.0
+    new_files: Literal["error", "ignore", "next_epoch"] = "error"
     dataset_path: Text = ""
     dataset_name: Text = "c4/en:3.1.0"
     eval_dataset_name: Text = "c4/en:3.1.0"
@@ -222,6 +228,8 @@ def data_keys(config: Config) -> list[str]:
 
 def _explain(problem: Mapping[str, Json]) -> str:
     key = problem["loc"][0]
+    if isinstance(error := problem.get("ctx", {}).get("error"), ConfigError):
+        return str(error)
     value = "***" if key == "hf_access_token" else problem["input"]
     if (key, str(value)) in other_keys.REFUSED_VALUES:
         return f"{key}={value} is not supported. {other_keys.REFUSED_VALUES[key, value]}"

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator
 from ..base import ConfigError, Json, log, suggest
 from . import yaml_files
 from .keys import Config, Data, FileType, Names, Transform
-from .source_spec import SourceSpec, transforms_of, with_data
+from .selection import parse_exclusion, parse_filters, parse_share
+from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import amount, nest, parse_weight
 
 _DEEPEST_MIXTURE = 20
@@ -40,6 +41,10 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     split: _Name = ""
     hf_name: _Name = ""
     hf_data_dir: _Name = ""
+    task: Data = None
+    filters: Json = None
+    exclude: Json = None
+    holdout: Json = 0
 
 
 def mixture_of(entries: Data, key: str, base: SourceSpec, config: Config, prefix: str = "") -> list[SourceSpec]:
@@ -117,11 +122,21 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
         **entry.model_dump(include=given & {"dataset_type", "format", "tokenize"}),
         **entry.model_dump(include={"split", "hf_name", "hf_data_dir"}, exclude_defaults=True),
     )
+    if "task" in given:
+        spec = spec._replace(task=task_of(entry.task, f"{key}.task"))
+        if spec.task == "sft" and "columns" not in given and spec.columns == ("text",):
+            spec = spec._replace(columns=("messages",))
+    if "filters" in given:
+        spec = spec._replace(filters=parse_filters(entry.filters, f"{key}.filters"), filters_key=f"{key}.filters")
+    if "exclude" in given:
+        spec = spec._replace(exclusion=parse_exclusion(entry.exclude, f"{key}.exclude"))
+    if "holdout" in given:
+        spec = spec._replace(holdout=parse_share(entry.holdout, f"{key}.holdout"))
     if "mixture" in given:
         return spec
     spec = with_data(spec, entry.path, config)
     for field in _NOT_READ[spec.kind]:
-        if field in given and (value := getattr(entry, field)):
+        if field in given and (value := getattr(entry, field)) and not (field == "split" and value[:6] == "train["):
             problem = f"{key}.{field}={value!r} has no effect on {spec.kind}: all of {key}.path is read."
             if (field, value) != ("split", "train"):  # Hugging Face calls all of a plain file its split `train`.
                 raise ConfigError(

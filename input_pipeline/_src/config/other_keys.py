@@ -63,6 +63,7 @@ _ELSEWHERE = {  # what other pipelines call our keys
     **dict.fromkeys(("epochs", "num_train_epochs"), "num_epoch"),
     "seed": "data_shuffle_seed",
     "shuffle": "enable_data_shuffling",
+    **dict.fromkeys(("filter", "filters"), "train_filters"),
 }
 _DATA_PREFIXES = ("grain_", "hf_", "mmap_", "mixture", "tokenizer_", "tokenize_", "dataset_", "olmo_")
 

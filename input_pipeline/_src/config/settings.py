@@ -56,6 +56,11 @@ class TaskSettings(NamedTuple):
     formatter_path: str
     formatter_arguments: Mapping[str, object]
 
+    def of(self, source: SourceSpec) -> "TaskSettings":
+        """As they hold for a source, which may have a task of its own."""
+        name = source.task.__name__ if isinstance(source.task, type) else source.task or self.name
+        return self._replace(name=name, formatter_path=self.formatter_path if name == "sft" else "")
+
 
 class PackingSettings(NamedTuple):
     method: Packing
@@ -109,6 +114,7 @@ class DataSettings(NamedTuple):
     schedule: ScheduleSettings
     shuffle: Shuffle
     seed: int
+    new_files: str
     vocabulary_limit: int | None  # above every id
     token_file_unit: str  # what weights count if every source turns out to be a token file
     format_1_unit: str  # what they counted in the first release
@@ -116,16 +122,27 @@ class DataSettings(NamedTuple):
 
     def shared(self) -> Keys:
         """What all hosts must have in common. Paths are not in it, since a host may have its own copy of the data."""
-        mixture = [(source.name, source.share_text, source.columns, source.tokenize) for source in self.sources]
+        mixture = [
+            (
+                s.name,
+                s.share_text,
+                s.columns,
+                s.tokenize,
+                s.filters,
+                s.selection_text,
+                getattr(s.task, "__name__", s.task),
+            )
+            for s in self.sources
+        ]
         schedule = self.schedule._asdict() | {"batching": self.schedule.batching._asdict()}
-        return self.fixed_keys | schedule | {"mixture": mixture}
+        return self.fixed_keys | schedule | {"mixture": mixture, "new_files": self.new_files}
 
 
 def resolve(config: Config, train: bool, devices: int) -> DataSettings:
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
     shuffled, seed = train and config.enable_data_shuffling, config.data_shuffle_seed if train else 0
-    task = _task_settings(config)
+    task = task_settings(config)
     method: Packing = "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
     unit = config.mixture_unit or ("rows" if (config.mixture if train else config.eval_sets) else "documents")
     return DataSettings(
@@ -147,6 +164,7 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         schedule=_schedule_settings(config, train, devices)._replace(seed=seed if shuffled else None, unit=unit),
         shuffle=config.data_shuffle if shuffled else None,
         seed=seed,
+        new_files=config.new_files,
         # The default vocab_size says nothing about the user's model.
         vocabulary_limit=config.vocab_size if "vocab_size" in config.model_fields_set else None,
         # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
@@ -185,9 +203,10 @@ def _schedule_settings(config: Config, train: bool, devices: int) -> ScheduleSet
     )
 
 
-def _task_settings(config: Config) -> TaskSettings:
+def task_settings(config: Config) -> TaskSettings:
     default_path = "tokenizer.llama2" if getattr(config, "model_name", "default") == "default" else ""
     allow_fast, prefer_hub = config.tokenizer_backend == "auto", config.dataset_type == "hf"
+    replies_only = config.sft_train_on_completion_only or not config.use_sft  # for a source with `task: sft`
     return TaskSettings(
         name="sft" if config.use_sft else "dpo" if config.use_dpo else "pretrain",
         row_length=config.max_target_length,
@@ -195,8 +214,8 @@ def _task_settings(config: Config) -> TaskSettings:
         add_bos=config.add_bos,
         add_eos=config.add_eos,
         tokenizer=TokenizerSettings(config.tokenizer_path, config.tokenizer_type, allow_fast, prefer_hub, default_path),
-        template=TemplateSettings(config.chat_template, config.chat_template_path, config.sft_train_on_completion_only),
-        formatter_path=config.formatting_func_path if config.use_sft else "",
+        template=TemplateSettings(config.chat_template, config.chat_template_path, replies_only),
+        formatter_path=config.formatting_func_path,
         formatter_arguments=config.formatting_func_kwargs,
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..base import ConfigError
 from .keys import Config, Data, Transform
+from .selection import Exclusion, Filters
 from .weights import Weight
 
 
@@ -29,6 +30,13 @@ class SourceSpec(NamedTuple):
     transforms: tuple[Transform, ...] = ()
     weight: Weight | None = None
     repetitions: Fraction | None = None
+    task: Any = None  # a name or a subclass of `Task`; None: the config's
+    filters: Filters = ()
+    filters_key: str = ""
+    exclusion: Exclusion | None = None
+    slice: tuple[Fraction, Fraction] | None = None  # of the listing
+    holdout: float = 0
+    is_held_out: bool = False  # whether this is the part that `holdout` keeps from training
     salt: str = ""  # It seeds the order, so it must not depend on where the files are.
 
     @property
@@ -36,6 +44,12 @@ class SourceSpec(NamedTuple):
         if self.dataset is not None:
             return "a grain.MapDataset"
         return "files" if self.dataset_type == "grain" else self.dataset_type
+
+    @property
+    def selection_text(self) -> str:
+        """What part of its files it reads, for a state."""
+        part = " slice={:g}:{:g}".format(*map(float, self.slice)) if self.slice else ""
+        return part + f" holdout={self.holdout:g}" * (self.holdout > 0) + " (held out)" * self.is_held_out
 
     @property
     def share_text(self) -> str:
@@ -81,3 +95,15 @@ def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
         if not any(hasattr(each, method) for method in ("map", "random_map", "filter")):
             raise ConfigError(f"{key} holds {each!r}. Use grain.transforms.Map, RandomMap or Filter.")
     return tuple(transforms)
+
+
+def task_of(value: object, key: str) -> Any:
+    """One of our tasks by its name, or a class."""
+    if value in (None, "pretrain", "sft"):
+        return value
+    task = load_object(value, key) if "." in str(value) else value
+    if not isinstance(task, type) or not hasattr(task, "encode"):
+        raise ConfigError(
+            f"{key}={value!r}, but it must be pretrain, sft, or a subclass of ip.Task or its dotted name."
+        )
+    return task

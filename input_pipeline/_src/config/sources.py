@@ -7,6 +7,7 @@ from fractions import Fraction
 from ..base import ConfigError, redact
 from .keys import Config
 from .mixture import mixture_of
+from .selection import parse_exclusion, parse_filters, parse_slice
 from .source_spec import SourceSpec, strings_of, transforms_of, with_data
 from .weights import parse_weight
 
@@ -15,6 +16,8 @@ _HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "csv": "csv", "text": "te
 
 def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     """The sources of training or evaluation. Either all have a weight or all have repetitions."""
+    if not train and (held_out := _held_out(config)):
+        return held_out
     base = _base(config, train)
     mixture_keys = ("mixture", "grain_train_mixture_config_path") if train else ("eval_sets",)
     named = [key for key in mixture_keys if getattr(config, key)]
@@ -23,12 +26,9 @@ def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     sources = mixture_of(getattr(config, named[0]), named[0], base, config) if named else _unnamed(config, base, train)
     if len({source.name for source in sources}) < len(sources):
         raise ConfigError(f"{sources[0].key} gives two sources the same name or files. Remove or rename one.")
-    sliced = {source.split for source in sources if re.search(r"[\[%]", source.split)}
-    for split in sliced - {source.split for source in sources if source.kind == "tfds"}:
-        raise ConfigError(
-            f"The split {split!r} of {next(source.key for source in sources if source.split == split)} is a slice, "
-            "which only dataset_type=tfds reads. Name a whole split, or only the files that you want."
-        )
+    sources = [_with_slice(source, config) for source in sources]
+    if not train and any(source.holdout for source in sources):
+        raise ConfigError("eval_sets has a holdout, which is for the sources of training. Remove it.")
     if any(source.repetitions is not None for source in sources):
         return _check_repetitions(sources, config, train)
     sources = [each._replace(weight=each.weight or parse_weight(1, "", False)) for each in sources]
@@ -39,6 +39,36 @@ def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     if not train and not all(weight.constant and weight.at(0) for weight in weights):
         raise ConfigError("Evaluation sees each set whole, so its weights must be constant and above 0.")
     return sources
+
+
+def _with_slice(source: SourceSpec, config: Config) -> SourceSpec:
+    if source.kind == "tfds":
+        return source
+    split, part = parse_slice(source.split, source.key)
+    if part and config.new_files != "error":
+        raise ConfigError(
+            f"new_files={config.new_files} would move the slice {source.split!r} of {source.key} over other records. "
+            "Use holdout, which new files do not move."
+        )
+    return source._replace(split=split, slice=part)
+
+
+def _held_out(config: Config) -> list[SourceSpec]:
+    """The parts that training leaves alone, unless other data is named for evaluation."""
+    naming = ("eval_sets", "grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_split", "eval_dataset_name")
+    if any(_is_set(config, key) for key in naming) or not (config.holdout or config.mixture):
+        return []
+    base = _base(config, train=False)
+    own = {"eval_data_columns": ("columns", "columns_key"), "tokenize_eval_data": ("tokenize", "tokenize_key")}
+    own |= {"eval_filters": ("filters", "filters_key"), "eval_transforms": ("transforms", "transforms")}
+    changes = {field: getattr(base, field) for key in own if _is_set(config, key) for field in own[key]}
+    changes |= {"is_held_out": True, "exclusion": None, "repetitions": None, "weight": parse_weight(1, "", False)}
+    return [source._replace(**changes) for source in sources_of(config, train=True) if source.holdout]
+
+
+def _is_set(config: Config, key: str) -> bool:
+    value = getattr(config, key)
+    return hasattr(value, "to_iter_dataset") or value not in (Config.model_fields[key].default, None)
 
 
 def _check_repetitions(sources: list[SourceSpec], config: Config, train: bool) -> list[SourceSpec]:
@@ -73,12 +103,18 @@ def _base(config: Config, train: bool) -> SourceSpec:
         # MaxText's configs always carry the default, so it cannot overrule the files' names.
         format=None if config.grain_file_type == "arrayrecord" else config.grain_file_type,
         transforms=transforms_of(getattr(config, f"{side}_transforms"), f"{side}_transforms"),
+        filters=parse_filters(getattr(config, f"{side}_filters"), f"{side}_filters"),
+        filters_key=f"{side}_filters",
+        exclusion=parse_exclusion(config.train_exclude, "train_exclude") if train else None,
+        holdout=config.holdout if train else 0,
     )
 
 
 def _unnamed(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
     """The sources that MaxText's own keys give."""
     files = getattr(config, base.key)
+    if not files and base.split.startswith("train["):  # Evaluation may take another slice of training's files.
+        files = getattr(config, base.key.replace("eval", "train"))
     if config.dataset_type == "hf" and config.hf_path in _HF_BUILDERS:
         if not files:
             if not config.hf_data_dir:
@@ -97,7 +133,9 @@ def _unnamed(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
         return [with_data(base._replace(key=key, dataset_type="tfds"), getattr(config, key), config)]
     if config.dataset_type != "grain" or not files:
         key = {"grain": base.key, "tfds": "dataset_path", "hf": "hf_path"}[config.dataset_type]
-        other = "mixture" if train else "eval_sets" + ", or set eval_interval=-1" * (config.eval_interval > 0)
+        other = (
+            "mixture" if train else "eval_sets or holdout" + ", or set eval_interval=-1" * (config.eval_interval > 0)
+        )
         raise ConfigError(f"dataset_type={config.dataset_type} has no data for {base.name}. Set {key} or {other}.")
     if not isinstance(files, str) or not (";" in files or re.search(r",\s*[-+\d.eE]+$", files)):
         return [with_data(base, files, config)]

@@ -2,5 +2,5 @@
 
 from .checkpointable import CheckpointableIterator, Snapshot, read_state
 from .collectives import DeviceTransport
-from .iterator import DataIterator, create_data_iterator
+from .iterator import DataIterator, create_data_iterator, create_iterators, estimate_steps
 from .mesh import create_mesh

@@ -4,7 +4,7 @@ import abc
 import asyncio
 import itertools
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import jax
 
 from ..base import Json, StateError
 from ..schedule import codec
+from ..tokenizers import RunTokenizer
 
 
 def read_state(directory: Any) -> Json:
@@ -77,6 +78,15 @@ class CheckpointableIterator(grain.DatasetIterator):
     @abc.abstractmethod
     def reset(self) -> None:
         """Rewinds evaluation; starts the next pass of training data. Every host must call it at the same step."""
+
+    @abc.abstractmethod
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        """From the next batch on, for the sources that it names; None returns to the config's. Every host calls it."""
+
+    @property
+    @abc.abstractmethod
+    def tokenizer(self) -> RunTokenizer:
+        """That of the config."""
 
     @abc.abstractmethod
     def stats(self) -> dict[str, float]:

@@ -1,34 +1,40 @@
 """The iterators that users hold. The config is resolved here, and only synthetic data and the mesh read it too."""
 
+import collections
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
-from ..base import ConfigError, HostMetrics, Json, log
+from ..base import ConfigError, HostMetrics, Json, log, redact
 from ..config import Config, DataSettings, Keys, as_config, resolve, warn_of_idle_keys
+from ..formats import overlaps
 from ..host import (
     Batch,
     BatchExchange,
     HostStream,
     ListedSource,
+    SingleHost,
     SlabLayout,
     StarvationWarning,
     on_all_hosts,
+    open_sources,
     require_same_config,
+    steps_until_the_end,
 )
 from ..storage import Storage
 from ..tasks import TaskFactory
+from ..tokenizers import RunTokenizer
 from ..windows import Resources
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .exchange import make_exchange
-from .mesh import BatchAxes, sharded_axes
+from .mesh import BatchAxes, create_mesh, sharded_axes
 from .synthetic import SyntheticIterator
 
 _first_process: int | None = None  # to make an iterator
@@ -41,26 +47,46 @@ class _Plan(NamedTuple):
     shared: list[Keys]  # what must be the same on all hosts
 
 
-def create_data_iterator(config: Any, mesh: Mesh) -> tuple[CheckpointableIterator, CheckpointableIterator | None]:
+Iterators = tuple[CheckpointableIterator, CheckpointableIterator | None]
+
+
+def create_data_iterator(config: Any, mesh: Mesh | None = None) -> Iterators:
     """The training iterator, and that for evaluation if `eval_interval` is above 0.
 
     Every host of the mesh must call this, and then `next` on the same thread. `config` is a `Config` or MaxText's.
+    Without a mesh, it uses that of `create_mesh`.
     """
+    return create_iterators(config, create_mesh(config) if mesh is None else mesh)
+
+
+def estimate_steps(config: Any) -> int | None:
+    """The optimizer steps until the data ends, or None if it never does.
+
+    It reads a sample of each source on the host that calls it, and gives the same number on every host.
+    """
+    config = as_config(config)
+    if config.dataset_type == "synthetic" or config.stop_criterion == "cycle_forever":
+        return None
+    return steps_until_the_end(open_sources(resolve(config, True, jax.device_count()), SingleHost()))
+
+
+def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False) -> Iterators:
     _refuse_fork()
     hosts = DeviceTransport(mesh)
     with hosts.exchanging():
         plan = on_all_hosts(hosts, functools.partial(_plan, config, hosts), quick=True)
         require_same_config(hosts, plan.shared)
         metrics, streams = HostMetrics(jax.profiler.TraceAnnotation), []
-        if plan.settings:
-            tasks = TaskFactory(plan.settings[0].task, Storage(plan.settings[0].storage, metrics))
+        if sources := [source for each in plan.settings for source in each.sources]:
+            tasks = TaskFactory(plan.settings[0].task, sources, Storage(plan.settings[0].storage, metrics))
             resources = Resources.of(plan.settings[0])
             streams = [HostStream(each, hosts, tasks, resources) for each in plan.settings]
 
         def make(training: CheckpointableIterator | None) -> CheckpointableIterator:
             if not streams:
                 return SyntheticIterator(plan.config, hosts, training)
-            stream, layout = streams[training is not None], SlabLayout(tasks.row_format, plan.config.add_source_column)
+            stream = streams[training is not None]
+            layout = SlabLayout(tasks.row_format, 2 if source_of_each_token else plan.config.add_source_column)
             return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes), training)
 
         training = make(None)
@@ -96,9 +122,15 @@ def _warn_of_likely_mistakes(
 ) -> None:
     token_formats = {source.listing.format for source in (*trained, *evaluated) if source.listing.is_token_file}
     warn_of_idle_keys(config, [source.spec for source in (*trained, *evaluated)], token_formats)
+    files = collections.defaultdict(list)
+    for file in (file for source in trained if evaluated for file in source.listing.files):
+        files[file.path].append(file)
     for source in evaluated:
-        if any(source.listing.files == other.listing.files for other in trained):
-            log.warning("%s gives evaluation the same data as training has.", source.spec.key)
+        if shared := [one for one in source.listing.files if any(overlaps(one, each) for each in files[one.path])]:
+            log.warning(
+                "%s gives evaluation the same data as training has, in %d files such as %s. holdout keeps them apart.",
+                *(source.spec.key, len(shared), redact(shared[0].path)),
+            )
 
 
 class DataIterator(CheckpointableIterator):
@@ -149,6 +181,14 @@ class DataIterator(CheckpointableIterator):
         with self._hosts.exchanging():
             self._stream.reset()
         self._ended, self._loops = False, []
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        with self._hosts.exchanging():
+            self._stream.set_weights(weights)
+
+    @property
+    def tokenizer(self) -> RunTokenizer:
+        return RunTokenizer(self._stream.tasks.tokenizer)
 
     def stats(self) -> dict[str, float]:
         with self._hosts.exchanging():

@@ -1,14 +1,19 @@
 """`dataset_type=synthetic`: one fixed batch of random ids, for measuring a trainer without its input."""
 
+import functools
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from ..base import ConfigError, Json, order
-from ..config import Config, batching_of
+from ..base import ConfigError, HostMetrics, Json, order
+from ..config import Config, batching_of, storage_settings, task_settings
 from ..host import Batch
 from ..schedule import codec
+from ..storage import Storage
 from ..tasks import SEGMENTS, TOKENS, CausalRows, encode_segments
+from ..tokenizers import RunTokenizer, TokenizerLoader
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .mesh import dividing, sharded_axes, spec_of
@@ -22,7 +27,7 @@ class SyntheticIterator(CheckpointableIterator):
         train = training is None
         if config.use_dpo:
             raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
-        self.source_names = ["synthetic"]
+        self.source_names, self._config = ["synthetic"], config
         self._batching = batching_of(config, hosts.mesh.size, train)
         self._batches = {
             rows: _batch(config, hosts.mesh, rows, height) for rows, height in self._batching.shapes().items()
@@ -43,6 +48,14 @@ class SyntheticIterator(CheckpointableIterator):
         if self._limit is not None:
             self._step = self._rows = 0
             self._ended, self._loops = False, []
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        raise ConfigError("dataset_type=synthetic has no sources for set_weights. Give real data.")
+
+    @functools.cached_property
+    def tokenizer(self) -> RunTokenizer:
+        storage = Storage(storage_settings(self._config), HostMetrics())
+        return RunTokenizer(TokenizerLoader(task_settings(self._config).tokenizer, storage))
 
     def stats(self) -> dict[str, float]:
         counts = {

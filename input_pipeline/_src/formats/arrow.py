@@ -17,8 +17,10 @@ class Arrow(TableFile):
         with self._explained():
             for whole, end in self._batches():
                 sized, batch = map(whole.select, self._wanted(whole.schema.names))
+                sized = whole if self.file.portion else sized  # Its cuts must not depend on the columns.
                 blocks = min(len(batch), max(1, round(sized.nbytes / block_bytes)))
-                span, covered = end - covered, end
+                reached = end * self.file.load // self.file.size
+                span, covered = reached - covered, reached
                 if skip < blocks:
                     _validate(batch)
                 for block in range(skip, blocks):

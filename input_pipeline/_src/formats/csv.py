@@ -9,7 +9,7 @@ from typing import ClassVar
 from ..base import DataError
 from ..storage import Inflater
 from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, WantedColumns
-from .framed import in_blocks
+from .framed import in_blocks, share_of_load
 from .records import BadRecord, Record, RecordBatch
 from .text import refuse_other_encodings
 
@@ -19,11 +19,13 @@ _CHUNK_BYTES = 64 << 10
 class Csv(DataFile):
     endings: ClassVar[tuple[str, ...]] = (".csv",)
     may_be_empty = True
+    holds_only_text = True
     delimiter = ","
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         inflater = Inflater(self.file.path, self.file.size, self._read)
-        blocks = in_blocks(self._records(inflater), block_bytes, inflater.stored, self.file.load, inflater.held)
+        stored = share_of_load(inflater, self.file)
+        blocks = in_blocks(self._records(inflater), block_bytes, stored, self.file.load, inflater.held)
         return itertools.islice(blocks, skip, None)
 
     def _records(self, inflater: Inflater) -> Iterator[tuple[int, object, int]]:

@@ -1,5 +1,6 @@
 """What a format must offer. Each format is one subclass of `DataFile`, in a module with the format's name."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -7,12 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..base import Ragged
-from ..config import TokenFileSettings
+from ..config import Filters, TokenFileSettings
 from ..storage import Storage
-from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch
+from .portions import WHOLE, Portion, Stretches, between
+from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch, join_columns
 
 MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
+_MOST_STRETCHES, _LEAST_STRATUM_BYTES = 8, 2048  # A file's held-out part is spread over so many places.
+_PORTION_BLOCK_BYTES = 256 << 10
 
 
 class FileInfo(NamedTuple):
@@ -25,6 +29,8 @@ class FileInfo(NamedTuple):
     sliced: bool = False
     generation: str = ""  # of an object on GCS
     excluded: bool = False  # It gives no records, and stays only in the layout of a format 1 state that had it.
+    portion: Portion | None = None  # of what `first` and `records` leave
+    kept: int = -1  # with a portion, its records if they are counted; of a flat array, always its tokens
 
 
 class Block(NamedTuple):
@@ -36,6 +42,14 @@ class Block(NamedTuple):
     size: int = 0  # from `scan` only: its bytes once inflated
     held: int = 0  # from `scan` only: about how many bytes it holds until it is asked for the next block
     behind: int = 0  # from `scan` only: how many bytes a new scan would inflate to get this far
+
+    def part(self, start: int, stop: int) -> "Block":
+        columns = {
+            name: column.take(slice(start, stop)) if isinstance(column, Ragged) else column[start:stop]
+            for name, column in self.columns.items()
+        }
+        span, size = (total * (stop - start) // len(self.numbers) for total in (self.span, self.size))
+        return self._replace(numbers=self.numbers[start:stop], columns=columns, span=span, size=size)
 
 
 class WantedColumns(NamedTuple):
@@ -50,6 +64,7 @@ class ReadOptions(NamedTuple):
     row_length: int
     token_files: TokenFileSettings
     dataset: Callable[[], Sequence[object]]  # gives the source's grain.MapDataset, if it is one
+    filters: Filters = ()  # A format may pass over records that it knows to fail them.
     format_1: bool = False  # Read as the first release did, to find what one of its states has delivered.
 
 
@@ -71,6 +86,9 @@ class DataFile:
     filters_itself: ClassVar[bool] = False  # whether a record that decodes to None was filtered out, and not blank
     adds_nulls: ClassVar[bool] = False  # whether every nested object gets the keys of all the others, as nulls
 
+    skips_filtered: ClassVar[bool] = False  # whether its `blanks` are records that the filters would drop
+    holds_only_text: ClassVar[bool] = False  # whether numbers and booleans are written as strings
+
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
         self.file, self.options = file, options
         if file.generation:  # Another host may have listed it.
@@ -87,9 +105,53 @@ class DataFile:
         """The number of records, if an index gives it."""
         return None
 
+    def count_kept(self) -> int:
+        """For `FileInfo.kept`, once `records` is known."""
+        return -1
+
     def block(self, index: int, blocks: int) -> Block:
         """One of `blocks` near-equal parts of a file that can be entered anywhere."""
+        stretches = self._own_stretches()
+        total = sum(stop - start for start, stop in stretches)
+        parts = list(
+            itertools.starmap(self._block, between(stretches, *(total * i // blocks for i in (index, index + 1))))
+        )
+        if len(parts := [part for part in parts if len(part.numbers)]) < 2:
+            return parts[0] if parts else Block((), {STORED: []})
+        numbers = np.concatenate([part.numbers for part in parts])
+        return Block(numbers, {STORED: join_columns([part.columns[STORED] for part in parts])})
+
+    def _own_stretches(self) -> Stretches:
+        """In the units of `_block`."""
         raise NotImplementedError
+
+    def _block(self, start: int, stop: int) -> Block:
+        raise NotImplementedError
+
+    def _stretches(self, units: int, entries: Sequence[int] | None = None) -> Stretches:
+        spread = min(_MOST_STRETCHES, 1 + self.file.size // _LEAST_STRATUM_BYTES, 1 + units // 2)
+        return self.file.portion.stretches(units, spread, entries) if self.file.portion else [(0, units)]
+
+    def scan_portion(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+        """As `scan`, for the records in the file's portion."""
+        if self.file.portion is None:
+            return self.scan(part, parts, block_bytes, seed, skip)
+        return itertools.islice(self._cut_scan(self.file.portion), skip, None)
+
+    def _cut_scan(self, portion: Portion) -> Iterator[Block]:
+        """A record's place is a share of the stored bytes, taken from blocks whose size no setting changes."""
+        whole = type(self)(self.file._replace(load=WHOLE), self.options)
+        stretches, covered = portion.stretches(WHOLE, entries=[0]), 0
+        for block in whole.scan(0, 1, _PORTION_BLOCK_BYTES, None, 0) if stretches else ():
+            count, span = len(block.numbers), max(block.span, 1)
+            for stretch in stretches:
+                start, stop = ((count * (at - covered) + portion.dither * span // WHOLE) // span for at in stretch)
+                start, stop = max(start, 0), count if stretch[1] == WHOLE else min(stop, count)
+                if start < stop:
+                    cut = block.part(start, stop)
+                    yield cut._replace(span=cut.span * self.file.load // portion.size(WHOLE))
+            if (covered := covered + block.span) >= stretches[-1][1] < WHOLE:
+                return
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         """The blocks of one of `parts` parts of a sequential file, less the first `skip`."""
@@ -103,6 +165,11 @@ class DataFile:
     @classmethod
     def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
         """A short cut past `decode`: the ids or the `Texts` of every record. None if any needs a closer look."""
+        return None
+
+    @classmethod
+    def scalars(cls, batch: RecordBatch, kinds: Mapping[str, type]) -> dict[str, Any] | None:
+        """A short cut past `decode`: columns of these kinds, as lists or Arrow arrays. None if any needs a look."""
         return None
 
     @classmethod
@@ -141,10 +208,19 @@ class IndexedFile(DataFile):
     def records(self, start: int, stop: int) -> Column:
         raise NotImplementedError
 
-    def block(self, index: int, blocks: int) -> Block:
-        total = self.file.records if self.file.sliced else self.count()
-        start, stop = (self.file.first + total * i // blocks for i in (index, index + 1))
-        return Block(range(start, stop), {STORED: self.records(start, stop) if stop > start else []})
+    def count_kept(self) -> int:
+        return self.file.portion.size(self.file.records) if self.file.portion else -1
+
+    def number_of(self, nth: int) -> int:
+        """Of the `nth` record that the source reads here."""
+        return between(self._own_stretches(), nth, nth + 1)[0][0] if self.file.portion else self.file.first + nth
+
+    def _own_stretches(self) -> Stretches:
+        stretches = self._stretches(self.file.records if self.file.sliced else self.count())
+        return [(self.file.first + start, self.file.first + stop) for start, stop in stretches]
+
+    def _block(self, start: int, stop: int) -> Block:
+        return Block(range(start, stop), {STORED: self.records(start, stop)})
 
 
 class TokenFile(IndexedFile):

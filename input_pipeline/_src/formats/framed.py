@@ -7,6 +7,7 @@ import numpy as np
 from ..base import DataError, Ragged
 from ..storage import Inflater, RangedFile, compression_of
 from .data_file import Block, DataFile, FileInfo, ReadOptions
+from .portions import Stretches
 from .records import STORED, Column, Numbers
 
 _SLACK_BYTES = 8 << 10  # fetched past a block's end, so that its last record seldom costs another request
@@ -47,6 +48,11 @@ def in_blocks(
         yield Block(numbers, {STORED: items}, load - covered, end - start, held, end)
 
 
+def share_of_load(inflater: Inflater, file: FileInfo) -> Callable[[int], int]:
+    """From a number of inflated bytes to how much of the file's load they stand for."""
+    return lambda inflated: inflater.stored(inflated) * file.load // file.size
+
+
 class FramedFile(DataFile):
     bytes_per_token = 4
     may_be_empty = True
@@ -63,8 +69,10 @@ class FramedFile(DataFile):
         """The offsets and contents of the records that start from `start` and before `stop`, and where they end."""
         raise NotImplementedError
 
-    def block(self, index: int, blocks: int) -> Block:
-        start, stop = (self.file.size * i // blocks for i in (index, index + 1))
+    def _own_stretches(self) -> Stretches:
+        return self._stretches(self.file.size)
+
+    def _block(self, start: int, stop: int) -> Block:
         file = RangedFile(self._read, self.file.size)
         buffer = Buffer(file.read, file.seek(max(start - 1, 0)))
         stop -= buffer.offset
@@ -77,6 +85,7 @@ class FramedFile(DataFile):
         file = self.file
         inflater = Inflater(file.path, file.size, self._read)
         buffer, number, covered = Buffer(inflater.at_least, 0), 0, 0
+        stored = share_of_load(inflater, file)
         end = file.first + file.records if file.sliced else 2**62
         while number < end and (buffer.reach(block_bytes) or buffer.data):
             _, items, size = self._split(buffer, 0, min(block_bytes, len(buffer.data)))
@@ -87,7 +96,7 @@ class FramedFile(DataFile):
             if file.sliced:
                 reached = file.load * (max(numbers.stop, file.first) - file.first) // file.records
             else:
-                reached = max(covered, inflater.stored(buffer.offset)) if buffer.reach(1) else file.load
+                reached = max(covered, stored(buffer.offset)) if buffer.reach(1) else file.load
             if numbers and (skip := skip - 1) < 0:
                 kept = items.take(chosen) if isinstance(items, Ragged) else items[chosen]
                 held = inflater.held + len(buffer.data)

@@ -27,7 +27,7 @@ _READING_OPTIONS = {"sample_by", "filters", "skiprows", "header", "names", "colu
 def find(spec: SourceSpec, storage: Storage, revision: str) -> tuple[dict[str, int], str]:
     """The sizes of the files, and the revision of the Hub that they belong to."""
     if not spec.hf_files and not re.fullmatch(r"[\w.+-]+", spec.split):
-        raise ConfigError(f"The split {spec.split!r} is a slice, which only dataset_type=tfds reads. Name a whole one.")
+        raise ConfigError(f"The split {spec.split!r} is not a name, a sum of names or one slice in percent.")
     root = spec.paths[0].rstrip("/")
     if is_remote(root) or os.path.isdir(local_path(root)):
         root = root if is_remote(root) else os.path.abspath(local_path(root))

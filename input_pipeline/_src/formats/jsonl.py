@@ -3,7 +3,8 @@
 import codecs
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..base import Blobs, DataError, Ragged, is_utf8, offsets_of
 from ..storage import Inflater, file_name
 from .data_file import MAX_RECORD_BYTES, Block, FileInfo, ReadOptions
 from .framed import in_blocks
-from .records import BadRecord, Record
+from .records import BadRecord, Record, RecordBatch
 from .tables import values_of, whole_column
 from .text import HEAD_BYTES, TextFile
 
@@ -72,33 +73,24 @@ class JsonLines(TextFile):
             raise kind(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
 
     @staticmethod
-    def _column(lines: Blobs, firsts: np.ndarray, lasts: np.ndarray, name: str, ids: bool) -> Ragged | None:
-        """PyArrow takes no notice of line ends, but lines that each look whole give one row each or too many."""
+    def _column(lines: Blobs, name: str, ids: bool) -> Ragged | None:
         import pyarrow as pa
-        import pyarrow.json
 
-        if (firsts != ord("{")).any() or (lasts != ord("}")).any():
+        if ids and b"attention_mask" in lines.values.tobytes():
             return None
-        data = lines.compact(after=[ord("\n")]).values
-        # Its parser recurses without a limit, and does not check UTF-8 in the columns that it passes over.
-        opened = np.flatnonzero(data | 0x20 == ord("{")).searchsorted(offsets_of(lines.lengths + 1))  # { or [
-        is_deep = np.diff(opened) > _MOST_BRACKETS
-        if len(data) > _MOST_PARSED_BYTES or not is_utf8(data):
+        table = _table(lines, {name: pa.list_(pa.int64()) if ids else pa.string()})
+        return None if table is None else whole_column(values_of(table[name].chunk(0)), ids)
+
+    @classmethod
+    def scalars(cls, batch: RecordBatch, kinds: Mapping[str, type]) -> dict[str, Any] | None:
+        import pyarrow as pa
+
+        types = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
+        lines = cls._plain_lines(batch)
+        table = None if lines is None else _table(lines, {name: types[kind] for name, kind in kinds.items()})
+        if table is None or any(column.null_count == len(table) for column in table.columns):
             return None
-        if any(isinstance(JsonLines._parse(line), BadRecord) for line in lines.take(is_deep)):
-            return None
-        if ids and b"attention_mask" in data.tobytes():
-            return None
-        schema = pa.schema([(name, pa.list_(pa.int64()) if ids else pa.string())])
-        try:
-            table = pyarrow.json.read_json(
-                pa.BufferReader(pa.py_buffer(data)),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-                pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-            )
-        except pa.ArrowException:
-            return None
-        return whole_column(values_of(table[name].chunk(0)), ids) if len(table) == len(lines) else None
+        return {name: table[name].chunk(0) for name in kinds}
 
     @staticmethod
     def _parse(line: bytes) -> Record | BadRecord:
@@ -109,3 +101,29 @@ class JsonLines(TextFile):
         except (ValueError, RecursionError) as error:
             return BadRecord(f"is not valid JSON ({getattr(error, 'msg', error)}). {_AS_LINES}")
         return record if isinstance(record, dict) else BadRecord(f"is not a JSON object. {_AS_LINES}")
+
+
+def _table(lines: Blobs, types: Mapping[str, Any]) -> Any:
+    """PyArrow takes no notice of line ends, but lines that each look whole give one row each or too many."""
+    import pyarrow as pa
+    import pyarrow.json
+
+    if (lines.values[lines.starts] != ord("{")).any() or (lines.values[lines.stops - 1] != ord("}")).any():
+        return None
+    data = lines.compact(after=[ord("\n")]).values
+    # Its parser recurses without a limit, and does not check UTF-8 in the columns that it passes over.
+    opened = np.flatnonzero(data | 0x20 == ord("{")).searchsorted(offsets_of(lines.lengths + 1))  # { or [
+    is_deep = np.diff(opened) > _MOST_BRACKETS
+    if len(data) > _MOST_PARSED_BYTES or not is_utf8(data):
+        return None
+    if any(isinstance(JsonLines._parse(line), BadRecord) for line in lines.take(is_deep)):
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(pa.py_buffer(data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=pa.schema(types), unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowException:
+        return None
+    return table if len(table) == len(lines) else None

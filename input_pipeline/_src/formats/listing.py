@@ -1,13 +1,15 @@
 """Describes a source's files. One reader does this, and the other hosts get its result."""
 
-import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base import DataError, Json, log, order, redact
 from ..config import SourceSpec
-from ..storage import Storage, is_remote, refuse_lfs_pointer, without_query
+from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, tfds
 from .data_file import FileInfo, IndexedFile, ReadOptions
+from .file_sets import KnownFiles, files_known, fingerprint_of, with_portions
+from .portions import Portion
 from .prepared import Manifest, manifest_of
 from .records import STORED
 from .registry import FORMATS, infer_format
@@ -27,12 +29,20 @@ class Listing(NamedTuple):
     manifest: Manifest | None = None  # of prepared data
     sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
     with_excluded: "Listing | None" = None  # the same with the files that were left out, if the first release read any
+    earlier: "Listing | None" = None  # the files that a state knows, if more have appeared since
 
     @classmethod
     def from_json(cls, value: Json) -> "Listing":
-        format, files, revision, manifest, sample, with_excluded = value
+        format, files, revision, manifest, sample, *others = value
         files = [FileInfo(*file) for file in files]
-        return cls(format, files, revision, manifest, sample, with_excluded and cls.from_json(with_excluded))
+        files = [file._replace(portion=Portion(*file.portion)) if file.portion else file for file in files]
+        return cls(format, files, revision, manifest, sample, *(each and cls.from_json(each) for each in others))
+
+    def record_counts(self, row_length: int) -> list[int]:
+        """How many the source reads in each file, or -1 if they are not counted."""
+        if self.format == "npy":
+            return [-(-file.kept // row_length) if file.records >= 0 else -1 for file in self.files]
+        return [file.kept if file.portion else file.records for file in self.files]
 
     @property
     def is_token_file(self) -> bool:
@@ -40,12 +50,7 @@ class Listing(NamedTuple):
         return FORMATS[self.format].ids_only and self.manifest is None
 
     def fingerprint(self) -> str:
-        """Stays the same when the files move to another folder or bucket."""
-        paths = [without_query(file.path) for file in self.files]
-        folder = len(os.path.commonprefix(paths).rpartition("/")[0])
-        return order.fingerprint(
-            [(p[folder:], f.size, f.sliced and [f.first, f.records]) for p, f in zip(paths, self.files, strict=True)]
-        )
+        return fingerprint_of(self.files)
 
     def probe(self, storage: Storage) -> str:
         """A fingerprint of the starts, middles and ends of some local files, by which readers compare their copies."""
@@ -60,9 +65,22 @@ class Listing(NamedTuple):
         return order.fingerprint(storage.pools.requests.map(lambda each: storage.read(*each).hex(), ranges))
 
 
-def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: str) -> Listing:
+def list_source(
+    spec: SourceSpec, options: ReadOptions, count: bool, revision: str, known: KnownFiles | None = None
+) -> Listing:
     """With `count`, opens every file of a format that knows how many records it has."""
-    listing = _find(spec, options.storage, revision)
+    found = _find(spec, options.storage, revision)
+    listing = _described(found, spec, options, count)
+    if known and (earlier := files_known(listing.files, known, options.storage)):
+        # How a file is described may depend on how many there are.
+        paths = {file.path for file in listing.files} - {file.path for file in earlier}
+        rest = found._replace(files=[file for file in found.files if file.path not in paths])
+        return listing._replace(earlier=_described(rest, spec, options, count))
+    return listing
+
+
+def _described(listing: Listing, spec: SourceSpec, options: ReadOptions, count: bool) -> Listing:
+    count |= spec.slice is not None and len(listing.files) <= _FEW_FILES
     format, requests = FORMATS[listing.format], options.storage.pools.requests
     for file in listing.files:
         if not file.size and spec.dataset is None and not file.excluded:
@@ -81,6 +99,9 @@ def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: s
             return described._replace(records=records)
         return described
 
+    def count_kept(file: FileInfo) -> FileInfo:
+        return file._replace(kept=format(file, options).count_kept()) if file.records >= 0 else file
+
     def sampled(files: list[FileInfo]) -> Listing:
         if not (spec.weight.at(0) if spec.weight else spec.repetitions):
             return listing._replace(files=files)  # A source that is not needed yet is not read.
@@ -88,13 +109,24 @@ def list_source(spec: SourceSpec, options: ReadOptions, count: bool, revision: s
         return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
 
     files = [file for file in listing.files if file.size or spec.dataset is not None]
-    each = len(files) // _MOST_CALLS + 1  # Most files need no request, and a call of the pool costs more than they do.
-    parts = requests.map(lambda at: list(map(describe, files[at : at + each])), range(0, len(files), each))
-    files = [file for part in parts for file in part]
+    files = _for_each(describe, files, options.storage)
     kept = [file for file in files if not file.excluded]
     if not any(_has_records(file, listing.format, options) for file in kept):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")
+    if spec.slice or spec.holdout:
+        return sampled(_for_each(count_kept, with_portions(kept, spec, listing.format == "npy"), options.storage))
+    if listing.format == "npy":
+        files = _for_each(count_kept, files, options.storage)
+        kept = [file for file in files if not file.excluded]
     return sampled(kept)._replace(with_excluded=sampled(files) if len(kept) < len(files) else None)
+
+
+def _for_each(function: Callable[[FileInfo], FileInfo], files: list[FileInfo], storage: Storage) -> list[FileInfo]:
+    each = len(files) // _MOST_CALLS + 1  # Most files need no request, and a call of the pool costs more than they do.
+    parts = storage.pools.requests.map(
+        lambda at: list(map(function, files[at : at + each])), range(0, len(files), each)
+    )
+    return [file for part in parts for file in part]
 
 
 def _has_records(file: FileInfo, name: str, options: ReadOptions) -> bool:

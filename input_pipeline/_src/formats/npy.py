@@ -1,5 +1,6 @@
 """Flat arrays of token ids, with NumPy's header, llm.c's or none. A record is one row's worth of tokens."""
 
+import functools
 import io
 import math
 import struct
@@ -10,6 +11,7 @@ import numpy as np
 from ..base import ConfigError, DataError, Ragged
 from ..storage import compression_of, refuse_compressed
 from .data_file import TokenFile
+from .portions import Stretches, between
 
 _HEADER_BYTES = 4096
 _LLM_C = struct.Struct("<3i")  # llm.c's header starts with a magic number, a version and the count of ids.
@@ -73,12 +75,28 @@ class Npy(TokenFile):
             )
         return np.dtype(name)
 
+    @functools.cached_property
+    def _tokens(self) -> Stretches:
+        """Records are cut from the file's portion as if it were one array."""
+        _, dtype, size, hidden = self.index
+        first = hidden // dtype.itemsize if self.file.portion else 0
+        return [(first + start, first + stop) for start, stop in self._stretches(size - first)]
+
+    def count_kept(self) -> int:
+        return sum(stop - start for start, stop in self._tokens)
+
     def count(self) -> int:
-        return -(-self.index.size // self.options.row_length)
+        return -(-self.count_kept() // self.options.row_length)
+
+    def _own_stretches(self) -> Stretches:
+        return [(0, self.count())]
 
     def records(self, start: int, stop: int) -> Ragged:
         offset, dtype, _, hidden = self.index
         length = self.options.row_length
-        ids = np.frombuffer(self._read(*(offset + i * length * dtype.itemsize for i in (start, stop))), dtype)
-        first = hidden // dtype.itemsize - start * length
+        extents = between(self._tokens, start * length, stop * length)
+        ids = np.frombuffer(
+            b"".join(self._read(*(offset + i * dtype.itemsize for i in each)) for each in extents), dtype
+        )
+        first = 0 if self.file.portion else hidden // dtype.itemsize - start * length
         return Ragged.cut(ids, np.minimum(np.maximum(np.arange(stop - start + 1) * length, first), len(ids)))

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import order
 from .data_file import Block, FileInfo, ReadOptions
+from .portions import Stretches
+from .predicates import may_pass
 from .records import Column
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
@@ -16,8 +18,18 @@ _PAGE_BYTES, _WRITTEN_TOGETHER = 1 << 20, 1024  # as PyArrow writes by default
 _HELD_BLOCKS = 16  # The rows of a group this small take less memory than the buffers that read it.
 
 
+class _Unit(NamedTuple):
+    """Consecutive rows that are decoded in one go."""
+
+    groups: list[int]
+    first: int
+    stop: int
+    size: int  # of their wanted columns
+
+
 class Parquet(TableFile):
     endings = (".parquet", ".parq", ".pq")
+    skips_filtered = True
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
@@ -37,13 +49,17 @@ class Parquet(TableFile):
     def count(self) -> int:
         return self.index.num_rows
 
+    def count_kept(self) -> int:
+        return self.file.portion.size(self.file.records) if self.file.portion else -1
+
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
-        import pyarrow as pa
         import pyarrow.parquet as pq
 
         metadata = self.index
         groups = metadata.num_row_groups
         starts = [0, *itertools.accumulate(metadata.row_group(i).num_rows for i in range(groups))]
+        stretches = self._stretches(starts[-1], starts)
+        kept_rows = sum(stop - start for start, stop in stretches)
         with self._explained():
             file = pq.ParquetFile(
                 self._file(),
@@ -53,31 +69,59 @@ class Parquet(TableFile):
                 page_checksum_verification=True,
             )
             sized, columns = self._wanted(file.schema_arrow.names)
-            units = self._units(range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes)
+            units = [
+                unit
+                for whole in self._units(
+                    range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes
+                )
+                for unit in _within(whole, starts, stretches, self.file.portion is not None)
+            ]
             for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
-                unit, size = units[i]
-                first, rows = starts[unit[0]], starts[unit[-1] + 1] - starts[unit[0]]
+                unit = units[i]
+                rows, size = unit.stop - unit.first, unit.size
                 blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
                 if skip < blocks:
-                    edges = [first + rows * block // blocks for block in range(skip, blocks + 1)]
-                    batches = file.iter_batches(-(-rows // blocks), unit, columns, use_threads=False)
-                    decoded = _cut(batches, edges[0] - first, np.diff(edges).tolist())
-                    if blocks <= _HELD_BLOCKS:
-                        with self.options.storage.metrics.stage("decode"):
-                            decoded = iter(list(decoded))
-                        del batches
-                        pa.default_memory_pool().release_unused()
+                    edges = [unit.first + rows * block // blocks for block in range(skip, blocks + 1)]
+                    decoded = self._decoded(file, unit, columns, blocks, edges, starts[unit.groups[0]])
                     # Each column holds a buffer, a dictionary and a page. Writers end pages between batches.
                     page = max(_PAGE_BYTES, size * _WRITTEN_TOGETHER // rows)
                     held = size if blocks <= _HELD_BLOCKS else min(2 * size, len(columns) * BUFFER_BYTES + 3 * page)
                     for start, stop in itertools.pairwise(edges):
                         with self.options.storage.metrics.stage("decode"):
                             found = next(decoded)
-                        span = self.file.load * stop // starts[-1] - self.file.load * start // starts[-1]
-                        yield Block(
-                            range(start, stop), found, span, size // blocks, held, size * (stop - first) // rows
-                        )
+                        span = self.file.load * stop // kept_rows - self.file.load * start // kept_rows
+                        behind = size * (stop - unit.first) // rows
+                        yield Block(range(start, stop), found, span, size // blocks, held, behind)
                 skip = max(0, skip - blocks)
+
+    scan_portion = scan
+
+    def _decoded(
+        self, file: Any, unit: _Unit, columns: list[str], blocks: int, edges: list[int], first_row: int
+    ) -> Iterator[dict[str, Column]]:
+        """The columns of each block; or none, if the statistics show that no row can pass the filters."""
+        import pyarrow as pa
+
+        if self.options.filters and not any(may_pass(self.options.filters, self._bounds(g)) for g in unit.groups):
+            return itertools.repeat({})
+        batches = file.iter_batches(-(-(unit.stop - unit.first) // blocks), unit.groups, columns, use_threads=False)
+        decoded = _cut(batches, edges[0] - first_row, np.diff(edges).tolist())
+        if blocks <= _HELD_BLOCKS:
+            with self.options.storage.metrics.stage("decode"):
+                decoded = iter(list(decoded))
+            del batches
+            pa.default_memory_pool().release_unused()
+        return decoded
+
+    def _bounds(self, number: int) -> dict[str, tuple[Any, Any]]:
+        group = self.index.row_group(number)
+        chunks = (group.column(i) for i in range(group.num_columns))
+        known = (chunk for chunk in chunks if chunk.statistics is not None and chunk.statistics.has_min_max)
+        return {chunk.path_in_schema: (chunk.statistics.min, chunk.statistics.max) for chunk in known}
+
+    @classmethod
+    def blanks(cls, block: Block) -> np.ndarray | None:
+        return None if block.columns else np.ones(len(block.numbers), bool)
 
     def _units(self, groups: range, columns: list[str], block_bytes: int) -> list[tuple[list[int], int]]:
         """Row groups with their wanted bytes; small neighbours are joined."""
@@ -93,6 +137,19 @@ class Parquet(TableFile):
             joined, held = units.pop() if units and units[-1][1] < block_bytes else ([], 0)
             units.append(([*joined, number], held + size))
         return units
+
+
+def _within(whole: tuple[list[int], int], starts: list[int], stretches: Stretches, cut: bool) -> Iterator[_Unit]:
+    """What lies in the stretches, of some row groups with their size."""
+    groups, size = whole
+    first, end = starts[groups[0]], starts[groups[-1] + 1]
+    if not cut:
+        yield _Unit(groups, first, end, size)
+        return
+    for start, stop in ((max(start, first), min(stop, end)) for start, stop in stretches):
+        if start < stop:
+            own = [group for group in groups if starts[group] < stop and starts[group + 1] > start]
+            yield _Unit(own, start, stop, size * (stop - start) // (end - first))
 
 
 def _cut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,13 @@ class TableFile(DataFile):
     def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
         has_mask = ids and any("attention_mask" in other for other in batch.columns)
         return None if has_mask else whole_column(batch.columns.get(name, []), ids)
+
+    @classmethod
+    def scalars(cls, batch: RecordBatch, kinds: Mapping[str, type]) -> dict[str, Any] | None:
+        columns = {name: batch.columns.get(name) for name in kinds}
+        if not all(isinstance(column, Texts | list) for column in columns.values()):
+            return None
+        return {name: column.to_arrow() if isinstance(column, Texts) else column for name, column in columns.items()}
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -73,15 +73,20 @@ class TextFile(FramedFile):
 
     @classmethod
     def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
+        lines = cls._plain_lines(batch)
+        return None if lines is None else cls._column(lines, name, ids)
+
+    @staticmethod
+    def _plain_lines(batch: RecordBatch) -> Blobs | None:
+        """Without their CRs; None if any is very short or too long."""
         lines = batch.stored
         if not isinstance(lines, Blobs) or not 1 < lines.lengths.min() <= lines.lengths.max() <= MAX_RECORD_BYTES:
             return None
-        lines = Blobs(lines.values, lines.starts, lines.stops - (lines.values[lines.stops - 1] == _CR))
-        return cls._column(lines, lines.values[lines.starts], lines.values[lines.stops - 1], name, ids)
+        return Blobs(lines.values, lines.starts, lines.stops - (lines.values[lines.stops - 1] == _CR))
 
     @staticmethod
-    def _column(lines: Blobs, firsts: np.ndarray, lasts: np.ndarray, name: str, ids: bool) -> Ragged | None:
-        """`firsts` and `lasts` are each line's first and last byte."""
+    def _column(lines: Blobs, name: str, ids: bool) -> Ragged | None:
+        firsts, lasts = lines.values[lines.starts], lines.values[lines.stops - 1]
         unusual = (firsts == codecs.BOM_UTF8[0]) | (lasts == _CR) | (_IS_SPACE[firsts] & _IS_SPACE[lasts])
         return None if ids or name != "text" or unusual.any() else lines.as_texts()
 

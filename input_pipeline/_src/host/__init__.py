@@ -1,7 +1,8 @@
 """One host's part in the stream: it joins the schedule, the windows and the other hosts, still without JAX."""
 
-from .loop import HostLoop, steps_ahead
-from .memory import least_bytes, open_bundles, slab_bytes
+from .footprint import predict_peak
+from .forecast import Sample, forecast, sample_source, steps_until_the_end
+from .loop import HostLoop
 from .opening import open_sources
 from .restoring import restore
 from .slab import DESTINATION, Batch, Slab, SlabLayout, SlabSize

@@ -46,16 +46,22 @@ class HostLoop:
         digest: int,
         transport: Transport,
         exchange: BatchExchange,
-        reader: Reader,
+        reader: "Reader | HostLoop",
         metrics: HostMetrics,
     ) -> None:
-        self.schedule, self.reader = schedule, reader
+        """In the place of a reader it may get the loop that it replaces, and then goes on with that one's windows."""
+        self.schedule, self.is_heir = schedule, isinstance(reader, HostLoop)
         self.totals = totals._replace(position=totals.position.without_notes())
         self.last_plan: StepPlan | None = None
         self._settings, self._transport, self._exchange, self._metrics = schedule.settings, transport, exchange, metrics
         rows = self._settings.batching.rows
         ahead = steps_ahead(rows, exchange.layout.row_format.length, len(transport.readers))
-        self.summaries = WindowSummaries(transport, reader, schedule.summaries, patience_steps=2 * ahead)
+        self.summaries: WindowSummaries = (
+            reader.bequeath()
+            if isinstance(reader, HostLoop)
+            else WindowSummaries(transport, reader, {}, patience_steps=2 * ahead)
+        )
+        self.reader, schedule.summaries = self.summaries.reader, self.summaries.known
         self._lookahead = Lookahead(schedule, ahead)
         self._status = StatusExchange(self.summaries, len(schedule.sources), rows, digest)
         self._looked_at: int | None = None
@@ -89,8 +95,17 @@ class HostLoop:
     def leave(self) -> None:
         """Notes that another loop has replaced this one, and stops what `hand_over` will not need."""
         self._status.leaving = True
-        if self._error or not self._agreed:
+        if not self.can_bequeath:
             self.reader.close()
+
+    @property
+    def can_bequeath(self) -> bool:
+        return self._error is None and (self._agreed or self.is_heir)
+
+    def bequeath(self) -> WindowSummaries:
+        self.summaries.finish(self._finished)
+        self._finished = []
+        return self.summaries
 
     def hand_over(self) -> Batch | None:
         """Joins the collective that the others run next, and returns None if they are all leaving too.

@@ -39,9 +39,10 @@ def slab_bytes(data: ListedSources, readers: int) -> int:
 
 
 def least_bytes(data: ListedSources, readers: int) -> int:
-    """For the windows that one reader has in use at the first step, and for its slabs."""
+    """For the windows that one reader has in use at the first step, its slabs and the excluded values."""
     windows = sum(count * maker.window_bytes for count, maker in zip(open_bundles(data), data.makers, strict=True))
-    return windows // readers + slab_bytes(data, readers)
+    excluded = sum(values.hashes.nbytes for values in {maker.excluded for maker in data.makers} if values)
+    return windows // readers + slab_bytes(data, readers) + excluded
 
 
 def reserve(budget: MemoryBudget, least: int) -> None:

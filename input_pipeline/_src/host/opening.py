@@ -5,14 +5,14 @@ import contextlib
 import itertools
 import os
 
-from ..base import ConfigError, DataError, HostMetrics, Json, order
+from ..base import ConfigError, DataError, HostMetrics, Json, StateError, order
 from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, IndexedFile, LazyDataset, Listing, ReadOptions, WantedColumns, list_source
+from ..formats import FORMATS, IndexedFile, KnownFiles, LazyDataset, Listing, ReadOptions, list_source
 from ..schedule import SourceIdentity, State
 from ..storage import Storage, is_remote, local_path
-from ..tasks import Task, TaskFactory, mask_of
-from ..windows import Geometry, SourceFiles, check_fraction
-from .sources import Identities, ListedSource, ListedSources, identities_of, layout_of, salt_of
+from ..tasks import Task, TaskFactory
+from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction, wanted_columns
+from .sources import Identities, ListedSource, ListedSources, files_of, identities_of, salt_of
 from .transport import Transport, on_all_hosts
 
 
@@ -28,21 +28,24 @@ class SourceOpener:
         self._settings, self._transport, self._storage, self._tasks = settings, transport, storage, tasks
         self._specs, self._reads, self._geometry = settings.sources, transport.index in transport.readers, Geometry()
         self._options = [self._options_of(spec) for spec in self._specs]
-        revisions = {name: source.identity.revision for name, source in state.sources.items()} if state else {}
+        self._saved = {name: source.identity for name, source in state.sources.items()} if state else {}
+        self._excluded: dict[str, ExcludedValues] = {}  # by path, since sources often share them
         tasks.pin(state.tokenizer_revision if state else "")
         self._futures = {
-            i: storage.pools.listers.submit(self._list, i, revisions.get(spec.name, ""))
+            i: storage.pools.listers.submit(
+                self._list, i, saved.revision if (saved := self._saved.get(spec.name)) else ""
+            )
             for i, spec in enumerate(self._specs)
             if self._is_mine(i) or (self._reads and _is_local(spec))
         }
 
     def finish(self) -> ListedSources:
         """A collective. Every reader makes its tasks, and they check that they all see the same data."""
-        transport, specs = self._transport, self._specs
-        own = on_all_hosts(transport, lambda: {i: self._await(i) for i in self._futures if self._is_mine(i)})
-        listed = {i: {"paths": specs[i].paths, "listing": listing} for i, listing in own.items()}
+        transport, specs, storage = self._transport, self._specs, self._storage
+        mine = on_all_hosts(transport, lambda: {i: self._await(i) for i in self._futures if self._is_mine(i)})
+        listed = {i: {"paths": specs[i].paths, "listing": listing} for i, listing in mine.items()}
         message = {"listed": listed, "revision": self._tasks.tokenizer.revision}
-        said = list(filter(None, transport.gather(message if own else None)))
+        said = list(filter(None, transport.gather(message if mine else None)))
         self._tasks.pin(next((each["revision"] for each in said if each["revision"]), ""))
         shared = {int(i): entry for each in said for i, entry in each["listed"].items()}
         listings = [Listing.from_json(shared[i]["listing"]) for i in range(len(specs))]
@@ -53,24 +56,37 @@ class SourceOpener:
                     self._futures[i] = self._storage.pools.listers.submit(self._list, i, listings[i].revision)
                 listings[i] = self._await(i) if i in self._futures else listings[i]
             tasks = list(map(self._tasks.make, specs, listings))
+            storage.pools.listers.map(self._check_columns, zip(tasks, listings, self._options, strict=True))
+            for spec, options in zip(specs, self._options, strict=True):
+                if spec.exclusion and spec.exclusion.path not in self._excluded:
+                    self._excluded[spec.exclusion.path] = ExcludedValues(spec.exclusion, options)
             return tasks, list(map(self._describe, tasks, listings))
 
         tasks, described = on_all_hosts(transport, open_here if self._reads else lambda: ([], None))
         identities = self._compare(transport.gather(described))
-        sources = map(ListedSource, specs, self._options, listings, identities, tasks or itertools.repeat(None))
+        own = tasks or itertools.repeat(None), map(self._excluded_of, specs)
+        sources = map(ListedSource, specs, self._options, listings, identities, *own)
         return ListedSources(self._settings, list(sources), self._geometry, self._tasks.revision)
 
     def _options_of(self, spec: SourceSpec) -> ReadOptions:
-        task = self._settings.task
-        names = None if spec.transforms or task.formatter_path else spec.columns
-        masks = () if spec.tokenize else tuple(dict.fromkeys(map(mask_of, spec.columns)))
+        task = self._settings.task.of(spec)
         return ReadOptions(
             self._storage,
-            columns=WantedColumns(names, spec.columns[0], masks),
+            columns=wanted_columns(spec, task),
+            filters=spec.filters,
             row_length=task.row_length,
             token_files=self._settings.token_files,
             dataset=LazyDataset(spec.dataset, spec.key),
         )
+
+    def _excluded_of(self, spec: SourceSpec) -> ExcludedValues | None:
+        return self._excluded.get(spec.exclusion.path) if spec.exclusion else None
+
+    def _check_columns(self, source: tuple[Task, Listing, ReadOptions]) -> None:
+        task, listing, options = source
+        if (spec := task.inputs.spec).filters or spec.exclusion:
+            files = files_of(spec, listing, options, self._settings, self._geometry)
+            WindowMaker.of(task, files, self._settings, None).check_columns()
 
     def _is_mine(self, index: int) -> bool:
         return self._transport.readers[index % len(self._transport.readers)] == self._transport.index
@@ -79,7 +95,16 @@ class SourceOpener:
         spec, options, settings = self._specs[index], self._options[index], self._settings
         fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
         count = (fraction and settings.packing.one_row_each) or settings.shuffle == "global"
-        listing = list_source(spec, options, count, revision)
+        saved = self._saved.get(spec.name) if settings.new_files != "error" else None
+        listing = list_source(
+            spec, options, count, revision, saved and KnownFiles(saved.files, saved.file_count, saved.bytes)
+        )
+        if saved and len(listing.files) > saved.file_count and not listing.earlier and not listing.with_excluded:
+            raise StateError(
+                f"The source {spec.name!r} has more files than when this state was saved, but the {saved.file_count} "
+                "that it had are not found among them. One was removed or rewritten; or the new ones are neither the "
+                "youngest nor neighbours by name. Restore the files, or make the new ones a source of their own."
+            )
         if settings.shuffle == "global" and not issubclass(FORMATS[listing.format], IndexedFile):
             raise ConfigError(
                 f"data_shuffle=global needs an index of records, and the {listing.format} files of {spec.key} have "
@@ -91,7 +116,7 @@ class SourceOpener:
             )
         from_starts = listing.format != "parquet" and any(file.sequential_parts for file in listing.files)
         if fraction and from_starts and settings.shuffle and self._is_mine(index):
-            files = SourceFiles(listing, layout_of(spec, listing, settings, self._geometry), options)
+            files = files_of(spec, listing, options, settings, self._geometry)
             check_fraction(spec, files, order.seed_of(settings.seed, salt_of(spec), int(spec.repetitions or 0)))
         with contextlib.suppress(Exception):  # This loads the tokenizer early. `finish` reports what goes wrong.
             self._tasks.make(spec, listing)
@@ -110,12 +135,19 @@ class SourceOpener:
 
     def _describe(self, task: Task, listing: Listing) -> Json:
         probe = listing.probe(self._storage) if len(self._transport.readers) > 1 else ""
-        return identities_of(task, listing, self._settings.token_files)._asdict() | {"probe": probe}
+        identities = identities_of(task, listing, self._settings.token_files, self._settings.task.name)
+        excluded = self._excluded_of(task.inputs.spec)
+        return identities._asdict() | {"probe": probe, "excluded": excluded and int(excluded.hashes.sum())}
 
     def _compare(self, described: list[Json]) -> list[Identities]:
         processes, (first, *others) = self._transport.processes, self._transport.readers
         for reader in others:
             for spec, one, other in zip(self._specs, described[first], described[reader], strict=True):
+                if one["excluded"] != other["excluded"] and spec.exclusion:
+                    raise ConfigError(
+                        f"Hosts {processes[first]} and {processes[reader]} see different values in "
+                        f"{spec.exclusion.key}.values. Give every reader the same file."
+                    )
                 if one["now"] != other["now"] or len({one["probe"], other["probe"]} - {""}) > 1:
                     raise ConfigError(
                         f"Hosts {processes[first]} and {processes[reader]} see different files or tokenizers for "
@@ -127,7 +159,9 @@ class SourceOpener:
 def open_sources(settings: DataSettings, transport: Transport, state: State | None = None) -> ListedSources:
     """For commands, which need no mesh."""
     storage = Storage(settings.storage, HostMetrics())
-    return SourceOpener(settings, transport, storage, TaskFactory(settings.task, storage), state).finish()
+    return SourceOpener(
+        settings, transport, storage, TaskFactory(settings.task, settings.sources, storage), state
+    ).finish()
 
 
 def _is_local(spec: SourceSpec) -> bool:

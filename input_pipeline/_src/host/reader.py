@@ -88,9 +88,7 @@ class Reader:
         advice = "Mend the data, or set max_bad_records to skip such records."
         if limit := self._settings.schedule.max_bad_records:
             advice = f"That is more than max_bad_records={limit} allows, or leaves no record."
-        return self.error(key) or DataError(
-            f"{self.executor.makers[key.source].problems(self.window(key))[0]} {advice}"
-        )
+        return self.error(key) or DataError(f"{self.executor.maker_of(key).problems(self.window(key))[0]} {advice}")
 
     def wait(self, keys: list[WindowKey], idle_since: float) -> float:
         """Waits for a few seconds at most, and fails the windows after a stall. Returns when work last got on."""
@@ -114,6 +112,7 @@ class Reader:
         if time.perf_counter() - since > self._timeout_s:
             source = self._settings.sources[key.source]
             filters = [type(each).__name__ for each in source.transforms if hasattr(each, "filter")]
+            filters += [source.filters_key] * bool(source.filters)
             cause = (
                 f"the filter {' or '.join(filters)} drops them" if filters else "they are empty, bad or filtered out"
             )

@@ -39,7 +39,8 @@ class TakenRows(NamedTuple):
 class SlabLayout:
     """A row holds each field of the row format in turn, then its source and its destination."""
 
-    def __init__(self, row_format: RowFormat, with_source: bool = False) -> None:
+    def __init__(self, row_format: RowFormat, with_source: int = 0) -> None:
+        """`with_source` is the number of axes of the column `source`: 1 for an entry a row, and 2 for one a token."""
         self.row_format, self._with_source = row_format, with_source
         fields = (*row_format.fields, _SOURCE, DESTINATION)
         *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in fields), initial=0)
@@ -78,4 +79,7 @@ class SlabLayout:
 
     def columns(self, slab: Array) -> Batch:
         batch = self.row_format.columns({field.name: self.read(slab, field) for field in self.row_format.fields})
-        return batch | ({"source": self.read(slab, _SOURCE)} if self._with_source else {})
+        source = self.read(slab, _SOURCE)
+        if self._with_source == 2:
+            source = source[:, None].repeat(self.row_format.length, axis=1)
+        return batch | ({"source": source} if self._with_source else {})

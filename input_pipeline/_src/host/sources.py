@@ -1,5 +1,6 @@
 """The sources of one iterator, once they are listed."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -7,19 +8,32 @@ import numpy as np
 from ..base import order
 from ..config import DataSettings, Shuffle, SourceSpec, TokenFileSettings
 from ..formats import Listing, ReadOptions
-from ..schedule import Position, SavedSource, Schedule, ScheduledSource, SourceIdentity, SourceProgress, State, codec
+from ..schedule import (
+    UNSTEERED,
+    Position,
+    SavedSource,
+    Schedule,
+    ScheduledSource,
+    SourceIdentity,
+    SourceProgress,
+    State,
+    Steering,
+    codec,
+)
 from ..tasks import Task, format_1_fingerprint, tokenizer_fingerprint
 from ..windows import (
+    Change,
+    ExcludedValues,
     Geometry,
+    Recipe,
     Resources,
     SourceFiles,
     SourceLayout,
-    WindowEncoder,
     WindowExecutor,
     WindowKey,
     WindowMaker,
     WindowPlan,
-    row_rules,
+    delivered_at,
 )
 from .loop import HostLoop, Totals
 from .reader import Reader
@@ -39,16 +53,22 @@ class Identities(NamedTuple):
         return saved
 
 
-def identities_of(task: Task, listing: Listing, token_files: TokenFileSettings) -> Identities:
+def with_files(identity: SourceIdentity, listing: Listing) -> SourceIdentity:
+    count, size = len(listing.files), sum(file.size for file in listing.files)
+    return identity._replace(files=listing.fingerprint(), sample=listing.sample, file_count=count, bytes=size)
+
+
+def identities_of(task: Task, listing: Listing, token_files: TokenFileSettings, usual_task: str) -> Identities:
     spec, reading = task.inputs.spec, f"{listing.format} {'text' if task.inputs.tokenizes else 'ids'}"
     if not task.inputs.file_class.ids_only:
         reading += f" from {','.join(spec.columns)}"
     elif listing.is_token_file:
         reading += "".join(f" {key}={value}" for key, value in token_files.changed().items())
 
+    reading += spec.selection_text + f" for {task.inputs.settings.name}" * (task.inputs.settings.name != usual_task)
+
     def identity(listing: Listing, tokenizer: str) -> SourceIdentity:
-        files, count, size = listing.fingerprint(), len(listing.files), sum(file.size for file in listing.files)
-        return SourceIdentity(files, listing.sample, count, size, reading, tokenizer, listing.revision, spec.share_text)
+        return with_files(SourceIdentity("", "", 0, 0, reading, tokenizer, listing.revision, spec.share_text), listing)
 
     now = identity(listing, tokenizer_fingerprint(task))
     if spec.dataset is not None:  # Its placeholder path has the source's name, so only its length counts.
@@ -58,19 +78,24 @@ def identities_of(task: Task, listing: Listing, token_files: TokenFileSettings) 
 
 class ListedSource(NamedTuple):
     spec: SourceSpec
-    options: ReadOptions
+    options: ReadOptions  # Its row length is the one that the source is laid out for.
     listing: Listing
     identities: Identities
     task: Task | None  # only on a reader
+    excluded: ExcludedValues | None = None  # the same
+    change: Change | None = None  # the last one of its recipe
+    successor: "tuple[int, ListedSource] | None" = None  # with its first epoch, if it is then laid out anew
 
 
 def salt_of(spec: SourceSpec) -> int:
     return order.seed_of(spec.salt) >> 32
 
 
-def layout_of(spec: SourceSpec, listing: Listing, settings: DataSettings, geometry: Geometry) -> SourceLayout:
+def files_of(
+    spec: SourceSpec, listing: Listing, options: ReadOptions, settings: DataSettings, geometry: Geometry
+) -> SourceFiles:
     shuffle: Shuffle = "global" if settings.shuffle and spec.dataset is not None else settings.shuffle
-    return SourceLayout(listing, settings.task.row_length, shuffle, geometry)
+    return SourceFiles(listing, SourceLayout(listing, options.row_length, shuffle, geometry), options)
 
 
 class ListedSources:
@@ -83,57 +108,86 @@ class ListedSources:
             settings = settings._replace(schedule=settings.schedule._replace(unit=settings.token_file_unit))
         self.settings, self.sources, self.geometry = settings, sources, geometry
         self.tokenizer_revision = tokenizer_revision
-        self.scheduled: list[ScheduledSource] = []
-        self.makers: list[WindowMaker] = []
-        for spec, options, listing, _, task in sources:
-            layout = layout_of(spec, listing, settings, geometry)
-            counted = spec.repetitions is not None and settings.packing.one_row_each and not spec.transforms
-            rows = layout.records if counted and not any(file.excluded for file in listing.files) else 0
-            self.scheduled.append(
-                ScheduledSource(
-                    spec.name,
-                    layout.bundles,
-                    layout.span,
-                    spec.weight,
-                    spec.repetitions,
-                    exact_rows=rows,
-                    window_rows=layout.window_rows,
-                    bundle_windows=layout.bundle_windows,
-                    row_length=settings.task.row_length,
-                    least_rows=0
-                    if settings.packing.method == "none" or listing.format == "npy"
-                    else geometry.least_rows,
-                )
-            )
-            if task:
-                files, rules = SourceFiles(listing, layout, options), row_rules(settings, task, listing)
-                limit, skips = settings.vocabulary_limit, settings.schedule.max_bad_records > 0
-                encoder = WindowEncoder(task, rules, options.columns, bool(layout.shuffle), files.excluded, limit)
-                self.makers.append(WindowMaker(files, encoder, skips))
+        laid_out = list(map(self._lay_out, sources))
+        self.scheduled = [scheduled for scheduled, _ in laid_out]
+        self.makers = [maker for _, maker in laid_out if maker]
+
+    def _lay_out(self, source: ListedSource) -> tuple[ScheduledSource, WindowMaker | None]:
+        settings, spec, listing = self.settings, source.spec, source.listing
+        files = files_of(spec, listing, source.options, settings, self.geometry)
+        layout, is_relaid = files.layout, source.options.row_length != settings.task.row_length
+        is_flat, is_random = listing.format == "npy", spec.transforms or spec.filters or isinstance(spec.task, type)
+        counted = spec.repetitions is not None and settings.packing.one_row_each and not is_random
+        scheduled = ScheduledSource(
+            spec.name,
+            layout.bundles,
+            layout.span,
+            spec.weight,
+            spec.repetitions,
+            exact_rows=layout.records if counted and not files.excluded else 0,
+            window_rows=max(1, layout.window_rows * source.options.row_length // settings.task.row_length),
+            bundle_windows=layout.bundle_windows,
+            row_length=settings.task.row_length,
+            least_rows=0
+            if settings.packing.method == "none" or (is_flat and not is_relaid)
+            else self.geometry.least_rows,
+            joins_eagerly=is_relaid or bool(spec.filters),
+            change=source.change,
+        )
+        maker = WindowMaker.of(source.task, files, settings, source.excluded) if source.task else None
+        if source.successor:
+            epoch, (later, later_maker) = source.successor[0], self._lay_out(source.successor[1])
+            scheduled = dataclasses.replace(scheduled, successor=(epoch, later))
+            maker = maker and later_maker and dataclasses.replace(maker, successor=(epoch, later_maker))
+        return scheduled, maker
 
     def beginning(self) -> State:
-        saved = {s.spec.name: SavedSource(s.identities.now, SourceProgress(salt_of(s.spec))) for s in self.sources}
+        task, saved = self.settings.task, {}
+        for spec, _, _, identities, *_ in self.sources:
+            recipe = Recipe(task.row_length, task.prompt_length, spec.filters)
+            saved[spec.name] = SavedSource(identities.now, SourceProgress(salt_of(spec)), recipe, task.row_length)
         position, batching = Position(tuple(each.progress for each in saved.values())), self.settings.schedule.batching
         keys = self.settings.fixed_keys
         return State(position, keys, self.geometry, batching.rows, batching.ramp, self.tokenizer_revision, saved)
 
-    def new_schedule(self) -> Schedule:
-        return Schedule(self.scheduled, self.settings.schedule, self.geometry.open_bundles)
+    def as_new(self) -> "ListedSources":
+        """The files that a restored run has now, as a run from the beginning reads them."""
+        length = self.settings.task.row_length
+        sources = [
+            s._replace(options=s.options._replace(row_length=length), change=None, successor=None) for s in self.sources
+        ]
+        return ListedSources(self.settings, sources, self.geometry, self.tokenizer_revision)
 
-    def new_loop(self, state: State, transport: Transport, exchange: BatchExchange, resources: Resources) -> HostLoop:
+    def epoch_seed(self, salt: int, epoch: int) -> int:
+        return order.seed_of(self.settings.seed, salt, epoch)
+
+    def new_schedule(self, steering: Steering = UNSTEERED) -> Schedule:
+        return Schedule(self.scheduled, self.settings.schedule, self.geometry.open_bundles, steering)
+
+    def new_loop(
+        self,
+        state: State,
+        transport: Transport,
+        exchange: BatchExchange,
+        resources: Resources,
+        before: HostLoop | None = None,
+    ) -> HostLoop:
+        """It keeps the windows of the loop `before`, which must stand at the same place in the same data."""
         saved, metrics = list(state.sources.values())[: len(self.sources)], self.sources[0].options.storage.metrics
 
         def plan(key: WindowKey) -> WindowPlan:
             source = saved[key.source]
-            seed = order.seed_of(self.settings.seed, source.progress.salt, key.epoch)
-            return WindowPlan(key, seed, source.delivered_rows(key))
+            carried = source.carried if key.epoch == source.progress.epoch else ()
+            seed = self.epoch_seed(source.progress.salt, key.epoch)
+            return WindowPlan(key, seed, delivered_at(carried, key.bundle, key.window), source.changes)
 
-        schedule = self.new_schedule()
         totals = Totals(state.position, np.array([source.delivered for source in saved], np.int64))
         reader = Reader(
             WindowExecutor(self.makers, resources), plan, self.settings, transport.processes[transport.index], metrics
         )
-        return HostLoop(schedule, totals, order.seed_of(codec.encode(state)), transport, exchange, reader, metrics)
+        digest = order.seed_of(codec.encode(state), before is not None)
+        schedule = self.new_schedule(state.steering)
+        return HostLoop(schedule, totals, digest, transport, exchange, before or reader, metrics)
 
     def close(self) -> None:
         for maker in self.makers:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ..base import HostMetrics, log, threads
-from ..schedule import Delivered, ScheduledSource
+from ..schedule import EPOCH, Delivered, ScheduledSource
 from .loop import Totals
 
 _MORE_READERS = "Lower expansion_factor_real_data, so that more hosts read"
@@ -20,13 +20,14 @@ _REMEDIES = {
 
 def stats_of(sources: Sequence[ScheduledSource], totals: Totals, row_length: int) -> dict[str, float]:
     position, slots = totals.position, totals.position.slots * row_length
-    rows, tokens, documents, truncated = totals.delivered.sum(axis=0).tolist()
+    rows, tokens, documents, truncated, excluded = totals.delivered.sum(axis=0).tolist()
     stats: dict[str, float] = {
         "batches": position.step - position.skipped + position.padded,
         "rows": rows,
         "tokens": tokens,
         "documents": documents,
         "tokens_truncated": truncated,
+        "documents_excluded": excluded,
         "padding_fraction": 1 - tokens / slots if slots else 0.0,
         "rows_dropped": position.dropped,
         "batches_skipped": position.skipped,
@@ -39,8 +40,11 @@ def stats_of(sources: Sequence[ScheduledSource], totals: Totals, row_length: int
     }
     for source, progress, counts in zip(sources, position.sources, totals.delivered.tolist(), strict=True):
         own = Delivered(*counts)
-        figures = dict(zip(("rows", "tokens", "documents", "tokens_truncated"), own, strict=True)) | {
-            "epochs": progress.epoch + min(1.0, progress.taken / max(source.epoch_rows(progress), 1)),
+        figures = dict(
+            zip(("rows", "tokens", "documents", "tokens_truncated", "documents_excluded"), own, strict=True)
+        ) | {
+            "epochs": progress.epoch
+            + min(1.0, progress.done / EPOCH + progress.taken / max(source.epoch_rows(progress), 1)),
             "token_share": own.tokens / max(tokens, 1),
             "document_share": own.documents / max(documents, 1),
             "records_skipped": progress.bad,

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import StateError
+from ..schedule import Delivered
 from ..windows import WindowKey, WindowSummary
 from .summaries import WindowSummaries
 
 _DIGEST, _WAITED_US, _LEAVING, _COUNTS = range(4)
+_COUNTED = len(Delivered._fields) - 1  # All hosts know the rows.
 _SUMMARY_WORDS = len(WindowSummary._fields)
 DISAGREEMENT = (
     "The hosts disagree about the stream. Every host must restore the same state, call set_state and reset at the same "
@@ -46,7 +48,7 @@ def _capacity(batch_rows: int) -> int:
 
 
 def status_size(sources: int, batch_rows: int) -> int:
-    return _COUNTS + 3 * sources + _capacity(batch_rows) * _SUMMARY_WORDS
+    return _COUNTS + _COUNTED * sources + _capacity(batch_rows) * _SUMMARY_WORDS
 
 
 class StatusExchange:
@@ -57,7 +59,7 @@ class StatusExchange:
         self._summaries, self._transport, self._reader = summaries, summaries.transport, summaries.reader
         self._digest = digest
         self._capacity, self._size = _capacity(batch_rows), status_size(sources, batch_rows)
-        self._first_summary = _COUNTS + 3 * sources
+        self._first_summary = _COUNTS + _COUNTED * sources
 
     def note(self, decision: Iterable[int]) -> None:
         """Mixes a decision into the digest, so that hosts that decide differently fail."""
@@ -83,8 +85,8 @@ class StatusExchange:
             self._summaries.learn(status.asked[i], row)
 
     def counts(self, table: np.ndarray) -> np.ndarray:
-        """A view of each source's tokens, documents and truncated tokens."""
-        return table[_COUNTS : self._first_summary].reshape(-1, 3)
+        """A view of each source's counts: the fields of `Delivered` after the first."""
+        return table[_COUNTS : self._first_summary].reshape(-1, _COUNTED)
 
     def mean_wait_s(self, total: np.ndarray) -> float:
         return int(total[_WAITED_US]) / 1e6 / self._transport.count

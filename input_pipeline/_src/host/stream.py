@@ -1,9 +1,11 @@
 """One host's view of the stream of batches, whose position can be saved, set and rewound."""
 
+import dataclasses
 import threading
+from collections.abc import Mapping
 
-from ..base import Json
-from ..config import DataSettings
+from ..base import ConfigError, Json, suggest
+from ..config import DataSettings, amount
 from ..schedule import State, codec
 from ..storage import Storage
 from ..tasks import TaskFactory
@@ -11,7 +13,7 @@ from ..windows import Resources
 from .loop import HostLoop
 from .memory import least_bytes, reserve, warn_of_poor_mixing
 from .opening import SourceOpener
-from .restoring import has_other_revisions, restore
+from .restoring import needs_listing, restore
 from .slab import Batch
 from .sources import ListedSources
 from .stats import stats_of
@@ -22,14 +24,14 @@ class HostStream:
     """Making one starts to list the sources. `open` finishes that, and is a collective, as `next` is."""
 
     def __init__(self, settings: DataSettings, transport: Transport, tasks: TaskFactory, resources: Resources) -> None:
-        self.settings, self.resources, self._transport, self._tasks = settings, resources, transport, tasks
+        self.settings, self.resources, self._transport, self.tasks = settings, resources, transport, tasks
         self.metrics = tasks.tokenizer.storage.metrics
         self._storage = Storage(settings.storage, self.metrics)
         resources.workers.hold()
         self._opener = SourceOpener(settings, transport, self._storage, tasks, None)
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
-        self._pinned: State | None = None  # a state that waits for `next` to list its revision of the Hub
+        self._pinned: State | None = None  # a state that waits for `next` to list its files, or its revision of the Hub
 
     def open(self, exchange: BatchExchange) -> None:
         self._exchange = exchange
@@ -49,13 +51,10 @@ class HostStream:
             if self._leaving:
                 if (batch := self._leaving.hand_over()) is not None:
                     return batch
-                self._leaving.reader.close()
+                if self._leaving.reader is not self.loop.reader:
+                    self._leaving.reader.close()
                 self._leaving = None
-            # Evaluation follows training to the revision of the tokenizer that training's state has.
-            follows = not self.settings.is_training and self.data.tokenizer_revision != self._tasks.revision
-            if (saved := self._pinned) or follows:
-                self._listed = SourceOpener(self.settings, self._transport, self._storage, self._tasks, saved).finish()
-                self._start_loop(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
+            self._list_anew()
             return self.loop.next()
 
     def get_state(self) -> dict[str, Json]:
@@ -67,7 +66,7 @@ class HostStream:
         saved = codec.decode(state)
         saved.check_keys(self.settings.fixed_keys)
         with self._lock:
-            restored = None if has_other_revisions(self._listed, saved) else restore(self._listed, saved)
+            restored = None if needs_listing(self._listed, saved) else restore(self._listed, saved)
             self._leave()
             if restored:
                 self._start_loop(*restored)
@@ -77,7 +76,7 @@ class HostStream:
     def reset(self) -> None:
         with self._lock:
             if self._pinned and self.settings.is_training:
-                raise RuntimeError("This state is of an earlier revision on the Hub. Call next() before reset().")
+                raise RuntimeError("The files of this state are not listed yet. Call next() before reset().")
             self._leave()
             if not self.settings.is_training:
                 self._start_loop(self.data, self.data.beginning())
@@ -86,12 +85,29 @@ class HostStream:
             self._start_loop(self.data, start.advanced(loop.schedule.next_pass(before.position), before.delivered))
             self.loop.totals = before._replace(position=self.loop.totals.position)
 
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        """The hosts compare the states that their new loops start from, and so fail together if they disagree."""
+        with self._lock:
+            (start, loop), totals = self._current, self.loop.settled()
+            state = self._pinned or start.advanced(totals.position, totals.delivered)
+            step = state.position.step
+            steered = {} if weights is None else {**state.steering.at(step), **checked_weights(weights, self.settings)}
+            state = dataclasses.replace(state, steering=state.steering.with_call(step, steered))
+            if self._pinned:
+                self._pinned = state
+            elif not any(self.data.new_schedule(state.steering).weights(step)):
+                raise ConfigError("set_weights would make every weight 0. Make one positive.")
+            else:
+                self._leave()
+                self._start_loop(self.data, state, loop if loop.can_bequeath else None)
+                self.loop.totals = totals._replace(position=self.loop.totals.position)
+
     def stats(self) -> dict[str, float]:
         return stats_of(self.data.scheduled, self.loop.settled(), self._exchange.layout.row_format.length)
 
     def start_prefetch(self) -> None:
         with self._lock:
-            if not self._pinned:
+            if not self._pinned and not self.loop.is_heir:
                 self.loop.start()
 
     def close(self) -> None:
@@ -102,6 +118,13 @@ class HostStream:
             self._listed.close()
             for loop in filter(None, (self._leaving, self.loop)):
                 loop.reader.close()
+
+    def _list_anew(self) -> None:
+        # Evaluation follows training to the revision of the tokenizer that training's state has.
+        follows = not self.settings.is_training and self.data.tokenizer_revision != self.tasks.revision
+        if (saved := self._pinned) or follows:
+            self._listed = SourceOpener(self.settings, self._transport, self._storage, self.tasks, saved).finish()
+            self._start_loop(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
 
     def _reserve_memory(self) -> None:
         if self.data.makers and self.settings.is_training:
@@ -115,8 +138,19 @@ class HostStream:
             self._leaving = self.loop
             self.loop.leave()
 
-    def _start_loop(self, data: ListedSources, state: State) -> None:
-        if self.loop is not self._leaving:
+    def _start_loop(self, data: ListedSources, state: State, before: HostLoop | None = None) -> None:
+        if not before and not (self._leaving and self._leaving.reader is self.loop.reader):
             self.loop.reader.close()
         self.data, self._pinned = data, None
-        self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources)
+        self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources, before)
+
+
+def checked_weights(weights: Mapping[str, float], settings: DataSettings) -> dict[str, float]:
+    names = [source.name for source in settings.sources]
+    if not settings.is_training or not settings.sources[0].weight:
+        raise ConfigError("set_weights is for training on a mixture by weights, and not by repetitions.")
+    if not isinstance(weights, Mapping):
+        raise ConfigError(f"set_weights takes a mapping from the names of sources, {names[:20]}, to their weights.")
+    for name in weights.keys() - names:
+        raise ConfigError(f"set_weights names {name!r}, but the sources are {names[:20]}.{suggest(str(name), names)}")
+    return {name: amount(weight, f"set_weights: {name}") for name, weight in weights.items()}

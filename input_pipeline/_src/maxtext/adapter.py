@@ -1,8 +1,6 @@
 """Replaces a few functions of an installed MaxText, so that its trainers read, save and restore our iterator."""
 
 import contextlib
-import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -12,10 +10,13 @@ import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, StateError, log
-from ..config import Config, Keys, environment_keys, load_config, other_keys, per_device_size
-from ..devices import CheckpointableIterator, Snapshot, create_data_iterator, read_state
+from ..config import Config, Keys, environment_keys, load_config, other_keys, per_device_size, sources_of
+from ..devices import CheckpointableIterator, Snapshot, create_iterators, read_state
+from .hooks import hook
+from .losses import SOURCE, SourceLosses
 
 _TUNIX_HOOKS = "maxtext.trainers.post_train.hooks"
+_TUNIX_SFT = "maxtext.trainers.post_train.sft.train_sft"
 # MaxText checks these for its own pipelines, so it is shown values that pass, and we keep the real ones.
 _DISGUISE = {
     "dataset_type": "grain",
@@ -43,35 +44,18 @@ def install(**keys: object) -> None:
         ("trainers.pre_train.train", "train_loop", ("config", "recorder"), _adapter.train),
         ("common.checkpointing", "load_state_if_possible", ("checkpoint_manager", "data_iterator"), _adapter.load),
         ("common.metric_logger", "MetricLogger.record_train_metrics", ("self", "metrics"), _adapter.record),
+        ("utils.maxtext_utils", "get_shaped_batch", ("config", "batch_sharding"), _adapter.shape),
+        ("trainers.pre_train.train", "loss_fn", ("model", "config", "data"), _adapter.losses.loss),
+        ("trainers.pre_train.train", "train_step", ("model", "config"), _adapter.losses.step),
+        ("trainers.pre_train.train", "eval_step", ("model", "config"), _adapter.losses.step),
+        ("common.metric_logger", "MetricLogger.write_metrics", ("self", "metrics", "step"), _adapter.losses.write),
+        ("common.metric_logger", "MetricLogger._accumulate_eval_metrics", ("self",), _adapter.losses.note_evaluation),
     ]
-    for apply in [_hook(f"maxtext.{module}", *rest) for module, *rest in hooks]:  # type: ignore[arg-type]
+    for apply in [hook(f"maxtext.{module}", *rest) for module, *rest in hooks]:  # type: ignore[arg-type]
         apply()
     for name in (_TUNIX_HOOKS, "maxtext.experimental.maxtext_engine.train"):  # They bind it when they are imported.
         if name in sys.modules:
-            _hook(name, "create_data_iterator", ("config", "mesh"), _adapter.create)()
-
-
-def _hook(module: str, name: str, parameters: tuple[str, ...], ours: Callable) -> Callable[[], None]:
-    """Checks that a function is as we know it, and returns what makes it call `ours(original, ...)`."""
-    *path, attribute = name.split(".")
-    try:
-        owner = functools.reduce(getattr, path, importlib.import_module(module))
-        original = getattr(owner, attribute)
-        original = getattr(original, "stock", original)
-        found = tuple(inspect.signature(original).parameters)[: len(parameters)]
-    except (ImportError, AttributeError) as error:
-        found = (str(error),)
-    if found != parameters:
-        raise ConfigError(
-            f"This MaxText has no {module}.{name}({', '.join(parameters)}, ...); found {', '.join(found)}. "
-            "Its hooks have moved. Install maxtext==0.2.7, and for Tunix google-tunix==0.1.8."
-        )
-
-    def replacement(*arguments: object, **keywords: object) -> Any:
-        return ours(original, *arguments, **keywords)
-
-    replacement.stock = original  # type: ignore[attr-defined]
-    return lambda: setattr(owner, attribute, replacement)
+            hook(name, "create_data_iterator", ("config", "mesh"), _adapter.create)()
 
 
 class _Adapter:
@@ -80,6 +64,7 @@ class _Adapter:
         self._keys: Keys = {}  # those that MaxText's config lacks or disguises
         self._restart = False
         self._train: Any = None
+        self.losses, self._has_source, self._is_native = SourceLosses(), False, False
         self._saving: Any = None  # the checkpoint manager, once it has been given a step
 
     def take_keys(self, original: Callable, raw_keys: Keys, config_class: Any = None) -> object:
@@ -119,12 +104,41 @@ class _Adapter:
             "vocab_size": config.vocab_size,  # Here even the default is the size of the model's embedding.
         }
         ours = load_config(config, **self._keys | fitted)
-        self._train, evaluation = create_data_iterator(ours, mesh)
+        self._has_source = self._wants_source(ours)
+        self._train, evaluation = create_iterators(ours, mesh, source_of_each_token=self._has_source)
+        if not config.use_dpo:
+            self.losses.start(self._train.source_names, evaluation.source_names if evaluation else ())
+        if self._has_source and not self._is_native:
+            hook(_TUNIX_SFT, "loss_fn", ("model", "config", "data"), self.losses.loss)()
+            hook(_TUNIX_SFT, "use_maxtext_loss_function", ("trainer", "mt_config"), self.losses.follow_tunix)()
         if jax.process_index() == 0:
             log.warning("input_pipeline feeds this run. Unlike stock MaxText: %s.", "; ".join(_differences(ours)))
         if tunix and config.checkpoint_dir:
             self._follow_tunix(config.checkpoint_dir)
         return self._train, evaluation
+
+    def _wants_source(self, config: Any) -> bool:
+        """The loss of a single source is the whole loss, which needs no column."""
+        sides = (True, False) if config.eval_interval > 0 else (True,)
+        if config.dataset_type == "synthetic" or all(len(sources_of(config, side)) == 1 for side in sides):
+            return False
+        is_tunix_sft = _TUNIX_SFT in sys.modules and config.training_objective == "causal_lm"
+        obstacles = {
+            "use_dpo": config.use_dpo,
+            "num_vocab_tiling": config.num_vocab_tiling > 1,
+            "compiled_trainstep_file": config.compiled_trainstep_file,
+            "enable_diloco": config.enable_diloco,
+            "this trainer": not self._is_native and not is_tunix_sft,
+        }
+        if (obstacle := next(filter(obstacles.get, obstacles), None)) and jax.process_index() == 0:
+            log.warning(
+                "With %s, MaxText gives us no loss for each token: the metrics have no loss by source.", obstacle
+            )
+        return obstacle is None
+
+    def shape(self, original: Callable, *arguments: object, **keywords: object) -> object:
+        batch = original(*arguments, **keywords)
+        return batch | {SOURCE: batch["inputs"]} if self._has_source else batch
 
     def save(self, original: Callable, *arguments: object, **keywords: object) -> object:
         bound = inspect.signature(original).bind(*arguments, **keywords)
@@ -137,9 +151,11 @@ class _Adapter:
         """When its loop ends early, MaxText leaves a checkpoint half written, and its hosts then hang at exit."""
         from maxtext.common import checkpointing
 
+        self._is_native = True
         try:
             return original(*arguments, **keywords)
         finally:
+            self._is_native = False
             if manager := self._saving:
                 self._saving = None
                 checkpointing.wait_until_finished(manager)
@@ -185,7 +201,7 @@ class _Adapter:
             return original(manager, step, items | {"iter": snapshot}, *rest)
 
         parameters = ("self", "step", "checkpointables")
-        _hook("tunix.sft.checkpoint_manager", "CheckpointManager._save_checkpointables", parameters, save)()
+        hook("tunix.sft.checkpoint_manager", "CheckpointManager._save_checkpointables", parameters, save)()
 
     def record(self, original: Callable, logger: object, metrics: Any, *rest: object, **keywords: object) -> object:
         if self._train is not None:

@@ -2,5 +2,6 @@
 
 from .lookahead import LEAST_STEPS, Lookahead
 from .schedule import Position, Schedule, StepPlan
-from .source import FailedWindow, MissingSummaries, ScheduledSource, SourceProgress
+from .source import EPOCH, FailedWindow, MissingSummaries, ScheduledSource, SourceProgress
 from .state import Delivered, SavedSource, SourceIdentity, State, resume
+from .steering import UNSTEERED, Steering

@@ -1,18 +1,20 @@
 """The saved form of a state. Every key of the format is spelt out here and nowhere else.
 
-Version 2 adds `tokenizer_revision`, and for each source `without_loss`, `scale` and `carried`. A state's shape never
-changes from step to step, as Grain and Orbax expect, so lists of varying length are written as one string.
+Version 2 adds what `_add_version_2` fills in. A state's shape never changes from step to step, as Grain and Orbax
+expect, so lists of varying length are written as one string.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 
 from ..base import Json, StateError, order
-from ..windows import Geometry
-from .cursors import Cursor, Cursors
+from ..config import parse_filters
+from ..windows import Change, Cursor, Geometry, Recipe
+from .cursors import Cursors
 from .schedule import Position
 from .source import SourceProgress
 from .state import Delivered, SavedSource, SourceIdentity, State
+from .steering import Steering
 
 FORMAT = "input_pipeline"
 VERSION = 2
@@ -34,10 +36,10 @@ _GEOMETRY = _fields(
 _IDENTITY = _fields("files", "sample", "file_count", "bytes", "reading", "tokenizer", "revision", "weight")
 _PROGRESS = _fields(
     *("salt", "start", "epoch", "drained", "credit", "taken", "seen_rows", "seen_span", "last_rows"),
-    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "scale"),
+    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "scale", "done", "left_over"),
     next_run="next_bundle",
 )
-_DELIVERED = _fields("rows", "tokens", "documents", "truncated")
+_DELIVERED = _fields("rows", "tokens", "documents", "truncated", "excluded")
 
 
 def encode(state: State) -> dict[str, Json]:
@@ -46,6 +48,7 @@ def encode(state: State) -> dict[str, Json]:
         _write(_POSITION, state.position)
         | {"settings": state.fixed_keys, "geometry": _write(_GEOMETRY, state.geometry)}
         | {"batch": {"rows": state.batch_rows, "ramp": ramp}, "tokenizer_revision": state.tokenizer_revision}
+        | {"weights": {"calls": _compact(state.steering.calls), "known_from": state.steering.known_from}}
         | {"sources": {name: _encode_source(source) for name, source in state.sources.items()}}
     )
 
@@ -56,11 +59,7 @@ def decode(saved: object) -> State:
     if "sources" not in content:
         raise StateError("This state is of dataset_type=synthetic, and has no place in real data. Start the data anew.")
     if content["version"] == 1:
-        content["tokenizer_revision"] = ""
-        for entry in content["sources"].values():
-            # Any window that was open may have rows that have since been corrected.
-            opened = [cursor for cursor in _read_cursors(entry["cursors"]) if cursor[3]]
-            entry |= {"without_loss": 0, "scale": 1, "carried": _write_cursors(opened)}
+        _add_version_2(content)
     stages = (stage.split(":") for stage in content["batch"]["ramp"].split())
     return State(
         position=Position((), **_read(_POSITION, content)),
@@ -70,8 +69,20 @@ def decode(saved: object) -> State:
         ramp=tuple((int(end), int(rows)) for end, rows in stages),
         tokenizer_revision=content["tokenizer_revision"],
         sources={name: _decode_source(entry) for name, entry in content["sources"].items()},
+        steering=Steering(tuple(map(tuple, json.loads(content["weights"]["calls"]))), content["weights"]["known_from"]),
         from_format_1=content["version"] == 1,
     )
+
+
+def _add_version_2(content: dict[str, Json]) -> None:
+    content |= {"tokenizer_revision": "", "weights": {"calls": "[]", "known_from": 0}}
+    length, prompt_length = (content["settings"][key] for key in ("max_target_length", "dpo.max_prompt_length"))
+    for entry in content["sources"].values():
+        # Any window that was open may have rows that have since been corrected.
+        opened = [cursor for cursor in _read_cursors(entry["cursors"]) if cursor[3]]
+        entry |= {"without_loss": 0, "excluded": 0, "scale": 1, "carried": _write_cursors(opened)}
+        entry |= {"recipe": _compact([length, prompt_length, []]), "layout_length": length}
+        entry |= {"changes": "[]", "done": 0, "left_over": 0}
 
 
 def encode_synthetic(batches: int, rows: int) -> dict[str, Json]:
@@ -91,6 +102,8 @@ def _encode_source(source: SavedSource) -> dict[str, Json]:
         | {key: int(value) for key, value in _write(_PROGRESS, source.progress).items()}
         | _write(_DELIVERED, source.delivered)
         | {"cursors": _write_cursors(source.progress.cursors.tolist()), "carried": _write_cursors(source.carried)}
+        | {"recipe": _compact(_write_recipe(source.recipe)), "layout_length": source.layout_length}
+        | {"changes": _compact(list(map(_write_change, source.changes)))}
     )
 
 
@@ -98,9 +111,33 @@ def _decode_source(entry: dict[str, Json]) -> SavedSource:
     return SavedSource(
         SourceIdentity(**_read(_IDENTITY, entry)),
         SourceProgress(cursors=Cursors.of(_read_cursors(entry["cursors"])), **_read(_PROGRESS, entry)),
+        _read_recipe(*json.loads(entry["recipe"])),
+        entry["layout_length"],
         Delivered(**_read(_DELIVERED, entry)),
         _read_cursors(entry["carried"]),
+        [_read_change(*change) for change in json.loads(entry["changes"])],
     )
+
+
+def _write_recipe(recipe: Recipe) -> Json:
+    filters = [[[each.column, each.operator, each.value] for each in group] for group in recipe.filters]
+    return [recipe.row_length, recipe.prompt_length, filters]
+
+
+def _read_recipe(row_length: int, prompt_length: int, filters: Json) -> Recipe:
+    return Recipe(row_length, prompt_length, parse_filters(filters, "the state's filters"))
+
+
+def _write_change(change: Change) -> Json:
+    return [_write_recipe(change.recipe), change.scale, _write_cursors(change.cursors), _write_cursors(change.carried)]
+
+
+def _read_change(recipe: Json, scale: int, cursors: str, carried: str) -> Change:
+    return Change(_read_recipe(*recipe), scale, _read_cursors(cursors), _read_cursors(carried))
+
+
+def _compact(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _write(table: Mapping[str, str], holder: object) -> dict[str, Json]:

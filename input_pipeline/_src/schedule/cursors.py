@@ -4,10 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ..windows import WindowSummary
+from ..windows import Cursor, WindowSummary
 
-Cursor = tuple[int, int, int, int]
-"""A bundle, a window of it, the next row of that window, and the window's checksum or 0 before it is entered."""
 BUNDLE, WINDOW, ROW, CHECKSUM, ROWS, LAST, HOST, DENSITY = range(8)
 """The columns of a table: a `Cursor`, then notes from its window's summary. `ROWS` is -1 until they are made."""
 _NO_NOTES = (-1, 0, 0, 0)

@@ -68,12 +68,12 @@ class Lookahead:
 
     def _play(self, position: Position, index: int, share: float, wait: int, found: _Found) -> bool:
         schedule, progress = self._schedule, position.sources[index]
-        source, known, scale = schedule.sources[index], schedule.summaries, progress.scale or 1
+        source, known, scale = schedule.sources[index].at(progress.epoch), schedule.summaries, progress.scale or 1
         rate = share * schedule.settings.batching.rows
         fan_in = lanes_at(scale, schedule.fan_in(index, progress, share, 1))
         end = FOREVER if schedule.cycles else schedule.end_of(index, progress)
         epoch, next_bundle, left = progress.epoch, progress.next_bundle, self._last_step - position.step
-        if left <= 0:
+        if left <= 0 or progress.left_over:
             return False
         if epoch * EPOCH >= end:
             return True
@@ -101,6 +101,9 @@ class Lookahead:
                 bundle, window, row, next_bundle = next_bundle, 0, 0, next_bundle + stride
             elif not lanes:
                 epoch, next_bundle = epoch + 1, 0
+                if source is not source.at(epoch):
+                    source, scale, stride = source.at(epoch), 1, 1
+                    last_window = source.bundle_windows - 1
                 continue
             else:
                 rows += (lanes[0][0] - turn) * len(lanes)

@@ -15,16 +15,19 @@ _MOST_SCALE = 4096
 
 
 def choose_scale(
-    probe: Callable[[int], list[WindowSummary]], windows: int, span: int, row_length: int, least_rows: int
+    probe: Callable[[int], list[WindowSummary]], windows: int, span: int, row_length: int, least_rows: int, eager: bool
 ) -> int:
-    """1, unless the windows that `probe` gives have fewer than `least_rows` each and are badly filled."""
+    """1, unless the windows that `probe` gives have fewer than `least_rows` each and are badly filled.
+
+    With `eager` they need not be badly filled. That is for configs that the first release did not have.
+    """
     if not least_rows or windows == 1:
         return 1
     for count in _PROBES:
         seen = probe(min(count, windows))
         rows, tokens = sum(each.rows for each in seen), sum(each.tokens for each in seen)
         is_thin = rows < least_rows * sum(each.rows > 0 for each in seen)
-        is_loose = count == 1 or 100 * tokens < _FULL_PERCENT * rows * row_length  # One may be full by chance.
+        is_loose = eager or count == 1 or 100 * tokens < _FULL_PERCENT * rows * row_length  # One may be full by chance.
         if any(each.failed for each in seen) or (rows and not (is_thin and is_loose)):
             return 1
         if count > 1 and sum(each.documents for each in seen) >= _TELLING_DOCUMENTS:

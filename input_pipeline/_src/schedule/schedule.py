@@ -24,6 +24,7 @@ from .source import (
     ScheduledSource,
     SourceProgress,
 )
+from .steering import UNSTEERED, Steering
 
 _SAMPLE_BUNDLES = 8  # the fewest that are open while a fraction of an epoch depends on an estimate of its rows
 
@@ -87,13 +88,22 @@ class StepPlan(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, sources: Sequence[ScheduledSource], settings: ScheduleSettings, open_bundles: int) -> None:
+    def __init__(
+        self,
+        sources: Sequence[ScheduledSource],
+        settings: ScheduleSettings,
+        open_bundles: int,
+        steering: Steering = UNSTEERED,
+    ) -> None:
+        self._steering = steering
         self.sources, self.settings, self._open_bundles = sources, settings, open_bundles
         self.summaries: Summaries = {}  # Its owner adds those that `advance` says are missing.
         self.by_repetitions = sources[0].repetitions is not None
         self.cycles = settings.criterion.startswith("cycle")
         self.survivors_go_on = self.by_repetitions or settings.criterion == "all_datasets_exhausted"
-        self.constant = all(source.weight is None or source.weight.constant for source in sources)
+        self.constant = not steering.calls and all(
+            source.weight is None or source.weight.constant for source in sources
+        )
         # Rows for each unit of a source's weight, as last seen. It only guides the look-ahead.
         self.scales = [1.0] * len(sources)
         self._weights: dict[int, list[int]] = {}
@@ -106,23 +116,30 @@ class Schedule:
         return FOREVER if self.settings.criterion == "cycle_forever" else progress.start + self._lengths[index]
 
     def weights(self, batch: int) -> list[int]:
-        """The weights as configured, in the mixture's unit. Repetitions count as weights by size."""
-        step = 0 if self.constant else batch // self.settings.batching.per_step
-        if step not in self._weights:
+        """The weights as they were given, in the mixture's unit. Repetitions count as weights by size."""
+        batch = 0 if self.constant else batch
+        if batch not in self._weights:
             if len(self._weights) > 1024:
                 del self._weights[next(iter(self._weights))]
-            self._weights[step] = [
-                whole(source.weight.at(step)) if source.weight else length * source.bundles * source.bundle_windows
+            step, steered = batch // self.settings.batching.per_step, self._steering.at(batch)
+            self._weights[batch] = [
+                whole(steered[source.name] if source.name in steered else source.weight.at(step))
+                if source.weight
+                else length * source.bundles * source.bundle_windows
                 for source, length in zip(self.sources, self._lengths, strict=True)
             ]
-        return self._weights[step]
+        return self._weights[batch]
 
     def fan_in(self, index: int, progress: SourceProgress, weight: float, total: float) -> int:
         """How many bundles a source has open, for its share of the rows."""
         if self.settings.seed is None:
             return 1
         bundles = max(self._open_bundles, self.settings.batching.rows // 4)
-        estimating = self._lengths[index] % EPOCH and not progress.last_rows and not self.sources[index].exact_rows
+        estimating = (
+            self._lengths[index] % EPOCH
+            and not progress.last_rows
+            and not self.sources[index].at(progress.epoch).exact_rows
+        )
         return max(_SAMPLE_BUNDLES if estimating else 1, int((2 * bundles * weight + total) // (2 * total)))
 
     def next_pass(self, position: Position) -> Position:
@@ -131,7 +148,7 @@ class Schedule:
             return position
         after = []
         for progress, length in zip(position.sources, self._lengths, strict=True):
-            next_epoch = (progress.epoch + (progress.taken > 0)) * EPOCH
+            next_epoch = (progress.epoch + (progress.taken + progress.done > 0)) * EPOCH
             after.append(
                 dataclasses.replace(progress, start=progress.start + length if self.by_repetitions else next_epoch)
             )
@@ -222,7 +239,8 @@ class Schedule:
             return False
         if self.cycles:
             step = position.step // self.settings.batching.per_step
-            later = (draw for draw in draws if _is_weighted_after(draw.source, step))
+            steered = self._steering.at(position.step)
+            later = (d for d in draws if d.source.name not in steered and _is_weighted_after(d.source, step))
             return all(draw.exhausted() for draw in live) and all(draw.exhausted() for draw in later)
         if self.settings.stop_first and any(
             d.progress.drained and (d.progress.epoch + 1) * EPOCH >= d.end for d in live

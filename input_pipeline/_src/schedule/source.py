@@ -1,15 +1,16 @@
 """One source's rows in order: its open bundles, their cursors and its epochs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from ..base import DataError, StateError, offsets_of
+from ..base import DataError, offsets_of
 from ..config import Weight
-from ..windows import Summaries, WindowKey, WindowSummary, joined_bundles
-from .cursors import CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
+from ..windows import Change, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
+from .cursors import BUNDLE, CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
 from .scaling import choose_scale, lanes_at
 
 EPOCH = 10**9
@@ -53,6 +54,16 @@ class SourceProgress:
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    done: int = 0  # of this epoch, in units of `EPOCH`, under earlier recipes. The rows above count from the last.
+    left_over: int = 0  # cursors of the last change, until the new scale says how many bundles they make
+
+    @property
+    def has_begun_epoch(self) -> bool:
+        return self.next_bundle > 0
+
+    @property
+    def has_remainders(self) -> bool:
+        return self.left_over > 0 or bool((self.cursors.table[:, BUNDLE] < 0).any())
 
 
 @dataclass(frozen=True)
@@ -69,15 +80,36 @@ class ScheduledSource:
     bundle_windows: int = 1
     row_length: int = 1
     least_rows: int = 0  # Badly filled windows with fewer are joined.
+    joins_eagerly: bool = False
+    change: Change | None = None  # the last one
+    successor: "tuple[int, ScheduledSource] | None" = None  # with its first epoch, if it is then laid out anew
+
+    def at(self, epoch: int) -> "ScheduledSource":
+        return self.successor[1] if self.successor and epoch >= self.successor[0] else self
+
+    def epoch_share(self, progress: SourceProgress) -> int:
+        """How much of its epoch the source has given, in units of `EPOCH`."""
+        return min(EPOCH, progress.done - -progress.taken * EPOCH // max(self.epoch_rows(progress), 1))
+
+    def choose_scale(self, look_up: Callable[[list[tuple[int, int]]], list[WindowSummary]]) -> int:
+        """`look_up` gives the summaries of some unjoined windows, each named by its bundle and number."""
+
+        def probe(count: int) -> list[WindowSummary]:
+            return look_up([(i % self.bundles, i // self.bundles) for i in range(count)])
+
+        windows = self.bundles * self.bundle_windows
+        return choose_scale(probe, windows, self.span, self.row_length, self.least_rows, self.joins_eagerly)
 
     def epoch_rows(self, progress: SourceProgress) -> int:
         """The rows of an epoch, as well as they are known; 0 if nothing is known."""
-        if progress.seen_span >= self.span:
+        now = self.at(progress.epoch)
+        if progress.seen_span >= now.span and not progress.done:
             return progress.seen_rows
-        return self.exact_rows or progress.last_rows or progress.seen_rows * self.span // max(progress.seen_span, 1)
+        return now.exact_rows or progress.last_rows or progress.seen_rows * now.span // max(progress.seen_span, 1)
 
     def rows_left(self, progress: SourceProgress, end: int) -> int:
-        return (end - progress.epoch * EPOCH) * self.epoch_rows(progress) // EPOCH - progress.taken
+        rows = self.epoch_rows(progress)
+        return (end - progress.epoch * EPOCH) * rows // EPOCH - progress.done * rows // EPOCH - progress.taken
 
     def is_exhausted(self, progress: SourceProgress, end: int) -> bool:
         ahead = end - progress.epoch * EPOCH
@@ -100,7 +132,7 @@ class Draw:
     def __init__(
         self, index: int, source: ScheduledSource, progress: SourceProgress, end: int, summaries: Summaries
     ) -> None:
-        self.index, self.source, self.end, self._summaries = index, source, end, summaries
+        self.index, self.source, self.end, self._summaries = index, source.at(progress.epoch), end, summaries
         self.progress = SourceProgress(**vars(progress))
         self.rows = 0
         self.rounds: list[Round] = []
@@ -142,8 +174,11 @@ class Draw:
     def _open(self, fan_in: int) -> int:
         progress, source = self.progress, self.source
         if not progress.scale:
-            windows = source.bundles * source.bundle_windows
-            progress.scale = choose_scale(self._probe, windows, source.span, source.row_length, source.least_rows)
+            progress.scale = source.choose_scale(self._probe)
+        if progress.left_over and source.change:
+            count, _ = source.change.grouping(progress.scale, source.bundle_windows)
+            progress.cursors = progress.cursors.opened(range(-1, -progress.left_over // count - 1, -1))
+            progress.left_over = 0
         fan_in = lanes_at(progress.scale, fan_in)
         if len(progress.cursors) < fan_in and progress.next_bundle < source.bundles:
             unopened = range(
@@ -153,11 +188,8 @@ class Draw:
             progress.cursors, progress.next_bundle = progress.cursors.opened(bundles), min(bundles.stop, source.bundles)
         return min(fan_in, len(progress.cursors))
 
-    def _probe(self, count: int) -> list[WindowSummary]:
-        places = (divmod(i, self.source.bundles) for i in range(count))
-        return self._look_up(
-            [WindowKey(self.index, self.progress.epoch, 1, bundle, window) for window, bundle in places]
-        )
+    def _probe(self, places: list[tuple[int, int]]) -> list[WindowSummary]:
+        return self._look_up([WindowKey(self.index, self.progress.epoch, 1, *place) for place in places])
 
     def _keys(self, lanes: np.ndarray) -> list[WindowKey]:
         progress = self.progress
@@ -217,10 +249,7 @@ class Draw:
         if summary.failed:
             raise FailedWindow(key)
         if checksum:
-            raise StateError(
-                f"The rows of the source {self.source.name!r} are not those that the state was saved with: one of its "
-                "files was rewritten, or a transform has changed. Restore it, or start the data anew."
-            )
+            raise changed_rows(self.source.name)
         progress = self.progress
         progress.seen_rows += summary.rows
         progress.seen_span += summary.span
@@ -235,15 +264,17 @@ class Draw:
 
     def _next_epoch(self) -> None:
         progress = self.progress
-        if not progress.taken:
+        if not progress.taken and not progress.done:
             if self.last_bad:
                 raise FailedWindow(self.last_bad)
             raise DataError(
                 f"The source {self.source.name!r} gave no rows in a whole epoch: its records are all empty, bad, "
                 "filtered out, or with no reply within max_target_length. "
-                "Remove the source, or mend its data or transforms."
+                "Remove the source, or mend its data, filters or transforms."
             )
         progress.epoch += 1
-        progress.last_rows = progress.taken
-        progress.next_bundle = progress.taken = progress.drained = 0
+        progress.last_rows = 0 if progress.done else progress.taken
+        if self.source is not (successor := self.source.at(progress.epoch)):
+            self.source, progress.scale, progress.last_rows = successor, 0, 0
+        progress.next_bundle = progress.taken = progress.drained = progress.done = 0
         progress.seen_rows = progress.seen_span = progress.bad_now = 0

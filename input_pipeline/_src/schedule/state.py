@@ -9,12 +9,14 @@ import numpy as np
 
 from ..base import StateError, log
 from ..config import Keys
-from ..windows import DeliveredRows, Geometry, WindowKey
-from .cursors import Cursor
+from ..windows import Change, Cursor, Geometry, Recipe
+from .cursors import Cursors
 from .schedule import Position
-from .source import SourceProgress
+from .source import ScheduledSource, SourceProgress
+from .steering import UNSTEERED, Steering
 
 _REMOVED = "removed"
+_IN_RECIPES = ("max_target_length", "dpo.max_prompt_length")
 
 
 class SourceIdentity(NamedTuple):
@@ -35,19 +37,44 @@ class Delivered(NamedTuple):
     tokens: int = 0
     documents: int = 0
     truncated: int = 0  # tokens
+    excluded: int = 0  # documents
 
 
 class SavedSource(NamedTuple):
     identity: SourceIdentity
     progress: SourceProgress
+    recipe: Recipe
+    layout_length: int  # the row length that its epoch began with, which has decided the records of each window
     delivered: Delivered = Delivered()
     carried: Sequence[Cursor] = ()  # where a format 1 state stood in the windows that are still open
 
-    def delivered_rows(self, key: WindowKey) -> DeliveredRows | None:
-        for bundle, window, row, checksum in self.carried:
-            if (self.progress.epoch, bundle, window) == (key.epoch, key.bundle, key.window):
-                return DeliveredRows(row, checksum)
-        return None
+    changes: Sequence[Change] = ()  # whose cursors have something left; the oldest first
+    successor: tuple[int, SourceIdentity] | None = None  # Its layout changes with this epoch. It is not saved.
+
+    def advanced(self, progress: SourceProgress, delivered: Delivered) -> "SavedSource":
+        opened = {cursor[:2] for cursor in progress.cursors.tolist()} if self.carried else set()
+        carried = [cursor for cursor in self.carried if cursor[:2] in opened and progress.epoch == self.progress.epoch]
+        changes = self.changes if self.changes and progress.has_remainders else ()
+        after = self._replace(progress=progress, delivered=delivered, carried=carried, changes=changes)
+        if self.successor and progress.epoch >= self.successor[0]:
+            return after._replace(identity=self.successor[1], layout_length=self.recipe.row_length, successor=None)
+        return after
+
+    def under(self, recipe: Recipe, source: ScheduledSource) -> "SavedSource":
+        """With another recipe for all that it has not delivered."""
+        progress, changes = self.progress, self.changes
+        if recipe == self.recipe:
+            return self
+        if progress.cursors:
+            changes = (*changes, Change(self.recipe, progress.scale, progress.cursors.tolist(), self.carried))
+        progress = dataclasses.replace(
+            progress,
+            cursors=Cursors.of(),
+            left_over=len(progress.cursors) or progress.left_over,
+            done=source.epoch_share(progress),
+            **dict.fromkeys(("scale", "taken", "seen_rows", "seen_span", "last_rows"), 0),
+        )
+        return self._replace(progress=progress, recipe=recipe, carried=(), changes=changes)
 
 
 @dataclass(frozen=True)
@@ -59,23 +86,20 @@ class State:
     ramp: tuple[tuple[int, int], ...]
     tokenizer_revision: str
     sources: dict[str, SavedSource]  # those of the config in order, then the removed ones, in case they return
+    steering: Steering = UNSTEERED
     from_format_1: bool = False
 
     def advanced(self, position: Position, delivered: np.ndarray) -> "State":
         """`delivered` has the fields of `Delivered` for each source."""
         sources = dict(self.sources)
         for name, progress, counts in zip(self.sources, position.sources, delivered.tolist(), strict=False):
-            old = sources[name]
-            opened = {cursor[:2] for cursor in progress.cursors.tolist()} if old.carried else set()
-            carried = [
-                cursor for cursor in old.carried if cursor[:2] in opened and progress.epoch == old.progress.epoch
-            ]
-            sources[name] = SavedSource(old.identity, progress, Delivered(*counts), carried)
+            sources[name] = sources[name].advanced(progress, Delivered(*counts))
         return dataclasses.replace(self, position=position, sources=sources)
 
     def check_keys(self, keys: Keys) -> None:
+        idle = () if self.fixed_keys.get("use_sft") else ("sft_train_on_completion_only",)
         for key, saved in self.fixed_keys.items():
-            if keys.get(key, saved) != saved:
+            if keys.get(key, saved) != saved and key not in (*_IN_RECIPES, *idle):
                 raise StateError(
                     f"This state was saved with {key}={saved!r}, but it is {keys[key]!r} now, which gives "
                     f"other rows. Set {key}={saved!r}, or start the data anew."
@@ -107,11 +131,16 @@ def resume(fresh: State, saved: State) -> State:
         if source.identity.weight != _REMOVED:
             changes.append(f"{name!r} is removed and keeps its place")
         sources[name] = source._replace(identity=source.identity._replace(weight=_REMOVED))
+    step, steering = saved.position.step, saved.steering.renamed({old: name for name, old in matches.items()})
+    weights = [{name: each.identity.weight for name, each in state.items()} for state in (saved.sources, sources)]
+    if steering.at(step) and {matches.get(name, name): each for name, each in weights[1].items()} != weights[0]:
+        steering = steering.with_call(step, {})
+        changes.append("the config's weights take the place of those from set_weights")
     if changes:
-        log.warning("The mixture has changed at step %d: %s.", saved.position.step, "; ".join(changes))
+        log.warning("The mixture has changed at step %d: %s.", step, "; ".join(changes))
     progress = tuple(sources[name].progress for name in fresh.sources)
     position = dataclasses.replace(saved.position, sources=progress)
-    return dataclasses.replace(fresh, position=position, geometry=saved.geometry, sources=sources)
+    return dataclasses.replace(fresh, position=position, geometry=saved.geometry, sources=sources, steering=steering)
 
 
 def _match(present: Mapping[str, SavedSource], saved: State) -> dict[str, str]:
@@ -139,19 +168,19 @@ def _may_begin_alike(one: SourceIdentity, other: SourceIdentity) -> bool:
 
 def _check_same(name: str, now: SourceIdentity, saved: SourceIdentity) -> None:
     advice = "or start the data anew."
-    # The elements of a grain.MapDataset are the user's code, which may change between epochs.
-    if saved.files != now.files or not (_may_begin_alike(saved, now) or now.reading.startswith("dataset")):
-        more = now.file_count - saved.file_count
-        what = "added" if more > 0 else "removed" if more < 0 else "rewritten or renamed"
-        raise StateError(
-            f"A file of the source {name!r} was {what} since this state was saved: it had {saved.file_count} "
-            f"files of {saved.bytes:,} bytes, and has {now.file_count} of {now.bytes:,}. "
-            f"Restore the files, {advice} New files can join as a source of their own."
-        )
     if saved.reading != now.reading:
         raise StateError(
             f"The source {name!r} was read as {saved.reading}, but is now read as {now.reading}. "
             f"Restore those keys, {advice}"
+        )
+    # The elements of a grain.MapDataset are the user's code, which may change between epochs.
+    if saved.files != now.files or not (_may_begin_alike(saved, now) or now.reading.startswith("dataset")):
+        more = now.file_count - saved.file_count
+        what = "added" if more > 0 else "removed" if more < 0 else "rewritten or renamed"
+        ways_on = "Set new_files=ignore or new_files=next_epoch. Or restore" if more > 0 else "Restore"
+        raise StateError(
+            f"A file of the source {name!r} was {what} since this state was saved: it had {saved.file_count} "
+            f"files of {saved.bytes:,} bytes, and has {now.file_count} of {now.bytes:,}. {ways_on} the files, {advice}"
         )
     if saved.tokenizer != now.tokenizer:
         raise StateError(

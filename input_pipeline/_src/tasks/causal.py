@@ -22,6 +22,7 @@ _GROUP, _WORDS, _COUNT_BITS = 32, 4, 6
 
 def encode_segments(row_edges: np.ndarray, segment_edges: np.ndarray, without_loss: np.ndarray) -> Ragged:
     """`SEGMENTS` for rows laid end to end. Edges are offsets that include the end, and the last lists tokens."""
+    every_edge, row_edges = row_edges, np.unique(row_edges)  # A row is empty if its documents are all excluded.
     lengths = np.diff(row_edges)
     groups = -(-lengths // _GROUP)
     first_groups = offsets_of(groups)
@@ -45,7 +46,7 @@ def encode_segments(row_edges: np.ndarray, segment_edges: np.ndarray, without_lo
     words[:, 1] = ~bits(aligned(without_loss))
     words[:, 2] = before - before[first_groups[:-1]].repeat(groups)
     words[:, 3] = (offsets - starts[np.maximum(before - 1, 0)]) << _COUNT_BITS | real
-    return Ragged.cut(words.view(np.int32).ravel(), first_groups * _WORDS)
+    return Ragged.cut(words.view(np.int32).ravel(), first_groups[row_edges.searchsorted(every_edge)] * _WORDS)
 
 
 class CausalRows(RowFormat):

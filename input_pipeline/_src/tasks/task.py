@@ -113,9 +113,17 @@ class Task(abc.ABC):
 
     def __init__(self, inputs: TaskInputs) -> None:
         if inputs.file_class.ids_only and not self.reads_token_files:
-            problem = f"{inputs.spec.key} is a token file, which use_{inputs.settings.name} cannot use."
+            problem = f"{inputs.spec.key} is a token file, which the task {inputs.settings.name} cannot use."
             raise ConfigError(f"{problem} Give the records.")
+        if inputs.file_class.ids_only and (inputs.spec.filters or inputs.spec.exclusion):
+            key = inputs.spec.exclusion.key if inputs.spec.exclusion else inputs.spec.filters_key
+            raise ConfigError(f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources.")
         self.inputs = inputs
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a record gives another document in each epoch."""
+        return any(hasattr(each, "random_map") for each in self.inputs.spec.transforms)
 
     def __reduce__(self) -> tuple[type["Task"], tuple[TaskInputs]]:
         """A worker makes its own from the same inputs, less the user's objects that it has no use for."""

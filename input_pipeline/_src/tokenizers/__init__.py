@@ -2,4 +2,5 @@
 
 from .files import TokenizerFiles
 from .loader import TokenizerLoader
+from .public import RunTokenizer
 from .reference import HuggingFace, Tokenizer

@@ -3,10 +3,25 @@
 from .assembly import RowRules, Rows, row_rules
 from .budget import MemoryBudget
 from .encoder import Window, WindowEncoder
+from .exclusions import ExcludedValues
 from .executor import Resources, WindowExecutor
 from .files import SourceFiles
 from .fractions import check_fraction
 from .layout import Geometry, SourceLayout
-from .maker import WindowMaker
-from .plan import BundleKey, DeliveredRows, PlainKey, Summaries, WindowKey, WindowPlan, WindowSummary, joined_bundles
+from .maker import WindowMaker, wanted_columns
+from .plan import (
+    BundleKey,
+    Change,
+    Cursor,
+    DeliveredRows,
+    PlainKey,
+    Recipe,
+    Summaries,
+    WindowKey,
+    WindowPlan,
+    WindowSummary,
+    delivered_at,
+    joined_bundles,
+)
+from .remainders import changed_rows
 from .worker_pool import most_workers

@@ -22,6 +22,7 @@ class TokenFileRules(NamedTuple):
     reset_attention: bool
     mask_eod: bool
     shortest_segment: int
+    record_length: int = 0  # if they are rows. It is the length that the epoch began with.
 
 
 class RowRules(NamedTuple):
@@ -33,12 +34,17 @@ class RowRules(NamedTuple):
     def max_segments(self) -> int:
         return self.packing.max_segments if self.packing.max_segments > 0 else self.row_format.length
 
+    def recuts(self, provenance: "Provenance") -> bool:
+        """Whether the documents are rows of a flat array that were cut to another length."""
+        length = self.token_file.record_length if self.token_file else 0
+        return length > 0 and (length != self.row_format.length or provenance.firsts is not None)
+
 
 class Rows(NamedTuple):
     """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
 
     fields: dict[str, Ragged]  # each row's words, as uint16 if they all fit
-    counts: np.ndarray  # [rows + 1, 3], cumulative: tokens, documents and truncated tokens
+    counts: np.ndarray  # [rows + 1, 4], cumulative: tokens, documents, truncated tokens and excluded documents
     pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
     first_pieces: np.ndarray  # [rows + 1]
 
@@ -52,7 +58,7 @@ class Rows(NamedTuple):
         tokens, checksum = self.fields[TOKENS].values, 0
         for start in range(0, len(tokens), _CHECKED_TOKENS):
             checksum = google_crc32c.extend(checksum, tokens[start : start + _CHECKED_TOKENS].astype(np.int32))
-        return google_crc32c.extend(checksum, self.counts.tobytes()) or 1
+        return google_crc32c.extend(checksum, self.counts[:, :3].tobytes()) or 1
 
     def after_empty_rows(self, count: int) -> "Rows":
         fields = {
@@ -64,14 +70,23 @@ class Rows(NamedTuple):
         )
 
 
-def row_rules(settings: DataSettings, task: Task, listing: Listing) -> RowRules:
-    row_format, chosen, keys = task.row_format(settings.task), settings.packing, settings.token_files
+class Provenance(NamedTuple):
+    """What a window knows of each document, beside its fields."""
+
+    origins: np.ndarray
+    firsts: np.ndarray | None  # for one that is only what is left of a record, its first token there; else -1
+    is_excluded: np.ndarray | None = None
+
+
+def row_rules(settings: DataSettings, task: Task, listing: Listing, record_length: int) -> RowRules:
+    row_format, chosen, keys = task.row_format(task.inputs.settings), settings.packing, settings.token_files
     token_file, flat = None, listing.format == "npy"
     if listing.is_token_file and chosen.method != "none":
         chosen = chosen._replace(method="none" if flat else "concatenate")
         divisor = keys.packing_max_segments_per_sample
         shortest = row_format.length // divisor if divisor > 0 else 0
         token_file = TokenFileRules(not flat, keys.mmap_eod_id, keys.reset_attention_mask, keys.eod_mask_loss, shortest)
+        token_file = token_file._replace(record_length=record_length * flat)
     elif listing.is_token_file and keys.eod_mask_loss:
         token_file = TokenFileRules(True, keys.mmap_eod_id, False, True, 0)
     if chosen.method == "concatenate" and not task.inputs.tokenizes and listing.manifest is None:
@@ -79,23 +94,37 @@ def row_rules(settings: DataSettings, task: Task, listing: Listing) -> RowRules:
     return RowRules(row_format, chosen, token_file)
 
 
-def assemble(documents: Documents, rules: RowRules, seed: int | None) -> Rows:
-    """With a seed the rows are shuffled. Without, they follow the documents' order."""
-    lengths = documents.tokens.lengths
+def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None) -> Rows:
+    """With a seed the rows are shuffled. An excluded document is packed like the others, and then taken out."""
+    lengths, (origins, firsts, is_excluded) = documents.tokens.lengths, provenance
     if not len(lengths):
         nothing, zero = np.empty(0, np.int32), np.zeros(1, np.int64)
         fields = {field.name: Ragged.cut(nothing, zero) for field in rules.row_format.fields}
-        return Rows(fields, np.zeros((1, 3), np.int64), nothing, zero)
+        return Rows(fields, np.zeros((1, 4), np.int64), nothing.reshape(0, 3), zero)
+    if recuts := rules.recuts(provenance):
+        rules = rules._replace(packing=rules.packing._replace(method="concatenate", truncate=False))
     kept = np.minimum(lengths, rules.row_format.length) if rules.packing.truncate else lengths
     pieces, first_pieces = _arrange(_pack(kept, rules), seed)
+    bases = np.zeros_like(lengths) if firsts is None else np.maximum(firsts, 0)
+    excluded = np.zeros(len(first_pieces), np.int64)
+    if is_excluded is not None:
+        is_out = is_excluded[pieces[:, 0]]
+        excluded = offsets_of(is_out & (pieces[:, 1] + bases[pieces[:, 0]] == 0))[first_pieces]
+        pieces, first_pieces = pieces[~is_out], offsets_of(~is_out)[first_pieces]
     document, start, stop = pieces.T
     joined = {name: values.compact().values for name, values in documents.parts(document, start, stop).fields.items()}
-
     padding, dropped = (0, 0) if documents.trimmed is None else documents.trimmed[document].T
     truncated = (start == 0) * ((lengths - kept)[document] + dropped)
-    counts = offsets_of(np.stack([stop - start - padding, start == 0, truncated], axis=1))[first_pieces]
+    pieces = np.stack([document, start + bases[document], stop + bases[document]], axis=1)
+    counts = offsets_of(np.stack([stop - start - padding, pieces[:, 1] == 0, truncated], axis=1))[first_pieces]
+    counts = np.column_stack([counts, excluded])
     piece_edges = offsets_of(stop - start)
     row_edges = piece_edges[first_pieces]
+    if recuts and rules.token_file:  # Neighbours in a flat array are one stretch of text.
+        files, numbers = origins[document].T
+        places = numbers * rules.token_file.record_length
+        goes_on = (files[1:] == files[:-1]) & ((places + pieces[:, 1])[1:] == (places + pieces[:, 2])[:-1])
+        piece_edges = np.union1d(row_edges, piece_edges[1:-1][~goes_on])
     after_eod = np.flatnonzero(joined[TOKENS] == rules.token_file.eod_id) + 1 if rules.token_file else piece_edges[:0]
     if rules.token_file and not rules.token_file.indexed:
         counts[:, 1] = np.searchsorted(after_eod, row_edges, side="right")
@@ -125,7 +154,7 @@ def _segments(
         document_edges, segment_edges = np.union1d(piece_edges, inner), row_edges
         if token_file.reset_attention:
             segment_edges = _merge(document_edges, row_edges, token_file.shortest_segment, rules.max_segments)
-    ends = (document_edges if rules.packing.mask_boundaries else row_edges)[1:]
+    ends = (document_edges if rules.packing.mask_boundaries else np.unique(row_edges))[1:]
     return segment_edges, (np.append(ends, after_eod) if token_file and token_file.mask_eod else ends) - 1
 
 

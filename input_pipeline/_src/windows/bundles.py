@@ -82,11 +82,11 @@ class GlobalBundle(Bundle):
         numbers = np.sort(order.permute(np.arange(start, stop), layout.records, self._seed))
         files = np.searchsorted(layout.first_records, numbers, side="right") - 1
         origins = np.stack([files, numbers - layout.first_records[files]], axis=1)
-        origins[:, 1] += [self._source.listing.files[file].first for file in files.tolist()]
-        stored = self._source.gather(lambda origin: self._record(*origin), origins.tolist())
-        return Fetched(RecordBatch(origins, {STORED: stored}), stop - start, True)
+        found = self._source.gather(lambda origin: self._record(*origin), origins.tolist())
+        origins[:, 1] = [number for number, _ in found]
+        return Fetched(RecordBatch(origins, {STORED: [record for _, record in found]}), stop - start, True)
 
-    def _record(self, file: int, number: int) -> object:
+    def _record(self, file: int, nth: int) -> tuple[int, object]:
         opened = self._source.open(file, self._source.kept_open)
         assert isinstance(opened, IndexedFile)
-        return opened.records(number, number + 1)[0]
+        return (number := opened.number_of(nth)), opened.records(number, number + 1)[0]

@@ -7,8 +7,6 @@ is made once more as the first release made it.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from ..base import DataError, warn_once
 from ..formats import BadRecord, Column, Record, RecordBatch, text_or_bytes
 from ..tasks import Documents, format_1_task
@@ -38,7 +36,7 @@ def format_1_maker(maker: WindowMaker) -> WindowMaker:
     encoder = dataclasses.replace(
         _Format1Encoder(**vars(maker.encoder)), task=format_1_task(maker.task), excluded_files=(), vocabulary_limit=None
     )
-    return WindowMaker(files, encoder, maker.skips_bad_records)
+    return WindowMaker(files, encoder, maker.settings)
 
 
 def carry_over(maker: WindowMaker, new: EncodedWindow, old: Window, delivered: int, seed: int | None) -> Window:
@@ -65,12 +63,7 @@ def carry_over(maker: WindowMaker, new: EncodedWindow, old: Window, delivered: i
         for start, stop in left.get(tuple(origin), [(0, length)])
         if start < length
     ]
-    chosen, starts, stops = np.array(parts, np.int64).reshape(-1, 3).T
-    rest = maker.encoder.pack(
-        new._replace(documents=new.documents.parts(chosen, starts, stops), origins=new.origins[chosen]),
-        seed,
-        maker.metrics,
-    )
+    rest = maker.pack(new.parts(parts), seed)
     rows = rest.rows.after_empty_rows(delivered)
     summary = rest.summary._replace(rows=delivered + rest.summary.rows, checksum=old.summary.checksum)
     return rest._replace(rows=rows, summary=summary._replace(documents=old.summary.documents))

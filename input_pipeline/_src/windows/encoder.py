@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import ConfigError, DataError, HostMetrics, PipelineError, Ragged, describe, order
-from ..formats import BadRecord, Column, Record, RecordBatch, WantedColumns
+from ..formats import BadRecord, Column, ColumnMisfit, Record, RecordBatch, WantedColumns, passes, scalars_of
 from ..tasks import LEARNT, BadRecordError, Documents, Task
-from .assembly import RowRules, Rows, assemble
+from .assembly import Provenance, RowRules, Rows, assemble
 from .bundles import Fetched
+from .exclusions import ExcludedValues, hashes_of
 from .plan import WindowSummary
 
 Origin = list[int]
 """A record's file, and its number in it."""
 _TOLD_PER_WINDOW = 3
+_NO_HASHES = np.empty((0, 3), np.int64)
 
 
 class RecordFault(Exception):
@@ -36,6 +38,19 @@ class EncodedWindow(NamedTuple):
     origins: np.ndarray
     bad: BadRecords
     summary: WindowSummary  # `pack` fills in what it learns.
+    hashes: np.ndarray = _NO_HASHES  # [records, 3]: an origin, and the hash of the column that exclusions go by
+    firsts: np.ndarray | None = None  # as in `Provenance`
+
+    def parts(self, parts: Sequence[tuple[int, int, int]]) -> "EncodedWindow":
+        """Each part is a document with a first and an end token."""
+        chosen, starts, stops = np.array(parts, np.int64).reshape(-1, 3).T
+        firsts, is_whole = self._firsts()[chosen], stops - starts == self.documents.tokens.lengths[chosen]
+        firsts = np.where(is_whole, firsts, np.maximum(firsts, 0) + starts)
+        documents = self.documents.parts(chosen, starts, stops)
+        return self._replace(documents=documents, origins=self.origins[chosen], firsts=firsts)
+
+    def _firsts(self) -> np.ndarray:
+        return np.full(len(self.origins), -1) if self.firsts is None else self.firsts
 
     @classmethod
     def concatenate(cls, parts: Sequence["EncodedWindow"], last: bool) -> "EncodedWindow":
@@ -43,7 +58,9 @@ class EncodedWindow(NamedTuple):
         bad = BadRecords([each for part in parts for each in part.bad.first][:_TOLD_PER_WINDOW])
         documents = Documents.concatenate([part.documents for part in parts])
         origins = np.concatenate([part.origins for part in parts])
-        return cls(documents, origins, bad, WindowSummary(*counts)._replace(last=int(last)))
+        summary, hashes = WindowSummary(*counts)._replace(last=int(last)), np.concatenate([p.hashes for p in parts])
+        firsts = np.concatenate([p._firsts() for p in parts]) if any(p.firsts is not None for p in parts) else None
+        return cls(documents, origins, bad, summary, hashes, firsts)
 
 
 class Window(NamedTuple):
@@ -51,6 +68,7 @@ class Window(NamedTuple):
     origins: np.ndarray
     bad: BadRecords
     summary: WindowSummary
+    firsts: np.ndarray | None = None
 
     @property
     def nbytes(self) -> int:
@@ -90,9 +108,11 @@ class WindowEncoder:
         return encoded._replace(documents=encoded.documents.narrowed())  # It will be held for a while.
 
     def encode(self, fetched: Fetched, epoch_seed: int, metrics: HostMetrics) -> EncodedWindow:
-        left_out = _LeftOut(empty=fetched.blanks)
+        skipped = fetched.blanks * self.task.inputs.file_class.skips_filtered
+        left_out = _LeftOut(empty=fetched.blanks - skipped, filtered=skipped)
         with metrics.stage("decode"):
-            origins, values = self._read(self._sound(fetched.records, left_out), epoch_seed, left_out)
+            batch, hashes = self._select(self._sound(fetched.records, left_out), left_out)
+            origins, values = self._read(batch, epoch_seed, left_out)
         with metrics.stage("tokenize"):
             origins, documents = self._encode(origins, values, left_out)
         if len(kept := np.flatnonzero(documents.tokens.lengths)) < len(origins):  # Some texts give no tokens.
@@ -111,19 +131,47 @@ class WindowEncoder:
         summary = WindowSummary(
             span=fetched.span, last=int(fetched.last), **vars(left_out) | {"bad": len(left_out.bad)}
         )
-        return EncodedWindow(documents, origins, BadRecords(left_out.bad[:_TOLD_PER_WINDOW], are_misfits), summary)
+        bad = BadRecords(left_out.bad[:_TOLD_PER_WINDOW], are_misfits)
+        return EncodedWindow(documents, origins, bad, summary, hashes)
 
-    def pack(self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics) -> Window:
-        """Without a seed, the documents and rows keep their order."""
-        documents, origins = encoded.documents, encoded.origins
+    def check_columns(self, batch: RecordBatch) -> None:
+        """Raises if the filters or the exclusions do not fit these records."""
+        self._select(self._sound(batch, _LeftOut()), _LeftOut())
+
+    def pack(
+        self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics, excluded: ExcludedValues | None = None
+    ) -> Window:
+        """Without a seed, the documents and rows keep their order. Exclusions change the rows, but not the summary."""
+        documents, provenance = encoded.documents, Provenance(encoded.origins, encoded.firsts)
         with metrics.stage("pack"):
-            if seed is not None:
-                shuffled = order.permutation(len(origins), seed)
-                documents, origins = documents.take(shuffled), origins[shuffled]
-            rows = assemble(documents, self.rules, seed and seed ^ 1)
-            checksum, (tokens, count, _) = rows.checksum(), rows.counts[-1].tolist()
+            if seed is not None and not self.rules.recuts(provenance):
+                shuffled = order.permutation(len(encoded.origins), seed)
+                documents = documents.take(shuffled)
+                firsts = None if encoded.firsts is None else encoded.firsts[shuffled]
+                provenance = Provenance(encoded.origins[shuffled], firsts)
+            rows = assemble(documents, provenance, self.rules, seed and seed ^ 1)
+            checksum, (tokens, count, *_) = rows.checksum(), rows.counts[-1].tolist()
+            if excluded and len(found := encoded.hashes[excluded.contains(encoded.hashes[:, 2])]):
+                is_excluded = np.isin(*(each[:, 0] * 2**42 + each[:, 1] for each in (provenance.origins, found)))
+                rows = assemble(documents, provenance._replace(is_excluded=is_excluded), self.rules, seed and seed ^ 1)
         summary = encoded.summary._replace(rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=checksum)
-        return Window(rows, origins, encoded.bad, summary)
+        return Window(rows, provenance.origins, encoded.bad, summary, provenance.firsts)
+
+    def _select(self, batch: RecordBatch, left_out: _LeftOut) -> tuple[RecordBatch, np.ndarray]:
+        """The records that pass the filters, and the `hashes` of an `EncodedWindow`."""
+        spec, format, key = self.task.inputs.spec, self.task.inputs.file_class, self.task.inputs.spec.filters_key
+        try:
+            if spec.filters and len(batch):
+                kept = np.flatnonzero(passes(spec.filters, batch, format, self.columns))
+                left_out.filtered += len(batch) - len(kept)
+                batch = batch.take(kept) if len(kept) < len(batch) else batch
+            if not spec.exclusion or not len(batch):
+                return batch, _NO_HASHES
+            name, _, key = spec.exclusion
+            column = scalars_of(batch, format, self.columns, {name: str}).columns[name]
+            return batch, np.column_stack([batch.origins, hashes_of(column, name)])
+        except ColumnMisfit as misfit:
+            raise RecordFault(ConfigError, batch.origins[0].tolist(), f", does not fit {key}: it {misfit}") from None
 
     def _sound(self, batch: RecordBatch, left_out: _LeftOut) -> RecordBatch:
         """The batch without its damaged records, and without those of excluded files."""

@@ -18,7 +18,8 @@ from .bundles import Bundle
 from .carry_over import carry_over, format_1_maker
 from .encoder import EncodedWindow, Job, Window
 from .maker import WindowMaker
-from .plan import BundleKey, DeliveredRows, WindowKey, WindowPlan, joined_bundles
+from .plan import BundleKey, Cursor, DeliveredRows, WindowKey, WindowPlan, delivered_at, joined_bundles
+from .remainders import left_over
 from .sequential import open_bundle
 from .worker_pool import WorkerPool
 
@@ -45,8 +46,11 @@ class _Kept:
     encoded: EncodedWindow | None = None
 
 
-class _OpenBundles(NamedTuple):
+class _OpenBundle(NamedTuple):
+    """It has the layout's bundles that it joins. A negative one has the cursors of a change instead."""
+
     bundles: list[Bundle]
+    cursors: "list[tuple[Cursor, _OpenBundle]]"
     turn: contextlib.AbstractContextManager  # Joined windows of sequential files are read one after another.
 
 
@@ -55,34 +59,36 @@ class WindowExecutor:
 
     def __init__(self, makers: Sequence[WindowMaker], resources: Resources) -> None:
         self.makers, self.resources = makers, resources
-        self._bundles: dict[BundleKey, _OpenBundles] = {}
-        self._kept = [_Kept() for _ in makers]
+        self._bundles: dict[BundleKey, _OpenBundle] = {}
+        self._kept: dict[WindowMaker, _Kept] = {}
         self._is_open = threading.Event()
         self._is_open.set()
 
-    def submit(self, plan: WindowPlan) -> Future[Window]:
-        key, files = plan.key, self.makers[plan.key.source].files
-        if (opened := self._bundles.get(key.bundle_key)) is None:
-            numbers = range(key.bundle, files.layout.bundles)[: joined_bundles(key.scale, files.layout.bundle_windows)]
-            bundles = [open_bundle(files, number, plan.epoch_seed, self.resources.memory) for number in numbers]
-            turn = threading.Lock() if files.layout.sequential else contextlib.nullcontext()
-            opened = self._bundles[key.bundle_key] = _OpenBundles(bundles, turn)
-        if key.scale == 1:
-            opened.bundles[0].expect(key.window)
-        return self.resources.fetchers.submit(self._execute, plan, opened)
+    def maker_of(self, key: WindowKey) -> WindowMaker:
+        return self.makers[key.source].at(key.epoch)
 
-    def read(self, source: int, bundles: Sequence[int], epoch_seed: int, ahead: int = 0) -> Iterator[Window]:
+    def submit(self, plan: WindowPlan) -> Future[Window]:
+        key, maker = plan.key, self.maker_of(plan.key)
+        if (opened := self._bundles.get(key.bundle_key)) is None:
+            opened = self._bundles[key.bundle_key] = self._open(maker, plan)
+        if key.scale == 1 and opened.bundles:
+            opened.bundles[0].expect(key.window)
+        return self.resources.fetchers.submit(self._execute, maker, plan, opened)
+
+    def read(
+        self, source: int, bundles: Sequence[int], epoch_seed: int, ahead: int = 0, scale: int = 1
+    ) -> Iterator[Window]:
         """Every window of some bundles in order, while `ahead` more are being made."""
         futures: dict[WindowKey, Future[Window]] = {}
-        usual = self.makers[source].files.layout.bundle_windows
+        usual = -(-self.makers[source].files.layout.bundle_windows // scale)
         for i, bundle in enumerate(bundles):
             for window in itertools.count():
                 own = ((bundle, number) for number in range(window, max(usual, window + 1)))
                 later = ((other, number) for other in bundles[i + 1 :] for number in range(usual))
                 for numbers in itertools.islice(itertools.chain(own, later), ahead + 1):
-                    if (key := WindowKey(source, 0, 1, *numbers)) not in futures:
+                    if (key := WindowKey(source, 0, scale, *numbers)) not in futures:
                         futures[key] = self.submit(WindowPlan(key, epoch_seed))
-                yield (made := futures.pop(WindowKey(source, 0, 1, bundle, window)).result())
+                yield (made := futures.pop(WindowKey(source, 0, scale, bundle, window)).result())
                 if made.summary.last:
                     break
             futures = {key: future for key, future in futures.items() if key.bundle != bundle}
@@ -94,19 +100,33 @@ class WindowExecutor:
 
     def close(self) -> None:
         self._is_open.clear()
-        self._bundles, self._kept = {}, [_Kept() for _ in self.makers]
+        self._bundles, self._kept = {}, {}
 
-    def _execute(self, plan: WindowPlan, opened: _OpenBundles) -> Window:
-        key, maker, bundle = plan.key, self.makers[plan.key.source], opened.bundles[0]
-        if key.scale > 1:
+    def _open(self, maker: WindowMaker, plan: WindowPlan) -> _OpenBundle:
+        key, layout = plan.key, maker.files.layout
+        turn = threading.Lock() if layout.sequential else contextlib.nullcontext()
+        if key.bundle >= 0:
+            numbers = range(key.bundle, layout.bundles)[: joined_bundles(key.scale, layout.bundle_windows)]
+            bundles = [open_bundle(maker.files, number, plan.epoch_seed, self.resources.memory) for number in numbers]
+            return _OpenBundle(bundles, [], turn)
+        count, _ = plan.changes[-1].grouping(key.scale, layout.bundle_windows)
+        cursors = plan.changes[-1].cursors[(-1 - key.bundle) * count :][:count]
+        return _OpenBundle([], [(each, self._open(maker, _before(plan, *each[:2]))) for each in cursors], turn)
+
+    def _execute(self, maker: WindowMaker, plan: WindowPlan, opened: _OpenBundle) -> Window:
+        key = plan.key
+        if key.scale > 1 or key.bundle < 0:
             with opened.turn:
-                return self._pack(maker, self._join(maker, opened.bundles, plan), plan)
+                return self._pack(maker, self._join(maker, opened, plan), plan)
+        bundle = opened.bundles[0]
         if plan.delivered:
             return self._carry_over(maker, bundle, plan, plan.delivered)
-        is_random = any(hasattr(each, "random_map") for each in maker.spec.transforms)
-        if maker.files.layout.bundles == 1 and not key.window and not is_random:
+        if maker.files.layout.bundles == 1 and not key.window and not maker.task.is_random:
             return self._pack(maker, self._encode_or_reuse(maker, bundle, plan), plan)
-        return self._run(maker, Job(bundle.fetch(key.window), plan.epoch_seed, True, maker.seed_of(plan)))
+        job = Job(bundle.fetch(key.window), plan.epoch_seed)
+        if maker.excluded:  # Only this process holds the values.
+            return self._pack(maker, self._run(maker, job), plan)
+        return self._run(maker, job._replace(packs=True, packing_seed=maker.seed_of(plan)))
 
     def _run(self, maker: WindowMaker, job: Job) -> Any:
         made = self.resources.workers.run(maker, job, self._is_open)
@@ -115,23 +135,41 @@ class WindowExecutor:
 
     def _pack(self, maker: WindowMaker, encoded: EncodedWindow, plan: WindowPlan) -> Window:
         pool = maker.files.options.storage.pools.compute
-        return pool.submit(maker.encoder.pack, encoded, maker.seed_of(plan), maker.metrics).result()
+        return pool.submit(maker.pack, encoded, maker.seed_of(plan)).result()
 
-    def _join(self, maker: WindowMaker, bundles: list[Bundle], plan: WindowPlan) -> EncodedWindow:
+    def _join(self, maker: WindowMaker, opened: _OpenBundle, plan: WindowPlan) -> EncodedWindow:
         """Only one of the windows is held as records at a time, since those may be far larger than their tokens."""
-        parts, ended, key = list[EncodedWindow](), 0, plan.key
-        for bundle in bundles:
+        key = plan.key
+
+        def of_bundle(bundle: Bundle) -> Iterator[EncodedWindow]:
             for window in range(key.window * key.scale, (key.window + 1) * key.scale):
+                yield self._run(maker, Job(bundle.fetch(window), plan.epoch_seed))
+
+        def of_cursor(cursor: Cursor, inner: _OpenBundle) -> Iterator[EncodedWindow]:
+            """The rest of the cursor's own window goes with those that follow it."""
+            change, (bundle, first, _, checksum) = plan.changes[-1], cursor
+            _, count = change.grouping(key.scale, maker.files.layout.bundle_windows)
+            for window in range(first + key.window * count + (key.window > 0), first + (key.window + 1) * count + 1):
+                encoded = self._join(maker, inner, earlier := _before(plan, bundle, window))
+                if window == first and checksum:
+                    former = maker.under(change.recipe)
+                    old = self._execute(former, earlier, self._open(former, earlier))
+                    encoded = left_over(encoded, old, cursor, maker.spec.name)
+                yield encoded
+
+        parts, ended = list[EncodedWindow](), 0
+        for windows in (*map(of_bundle, opened.bundles), *itertools.starmap(of_cursor, opened.cursors)):
+            for part in windows:
                 if not self._is_open.is_set():
                     raise CancelledError
-                parts.append(self._run(maker, Job(bundle.fetch(window), plan.epoch_seed)))
-                if parts[-1].summary.last:
+                parts.append(part)
+                if part.summary.last:
                     ended += 1
                     break
-        return EncodedWindow.concatenate(parts, last=ended == len(bundles))
+        return EncodedWindow.concatenate(parts, last=ended == len(opened.bundles) + len(opened.cursors))
 
     def _encode_or_reuse(self, maker: WindowMaker, bundle: Bundle, plan: WindowPlan) -> EncodedWindow:
-        kept = self._kept[plan.key.source]
+        kept = self._kept.setdefault(maker, _Kept())
         with kept.lock:
             if kept.encoded:
                 return kept.encoded
@@ -158,3 +196,10 @@ class WindowExecutor:
             # Only the count of truncated tokens differs, which is an estimate for a huge document.
             return made._replace(summary=made.summary._replace(checksum=delivered.checksum))
         return carry_over(maker, encoded, old, delivered.rows, maker.seed_of(plan))
+
+
+def _before(plan: WindowPlan, bundle: int, window: int) -> WindowPlan:
+    """Of a window as it was before the plan's last change."""
+    *changes, change = plan.changes
+    key = plan.key._replace(scale=change.scale, bundle=bundle, window=window)
+    return WindowPlan(key, plan.epoch_seed, delivered_at(change.carried, bundle, window), changes)

@@ -45,7 +45,8 @@ class SourceLayout:
         files, g = listing.files, geometry
         self.geometry, self.shuffle = geometry, shuffle
         self.sequential = any(file.sequential_parts for file in files)
-        self.records = sum(file.records for file in files) if all(file.records >= 0 for file in files) else 0
+        counts = listing.record_counts(row_length)
+        self.records = sum(counts) if min(counts) >= 0 else 0
         rows_tokens = min(g.window_rows * row_length, g.window_tokens)
         self.window_blocks = max(g.window_blocks, rows_tokens // g.block_tokens)
         self.window_rows = max(1, self.window_blocks * g.block_tokens // row_length)
@@ -74,7 +75,7 @@ class SourceLayout:
         if shuffle == "global":
             self.bundles = min(windows, self.records)
             self.span = self.records
-            self.first_records = np.cumsum([0, *(file.records for file in files)])
+            self.first_records = np.cumsum([0, *counts])
         elif shuffle is None:
             self.bundles = min(windows, slices)
         elif self.sequential:

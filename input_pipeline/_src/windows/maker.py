@@ -1,20 +1,68 @@
 """A source's files with their encoder, which together can say what is wrong with a record and where it is."""
 
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base import ConfigError, HostMetrics, log, order, redact
-from ..config import SourceSpec
-from ..tasks import Task
+from ..config import DataSettings, SourceSpec, TaskSettings
+from ..formats import RecordBatch, WantedColumns, stored_names
+from ..tasks import Task, mask_of
+from .assembly import row_rules
 from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
+from .exclusions import ExcludedValues
 from .files import SourceFiles
-from .plan import WindowPlan
+from .plan import Recipe, WindowPlan
+
+_SAMPLE_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
+def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
+    names = None if spec.transforms or settings.formatter_path else spec.columns
+    masks = [] if spec.tokenize else list(map(mask_of, spec.columns))
+    tested = [each.column for each in (*(c for group in spec.filters for c in group), spec.exclusion) if each]
+    extra = [*masks, *(stored for name in tested for stored in stored_names(name))]
+    return WantedColumns(names, spec.columns[0], tuple(dict.fromkeys(extra)))
+
+
+@dataclass(frozen=True, eq=False)
 class WindowMaker:
     files: SourceFiles
     encoder: WindowEncoder
-    skips_bad_records: bool
+    settings: DataSettings
+    excluded: ExcludedValues | None = None
+    successor: "tuple[int, WindowMaker] | None" = None  # with its first epoch, if the source is then laid out anew
+    _earlier: "dict[Recipe, WindowMaker]" = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, task: Task, files: SourceFiles, settings: DataSettings, excluded: ExcludedValues | None
+    ) -> "WindowMaker":
+        rules, shuffles = row_rules(settings, task, files.listing, files.options.row_length), bool(files.layout.shuffle)
+        encoder = WindowEncoder(task, rules, files.options.columns, shuffles, files.excluded, settings.vocabulary_limit)
+        return cls(files, encoder, settings, excluded)
+
+    def at(self, epoch: int) -> "WindowMaker":
+        return self.successor[1] if self.successor and epoch >= self.successor[0] else self
+
+    def under(self, recipe: Recipe) -> "WindowMaker":
+        """As it was before a change, to learn what it had delivered."""
+        if recipe not in self._earlier:
+            inputs, files = self.task.inputs, self.files
+            spec = inputs.spec._replace(filters=recipe.filters, filters_key="the state's filters", exclusion=None)
+            settings = inputs.settings._replace(row_length=recipe.row_length, prompt_length=recipe.prompt_length)
+            options = files.options._replace(columns=wanted_columns(spec, settings), filters=spec.filters)
+            task = type(self.task)(inputs._replace(spec=spec, settings=settings))
+            self._earlier[recipe] = self.of(
+                task, SourceFiles(files.listing, files.layout, options), self.settings, None
+            )
+        return self._earlier[recipe]
+
+    @property
+    def skips_bad_records(self) -> bool:
+        return self.settings.schedule.max_bad_records > 0
 
     @property
     def task(self) -> Task:
@@ -43,8 +91,29 @@ class WindowMaker:
 
     def run(self, job: Job) -> EncodedWindow | Window:
         """On this thread."""
-        try:
+        with self._placing_faults():
             return self.encoder.run(job, self.metrics)
+
+    def pack(self, encoded: EncodedWindow, seed: int | None) -> Window:
+        return self.encoder.pack(encoded, seed, self.metrics, self.excluded)
+
+    def check_columns(self) -> None:
+        """Tries the filters and the exclusions on the first block."""
+        file = self.files.listing.files[0]._replace(portion=None)
+        every_column = self.files.options.columns._replace(names=None)  # so that an error can suggest one
+        opened = self.files.file_class(file, self.files.options._replace(filters=(), columns=every_column))
+        if file.sequential_parts:
+            blocks = opened.scan(0, 1, _SAMPLE_BYTES, None, 0)
+        else:
+            blocks = iter([opened.block(0, max(1, file.load // _SAMPLE_BYTES))])
+        with self._placing_faults():
+            for block in itertools.islice(blocks, 1):
+                self.encoder.check_columns(RecordBatch.of_file(0, block.numbers, block.columns))
+
+    @contextlib.contextmanager
+    def _placing_faults(self) -> Iterator[None]:
+        try:
+            yield
         except RecordFault as fault:
             raise fault.kind(self.files.where(*fault.origin) + fault.rest) from fault.__cause__
 

@@ -130,7 +130,7 @@ class SequentialBundle(Bundle):
         layout, file = self._layout, file_slice.file
         seed = order.seed_of(self._seed, file_slice) if layout.shuffle else None
         if self._source.listing.files[file].sequential_parts:
-            blocks = self._source.open(file).scan(
+            blocks = self._source.open(file).scan_portion(
                 file_slice.part, file_slice.parts, layout.inflated_block_bytes, seed, skip
             )
         else:

@@ -16,7 +16,7 @@ _TRIAL_S = 1.0  # Starting a worker costs about as much, so less work than this 
 _BUSY_SHARE = 0.8
 _LARGEST_JOB = 64 << 20  # bytes; a larger one is not worth two more copies
 _LEAST_START_S = 120
-_LARGE_SOURCE = 8 << 20  # bytes; Python takes longer over this much than workers take to start
+_LARGE_SOURCE = 8 << 20  # bytes; this much takes longer than workers take to start
 
 
 def most_workers(processes: int | None, cores: int) -> int:
@@ -37,7 +37,7 @@ class _Trial:
     def _restart(self) -> None:
         self._start, self._start_cpu, self._busy_s = time.perf_counter(), time.process_time(), 0.0
 
-    def note(self, seconds: float, is_faster_alone: bool) -> None:
+    def note(self, seconds: float) -> None:
         """With many cores, workers always spare the trainer the GIL. With few, they help if the GIL leaves one idle."""
         with self._lock:
             self._busy_s += seconds
@@ -45,7 +45,7 @@ class _Trial:
                 return
             elapsed, cpu = time.perf_counter() - self._start, time.process_time() - self._start_cpu
             offered = min(self._busy_s, threads.CORES * elapsed)
-            self.favours_workers |= is_faster_alone or threads.CORES > _FEW_CORES or cpu < _BUSY_SHARE * offered
+            self.favours_workers |= threads.CORES > _FEW_CORES or cpu < _BUSY_SHARE * offered
             self._restart()
 
 
@@ -108,8 +108,7 @@ class WorkerPool:
             if not is_wanted.is_set():
                 raise concurrent.futures.CancelledError
             start, made = time.perf_counter(), maker.run(job)
-            inputs = maker.task.inputs
-            self._trial.note(time.perf_counter() - start, inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker)
+            self._trial.note(time.perf_counter() - start)
             return made
 
         return maker.files.options.storage.pools.compute.submit(compute).result()
@@ -138,11 +137,13 @@ class WorkerPool:
     def _take(self, maker: WindowMaker, job: Job, must: bool) -> Worker | None:
         """An idle worker, or None for a thread. A job that has cost a worker its life `must` not reach a thread."""
         is_fit = not maker.task.inputs.file_class.ids_only and job.fetched.records.nbytes <= _LARGEST_JOB
-        is_heavy = maker.task.holds_the_gil and maker.files.layout.load > _LARGE_SOURCE
+        is_large, inputs = maker.files.layout.load > _LARGE_SOURCE, maker.task.inputs
+        is_heavy = is_large and maker.task.holds_the_gil
+        is_faster_alone = is_large and inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker
         with self._changed:
             while is_fit and self.limit:
                 room = threads.CORES
-                if is_heavy or not self._is_auto or self._trial.favours_workers:
+                if is_heavy or is_faster_alone or not self._is_auto or self._trial.favours_workers:
                     if not (parcel := self._parcel_of(maker)):
                         break
                     if self._idle:

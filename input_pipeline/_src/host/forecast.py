@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from ..base import order
 from ..config import ReaderSettings, ScheduleSettings
-from ..host import ListedSources
 from ..schedule import ScheduledSource
-from ..windows import Resources, WindowExecutor
+from ..windows import Resources, WindowExecutor, WindowKey, WindowPlan, WindowSummary, joined_bundles
+from .sources import ListedSources, salt_of
 
 _STRIDES = 2000
 _SAMPLE_WINDOWS = 3
+_LEAST_COUNTED, _MOST_COUNTED, _STANDARD_ERROR = 48, 1024, 0.005  # windows, to count a source's rows
+_LONGEST_RUN = 10**12
 _SERIAL_S = 10e-9  # for each token, to pass it between a worker and a device; rounded up from docs/benchmarks.md
 
 
@@ -33,10 +36,15 @@ class Sample(NamedTuple):
     bundle_bytes: float  # not for a row: the buffers of an open bundle
 
 
+class Size(NamedTuple):
+    epoch_rows: float
+    documents: float  # in a row
+
+
 class Outlook(NamedTuple):
     rows: list[float]
     runs_out: list[int | None]  # the steps after which each source has given all its passes
-    end: int | None  # the steps after which the data has ended
+    end: float | None  # the steps after which the data has ended
 
 
 def sample_source(data: ListedSources, index: int) -> Sample:
@@ -63,8 +71,52 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
 
 
+def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:
+    """From windows of the first epoch, until they are all made or the error is likely under half a percent."""
+    source, executor = data.scheduled[index], WindowExecutor(data.makers, resources)
+    seed = data.epoch_seed(salt_of(data.sources[index].spec), 0)
+
+    def look_up(places: list[tuple[int, int]], scale: int = 1) -> list[WindowSummary]:
+        futures = [executor.submit(WindowPlan(WindowKey(index, 0, scale, *place), seed)) for place in places]
+        return [future.result().summary for future in futures]
+
+    scale = source.choose_scale(look_up)
+    bundles = range(0, source.bundles, joined_bundles(scale, source.bundle_windows))
+    places = collections.deque((bundles[i], 0) for i in order.stratified(len(bundles), _LEAST_COUNTED, seed).tolist())
+    seen, is_sequential = np.empty((0, 3)), data.makers[index].files.layout.sequential
+    while places and len(seen) < _MOST_COUNTED:
+        batch = [places.popleft() for _ in range(min(len(places), _LEAST_COUNTED // 3))]
+        summaries = look_up(batch, scale)
+        places += [(bundle, window + 1) for (bundle, window), s in zip(batch, summaries, strict=True) if not s.last]
+        executor.keep_bundles({(index, 0, scale, bundle) for bundle, window in places if window})
+        seen = np.vstack([seen, [(each.rows, each.documents, each.span) for each in summaries]])
+        rows, _, spans = seen.T
+        error = np.std(rows - spans * rows.sum() / max(spans.sum(), 1)) * len(seen) ** 0.5
+        # The starts of sequential files may be unlike their rest, which the error cannot show.
+        enough = min(source.bundles * source.bundle_windows, _LEAST_COUNTED * (4 if is_sequential else 1))
+        if len(seen) >= enough and spans.sum() < source.span / 2 and error <= _STANDARD_ERROR * rows.sum():
+            break
+    rows, documents, span = seen.sum(axis=0).tolist()
+    return Size(max(1, rows * source.span / max(span, 1) if places else rows), max(documents, 1) / max(rows, 1))
+
+
+def steps_until_the_end(data: ListedSources) -> int | None:
+    settings, resources = data.settings.schedule, Resources.of(data.settings)
+    resources.workers.hold()
+    try:
+        sizes = [estimate_size(data, index, resources) for index in range(len(data.sources))]
+    finally:
+        resources.workers.release()
+    horizon = 1000  # The forecast takes strides in proportion to it.
+    while (outlook := forecast(data.scheduled, settings, sizes, horizon)).end is None:
+        if (horizon := 4 * horizon) > _LONGEST_RUN:
+            return None
+    end = int(outlook.end + 1e-6) if settings.drop_remainder else math.ceil(outlook.end - 1e-6)
+    return end - len({step for first, last in settings.skip_steps for step in range(first, min(last + 1, end))})
+
+
 def forecast(
-    sources: Sequence[ScheduledSource], settings: ScheduleSettings, samples: Sequence[Sample], steps: int
+    sources: Sequence[ScheduledSource], settings: ScheduleSettings, samples: Sequence[Sample | Size], steps: int
 ) -> Outlook:
     by_repetitions, batching = sources[0].repetitions is not None, settings.batching
     passes = [float(settings.passes if source.repetitions is None else source.repetitions) for source in sources]
@@ -88,12 +140,12 @@ def forecast(
             if settings.criterion != "cycle_forever":
                 first = settings.criterion == "first_dataset_exhausted" and not by_repetitions
                 if spent[weighted].any() if first else spent[weighted].all():
-                    return Outlook(rows.tolist(), runs_out, int(np.ceil(step)))
+                    return Outlook(rows.tolist(), runs_out, step)
             weights = weights * ~spent if survivors_go_on else weights
             rates = weights / (weights.sum() or 1) * batching.rows_at(int(step) * batching.per_step) * batching.per_step
             left = np.where(weighted & ~spent, (limits - rows) / np.maximum(rates, 1e-300), np.inf)
             stride = min(turn - step, left.min())
             rows, step = rows + rates * stride, min(turn, step + stride)
             for index in np.flatnonzero(left <= stride * (1 + 1e-9)).tolist():
-                runs_out[index] = int(np.ceil(step))
+                runs_out[index] = math.ceil(step - 1e-6)
     return Outlook(rows.tolist(), runs_out, None)

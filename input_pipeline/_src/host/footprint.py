@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from ..base import peak_memory
-from ..host import ListedSources, open_bundles, slab_bytes, steps_ahead
 from ..windows import MemoryBudget, most_workers
 from .forecast import Sample
+from .loop import steps_ahead
+from .memory import open_bundles, slab_bytes
+from .sources import ListedSources
 
 _JAX_BYTES = 190 * 10**6  # its libraries and our compiled programs, on the CPU backend
 _WORKER_SHARE = 0.75  # of what this process took to sample: a worker reads no files

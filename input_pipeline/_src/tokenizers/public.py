@@ -1,0 +1,40 @@
+"""The tokenizer as users and their tasks see it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..base import ConfigError
+from .loader import TokenizerLoader
+
+
+class RunTokenizer:
+    """It is loaded when it is first used."""
+
+    def __init__(self, loader: TokenizerLoader) -> None:
+        self._loader = loader
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids, with no BOS or EOS."""
+        return next(iter(self._loader.fastest.encode([text]))).astype(np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._loader.reference.decode(np.asarray(ids).tolist())
+
+    def id_of(self, token: str) -> int:
+        """Of a special token, or any text that is one token."""
+        if len(ids := self.encode(token)) != 1:
+            raise ConfigError(f"The tokenizer {self._loader.files.path} has no single token for {token!r}. Add one.")
+        return int(ids[0])
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._loader.reference.bos
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._loader.reference.eos
+
+    @property
+    def vocab_size(self) -> int:
+        return self._loader.reference.size

@@ -1,0 +1,163 @@
+"""Held-out parts, slices, filters and exclusions, in every format."""
+
+import grain
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import input_pipeline as ip
+from tests.host.test_changes import WITH_COLUMNS, numbered, tokens_of, write_records
+from tests.support.data import text_documents, write, write_shards
+from tests.support.loading import documents_of, iterators, take
+from tests.support.threads import numpy_iterator
+from tests.tasks.test_fine_tuning import chat
+
+RECORDS = numbered(1000, longest=30)
+TOKENS = sorted(id for record in RECORDS for id in record["text"])
+
+
+def both(files, **keys):
+    train, evaluation = iterators(files, eval_interval=1, global_batch_size=64, use_truncation=False, **keys)
+    with train, evaluation:
+        return take(train), take(evaluation)
+
+
+def numbers_of(files, **keys):
+    with numpy_iterator(files, global_batch_size=64, **keys) as train:
+        return sorted(document[0] // 64 for document in documents_of(take(train))), train.stats()
+
+
+@pytest.mark.parametrize("ending", [*WITH_COLUMNS, "array.json", "bin", "npy"])
+def test_a_held_out_share_comes_from_all_over_the_source_and_never_moves(tmp_path, ending, caplog):
+    files = write_records(tmp_path, ending, RECORDS, 4)
+    trained, held = map(tokens_of, both(files, holdout=0.1))
+    assert sorted(trained + held) == TOKENS and len(held) == pytest.approx(len(TOKENS) / 10, rel=0.2)
+    assert {id // 64 // 250 for id in held} == {0, 1, 2, 3} and "same data" not in caplog.text
+    write_records(tmp_path / "later", ending, numbered(20, first=1000), 1)
+    others = {"data_shuffle": "global"} if ending in ("array_record", "bin", "npy") else {}
+    again = map(tokens_of, both(files, holdout=0.1, data_shuffle_seed=5, max_target_length=48, **others))
+    assert [sorted(id for id in ids if id < 64_000) for ids in again] == [sorted(trained), sorted(held)]
+
+
+@pytest.mark.parametrize("ending", ["txt", "csv", "csv.gz", "dataset"])
+def test_text_is_held_out_too(tmp_path, sentencepiece_model, ending):
+    texts = text_documents(1000, longest=4)
+    files = grain.MapDataset.source(texts) if ending == "dataset" else write_shards(tmp_path, ending, texts, 40)
+    trained, held = map(documents_of, both(files, holdout=0.1, tokenizer_path=sentencepiece_model))
+    assert len(set(trained + held)) == len(trained + held) == 1000 and 80 <= len(held) <= 120
+
+
+@pytest.mark.parametrize("ending", [*WITH_COLUMNS, "bin", "npy"])
+def test_slices_of_plain_files_are_complements_in_the_files_order(tmp_path, ending, caplog):
+    files = write_records(tmp_path, ending, RECORDS, 3)
+    head, tail = map(tokens_of, both(files, train_split="train[:90%]", eval_split="train[90%:]"))
+    assert sorted(head) + sorted(tail) == TOKENS and len(tail) == pytest.approx(len(TOKENS) / 10, rel=0.15)
+    if ending in ("array_record", "parquet", "bin"):
+        assert min(tail) // 64 == 900
+    assert "same data" not in caplog.text
+    iterators(files, eval_interval=1, train_split="train[:90%]", eval_split="train[80%:]")
+    assert "same data as training has, in 1 files" in caplog.text
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "jsonl.zst"])
+def test_reading_the_held_out_part_costs_in_proportion_to_it(tmp_path, ending):
+    write(tmp_path / f"a.{ending}", np.random.default_rng(0).integers(1, 2**31, (6000, 500)).tolist(), 50)
+    train, evaluation = iterators(tmp_path, holdout=0.02, eval_interval=1)
+    assert len(documents_of(take(evaluation))) == pytest.approx(120, rel=0.2)
+    assert train.metrics.totals()["bytes"] < 0.15 * (tmp_path / f"a.{ending}").stat().st_size
+
+
+FILTERS = [
+    ([["score", ">=", 6]], lambda r: r["score"] >= 6),
+    ([["score", "<", 2.5], ["id", "!=", "doc-0"]], lambda r: r["score"] < 2.5 and r["id"] != "doc-0"),
+    (
+        [[["score", "==", 3]], [["id", "in", ["doc-1", "doc-2"]]]],
+        lambda r: r["score"] == 3 or r["id"][4:] in ["1", "2"],
+    ),
+    ([["score", "not in", [0, 1, 2]]], lambda r: r["score"] > 2),
+]
+
+
+@pytest.mark.parametrize("ending", WITH_COLUMNS)
+def test_filters_keep_exactly_the_records_that_pass(tmp_path, ending):
+    records = RECORDS[:120]
+    files = write_records(tmp_path, ending, records, 2)
+    for filters, passes in FILTERS:
+        numbers, stats = numbers_of(files, train_filters=filters)
+        assert numbers == [i for i, record in enumerate(records) if passes(record)]
+        assert (stats["records_filtered"], stats["records_empty"]) == (120 - len(numbers), 0)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_filter_reaches_into_nested_columns_and_null_never_passes(tmp_path, ending):
+    records = [r | {"meta": {"score": None if i % 3 else i}} for i, r in enumerate(RECORDS[:30])]
+    files = write(tmp_path / f"a.{ending}", records)
+    assert numbers_of(files, train_filters=[["meta.score", "!=", 3]])[0] == [0, *range(6, 30, 3)]
+
+
+def test_numbers_in_csv_are_compared_as_numbers(tmp_path, sentencepiece_model):
+    files = write(tmp_path / "a.csv", [{"text": f"n{i}", "score": i or ""} for i in range(30)])
+    keys = {"tokenizer_path": sentencepiece_model, "train_filters": [["score", "<", 9]]}
+    assert numbers_of(files, **keys)[1]["documents"] == 8
+
+
+def test_row_groups_that_cannot_pass_are_not_read(tmp_path):
+    ids = np.random.default_rng(0).integers(1, 60_000, 4_000_000, np.int32)
+    table = pa.table({"text": pa.FixedSizeListArray.from_arrays(ids, 200), "year": np.arange(20_000) // 1000})
+    pq.write_table(table, tmp_path / "a.parquet", 1000, use_dictionary=False)
+    with numpy_iterator(tmp_path, train_filters=[["year", ">", 17]], global_batch_size=500) as train:
+        assert len(documents_of(take(train))) == 2000 and train.stats()["records_filtered"] == 18_000
+        assert train.metrics.totals()["bytes"] < ids.nbytes / 5
+
+
+@pytest.mark.parametrize("ending", WITH_COLUMNS)
+def test_exclusions_go_by_strings_or_whole_numbers(tmp_path, ending):
+    stored = [r | {"number": [i] if "record" in ending else i} for i, r in enumerate(RECORDS[:50])]
+    files = write_shards(tmp_path / "data", ending, [{k: r[k] for k in ("text", "id", "number")} for r in stored], 2)
+    (tmp_path / "banned.txt").write_text("doc-3\n7\ndoc-30\n70")
+    for column, banned in (("id", {3, 30}), ("number", {7})):
+        numbers, stats = numbers_of(files, train_exclude={"column": column, "values": tmp_path / "banned.txt"})
+        assert set(range(50)) - set(numbers) == banned and stats["documents_excluded"] == len(banned)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"train_filters": [["scor", ">", 1]]}, "train_filters: it has no column 'scor'. Did you mean 'score'"),
+        ({"train_filters": [["score", ">", "1"]]}, "train_filters: it has int64 in the column 'score'"),
+        ({"train_filters": [["id", "in", [1]]]}, "train_filters: it has string in the column 'id'"),
+        ({"train_filters": [["score", "=>", 1]]}, "train_filters has the operator '=>'"),
+        ({"train_filters": ["score", ">", 1]}, "train_filters must be a list of"),
+        ({"train_filters": [["score", "in", 1]]}, "takes a list"),
+        ({"train_filters": [["score", "==", None]]}, "train_filters compares 'score' with None"),
+        ({"train_exclude": {"column": "id", "values": "nowhere.txt"}}, "train_exclude.values='nowhere.txt' does not"),
+        ({"train_exclude": {"column": "url", "values": __file__}}, "train_exclude: it has no column 'url'"),
+        ({"train_exclude": "banned.txt"}, "train_exclude must be"),
+        ({"holdout": 1}, "holdout=1, but it must be a share"),
+        ({"holdout": -0.1}, "holdout=-0.1"),
+        ({"train_split": "train[:100]"}, "not one slice in percent"),
+        ({"train_split": "train[:50%]", "new_files": "ignore"}, "would move the slice"),
+    ],
+)
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_bad_key_is_an_error_at_the_start(tmp_path, ending, keys, message):
+    with pytest.raises(ip.ConfigError, match=message):
+        numpy_iterator(write(tmp_path / f"a.{ending}", RECORDS[:9]), **keys)
+
+
+def test_chats_and_plain_text_share_a_batch(tmp_path, hf_tokenizer):
+    chats = write(tmp_path / "a.jsonl", [{"messages": chat("question", "reply")}] * 40)
+    mixture = {"chat": {"path": chats, "task": "sft"}, "web": write(tmp_path / "b.txt", ["plain"] * 400)}
+    keys = {"tokenizer_path": hf_tokenizer, "max_target_length": 64, "add_source_column": True}
+    train, _ = iterators(mixture=mixture, **keys)
+    batch = take(train, 1)[0]
+    learnt = [
+        train.tokenizer.decode(batch["targets"][row][batch["targets_segmentation"][row] > 0])
+        for row in np.argsort(batch["source"])
+    ]
+    assert all(text.startswith("reply") and "question" not in text for text in learnt[:4])
+    assert all(text.startswith("plain") for text in learnt[4:])
+    with pytest.raises(ip.ConfigError, match="'chat' and 'web' make different columns"):
+        iterators(mixture=mixture, use_dpo=True, packing=False, **keys)
