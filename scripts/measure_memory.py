@@ -67,11 +67,11 @@ def cases(folder, texts, ids):
         copies(folder / "a.jsonl", 1000)
         mixture = {path.stem: {"path": str(path), "weight": 1} for path in folder.iterdir()}
         (folder / "mixture.json").write_text(json.dumps(mixture))
-        return 100, "grain_train_files=", f"mixture={folder}/mixture.json", "global_batch_size=256"
+        return 20, "grain_train_files=", f"mixture={folder}/mixture.json", "global_batch_size=256"
 
     def megatron():
-        (folder / "a.bin").write_bytes(ids[:16_000_000].tobytes())
-        (folder / "a.idx").write_bytes(make_index(np.full(1_000_000, 16), ids.dtype))
+        (folder / "a.bin").write_bytes(np.resize(ids, 100_000_000).tobytes())
+        (folder / "a.idx").write_bytes(make_index(np.full(1_000_000, 100), ids.dtype))
         copies(folder / "a.bin", 200), copies(folder / "a.idx", 200)
         return 5, "data_shuffle=global", "global_batch_size=8"
 
@@ -96,7 +96,7 @@ def cases(folder, texts, ids):
 
     def long_rows():
         pq.write_table(documents(ids, 50_000), folder / "a.parquet", 5000)
-        copies(folder / "a.parquet", 4)
+        copies(folder / "a.parquet", 16)
         return 1000, IDS, "max_target_length=1000000", "global_batch_size=1"
 
     return {

@@ -89,8 +89,8 @@ def _meets(column: Any, condition: Condition, is_text: bool) -> np.ndarray:
         met = equal_or_ordered if condition.operator in _FUNCTIONS else pc.is_in(column, values)
     except pa.ArrowException:
         raise ColumnMisfit(
-            f"has {str(column.type).removeprefix('large_')} in the column {condition.column!r}, which cannot be compared with "
-            f"{condition.values[0]!r}. Give a value of that type."
+            f"has {str(column.type).removeprefix('large_')} in the column {condition.column!r}, which cannot be "
+            f"compared with {condition.values[0]!r}. Give a value of that type."
         ) from None
     met = pc.and_(pc.invert(met) if condition.operator == "not in" else met, column.is_valid())
     return met.fill_null(False).to_numpy(zero_copy_only=False)

@@ -15,7 +15,7 @@ from ..windows import Resources, WindowExecutor, WindowKey, WindowPlan, WindowSu
 from .sources import ListedSources, salt_of
 
 _STRIDES = 2000
-_SAMPLE_WINDOWS = 3
+_SAMPLE_WINDOWS, _MANY_SOURCES = 3, 32
 _LEAST_COUNTED, _MOST_COUNTED, _STANDARD_ERROR = 48, 1024, 0.005  # windows, to count a source's rows
 _LONGEST_RUN = 10**12
 _SERIAL_S = 10e-9  # for each token, to pass it between a worker and a device; rounded up from docs/benchmarks.md
@@ -51,7 +51,8 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     resources = Resources.of(data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None)))
     layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
     before, counts, rows, span, held, buffers = metrics.totals(), np.zeros(3), 0, 0, 0, 0
-    for bundle in sorted({layout.bundles * i // _SAMPLE_WINDOWS for i in range(_SAMPLE_WINDOWS)}):
+    places = _SAMPLE_WINDOWS if len(data.sources) <= _MANY_SOURCES else 1
+    for bundle in sorted({layout.bundles * i // places for i in range(places)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
         windows = WindowExecutor(data.makers, resources).read(index, [bundle], order.seed_of(index))
         for window in itertools.islice(windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1):

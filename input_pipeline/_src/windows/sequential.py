@@ -50,6 +50,7 @@ class SequentialBundle(Bundle):
         self._lanes: list[_Lane] = []
         self._chapter = -1  # the next one that the lanes will give
         self._expected: list[int] = []
+        self._fetching: list[int] = []  # the windows of the threads that wait for the lock
         self._ready: dict[int, Fetched] = {}
 
     def expect(self, window: int) -> None:
@@ -57,7 +58,9 @@ class SequentialBundle(Bundle):
 
     def fetch(self, window: int) -> Fetched:
         per_chapter = self._layout.chapter_windows
+        self._fetching.append(window)
         with self._lock:
+            self._fetching.remove(window)
             try:
                 if window not in self._ready and not 0 <= self._chapter <= window // per_chapter:
                     first = min(w for w in (window, *self._expected) if w == window or w not in self._ready)
@@ -80,7 +83,7 @@ class SequentialBundle(Bundle):
         lanes = sum(piece.block.held + piece.block.size for piece in ahead)
         ready = sum(each.records.nbytes for each in self._ready.values())
         is_dear = any(piece.block.behind > _DEAR_BYTES for piece in ahead)
-        if not self._memory.hold_buffer(self, lanes + ready, is_dear) and not self._expected:
+        if not self._memory.hold_buffer(self, lanes + ready, is_dear) and not self._fetching:
             self._lanes, self._chapter = [], -1
             self._source.options.storage.metrics.add(closed_bundles=1)
             if not self._memory.hold_buffer(self, ready):
