@@ -16,6 +16,8 @@ nav:
       - recipes/chats.md
       - recipes/resizing.md
       - recipes/bad-batch.md
+      - recipes/campaign.md
+      - recipes/steering.md
       - recipes/flax.md
   - Running a job:
       - maxtext.md
@@ -27,6 +29,7 @@ nav:
       - commands.md
       - configuration.md
       - formats.md
+      - selection.md
       - mixtures.md
       - fine-tuning.md
       - checkpoints.md

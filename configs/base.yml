@@ -12,6 +12,11 @@ tokenize_train_data: true  # false: the column holds ids, which get no BOS or EO
 tokenize_eval_data: true  # the same, for evaluation
 train_transforms: []  # (new) Grain Map, RandomMap and Filter transforms or their dotted names, run before tokenizing
 eval_transforms: []  # (new) the same, for evaluation
+train_filters: []  # (new) [[column, operator, value], ...], all of which must hold; or several such lists, of which one must
+eval_filters: []  # (new) the same, for evaluation
+train_exclude: null  # (new) {column: id, values: FILE}: these documents become padding, and all others keep their step
+holdout: 0.0  # (new) the share of each source that is kept from training, and evaluated unless other data is named
+new_files: error  # (new) or ignore, next_epoch: what a resume does about files that have appeared since
 max_bad_records: 0  # (new) how many unreadable records may be skipped
 data_stall_timeout_s: 600  # (new) how long a reader may keep a step waiting before every host raises an error
 data_worker_processes: auto  # (new) on each reader; auto starts them where they help, and 0 is threads alone
@@ -22,7 +27,7 @@ vocab_size: 32000  # bounds the ids of synthetic data. If you set it, a larger i
 dataset_path: ""  # the folder that holds prepared data sets
 dataset_name: c4/en:3.1.0  # name/config:version
 eval_dataset_name: c4/en:3.1.0  # the same, for evaluation
-train_split: train  # may be a slice, such as train[:10%]. dataset_type=hf uses it too, without slices.
+train_split: train  # may be a slice, such as train[:10%], which files and dataset_type=hf take too
 eval_split: validation  # the same, for evaluation
 
 # dataset_type=hf
