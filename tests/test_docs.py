@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import math
+import os
 import re
 import shlex
 import shutil
@@ -20,13 +21,14 @@ from input_pipeline._src.config.sources import sources_of
 from input_pipeline._src.formats import FORMATS
 from input_pipeline._src.tasks.factory import TASKS
 from tests.support import data
-from tests.support.loading import digests, load, take
+from tests.support.hosts import run_hosts, whole
+from tests.support.loading import digests, documents_of, load, take
 from tests.support.threads import run_threads
 from tests.tasks.test_fine_tuning import chat
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FLAX = ROOT / "docs" / "recipes" / "flax.md"
+FLAX, CAMPAIGN = (ROOT / "docs" / "recipes" / f"{name}.md" for name in ("flax", "campaign"))
 
 
 def run_examples(page):
@@ -59,7 +61,31 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
     data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
     monkeypatch.chdir(tmp_path)
-    assert sum(run_examples(page)[0] for page in PAGES if page != FLAX) >= 35
+    assert sum(run_examples(page)[0] for page in PAGES if page not in (FLAX, CAMPAIGN)) >= 35
+
+
+def _phase(folder, keys, state, steps):
+    os.chdir(folder)
+    train, _ = ip.create_data_iterator(ip.load_config("campaign.yml", *keys))
+    if state:
+        train.set_state(state)
+    return documents_of(whole(train, steps)), train.get_state()
+
+
+@pytest.mark.processes
+def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_twice(tmp_path, monkeypatch, gcs):
+    data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
+    monkeypatch.chdir(tmp_path)
+    first, _, *later = run_examples(CAMPAIGN)[1]["history"]  # The recipe goes back on its second phase.
+    Path("crawl/2.jsonl").rename("2.jsonl")
+    documents = []
+    for hosts, steps, keys, before, after in (first, *later):
+        if keys[-1:] == ["new_files=next_epoch"]:
+            Path("2.jsonl").rename("crawl/2.jsonl")
+        results = run_hosts(_phase, hosts, small=False, folder=str(tmp_path), keys=keys, state=before, steps=steps)
+        assert results == [[results[0][0], after]] * hosts
+        documents += map(tuple, results[0][0])
+    assert len(set(documents)) == len(documents) > 1000
 
 
 @pytest.mark.large

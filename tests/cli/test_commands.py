@@ -248,3 +248,17 @@ def test_a_run_that_waits_says_so_once_with_the_stage_and_the_key(tmp_path, monk
         train.metrics.add(**{"seconds/wait": 1e3, "seconds/tokenize": 1e6})
         next(train)
     assert caplog.text.count("The slowest stage is tokenize") == 1 and "tokenizer_backend" in caplog.text
+
+
+def test_inspect_replays_the_weights_that_the_running_job_set(tmp_path, call):
+    mixture = {name: write(tmp_path / f"{name}.jsonl", IDS[i::2]) for i, name in enumerate("ab")}
+    train = iterator(mixture=mixture)
+    take(train, 2)
+    train.set_weights({"a": 1, "b": 7})
+    batches = take(train, 3)
+    (tmp_path / "state.json").write_text(json.dumps(train.get_state()))
+    keys = [*KEYS, f"mixture={json.dumps(mixture)}", f"--checkpoint={tmp_path}/state.json"]
+    rows = call("inspect", *keys, "--step=3", "--json")["rows"]
+    assert [row["source"] for row in rows].count("b") == 7
+    shown = [[tuple(id for span in each["spans"] for id in span["ids"]) for each in row["documents"]] for row in rows]
+    assert shown == rows_of(batches[1:2])

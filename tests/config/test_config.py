@@ -260,14 +260,14 @@ def test_a_config_past_a_limit_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"mixture": {"a": {"path": "a.jsonl", "split": "train[:90%]"}}}, r"mixture\.a\.split=.*no effect on files"),
+        ({"mixture": {"a": {"path": "a.jsonl", "split": "dev[:90%]"}}}, r"mixture\.a\.split=.*no effect on files"),
         ({"mixture": {"a": {"path": "a", "split": "test"}}}, "no effect on files"),
         ({"mixture": {"a": {"path": "a", "hf_name": "en"}}}, r"mixture\.a\.hf_name"),
         ({"mixture": {"a": {"path": "a", "dataset_type": "tfds", "format": "jsonl"}}}, "no effect on tfds"),
         ({"mixture": {"a": {"path": ["a", "b"], "dataset_type": "hf"}}}, "is a list"),
-        ({"mixture": {"g": {"mixture": {"a": "a"}, "split": "train[:9]"}}}, "is a slice"),
-        ({"files": "a.jsonl", "train_split": "train[:90%]"}, "is a slice"),
-        ({"dataset_type": "hf", "hf_path": "json", "hf_train_files": "a", "train_split": "train[5:]"}, "is a slice"),
+        ({"mixture": {"g": {"mixture": {"a": "a"}, "split": "train[:9]"}}}, "not one slice in percent"),
+        ({"files": "a.jsonl", "train_split": "train[:10%]+train[90%:]"}, "not one slice in percent"),
+        ({"dataset_type": "hf", "hf_path": "json", "hf_train_files": "a", "train_split": "train[5:]"}, "not one slice"),
         ({"files": "a", "dpo": {"max_prompt_len": 5}}, "Did you mean 'max_prompt_length'"),
     ],
 )

@@ -286,3 +286,21 @@ def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent):
         finally:
             process.kill()
     assert list(Path(scratch).iterdir()) == []
+
+
+def _steered(keys):
+    train = iterator(**keys)
+    batches = whole(train, 2)
+    train.set_weights({"a": 1, "b": 3})
+    batches += whole(train, 3)
+    state = train.get_state()
+    train.set_weights({"a": 1 + jax.process_index(), "b": 1})
+    return digests(batches), state, outcome(lambda: whole(train, 3))
+
+
+def test_weights_from_the_running_job_hold_on_all_hosts_and_hosts_that_disagree_fail_together(tmp_path):
+    mixture = {name: write(tmp_path / f"{name}.jsonl", IDS[i::2]) for i, name in enumerate("ab")}
+    keys = {"mixture": mixture, "expansion_factor_real_data": 2}
+    first, second = run_hosts(_steered, 2, keys=keys)
+    assert first == second and first[:2] == list(_steered(keys)[:2])
+    assert first[2][0] == "StateError" and "hosts disagree" in first[2][1]

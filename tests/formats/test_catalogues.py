@@ -155,7 +155,7 @@ def test_a_token_opens_a_gated_data_set_and_stays_out_of_the_state(gcs):
         ({"hf_path": "maker/absent"}, r"maker/absent.*\(404\)"),
         ({"hf_path": folder, "train_split": "dev"}, r"'dev'. It has \['train'\]"),
         ({"hf_path": folder, "hf_name": "en"}, "hf_name='en'"),
-        ({"hf_path": folder, "train_split": "train[:5]"}, "is a slice"),
+        ({"hf_path": folder, "train_split": "train[:5]"}, "not one slice in percent"),
     ):
         with pytest.raises((ip.ConfigError, ip.DataError), match=message):
             iterator(dataset_type="hf", **keys)

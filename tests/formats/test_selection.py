@@ -52,9 +52,13 @@ def test_text_is_held_out_too(tmp_path, sentencepiece_model, ending):
 def test_slices_of_plain_files_are_complements_in_the_files_order(tmp_path, ending, caplog):
     files = write_records(tmp_path, ending, RECORDS, 3)
     head, tail = map(tokens_of, both(files, train_split="train[:90%]", eval_split="train[90%:]"))
-    assert sorted(head) + sorted(tail) == TOKENS and len(tail) == pytest.approx(len(TOKENS) / 10, rel=0.15)
+    assert sorted(head) + sorted(tail) == TOKENS
     if ending in ("array_record", "parquet", "bin"):
         assert min(tail) // 64 == 900
+    else:  # A tenth of the bytes, all in the last file.
+        sizes = [path.stat().st_size for path in sorted(tmp_path.iterdir())]
+        in_last = sum(len(record["text"]) for record in RECORDS[666:])
+        assert len(tail) == pytest.approx(in_last * sum(sizes) / 10 / sizes[-1], rel=0.15)
     assert "same data" not in caplog.text
     iterators(files, eval_interval=1, train_split="train[:90%]", eval_split="train[80%:]")
     assert "same data as training has, in 1 files" in caplog.text

@@ -70,7 +70,19 @@ def cases():
         | {"packing": False},
     }
     large = {"max_target_length": 2048, "global_batch_size": 96}
+    found |= _changed_cases(found)
     return found | {f"large {ending}": {"files": f"$LARGE/{ending}", **large} for ending in ("jsonl", "bin")}
+
+
+def _changed_cases(cases):
+    """`before` has the keys of an earlier part of the run, and `weights` goes to `set_weights`."""
+    return {
+        "longer rows": cases["jsonl"] | {"max_target_length": 48, "before": {"max_target_length": 32}},
+        "shorter rows": cases["npy"] | {"max_target_length": 24, "before": {"max_target_length": 32}},
+        "steered": cases["mixture"] | {"weights": {"a": 1, "b": 3}},
+        **{f"holdout {name}": cases[name] | {"holdout": 0.2} for name in ("jsonl", "jsonl.gz", "parquet", "npy")},
+        "slice": cases["tfrecord"] | {"train_split": "train[15%:]"},
+    }
 
 
 def freeze(scratch):
@@ -78,10 +90,15 @@ def freeze(scratch):
     write_large(scratch)
     frozen = {}
     for name, keys in cases().items():
+        before, weights = keys.pop("before", {}), keys.pop("weights", None)
         # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
         with mock.patch("input_pipeline._src.host.opening.Geometry", SMALL.func if name.startswith("large") else SMALL):
-            train = iterator(**resolve(keys, scratch))
-        take(train, BEFORE)
+            earlier, train = (iterator(**resolve(keys | more, scratch)) for more in (before, {}))
+        take(earlier, BEFORE - 1)
+        train.set_state(earlier.get_state())
+        if weights:
+            train.set_weights(weights)
+        take(train, 1)
         frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}
     _write(folder / "cases.json", frozen)
     _write(folder / "carried.json", {name: _carry(name, scratch / name) for name in CARRIED})

@@ -150,7 +150,7 @@ def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(files, tmp_pa
         ({key: good[key] for key in good if key != "step"}, "damaged"),
         (good | {"version": codec.VERSION + 1}, "Upgrade input_pipeline"),
         (state_after(1, files, data_shuffle_seed=5), "data_shuffle_seed=5"),
-        (state_after(1, files, max_target_length=64), "max_target_length=64"),
+        (state_after(1, files, use_truncation=False), "use_truncation=[Ff]alse"),
         (state_after(1, "", dataset_type="synthetic"), "synthetic"),
         (state_after(1, "", mixture={"other": write(tmp_path / "b.jsonl", DOCUMENTS)}), "has none of them"),
     ):

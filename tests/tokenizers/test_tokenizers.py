@@ -52,12 +52,12 @@ def test_every_backend_gives_the_reference_ids(tmp_path, sentencepiece_model, hf
 def test_the_fast_tokenizer_is_used_until_a_spot_check_fails(tmp_path, sentencepiece_model, monkeypatch, caplog):
     pytest.importorskip("gigatoken")
     train = iterator(write(tmp_path / "a.txt", ["the river"]), tokenizer_path=sentencepiece_model)
-    assert isinstance(train._stream._tasks.tokenizer.fastest, fast.CheckedTokenizer)
+    assert isinstance(train._stream.tasks.tokenizer.fastest, fast.CheckedTokenizer)
     monkeypatch.setattr(fast.CheckedTokenizer, "unchecked", lambda self, texts: [np.array([9])] * len(texts))
     expected = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode("the river", add_bos=True, add_eos=True)
     assert documents_of(take(train)) == [tuple(expected)]
     assert "disagrees with the reference" in caplog.text
-    probed = iterator(str(tmp_path / "a.txt"), tokenizer_path=sentencepiece_model)._stream._tasks.tokenizer.fastest
+    probed = iterator(str(tmp_path / "a.txt"), tokenizer_path=sentencepiece_model)._stream.tasks.tokenizer.fastest
     assert isinstance(probed, reference.SentencePiece)
 
 

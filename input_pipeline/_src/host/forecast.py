@@ -56,7 +56,11 @@ def sample_source(data: ListedSources, index: int) -> Sample:
         # A sequential file is read several windows at a time, and a small source is read whole.
         windows = WindowExecutor(data.makers, resources).read(index, [bundle], order.seed_of(index))
         for window in itertools.islice(windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1):
-            counts, rows, span = counts + window.rows.counts[-1, :3], rows + window.summary.rows, span + window.summary.span
+            counts, rows, span = (
+                counts + window.rows.counts[-1, :3],
+                rows + window.summary.rows,
+                span + window.summary.span,
+            )
             held, buffers = held + window.nbytes, max(buffers, resources.memory.buffered())
     tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
     spent = collections.defaultdict(
