@@ -5,7 +5,7 @@
 dataset_type: synthetic  # synthetic, grain (files), tfds or hf
 grain_train_files: ""  # a file, folder or pattern, on disk or at a URL; or "a*,0.3;b*,0.7"; or a grain.MapDataset
 grain_eval_files: ""  # the same, for evaluation
-grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, mmap, npy. At this default the names decide.
+grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, tar, mmap, npy. At this default the names decide.
 train_data_columns: [text]  # the columns to read: one for pre-training, more for SFT and DPO
 eval_data_columns: [text]  # the same, for evaluation
 tokenize_train_data: true  # false: the column holds ids, which get no BOS or EOS
@@ -62,17 +62,30 @@ grain_packing_type: first_fit  # first_fit and best_fit keep documents whole; co
 max_segments_per_seq: -1  # 0 or less: no limit
 mask_document_boundaries: true  # (new) false: a document's last token learns the next one's first, as in MaxText
 add_source_column: false  # (new) adds `source` to the batch: each row's index in the iterator's source_names
+extra_columns: []  # (new) columns of numbers that follow their tokens into the batch; or {name: int32 or float32}
 
 # ---- Fine-tuning (docs/fine-tuning.md) ----
 use_sft: false  # records are conversations
 sft_train_on_completion_only: false  # true: only the assistant's replies carry loss
 chat_template: ""  # Jinja text in the place of the tokenizer's own
 chat_template_path: ""  # or a file with it
+chat_template_kwargs: {}  # (new) variables for the template; a data column of this name overrides them for a record
 formatting_func_path: ""  # the dotted name of a function from a record to messages
 formatting_func_kwargs: {}  # more arguments for that function
 use_dpo: false  # records are pairs of a chosen and a rejected reply
 dpo:
   max_prompt_length: null  # null: half of max_target_length
+
+# ---- Images, distillation and diffusion (docs/maxtext.md) ----
+use_multimodal: false  # records are a prompt, a response and images, for the installed MaxText's model_name
+train_image_column: [image]  # one column or several
+eval_image_column: [image]  # the same, for evaluation
+is_offline_distillation: false  # records are rows with a teacher's top_k_logits and top_k_indices
+training_objective: causal_lm  # or block_diffusion
+causal_block_size: 32  # tokens in a block, which share a rate of noise
+block_diffusion_mask_id: -1  # the id that stands for a masked token
+block_diffusion_min_noise: 0.001  # the lowest rate
+block_diffusion_canvas_policy: all_masked  # or seed_and_mask: a block's first token is never masked
 
 # ---- Batches ----
 per_device_batch_size: 12.0  # may be below 1

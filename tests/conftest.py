@@ -45,7 +45,8 @@ def compile_each_program_once():
     compile_anew, programs = BatchProgram.compile_alone, {}
 
     def compile_once(program):
-        rows = program.layout.row_format
+        if getattr(rows := program.layout.row_format, "finishes", ()):
+            return compile_anew(program)
         key = program.mesh, repr((program[2:], type(rows), vars(rows), program.layout._with_source))
         if key not in programs:
             programs[key] = compile_anew(program)

@@ -56,7 +56,7 @@ def test_the_public_surface():
         "maxtext.py",
     ]
     assert sorted(ip.__all__) == [
-        *("Config", "ConfigError", "DataError", "StateError", "calculate_global_batch_sizes"),
+        *("Config", "ConfigError", "DataError", "Field", "StateError", "Task", "calculate_global_batch_sizes"),
         *("create_data_iterator", "create_mesh", "estimate_steps", "load_config"),
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)

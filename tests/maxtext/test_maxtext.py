@@ -2,11 +2,8 @@
 
 import importlib.util
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
@@ -14,38 +11,12 @@ import pytest
 import yaml
 
 import input_pipeline as ip
-from input_pipeline._src.config.other_keys import maxtext_folder
+from tests.maxtext.running import CONFIGS, train
 from tests.support.data import EOD, id_documents, text_documents, write
 from tests.support.loading import documents_of, load, take
 from tests.tasks.test_fine_tuning import chat
 
-if not maxtext_folder():
-    pytest.skip("MaxText is not installed; scripts/setup_maxtext.sh installs it", allow_module_level=True)
-
 pytestmark = pytest.mark.processes
-CONFIGS = maxtext_folder() / "configs"
-OFF = "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics"
-QUIET = [f"{key}=false" for key in f"{OFF} enable_tensorboard log_config enable_dropout".split()]
-MODEL = """base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 base_num_query_heads=2 base_num_kv_heads=2
-    head_dim=16 attention=dot_product dtype=float32 max_target_length=128 vocab_size=512 learning_rate=0.01
-    learning_rate_schedule_steps=8 sharding_tolerance=1 jax_cache_dir=none""".split()  # noqa: SIM905
-
-
-def train(folder, name, *arguments, hosts=1, devices=2):
-    """Returns the process, each step's count of targets and loss, and all the metrics of the last step."""
-    metrics = folder / f"{name}.jsonl"
-    metrics.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "input_pipeline", "maxtext", f"--hosts={hosts}", f"--devices-per-host={devices}"]
-    keys = [*QUIET, *MODEL, f"base_output_directory={folder}", f"run_name={name}", f"metrics_file={metrics}"]
-    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # The model takes longer to compile than to run.
-    process = subprocess.run(
-        [*command, *map(str, arguments), *keys], capture_output=True, text=True, timeout=600, env=quick
-    )
-    # MaxText empties that file at each evaluation, so it has only the last steps. The log has them all.
-    logged = re.findall(r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr)
-    lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
-    last = next((line for line in reversed(lines) if "learning/loss" in line), None)
-    return process, {int(step): (int(weights), float(loss)) for step, weights, loss in logged}, last
 
 
 def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path, sentencepiece_model):
@@ -164,15 +135,6 @@ def test_fine_tuning_resumes_at_its_place_in_the_data(tmp_path, hf_tokenizer, tr
     assert rows == [2, 1]
 
 
-@pytest.fixture
-def stock_config(tmp_path):
-    from maxtext.configs import pyconfig
-
-    local = ["hardware=cpu", "skip_jax_distributed_system=true", "run_name=test", "jax_cache_dir=none"]
-    local.append(f"base_output_directory={tmp_path}")
-    return lambda *keys: pyconfig.initialize(["", str(CONFIGS / "base.yml"), *QUIET, *local, *keys])
-
-
 def test_maxtexts_files_and_config_objects_load_with_our_defaults_and_batch_sizes(stock_config):
     from input_pipeline._src.config.batch_sizes import sizes_of
 
@@ -211,16 +173,14 @@ def by_document(batches):
 
 
 def compare_columns(stock_config, files, tokenizer, length):
-    from maxtext.input_pipeline import grain_data_processing, multihost_dataloading
+    from maxtext.input_pipeline import grain_data_processing
 
     keys = ["dataset_type=grain", f"grain_train_files={files}", f"tokenizer_path={tokenizer}", "grain_worker_count=0"]
     config = stock_config(
         *keys, f"max_target_length={length}", "per_device_batch_size=2", "max_prefill_predict_length=8"
     )
     mesh = ip.create_mesh(config)
-    # Its iterators would signal every orphaned multiprocessing process on the machine.
-    with mock.patch.object(multihost_dataloading, "_cleanup_orphaned_multiprocessing_processes"):
-        theirs = by_document(take(grain_data_processing.make_grain_train_iterator(config, mesh, [0])))
+    theirs = by_document(take(grain_data_processing.make_grain_train_iterator(config, mesh, [0])))
     assert (
         by_document(take(ip.create_data_iterator(ip.load_config(config, mask_document_boundaries=False), mesh)[0]))
         == theirs
@@ -255,11 +215,11 @@ def test_maxtext_reads_our_prepared_files_and_the_megatron_files_of_the_tests(tm
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("use_multimodal=true", "use_multimodal=True is not supported"),
+        ("use_audio=true", "use_audio=True is not supported"),
+        ("elastic_enabled=true", "elastic_enabled=True is not supported"),
         ("colocated_python_data_input=true", "colocated_python_data_input"),
         ("dataset_type=c4_mlperf", "c4_mlperf is not supported"),
         ("dataset_type=olmo_grain", "olmo_grain is not supported"),
-        ("enable_emergency_checkpoint=true", "no place in the data"),
         ("batch_layout=trained", "batch_layout is chosen"),
         ("stop_criterio=cycle_forever", "Did you mean 'stop_criterion'"),
     ],
@@ -267,12 +227,10 @@ def test_maxtext_reads_our_prepared_files_and_the_megatron_files_of_the_tests(tm
 def test_what_we_do_not_do_is_refused_by_name(stock_config, monkeypatch, key, message):
     from maxtext.configs import pyconfig
 
-    from input_pipeline._src.maxtext import adapter
+    from input_pipeline._src.maxtext import keys
 
     original = pyconfig._prepare_for_pydantic
-    monkeypatch.setattr(
-        pyconfig, "_prepare_for_pydantic", lambda *a, **k: adapter._Adapter().take_keys(original, *a, **k)
-    )
+    monkeypatch.setattr(pyconfig, "_prepare_for_pydantic", lambda *a, **k: keys.KeyKeeper().take(original, *a, **k))
     monkeypatch.setattr(pyconfig, "_handle_config_exception", lambda error: None)
     with pytest.raises(ip.ConfigError, match=message):
         stock_config(key)

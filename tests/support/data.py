@@ -8,6 +8,7 @@ import json
 import lzma
 import random
 import struct
+import tarfile
 import zlib
 
 import google_crc32c
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
+from PIL import Image
 
 WORDS = [
     "the",
@@ -64,6 +66,8 @@ def example(record):
     for name, value in record.items():
         if isinstance(value, str | bytes):
             message.features.feature[name].bytes_list.value.append(value.encode() if isinstance(value, str) else value)
+        elif any(isinstance(each, float) for each in value):
+            message.features.feature[name].float_list.value.extend(value)
         else:
             message.features.feature[name].int64_list.value.extend(value)
     return message.SerializeToString()
@@ -116,6 +120,17 @@ def write(path, documents, row_group=7):
         table = pa.Table.from_pylist(records)
         with pa.ipc.new_stream(str(path), table.schema) as writer:
             writer.write_table(table, max_chunksize=row_group)
+    elif kind == "tar":
+        with tarfile.open(path, "w:gz" if packed else "w") as archive:
+            for i, record in enumerate(records):
+                for ending, value in record.items():
+                    content = (
+                        value
+                        if isinstance(value, bytes)
+                        else (value if ending == "txt" else json.dumps(value)).encode()
+                    )
+                    (member := tarfile.TarInfo(f"part/{i:05}.{ending}")).size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
     elif kind == "bin":
         write_megatron(path, documents)
     elif kind == "npy":
@@ -134,6 +149,14 @@ def write(path, documents, row_group=7):
             data = "".join(f"{r['text'] if kind == 'txt' else json.dumps(r)}\n" for r in records).encode()
         path.write_bytes(compress(data, packed) if packed else data)
     return str(path)
+
+
+def image(number, size=(24, 16), format="PNG"):
+    """Seeded noise, whose first pixel has the number."""
+    pixels = np.random.default_rng(number).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    pixels[0, 0] = number % 256, number // 256, 0
+    Image.fromarray(pixels).save(file := io.BytesIO(), format)
+    return file.getvalue()
 
 
 def write_shards(folder, ending, documents, shards, **options):

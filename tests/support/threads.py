@@ -8,9 +8,8 @@ import numpy as np
 
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
-from input_pipeline._src.host import DESTINATION, HostStream, Sent, Slab, SlabLayout, choose_readers
+from input_pipeline._src.host import DESTINATION, HostStream, Sent, Slab, SlabLayout, choose_readers, make_tasks
 from input_pipeline._src.storage import Storage
-from input_pipeline._src.tasks import TaskFactory
 from input_pipeline._src.windows import Resources
 from tests.support.loading import config_for
 
@@ -40,7 +39,7 @@ class ThreadHost:
         config, metrics = config_for(files, **keys), HostMetrics()
         self.readers = choose_readers([0] * self.count, config.expansion_factor_real_data)
         settings = resolve(config, True, self.count)
-        tasks = TaskFactory(settings.task, settings.sources, Storage(settings.storage, metrics))
+        tasks, (settings,) = make_tasks([settings], self, Storage(settings.storage, metrics))
         stream = _Iterator(settings, self, tasks, Resources.of(settings))
         stream.open(_Exchange(self, SlabLayout(tasks.row_format, config.add_source_column)))
         return stream

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import itertools
 import json
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,9 +14,9 @@ from ..config import Config, load_config, resolve, storage_settings
 from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore
 from ..schedule import State, codec
 from ..storage import Storage, find_files, join_path
-from ..tasks import TOKENS
+from ..tasks import LATE, TOKENS, StoredImage, late_values
 from ..tokenizers import Tokenizer
-from ..windows import Resources, Window, WindowKey, WindowMaker
+from ..windows import Resources, Rows, Window, WindowKey, WindowMaker
 from . import terminal
 
 
@@ -138,11 +137,15 @@ def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
 def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[terminal.Report]:
     rows, inputs, at = window.rows, maker.task.inputs, 0
     tokenizer = inputs.tokenizer.reference if inputs.settings.tokenizer.path or inputs.tokenizes else None
-    fields = {}
-    for field in maker.encoder.rules.row_format.fields:
+    row_format, fields = maker.task.rows, {}
+    for field in (field for field in row_format.fields if not field.late):
         words = rows.fields[field.name][row].astype(np.int32)
-        fields[field.name] = field.from_words(np.pad(words, (0, math.prod(field.shape) - len(words))))
-    real, learnt = maker.encoder.rules.row_format.real_and_learnt(fields)
+        fields[field.name] = row_format.read(field, np.pad(words, (0, row_format.words_of(field) - len(words)))[None])[
+            0
+        ]
+    real, learnt = row_format.real_and_learnt(fields)
+    extra = [field for field in row_format.fields[2:] if not field.late]
+    images = [{"width": each.size[0], "height": each.size[1], "bytes": len(each.data)} for each in _images(rows, row)]
     for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
         (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
         at += stop - start
@@ -152,7 +155,15 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
             text = _text(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
             spans.append({"loss": bool(loss), "ids": ids, "text": text})
         origin = {"file": maker.files.listing.files[file].path, "record": maker.files.open(file).where(number)}
-        yield origin | {"first_token": start, "tokens": len(kept), "spans": spans}
+        columns = {each.name: fields[each.name][kept if each.per == "token" else ...].tolist() for each in extra}
+        more = {key: value for key, value in (("columns", columns), ("images", images)) if value}
+        yield origin | {"first_token": start, "tokens": len(kept), "spans": spans} | more
+
+
+def _images(rows: Rows, row: int) -> list[StoredImage]:
+    stored = late_values(rows.fields[LATE][row]).values() if LATE in rows.fields else ()
+    found = (each for value in stored for each in (value if isinstance(value, list) else [value]))
+    return [each for each in found if isinstance(each, StoredImage)]
 
 
 def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -184,3 +195,8 @@ def _show(report: terminal.Report, full: bool) -> None:
                 text = text if full or len(text) <= 400 else f"{text[:300]} ... {text[-95:]}"
                 line = Text(f"    {'+' if span['loss'] else '-'} {escape(text)}", "" if span["loss"] else "dim")
                 terminal.console().print(line, soft_wrap=True)
+            for image in document.get("images", ()):
+                terminal.say("    image: {width} x {height} pixels, {bytes:,} bytes".format(**image))
+            for name, values in document.get("columns", {}).items():
+                shown = np.array2string(np.array(values), 10**9, threshold=10**9 if full else 24, edgeitems=8)
+                terminal.say(f"    {name}: {' '.join(shown.split())}")

@@ -16,17 +16,17 @@ from urllib.parse import quote
 import numpy as np
 
 from ..base import ConfigError, DataError, order, threads
-from ..config import PackingSettings, load_config, resolve
+from ..config import Keys, PackingSettings, load_config, resolve
 from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_manifest
 from ..host import ListedSources, Transport, on_all_hosts, open_sources
 from ..storage import Storage, find_files, is_remote, join_path, local_path
-from ..tasks import TOKENS, RowFormat
+from ..tasks import LEARNT, TOKENS, Field, RowFormat
 from ..windows import Resources, RowRules, WindowExecutor
 from . import cluster, terminal
 
 _PART_BYTES = 256 << 20  # of the source
 _LEAST_PARTS = 16
-_WHOLE_DOCUMENTS = RowRules(RowFormat(1 << 40), PackingSettings("none", False, 0, False))  # one a row, of any length
+_ONE_A_ROW, _ANY_LENGTH = PackingSettings("none", False, 0, False), 1 << 40
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(*arguments.config)
-    if config.use_sft or config.use_dpo:
-        raise ConfigError("prepare stores bare tokens, which would lose the masks of use_sft and use_dpo.")
+    for key in ("use_dpo", "extra_columns", "use_multimodal", "is_offline_distillation"):
+        if getattr(config, key):
+            raise ConfigError(f"prepare stores tokens and SFT's masks, and would lose the columns of {key}.")
     if (status := cluster.relaunch(arguments)) is not None:
         return status
     import jax
@@ -48,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     hosts = DeviceTransport(jax.sharding.Mesh(np.array(jax.devices()), ("hosts",)))
     # The parts must not depend on the keys that only shape batches.
-    fixed = {"enable_data_shuffling": False, "max_target_length": 2048, "enable_rampup_batch_size": False}
+    fixed: Keys = {"enable_data_shuffling": False, "max_target_length": 2048, "enable_rampup_batch_size": False}
+    fixed |= {"training_objective": "causal_lm"}  # Noise is drawn when the data is read.
     data = open_sources(resolve(config.model_copy(update=fixed), not arguments.eval, hosts.mesh.size), hosts)
     output = arguments.output if is_remote(arguments.output) else os.path.abspath(local_path(arguments.output))
     for index, spec in enumerate(data.settings.sources):
@@ -65,28 +67,34 @@ def run(arguments: argparse.Namespace) -> int:
 class _Preparation:
     def __init__(self, data: ListedSources, index: int, folder: str, transport: Transport, seed: int) -> None:
         self._transport, self._storage, self._folder = transport, data.sources[index].options.storage, folder
-        encoder = dataclasses.replace(data.makers[index].encoder, rules=_WHOLE_DOCUMENTS)
+        inputs = data.makers[index].task.inputs
+        if inputs.spec.has_user_task:
+            raise ConfigError(f"prepare would fix one draw of the task of {inputs.spec.name!r}, and lose its fields.")
+        is_chat = inputs.settings.name == "sft"
+        self._has_masks = is_chat and (inputs.settings.template.completion_only or not inputs.tokenizes)
+        rules = RowRules(RowFormat(_ANY_LENGTH, *[Field(LEARNT)] * self._has_masks), _ONE_A_ROW)
+        encoder = dataclasses.replace(data.makers[index].encoder, rules=rules)
         self._maker, self._seed = dataclasses.replace(data.makers[index], encoder=encoder), order.seed_of(seed)
         self._resources = Resources.of(data.settings)
         identity, layout = data.sources[index].identities.now, self._maker.files.layout
-        inputs = self._maker.task.inputs
         if inputs.file_class.ids_only:
             raise ConfigError(f"{inputs.spec.key} names token files, which need no preparing. Train on them.")
         self._bad, self._most_bad, self._stop = 0, data.settings.schedule.max_bad_records, threading.Event()
         self._parts = min(layout.bundles, max(_LEAST_PARTS, layout.span // _PART_BYTES))
         tokenizer = inputs.tokenizer if inputs.tokenizes else None
-        self._dtype = np.dtype("<u2" if tokenizer and tokenizer.reference.size <= 1 << 16 else "<i4")
+        is_narrow = tokenizer and tokenizer.reference.size <= 1 << 16 and not self._has_masks
+        self._dtype = np.dtype("<u2" if is_narrow else "<i4")
         excluded = self._maker.excluded
         chosen = filter(None, (inputs.spec.filters, excluded and int(excluded.hashes.sum())))
         self._manifest = {
-            "version": MANIFEST_VERSION,
+            "version": MANIFEST_VERSION if self._has_masks else 1,
             "parts": self._parts,
             "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.bundles, *chosen),
             "tokenizer": tokenizer.files.fingerprint if tokenizer else "",
             "tokenizer_name": os.path.basename(tokenizer.files.path.rstrip("/")) if tokenizer else "",
             "add_bos": inputs.settings.add_bos,
             "add_eos": inputs.settings.add_eos,
-        }
+        } | ({"chats": identity.tokenizer or "ids"} if is_chat else {})
 
     def run(self) -> list[int]:
         """The documents, tokens and bad records of the parts that were still to do."""
@@ -137,7 +145,8 @@ class _Preparation:
                     problem = self._maker.problems(window)[0]
                     raise DataError(f"{problem} Mend the data, or raise max_bad_records from {self._most_bad}.")
                 documents = window.rows.fields[TOKENS]
-                file.write(documents.values.astype(self._dtype, copy=False).data)
+                ids = documents.values.astype(self._dtype, copy=False)
+                file.write((np.where(window.rows.fields[LEARNT].values, ids, ~ids) if self._has_masks else ids).data)
                 lengths += filter(None, documents.lengths.tolist())  # An excluded document leaves an empty row.
         with _atomic(self._storage, f"{prefix}.idx") as file:
             file.write(make_index(np.array(lengths, np.int64), self._dtype))

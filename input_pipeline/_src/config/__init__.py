@@ -13,14 +13,18 @@ from .settings import (
     ScheduleSettings,
     Shuffle,
     StorageSettings,
-    TaskSettings,
-    TemplateSettings,
     TokenFileSettings,
-    TokenizerSettings,
     resolve,
     storage_settings,
-    task_settings,
 )
 from .source_spec import SourceSpec, load_object
 from .sources import sources_of
+from .task_settings import (
+    RESERVED_ARGUMENTS,
+    DiffusionSettings,
+    TaskSettings,
+    TemplateSettings,
+    TokenizerSettings,
+    task_settings,
+)
 from .weights import Weight, amount

@@ -19,6 +19,7 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         named |= {f"{'hf' if config.dataset_type == 'hf' else 'grain'}_{side}_files" for side in ("train", "eval")}
     files = ("grain_train_files", "grain_eval_files", "hf_train_files", "hf_eval_files")
     unread = f"no source reads it, with dataset_type={config.dataset_type}"
+    has_chats = config.use_sft or any(source.task for source in sources)
     rules = [  # some keys, whether they are used, and why they would not be
         *(
             ((key,), key in named or ("eval" in key and config.eval_interval <= 0), unread)
@@ -41,9 +42,16 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a token file"),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
-            ("sft_train_on_completion_only", "chat_template", "chat_template_path", "formatting_func_path"),
-            config.use_sft or any(source.task for source in sources),
-            "use_sft=false",
+            ("chat_template", "chat_template_path", "chat_template_kwargs"),
+            (has_chats or config.use_dpo) and not config.use_multimodal,
+            "use_multimodal uses no template" if config.use_multimodal else "use_sft=false",
+        ),
+        (("sft_train_on_completion_only", "formatting_func_path"), has_chats, "use_sft=false"),
+        (("train_image_column", "eval_image_column"), config.use_multimodal, "use_multimodal=false"),
+        (
+            ("block_diffusion_mask_id", "block_diffusion_min_noise", "block_diffusion_canvas_policy"),
+            config.training_objective == "block_diffusion",
+            "training_objective=causal_lm",
         ),
         (("chat_template_path",), not config.chat_template, "chat_template overrules it"),
         (("formatting_func_kwargs",), bool(config.formatting_func_path), "formatting_func_path is empty"),

@@ -20,7 +20,7 @@ Secret = Annotated[SecretStr, BeforeValidator(lambda value: value or "")]
 Axes = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Names = Annotated[Axes, Field(min_length=1)]
 # Each is the name of a module in the folder `formats`.
-FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "csv", "tsv", "text", "mmap", "npy"]
+FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "csv", "tsv", "text", "tar", "mmap", "npy"]
 Criterion = Literal[
     "first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"
 ]
@@ -107,15 +107,27 @@ class Config(pydantic.BaseModel):
     max_segments_per_seq: int = -1
     mask_document_boundaries: bool = True
     add_source_column: bool = False
+    extra_columns: Axes | dict[str, Literal["int32", "float32"]] = Field(default=[])
 
     use_sft: bool = False
     sft_train_on_completion_only: bool = False
     chat_template: Text = ""
     chat_template_path: Text = ""
+    chat_template_kwargs: Keys = Field(default={})
     formatting_func_path: Text = ""
     formatting_func_kwargs: Keys = Field(default={})
     use_dpo: bool = False
     dpo: Keys = Field(default={"max_prompt_length": None})
+
+    use_multimodal: bool = False
+    train_image_column: Names = Field(default=["image"])
+    eval_image_column: Names = Field(default=["image"])
+    is_offline_distillation: bool = False
+    training_objective: Literal["causal_lm", "block_diffusion"] = "causal_lm"
+    causal_block_size: PositiveInt = 32
+    block_diffusion_mask_id: int = -1
+    block_diffusion_min_noise: Annotated[float, Field(gt=0, le=1)] = 0.001
+    block_diffusion_canvas_policy: Literal["all_masked", "seed_and_mask"] = "all_masked"
 
     per_device_batch_size: PositiveFloat = 12.0
     global_batch_size: PositiveInt | None = None
@@ -195,7 +207,21 @@ class Config(pydantic.BaseModel):
         if any(first > last for first, last in self.skip_steps or ()):
             raise ConfigError(f"skip_steps={self.skip_steps} has a range that runs backwards. Write [first, last].")
         one_segment = not self.packing or self.max_segments_per_seq == 1
+        is_diffusion = self.training_objective == "block_diffusion"
+        objectives = [key for key in ("use_dpo", "use_multimodal", "is_offline_distillation") if getattr(self, key)]
+        objectives += ["training_objective=block_diffusion"] * is_diffusion
         for contradiction, message in (
+            (len(objectives) > 1, f"{' and '.join(objectives)} exclude each other. Turn one off."),
+            (self.use_dpo and self.extra_columns, "extra_columns follow one text, but use_dpo has three. Remove them."),
+            (
+                self.use_multimodal and not (self.use_sft and self.sft_train_on_completion_only and not self.packing),
+                "use_multimodal=true needs use_sft=true, sft_train_on_completion_only=true and packing=false.",
+            ),
+            (is_diffusion and self.packing, "training_objective=block_diffusion does not pack. Set packing=false."),
+            (
+                is_diffusion and self.block_diffusion_mask_id < 0,
+                "training_objective=block_diffusion needs block_diffusion_mask_id. Set it to the mask token's id.",
+            ),
             (self.use_sft and self.use_dpo, "use_sft and use_dpo exclude each other. Turn one off."),
             (self.use_dpo and self.packing, "use_dpo=true does not pack. Set packing=false."),
             (
@@ -235,6 +261,8 @@ def _explain(problem: Mapping[str, Json]) -> str:
         return f"{key}={value} is not supported. {other_keys.REFUSED_VALUES[key, value]}"
     if key == "skip_steps":
         return "skip_steps must be a list of [first, last] steps, such as [[3, 5]]."
+    if key == "extra_columns":
+        return "extra_columns must be a list of names, or a mapping from names to int32 or float32."
     if key == "data_worker_processes":
         return "data_worker_processes must be auto, or a whole number from 0 to 1,024."
     choices = re.findall(r"'(\w+)'", problem.get("ctx", {}).get("expected", ""))

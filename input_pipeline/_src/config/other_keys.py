@@ -23,16 +23,15 @@ REFUSED: dict[str, object] = {
     "colocated_python_data_input": False,
     "data_replica_index": 0,
     "elastic_enabled": False,
-    "is_offline_distillation": False,
     "mmap_npy_split": "",
+    "elastic_simulate_job_devices": 0,
     "num_data_replicas_per_process": 1,
     "olmo_index_path": "",
     "olmo_path_remap_from": "",
     "olmo_path_remap_to": "",
     "tokenizer_trust_remote_code": False,
-    "training_objective": "causal_lm",
     "use_audio": False,
-    "use_multimodal": False,
+    "video_max_grid_t": None,
     "use_stream_chunking": False,
 }
 """Data keys of MaxText that we do not honour, each with the one value that we accept."""
@@ -53,7 +52,8 @@ _TRAINERS = re.compile(
     r"""run_name|model_name|override_model_config|hardware|d_?type|attention|learning_rate\w*|base_\w+|\w*checkpoint\w*
     |init_weights_seed|load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
     |reuse_example_batch|max_checkify|max_corpus_chars|use_chat_template|data_template_path|default_prompt
-    |(train|eval)_(image|audio)_column|olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path
+    |(train|eval)_audio_column|image_placeholder|max_num_images_per_example|block_diffusion_logit_alignment
+    |olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path
     |mtc_data_parallelism""",
     re.VERBOSE,
 )

@@ -1,6 +1,6 @@
 """The config, resolved once into the few values that each stage needs. No stage reads a `Config`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pydantic import SecretStr
@@ -10,6 +10,7 @@ from .batch_sizes import Batching, batching_of
 from .keys import Config, Keys
 from .source_spec import SourceSpec
 from .sources import sources_of
+from .task_settings import TaskSettings, task_settings
 
 Shuffle = Literal["block", "global"] | None
 Packing = Literal["whole", "concatenate", "none"]
@@ -29,37 +30,6 @@ class ReaderSettings(NamedTuple):
 
     processes: int | None  # None: as many as turn out to help
     memory_bytes: int | None
-
-
-class TokenizerSettings(NamedTuple):
-    path: str
-    kind: str
-    allow_fast: bool
-    prefer_hub: bool  # MaxText's hf pipeline knows only Hugging Face's tokenizers.
-    default_path: str  # among MaxText's assets
-
-
-class TemplateSettings(NamedTuple):
-    text: str
-    path: str
-    completion_only: bool
-
-
-class TaskSettings(NamedTuple):
-    name: str
-    row_length: int
-    prompt_length: int  # of DPO's prompt columns
-    add_bos: bool
-    add_eos: bool
-    tokenizer: TokenizerSettings
-    template: TemplateSettings
-    formatter_path: str
-    formatter_arguments: Mapping[str, object]
-
-    def of(self, source: SourceSpec) -> "TaskSettings":
-        """As they hold for a source, which may have a task of its own."""
-        name = source.task.__name__ if isinstance(source.task, type) else source.task or self.name
-        return self._replace(name=name, formatter_path=self.formatter_path if name == "sft" else "")
 
 
 class PackingSettings(NamedTuple):
@@ -130,12 +100,12 @@ class DataSettings(NamedTuple):
                 s.tokenize,
                 s.filters,
                 s.selection_text,
-                getattr(s.task, "__name__", s.task),
+                s.task_name,
             )
             for s in self.sources
         ]
         schedule = self.schedule._asdict() | {"batching": self.schedule.batching._asdict()}
-        return self.fixed_keys | schedule | {"mixture": mixture, "new_files": self.new_files}
+        return self.fixed_keys | schedule | self.task.shared() | {"mixture": mixture, "new_files": self.new_files}
 
 
 def resolve(config: Config, train: bool, devices: int) -> DataSettings:
@@ -201,28 +171,3 @@ def _schedule_settings(config: Config, train: bool, devices: int) -> ScheduleSet
         drop_remainder=config.drop_remainder,
         skip_steps=config.skip_steps or (),
     )
-
-
-def task_settings(config: Config) -> TaskSettings:
-    default_path = "tokenizer.llama2" if getattr(config, "model_name", "default") == "default" else ""
-    allow_fast, prefer_hub = config.tokenizer_backend == "auto", config.dataset_type == "hf"
-    replies_only = config.sft_train_on_completion_only or not config.use_sft  # for a source with `task: sft`
-    return TaskSettings(
-        name="sft" if config.use_sft else "dpo" if config.use_dpo else "pretrain",
-        row_length=config.max_target_length,
-        prompt_length=_prompt_length(config) if config.use_dpo else 0,
-        add_bos=config.add_bos,
-        add_eos=config.add_eos,
-        tokenizer=TokenizerSettings(config.tokenizer_path, config.tokenizer_type, allow_fast, prefer_hub, default_path),
-        template=TemplateSettings(config.chat_template, config.chat_template_path, replies_only),
-        formatter_path=config.formatting_func_path,
-        formatter_arguments=config.formatting_func_kwargs,
-    )
-
-
-def _prompt_length(config: Config) -> int:
-    given = config.dpo.get("max_prompt_length")
-    length = config.max_target_length // 2 if given is None else given
-    if not isinstance(length, int) or not 0 < length < config.max_target_length:
-        raise ConfigError(f"dpo.max_prompt_length={given!r} must be above 0 and below max_target_length.")
-    return length

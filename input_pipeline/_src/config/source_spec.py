@@ -30,7 +30,8 @@ class SourceSpec(NamedTuple):
     transforms: tuple[Transform, ...] = ()
     weight: Weight | None = None
     repetitions: Fraction | None = None
-    task: Any = None  # a name or a subclass of `Task`; None: the config's
+    task: Any = None  # a name or a user's `Task`; None: the config's
+    image_columns: tuple[str, ...] = ()
     filters: Filters = ()
     filters_key: str = ""
     exclusion: Exclusion | None = None
@@ -44,6 +45,14 @@ class SourceSpec(NamedTuple):
         if self.dataset is not None:
             return "a grain.MapDataset"
         return "files" if self.dataset_type == "grain" else self.dataset_type
+
+    @property
+    def has_user_task(self) -> bool:
+        return not isinstance(self.task, str | None)
+
+    @property
+    def task_name(self) -> str | None:
+        return type(self.task).__name__ if self.has_user_task else self.task
 
     @property
     def selection_text(self) -> str:
@@ -98,12 +107,13 @@ def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
 
 
 def task_of(value: object, key: str) -> Any:
-    """One of our tasks by its name, or a class."""
+    """One of our tasks by its name, or a user's. A class is made with no arguments."""
     if value in (None, "pretrain", "sft"):
         return value
     task = load_object(value, key) if "." in str(value) else value
-    if not isinstance(task, type) or not hasattr(task, "encode"):
-        raise ConfigError(
-            f"{key}={value!r}, but it must be pretrain, sft, or a subclass of ip.Task or its dotted name."
-        )
-    return task
+    if not hasattr(task, "bound"):
+        raise ConfigError(f"{key}={value!r}, but it must be pretrain, sft, or an ip.Task, its class or a dotted name.")
+    try:
+        return task() if isinstance(task, type) else task
+    except TypeError as error:
+        raise ConfigError(f"{key}: cannot make the task ({error}). Mend it, or give an instance.") from None

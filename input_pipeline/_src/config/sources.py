@@ -55,7 +55,8 @@ def _with_slice(source: SourceSpec, config: Config) -> SourceSpec:
 
 def _held_out(config: Config) -> list[SourceSpec]:
     """The parts that training leaves alone, unless other data is named for evaluation."""
-    naming = ("eval_sets", "grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_split", "eval_dataset_name")
+    naming: tuple[str, ...] = ("eval_sets", "grain_eval_files", "hf_eval_files", "eval_split", "eval_dataset_name")
+    naming += ("hf_eval_split",) * _reads_the_hub(config)
     if any(_is_set(config, key) for key in naming) or not (config.holdout or config.mixture):
         return []
     base = _base(config, train=False)
@@ -64,6 +65,11 @@ def _held_out(config: Config) -> list[SourceSpec]:
     changes = {field: getattr(base, field) for key in own if _is_set(config, key) for field in own[key]}
     changes |= {"is_held_out": True, "exclusion": None, "repetitions": None, "weight": parse_weight(1, "", False)}
     return [source._replace(**changes) for source in sources_of(config, train=True) if source.holdout]
+
+
+def _reads_the_hub(config: Config) -> bool:
+    is_parquet = config.grain_file_type == "parquet" and bool(config.hf_path) and not config.grain_eval_files
+    return config.dataset_type == "hf" or is_parquet
 
 
 def _is_set(config: Config, key: str) -> bool:
@@ -90,6 +96,7 @@ def _base(config: Config, train: bool) -> SourceSpec:
     """What a source is like unless it says otherwise."""
     side = "train" if train else "eval"
     hf = config.dataset_type == "hf"
+    eval_split = (_reads_the_hub(config) and config.hf_eval_split) or config.eval_split
     return SourceSpec(
         name=side,
         salt=side,
@@ -99,7 +106,7 @@ def _base(config: Config, train: bool) -> SourceSpec:
         columns=tuple(getattr(config, f"{side}_data_columns")),
         tokenize=getattr(config, f"tokenize_{side}_data"),
         dataset_type=config.dataset_type,
-        split=config.train_split if train else (hf and config.hf_eval_split) or config.eval_split,
+        split=config.train_split if train else eval_split,
         # MaxText's configs always carry the default, so it cannot overrule the files' names.
         format=None if config.grain_file_type == "arrayrecord" else config.grain_file_type,
         transforms=transforms_of(getattr(config, f"{side}_transforms"), f"{side}_transforms"),
@@ -107,6 +114,7 @@ def _base(config: Config, train: bool) -> SourceSpec:
         filters_key=f"{side}_filters",
         exclusion=parse_exclusion(config.train_exclude, "train_exclude") if train else None,
         holdout=config.holdout if train else 0,
+        image_columns=tuple(getattr(config, f"{side}_image_column")) if config.use_multimodal else (),
     )
 
 

@@ -22,19 +22,20 @@ from ..host import (
     SingleHost,
     SlabLayout,
     StarvationWarning,
+    make_tasks,
     on_all_hosts,
     open_sources,
     require_same_config,
     steps_until_the_end,
 )
 from ..storage import Storage
-from ..tasks import TaskFactory
 from ..tokenizers import RunTokenizer
 from ..windows import Resources
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .exchange import make_exchange
 from .mesh import BatchAxes, create_mesh, sharded_axes
+from .programs import column_shapes
 from .synthetic import SyntheticIterator
 
 _first_process: int | None = None  # to make an iterator
@@ -77,10 +78,10 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
         plan = on_all_hosts(hosts, functools.partial(_plan, config, hosts), quick=True)
         require_same_config(hosts, plan.shared)
         metrics, streams = HostMetrics(jax.profiler.TraceAnnotation), []
-        if sources := [source for each in plan.settings for source in each.sources]:
-            tasks = TaskFactory(plan.settings[0].task, sources, Storage(plan.settings[0].storage, metrics))
+        if plan.settings:
+            tasks, sides = make_tasks(plan.settings, hosts, Storage(plan.settings[0].storage, metrics))
             resources = Resources.of(plan.settings[0])
-            streams = [HostStream(each, hosts, tasks, resources) for each in plan.settings]
+            streams = [HostStream(each, hosts, tasks, resources) for each in sides]
 
         def make(training: CheckpointableIterator | None) -> CheckpointableIterator:
             if not streams:
@@ -147,7 +148,13 @@ class DataIterator(CheckpointableIterator):
         self._stream, self._hosts, self._thread = stream, hosts, threading.get_ident()
         self._close_stream = weakref.finalize(self, stream.close)
         self._watch = StarvationWarning(stream.metrics) if training is None and hosts.index in hosts.readers else None
+        self._layout = exchange.layout
         stream.open(exchange)
+
+    @property
+    def column_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Of a batch of one row."""
+        return column_shapes(self._layout)
 
     def __next__(self) -> Batch:
         self._assert_not_closed()

@@ -87,25 +87,33 @@ class BatchProgram(NamedTuple):
     def _own_rows(self) -> jax.Array:
         return (lax.axis_index(self.row_axes) if self.row_axes else 0) * self.shard_rows + jnp.arange(self.shard_rows)
 
-    def _shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return jax.eval_shape(self.layout.columns, jax.ShapeDtypeStruct((1, self.layout.words), np.int32))
-
-    def _token_axes(self, column: jax.ShapeDtypeStruct | jax.Array) -> tuple[str, ...]:
-        return dividing(self.axes.tokens, self.mesh.shape, column.shape[1]) if column.ndim > 1 else ()
+    def _token_axes(self, name: str, column: jax.ShapeDtypeStruct | jax.Array) -> tuple[str, ...]:
+        is_for_row = any(field.name == name and field.per == "row" for field in self.layout.row_format.fields)
+        return (
+            dividing(self.axes.tokens, self.mesh.shape, column.shape[1]) if column.ndim > 1 and not is_for_row else ()
+        )
 
     def _specs(self) -> dict[str, PartitionSpec]:
-        return {name: spec_of(self.row_axes, self._token_axes(column)) for name, column in self._shapes().items()}
+        return {
+            name: spec_of(self.row_axes, self._token_axes(name, column))
+            for name, column in column_shapes(self.layout).items()
+        }
 
     def _columns(self, own: jax.Array) -> Batch:
         batch = self.layout.columns(own)
         for name, column in batch.items():
             if self.height > self.rows:
-                column = jnp.where((self._own_rows() < self.rows).reshape(-1, *[1] * (column.ndim - 1)), column, -1)
-            if along := self._token_axes(column):
+                is_real = (self._own_rows() < self.rows).reshape(-1, *[1] * (column.ndim - 1))
+                column = jnp.where(is_real, column, np.array(-1).astype(column.dtype))
+            if along := self._token_axes(name, column):
                 part = column.shape[1] // math.prod(self.mesh.shape[axis] for axis in along)
                 column = lax.dynamic_slice_in_dim(column, lax.axis_index(along) * part, part, axis=1)
             batch[name] = column
         return batch
+
+
+def column_shapes(layout: SlabLayout) -> dict[str, jax.ShapeDtypeStruct]:
+    return jax.eval_shape(layout.columns, jax.ShapeDtypeStruct((1, layout.words), np.int32))
 
 
 def _placed(rows: jax.Array, slots: jax.Array, size: int) -> jax.Array:

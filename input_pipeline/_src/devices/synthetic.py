@@ -27,6 +27,11 @@ class SyntheticIterator(CheckpointableIterator):
         train = training is None
         if config.use_dpo:
             raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
+        for key in ("extra_columns", "use_multimodal", "is_offline_distillation", "training_objective"):
+            if getattr(config, key) != Config.model_fields[key].default:
+                raise ConfigError(
+                    f"dataset_type=synthetic has only the six usual columns, and none for {key}. Give real data."
+                )
         self.source_names, self._config = ["synthetic"], config
         self._batching = batching_of(config, hosts.mesh.size, train)
         self._batches = {

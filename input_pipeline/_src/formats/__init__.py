@@ -14,7 +14,7 @@ from .data_file import (
 from .dataset import LazyDataset
 from .example import serialize_example
 from .file_sets import KnownFiles, overlaps
-from .listing import Listing, list_source
+from .listing import Listing, first_records, list_source
 from .mmap import make_index
 from .predicates import ColumnMisfit, passes, scalars_of, stored_names
 from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest

@@ -88,6 +88,8 @@ class DataFile:
 
     skips_filtered: ClassVar[bool] = False  # whether its `blanks` are records that the filters would drop
     holds_only_text: ClassVar[bool] = False  # whether numbers and booleans are written as strings
+    holds_only_lists: ClassVar[bool] = False  # whether a number is written as a list of one
+    omits_nulls: ClassVar[bool] = False  # whether a record leaves out a column that it has no value for
 
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
         self.file, self.options = file, options

@@ -59,6 +59,8 @@ def serialize_example(record: Mapping[str, str | Sequence[int]]) -> bytes:
 class ExampleFile(DataFile):
     """A format whose records are serialized examples."""
 
+    holds_only_lists = True
+
     @classmethod
     def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord]:
         # One message serves for all. Protobuf trims the whole process's heap after every few thousand that it frees.

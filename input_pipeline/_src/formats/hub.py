@@ -19,7 +19,7 @@ _SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _IGNORED = re.compile(r"(^|/)(__[^/]*/|config\.json$|dummy_data\.zip$)")
-_NOT_READ = re.compile(r"\.(zip|tar|h5|hdf5|xml|lance)\b")  # data to `datasets`, so it decides which splits there are
+_NOT_READ = re.compile(r"\.(zip|h5|hdf5|xml|lance)\b")  # data to `datasets`, so it decides which splits there are
 _PREFERRED = ("parquet", "lance", "arrow", "jsonl", "csv", "zip", "xml", "text", "tsv", "tar", "hdf5", "h5")
 _READING_OPTIONS = {"sample_by", "filters", "skiprows", "header", "names", "column_names"}
 

@@ -7,16 +7,17 @@ from ..base import DataError, Json, log, order, redact
 from ..config import SourceSpec
 from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, tfds
-from .data_file import FileInfo, IndexedFile, ReadOptions
+from .data_file import Block, FileInfo, IndexedFile, ReadOptions
 from .file_sets import KnownFiles, files_known, fingerprint_of, with_portions
 from .portions import Portion
 from .prepared import Manifest, manifest_of
-from .records import STORED
+from .records import STORED, RecordBatch
 from .registry import FORMATS, infer_format
 
 _FEW_FILES = 256
 _MOST_CALLS = 512
 _SAMPLED_FILES = 2
+_SAMPLE_BYTES = 256 << 10
 _PROBED_FILES, _PROBE_BYTES = 32, 32 << 10
 _LFS_POINTER_BYTES = range(120, 150)
 _MAY_HOLD_NOTHING = {"arrayrecord": 128 << 10}  # the largest file with no records, where it is over 4 KiB
@@ -144,6 +145,17 @@ def _has_records(file: FileInfo, name: str, options: ReadOptions) -> bool:
         if (blanks := opened.blanks(block)) is None or not blanks.all()
         for item in block.columns.get(STORED, block.numbers)
     )
+
+
+def first_records(listing: Listing, options: ReadOptions) -> RecordBatch:
+    """The first block of the first file, unfiltered and with every column."""
+    file = listing.files[0]._replace(portion=None)
+    opened = FORMATS[listing.format](file, options._replace(filters=(), columns=options.columns._replace(names=None)))
+    if file.sequential_parts:
+        block = next(opened.scan(0, 1, _SAMPLE_BYTES, None, 0), Block((), {STORED: []}))
+    else:
+        block = opened.block(0, max(1, file.load // _SAMPLE_BYTES))
+    return RecordBatch.of_file(0, block.numbers, block.columns)
 
 
 def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:

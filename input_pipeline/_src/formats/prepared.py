@@ -7,7 +7,7 @@ from ..storage import Storage, find_files, join_path
 from .mmap import EMPTY_INDEX_BYTES
 
 MANIFEST = "prepared.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2  # Only data with masks needs it. Other data is written as version 1, which every release reads.
 Manifest = dict[str, Json]
 
 
@@ -20,6 +20,8 @@ def manifest_of(paths: list[str], storage: Storage) -> Manifest | None:
             _check_whole(folder, manifest["parts"], find_files(storage, join_path(folder, "part-*")))
     if len({manifest and manifest["tokenizer"] for manifest in manifests}) > 1:
         raise ConfigError(f"{paths[0]} and {paths[-1]} were not prepared with one tokenizer. Make them two sources.")
+    if len({bool(manifest and manifest.get("chats")) for manifest in manifests}) > 1:
+        raise ConfigError(f"{paths[0]} and {paths[-1]} are not both prepared chats. Make them two sources.")
     return manifests[0]
 
 

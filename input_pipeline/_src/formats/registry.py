@@ -26,7 +26,7 @@ _STRAY = re.compile(
     |(dataset_infos?|dataset_dict|features|state|metadata|prepared)\.json""",
     re.VERBOSE,
 )
-UNREAD = re.compile(r"\.(md|zip|tar|tgz|pkl|pickle|pt|npz|h5|hdf5|xlsx|xml|lance|ya?ml|log|model|py)(\.\w{2,4})?$")
+UNREAD = re.compile(r"\.(md|zip|tgz|pkl|pickle|pt|npz|h5|hdf5|xlsx|xml|lance|ya?ml|log|model|py)(\.\w{2,4})?$")
 """The endings of formats that we know we do not read."""
 
 

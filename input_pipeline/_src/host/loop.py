@@ -1,5 +1,6 @@
 """Runs the schedule from one position on, in step with the other hosts."""
 
+import contextlib
 import dataclasses
 import time
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from ..base import HostMetrics, PipelineError, StateError, cause_of, log
 from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
 from ..windows import WindowKey
+from .late import LateLoader
 from .reader import Reader
 from .slab import Batch, SlabSize, TakenRows
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
@@ -70,6 +72,7 @@ class HostLoop:
         self._waited_s = 0.0
         self._error: PipelineError | None = None
         self._finished: list[WindowKey] = []
+        self._late = LateLoader(self.reader, transport, exchange) if exchange.layout.loads_late else None
 
     def start(self) -> None:
         """Starts the readers. It runs no collective, and changes nothing that `next` would not."""
@@ -205,14 +208,14 @@ class HostLoop:
         self.totals = self.totals._replace(synchronous_exchanges=self.totals.synchronous_exchanges + 1)
 
     def _send(self, position: Position, plan: StepPlan, rows: int) -> Batch:
-        takes, index = plan.takes, self._transport.index
+        is_own, size, destinations = self._share_of(plan, rows)
+        slab = (
+            self._late.finish(plan, size, destinations) if self._late else self._exchange.new_slab(size, destinations)
+        )
         self._status.note(plan.source_rows)
         in_flight = self.totals.in_flight
         status = self._status.write(but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s)
-        is_own = takes.hosts == index
-        destinations = plan.destinations[is_own.repeat(takes.sizes)]
-        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)))
-        slab, counts = self._exchange.new_slab(size, destinations), self._status.counts(status.table)
+        counts = self._status.counts(status.table)
         if len(destinations):
             own = [TakenRows(self.reader.window(key).rows, key[0], *extent) for key, *extent in plan.taken(is_own)]
             self._exchange.layout.fill(slab, own, destinations)
@@ -223,7 +226,17 @@ class HostLoop:
         position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
         in_flight += (SentStatus(status, sent.total),)
         self._commit(self.totals._replace(position=position, delivered=delivered, in_flight=in_flight), plan)
+        if self._late and not plan.is_end:
+            with contextlib.suppress(MissingSummaries, FailedWindow, PipelineError):  # The next call will meet them.
+                _, plan = self.schedule.advance(position)
+                self._late.start(plan, *self._share_of(plan, self._settings.batching.rows_at(position.step))[1:])
         return sent.batch
+
+    def _share_of(self, plan: StepPlan, rows: int) -> tuple[np.ndarray, SlabSize, np.ndarray]:
+        """Which takes are this host's, the size of the slabs, and where this host's rows go."""
+        takes, is_own = plan.takes, plan.takes.hosts == self._transport.index
+        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)))
+        return is_own, size, plan.destinations[is_own.repeat(takes.sizes)]
 
     def _commit(self, totals: Totals, plan: StepPlan) -> None:
         self.totals = totals

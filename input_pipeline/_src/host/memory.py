@@ -1,7 +1,5 @@
 """What a config's open bundles need of a reader's memory, and how well they mix, from the listing alone."""
 
-import math
-
 from ..base import ConfigError, log
 from ..windows import MemoryBudget
 from .sources import ListedSources
@@ -34,7 +32,8 @@ def warn_of_poor_mixing(data: ListedSources) -> None:
 
 
 def slab_bytes(data: ListedSources, readers: int) -> int:
-    words = sum(math.prod(field.shape) for field in data.makers[0].encoder.rules.row_format.fields)
+    row_format = data.makers[0].task.rows
+    words = sum(map(row_format.words_of, row_format.fields))
     return _STEPS_HELD * 4 * words * data.settings.schedule.batching.rows // readers
 
 

@@ -7,11 +7,12 @@ import os
 
 from ..base import ConfigError, DataError, HostMetrics, Json, StateError, order
 from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, IndexedFile, KnownFiles, LazyDataset, Listing, ReadOptions, list_source
+from ..formats import FORMATS, IndexedFile, KnownFiles, Listing, ReadOptions, list_source
 from ..schedule import SourceIdentity, State
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task, TaskFactory
-from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction, wanted_columns
+from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction
+from .probing import make_tasks, options_of
 from .sources import Identities, ListedSource, ListedSources, files_of, identities_of, salt_of
 from .transport import Transport, on_all_hosts
 
@@ -27,7 +28,7 @@ class SourceOpener:
     ) -> None:
         self._settings, self._transport, self._storage, self._tasks = settings, transport, storage, tasks
         self._specs, self._reads, self._geometry = settings.sources, transport.index in transport.readers, Geometry()
-        self._options = [self._options_of(spec) for spec in self._specs]
+        self._options = [options_of(spec, settings, storage) for spec in self._specs]
         self._saved = {name: source.identity for name, source in state.sources.items()} if state else {}
         self._excluded: dict[str, ExcludedValues] = {}  # by path, since sources often share them
         tasks.pin(state.tokenizer_revision if state else "")
@@ -67,17 +68,6 @@ class SourceOpener:
         own = tasks or itertools.repeat(None), map(self._excluded_of, specs)
         sources = map(ListedSource, specs, self._options, listings, identities, *own)
         return ListedSources(self._settings, list(sources), self._geometry, self._tasks.revision)
-
-    def _options_of(self, spec: SourceSpec) -> ReadOptions:
-        task = self._settings.task.of(spec)
-        return ReadOptions(
-            self._storage,
-            columns=wanted_columns(spec, task),
-            filters=spec.filters,
-            row_length=task.row_length,
-            token_files=self._settings.token_files,
-            dataset=LazyDataset(spec.dataset, spec.key),
-        )
 
     def _excluded_of(self, spec: SourceSpec) -> ExcludedValues | None:
         return self._excluded.get(spec.exclusion.path) if spec.exclusion else None
@@ -159,9 +149,8 @@ class SourceOpener:
 def open_sources(settings: DataSettings, transport: Transport, state: State | None = None) -> ListedSources:
     """For commands, which need no mesh."""
     storage = Storage(settings.storage, HostMetrics())
-    return SourceOpener(
-        settings, transport, storage, TaskFactory(settings.task, settings.sources, storage), state
-    ).finish()
+    tasks, (settings,) = make_tasks([settings], transport, storage)
+    return SourceOpener(settings, transport, storage, tasks, state).finish()
 
 
 def _is_local(spec: SourceSpec) -> bool:

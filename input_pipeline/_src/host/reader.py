@@ -25,7 +25,7 @@ class Reader:
     _metrics: HostMetrics
 
     def __post_init__(self) -> None:
-        self._timeout_s, self._work_seen = self._settings.storage.stall_timeout_s, 0.0
+        self.timeout_s, self._work_seen = self._settings.storage.stall_timeout_s, 0.0
         self.futures: dict[PlainKey, Future[Window]] = {}
         self._queued: dict[WindowKey, None] = {}  # They wait for room in the budget, soonest first.
         self._ahead: dict[PlainKey, int] = {}  # the bytes, at first guessed, of windows that no step has taken from
@@ -92,24 +92,24 @@ class Reader:
 
     def wait(self, keys: list[WindowKey], idle_since: float) -> float:
         """Waits for a few seconds at most, and fails the windows after a stall. Returns when work last got on."""
-        seconds = max(0, min(POLL_S, idle_since + self._timeout_s - time.perf_counter()))
+        seconds = max(0, min(POLL_S, idle_since + self.timeout_s - time.perf_counter()))
         late = concurrent.futures.wait([self.futures[key] for key in keys], seconds).not_done
         if self._work_seen != (work := self._metrics.work_done()) or len(late) < len(keys):
             self._work_seen = work
             return time.perf_counter()
-        for key in keys if time.perf_counter() >= idle_since + self._timeout_s else ():
+        for key in keys if time.perf_counter() >= idle_since + self.timeout_s else ():
             path, name = self._metrics.oldest_read(), self._settings.sources[key.source].name
             doing = f"waiting for {path}" if path else f"working on the source {name!r}"
             self._fail(
                 key,
                 f"The reader on host {self._process} has stalled: it is still {doing} after "
-                f"data_stall_timeout_s={self._timeout_s:g}. Check the storage, or raise the timeout.",
+                f"data_stall_timeout_s={self.timeout_s:g}. Check the storage, or raise the timeout.",
             )
         return idle_since
 
     def fail_if_no_rows(self, key: WindowKey, since: float) -> None:
         """Fails a window if its source has given only empty ones for too long."""
-        if time.perf_counter() - since > self._timeout_s:
+        if time.perf_counter() - since > self.timeout_s:
             source = self._settings.sources[key.source]
             filters = [type(each).__name__ for each in source.transforms if hasattr(each, "filter")]
             filters += [source.filters_key] * bool(source.filters)
@@ -118,7 +118,7 @@ class Reader:
             )
             self._fail(
                 key,
-                f"The source {source.name!r} has given no row for data_stall_timeout_s={self._timeout_s:g}. Its "
+                f"The source {source.name!r} has given no row for data_stall_timeout_s={self.timeout_s:g}. Its "
                 f"records are being read, but {cause}. Mend the filter or the data, or raise the timeout.",
             )
 

@@ -1,18 +1,18 @@
 """A slab is the rows that one host hands to its devices for one step, as one array of int32 words."""
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..tasks import Array, Field, RowFormat
+from ..base import ConfigError
+from ..tasks import Array, Field, RowFormat, array_of
 from ..windows import Rows
 
 Batch = dict[str, Array]
-_SOURCE = Field("source", (), padding=-1)
-DESTINATION = Field("destination", (), padding=-1)  # the row's number in the batch
+_SOURCE = Field("source", padding=-1, per="row")
+DESTINATION = Field("destination", padding=-1, per="row")  # the row's number in the batch
 
 
 class SlabSize(NamedTuple):
@@ -42,8 +42,9 @@ class SlabLayout:
     def __init__(self, row_format: RowFormat, with_source: int = 0) -> None:
         """`with_source` is the number of axes of the column `source`: 1 for an entry a row, and 2 for one a token."""
         self.row_format, self._with_source = row_format, with_source
+        self.loads_late = any(field.late for field in row_format.fields)
         fields = (*row_format.fields, _SOURCE, DESTINATION)
-        *starts, self.words = itertools.accumulate((math.prod(field.shape) for field in fields), initial=0)
+        *starts, self.words = itertools.accumulate(map(row_format.words_of, fields), initial=0)
         self._starts = dict(zip(fields, starts, strict=True))
 
     def fill(self, empty: Slab, takes: Sequence[TakenRows], destinations: np.ndarray) -> None:
@@ -52,11 +53,19 @@ class SlabLayout:
         slab[slots, self._starts[_SOURCE]] = _SOURCE.to_words(sources)
         slab[slots, self._starts[DESTINATION]] = DESTINATION.to_words(destinations)
         for field in self.row_format.fields:
-            self._fill_field(slab, field, takes, slots.tolist())
+            if not field.late:
+                self._fill_field(slab, field, takes, slots.tolist())
+
+    def fill_late(self, row: np.ndarray, loaded: Mapping[str, Array]) -> None:
+        for name, value in loaded.items():
+            if not (field := next((each for each in self._starts if each.late and each.name == name), None)):
+                raise ConfigError(f"`load` gave {name!r}, which is not among the task's late fields.")
+            words = field.to_words(np.ascontiguousarray(array_of(value, field, field.shape)).ravel())
+            row[self._starts[field] :][: len(words)] = words
 
     def _fill_field(self, slab: np.ndarray, field: Field, takes: Sequence[TakenRows], slots: list[int]) -> None:
         """A memoryview copies without giving up the GIL, which this thread would wait for after every row."""
-        start, size, slot = self._starts[field], math.prod(field.shape), iter(slots)
+        start, size, slot = self._starts[field], self.row_format.words_of(field), iter(slots)
         narrow = np.zeros((len(slab), size), np.uint16)
         targets = {2: (narrow.reshape(-1).data, size, 0), 4: (slab.reshape(-1).data, self.words, start)}
         widths = set()
@@ -75,7 +84,7 @@ class SlabLayout:
 
     def read(self, slab: Array, field: Field) -> Array:
         start = self._starts[field]
-        return field.from_words(slab[:, start : start + math.prod(field.shape)]).reshape(len(slab), *field.shape)
+        return self.row_format.read(field, slab[:, start : start + self.row_format.words_of(field)])
 
     def columns(self, slab: Array) -> Batch:
         batch = self.row_format.columns({field.name: self.read(slab, field) for field in self.row_format.fields})

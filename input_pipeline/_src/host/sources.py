@@ -116,7 +116,7 @@ class ListedSources:
         settings, spec, listing = self.settings, source.spec, source.listing
         files = files_of(spec, listing, source.options, settings, self.geometry)
         layout, is_relaid = files.layout, source.options.row_length != settings.task.row_length
-        is_flat, is_random = listing.format == "npy", spec.transforms or spec.filters or isinstance(spec.task, type)
+        is_flat, is_random = listing.format == "npy", spec.transforms or spec.filters or spec.has_user_task
         counted = spec.repetitions is not None and settings.packing.one_row_each and not is_random
         scheduled = ScheduledSource(
             spec.name,

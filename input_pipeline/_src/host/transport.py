@@ -67,6 +67,9 @@ class NoExchange:
 
     layout: SlabLayout
 
+    def __post_init__(self) -> None:
+        self.layout.loads_late = False
+
     def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
         return Slab(np.zeros((size.batch, self.layout.words), np.int32), destinations)
 

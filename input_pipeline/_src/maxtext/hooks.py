@@ -25,6 +25,7 @@ def hook(module: str, name: str, parameters: tuple[str, ...], ours: Callable) ->
             "Its hooks have moved. Install maxtext==0.2.7, and for Tunix google-tunix==0.1.8."
         )
 
+    @functools.wraps(original)  # Flax looks at the signature.
     def replacement(*arguments: object, **keywords: object) -> Any:
         return ours(original, *arguments, **keywords)
 

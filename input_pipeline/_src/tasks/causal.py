@@ -10,14 +10,15 @@ Besides its tokens, a row carries four words for each group of 32 tokens, in the
 That is an eighth of the tokens' size, and a device derives every column from it with no scan along the row.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ..base import Ragged, offsets_of
-from .task import SEGMENTS, TOKENS, Array, Field, RowFormat
+from .fields import SEGMENTS, TOKENS, Array, Field, RowFormat
 
 _GROUP, _WORDS, _COUNT_BITS = 32, 4, 6
+Finish = Callable[[dict[str, Array]], Mapping[str, Array]]
 
 
 def encode_segments(row_edges: np.ndarray, segment_edges: np.ndarray, without_loss: np.ndarray) -> Ragged:
@@ -50,12 +51,25 @@ def encode_segments(row_edges: np.ndarray, segment_edges: np.ndarray, without_lo
 
 
 class CausalRows(RowFormat):
-    """Any further fields become columns as they are."""
+    """Any further fields become columns as they are. `finish` is a task's `columns`."""
 
-    def __init__(self, length: int, *fields: Field) -> None:
-        super().__init__(length, Field(SEGMENTS, (-(-length // _GROUP) * _WORDS,)), *fields)
+    def __init__(self, length: int, *fields: Field, packs: bool = True, finish: Finish | None = None) -> None:
+        segments = Field(SEGMENTS, (-(-length // _GROUP) * _WORDS,), per="row")
+        super().__init__(length, segments, *fields, packs=packs)
+        self.finishes = (finish,) if finish else tuple[Finish, ...]()
+
+    def extended(self, other: "CausalRows") -> "CausalRows":
+        both = CausalRows(self.length, *self.fields[2:], *other.fields[2:], packs=self.packs and other.packs)
+        both.finishes = self.finishes + other.finishes
+        return both
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+        batch = self._derived(fields)
+        for finish in self.finishes:
+            batch = dict(finish(batch))
+        return batch
+
+    def _derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         others = dict(fields)
         tokens, words = others.pop(TOKENS), others.pop(SEGMENTS)
         xp = tokens.__array_namespace__()
@@ -71,15 +85,15 @@ class CausalRows(RowFormat):
         positions = column(xp.where(begun > 0, xp.bitwise_count(~begun & (begun - 1)), (counts >> _COUNT_BITS) + place))
         next_starts = starts << 1 | xp.pad(starts[:, 1:], ((0, 0), (0, 1), (0, 0))) >> (_GROUP - 1)
         starts_next, is_learnt = (bits >> (_GROUP - 1 - place) & 1 for bits in (next_starts, loss))
-        return others | {
+        return {
             "inputs": tokens,
             "inputs_position": positions,
             "inputs_segmentation": column(segments),
             "targets": xp.pad(tokens[:, 1:], ((0, 0), (0, 1))),
             "targets_position": positions,
             "targets_segmentation": column((segments + starts_next) * is_learnt),
-        }
+        } | others
 
     def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        columns = self.columns({name: values[None] for name, values in row.items()})
+        columns = self._derived({name: row[name][None] for name in (TOKENS, SEGMENTS)})
         return columns["inputs_segmentation"][0] > 0, np.append(False, columns["targets_segmentation"][0, :-1] > 0)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from ..base import ConfigError, Json, log, redact
+from ..base import ConfigError, Json, redact, warn_once
 from ..config import TemplateSettings
 from ..tokenizers import TokenizerLoader
 from .sandbox import compile_template
@@ -59,13 +59,18 @@ def _by_name(found: str | list[dict[str, str]]) -> dict[str, str]:
 class ChatTemplate:
     """`for_tools` says that it is used only for conversations that have tools."""
 
-    def __init__(self, source: str, name: str, settings: dict[str, Json], for_tools: bool = False) -> None:
+    def __init__(
+        self, source: str, name: str, settings: dict[str, Json], for_tools: bool = False, arguments: Json = None
+    ) -> None:
+        for key in arguments or ():
+            if key not in source:
+                warn_once(f"{name} does not use {key!r} of chat_template_kwargs.")
         self.name, self.own_tools = name, tools_of() if for_tools else None
         self._checked: set[str] = set()
         self._wants_null_content = self._wants_text_arguments = False
         self._wants_parts = self._reads_parts = True
         try:
-            self.render: Callable[..., str] = compile_template(source, name, settings)
+            self.render: Callable[..., str] = compile_template(source, name, settings, arguments or {})
             answer = {"role": "assistant", "content": PROBE}
             self._reads_parts = self._shows([QUESTION, answer], but="'text'")
             self._wants_parts = False
@@ -132,7 +137,7 @@ class ChatTemplate:
         if what not in self._checked:
             self._checked.add(what)
             if (text := self.attempt(conversation(), tools)) and PROBE not in text:
-                log.warning("%s leaves out %s, which the data has. Change the data or the template.", self.name, what)
+                warn_once(f"{self.name} leaves out {what}, which the data has. Change the data or the template.")
 
 
 def is_parts(content: Json) -> bool:

@@ -6,19 +6,11 @@ import numpy as np
 
 from ..base import Ragged, suggest, warn_once
 from ..config import SourceSpec
-from ..formats import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+from ..formats import MAX_RECORD_BYTES, TOO_LARGE, Record
+from .documents import BadRecordError, MisfitError
 from .task import TaskInputs, Values
 
 _LARGEST_ID = 2**31 - 1
-
-
-class BadRecordError(Exception):
-    def __init__(self, problem: str) -> None:
-        self.bad = BadRecord(problem, misfit=isinstance(self, MisfitError))
-
-
-class MisfitError(BadRecordError):
-    """The record can be read, but is not what the config says."""
 
 
 class TokenColumns:

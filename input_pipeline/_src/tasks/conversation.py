@@ -7,13 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..base import ConfigError, Json
-from ..config import load_object
+from ..config import RESERVED_ARGUMENTS, load_object
 from ..formats import Record
 from .chat_template import Message, with_field
-from .columns import MisfitError, as_text, column_of
+from .columns import as_text, column_of
+from .documents import BadRecordError, MisfitError
 from .task import TaskInputs
 
-_PAIRS = (("prompt", "completion"), ("question", "answer"))
+ARGUMENTS = "chat_template_kwargs"
+_ALPACA = ("instruction", "input", "output")
+_SHAPES = (("prompt", "completion"), ("question", "answer"), _ALPACA[::2], _ALPACA)
+_SPEAKERS = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 _MEDIA = ("image", "audio", "video", "file", "input_image", "input_audio", "input_file")
 
 
@@ -21,6 +25,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: Json
     history: int  # the leading messages that are context only, the assistant's among them too
+    arguments: str = "{}"  # for the template, as JSON
 
 
 def _load_formatter(inputs: TaskInputs) -> Callable[[Record], Json]:
@@ -37,12 +42,15 @@ class ConversationParser:
     def __init__(self, inputs: TaskInputs) -> None:
         spec, formatter = inputs.spec, _load_formatter(inputs) if inputs.settings.formatter_path else None
         self.spec, self._formatter, self._added_nulls = spec, formatter, inputs.file_class.adds_nulls
-        columns = tuple(column for column in spec.columns if column != "tools")
-        self.columns = next((pair for pair in _PAIRS if set(pair) == set(columns)), columns)
-        if not formatter and len(columns) != 1 and self.columns not in _PAIRS:
+        columns = tuple(column for column in spec.columns if column not in ("tools", ARGUMENTS))
+        self.columns = next((shape for shape in _SHAPES if set(shape) == set(columns)), columns)
+
+    def check_columns(self) -> None:
+        if not self._formatter and len(self.columns) != 1 and self.columns not in _SHAPES:
             raise ConfigError(
-                f"{spec.columns_key}={list(spec.columns)}, but use_sft needs [messages], [prompt, completion] or "
-                "[question, answer]. Set one of these, or a formatting_func_path."
+                f"{self.spec.columns_key}={list(self.spec.columns)}, but use_sft needs [messages], [conversations], "
+                "[prompt, completion], [question, answer] or [instruction, input, output]. Set one of these, or a "
+                "formatting_func_path."
             )
 
     def parse(self, record: Record) -> Conversation:
@@ -52,11 +60,19 @@ class ConversationParser:
         elif len(self.columns) == 1:
             parts = [self._messages(column_of(record, self.columns[0], self.spec), self.columns[0])]
         else:
-            parts = [self._side(record, *side) for side in zip(("user", "assistant"), self.columns, strict=True)]
-        tools = self.tidy_tools(record.get("tools")) if "tools" in self.spec.columns else None
-        return Conversation([message for part in parts for message in part], tools, sum(map(len, parts[:-1])))
+            parts = [self.side(record, "user", self.columns[0]), self.side(record, "assistant", self.columns[-1])]
+            if self.columns == _ALPACA and (more := record.get("input")) not in (None, "", b"", []):
+                asked = (as_text(record["instruction"], "instruction", self.spec), as_text(more, "input", self.spec))
+                parts[0] = [{"role": "user", "content": "\n\n".join(asked)}]
+        return self.with_settings(record, [message for part in parts for message in part], sum(map(len, parts[:-1])))
 
-    def _side(self, record: Record, role: str, column: str) -> list[Message]:
+    def with_settings(self, record: Record, messages: list[Message], history: int = 0) -> Conversation:
+        """These messages, with the record's tools and its arguments for the template."""
+        tools = self.tidy_tools(record.get("tools")) if "tools" in self.spec.columns else None
+        arguments = _arguments(record.get(ARGUMENTS)) if ARGUMENTS in self.spec.columns else "{}"
+        return Conversation(messages, tools, history, arguments)
+
+    def side(self, record: Record, role: str, column: str) -> list[Message]:
         value = column_of(record, column, self.spec)
         if isinstance(value, str | bytes):
             return [{"role": role, "content": as_text(value, column, self.spec)}]
@@ -65,7 +81,8 @@ class ConversationParser:
     def _messages(self, value: Json, column: str) -> list[Message]:
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             # Parquet gives every message every field, with null for those that it did not have.
-            messages = [{k: v for k, v in each.items() if v is not None or k == "content"} for each in _parsed(value)]
+            stored = map(self.from_sharegpt, _parsed(value))
+            messages = [{k: v for k, v in each.items() if v is not None or k == "content"} for each in stored]
             if all(
                 isinstance(m["role"], str) and (m.get("content") is not None or "tool_calls" in m) for m in messages
             ):
@@ -74,6 +91,14 @@ class ConversationParser:
             f"has no list of messages, each with a role and content, in the column {column!r}. "
             f"Check {self.spec.columns_key}, or set formatting_func_path"
         )
+
+    def from_sharegpt(self, message: Message) -> Message:
+        if message.get("role") is not None or (speaker := message.get("from")) is None:
+            return message
+        if speaker not in _SPEAKERS:
+            raise BadRecordError(f"has the unknown speaker {speaker!r}. The known ones are {', '.join(_SPEAKERS)}")
+        others = {key: value for key, value in message.items() if key not in ("from", "value")}
+        return others | {"role": _SPEAKERS[speaker], "content": message["value"]}
 
     def tidy(self, message: Message) -> Message:
         if self._added_nulls:
@@ -96,6 +121,16 @@ class ConversationParser:
             return _parsed(_without_nulls(tools) if self._added_nulls else tools)
         except (ValueError, TypeError):
             raise MisfitError("has no list of tools, and no JSON of one, in the column 'tools'") from None
+
+
+def _arguments(value: Json) -> str:
+    """Parquet gives every record the keys of all the others, as nulls."""
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        value = json.loads(value) if value and isinstance(value, str | bytes) else value
+        given = {key: each for key, each in (value or {}).items() if each is not None}
+        if not given.keys() & RESERVED_ARGUMENTS:
+            return json.dumps(given, sort_keys=True)
+    raise MisfitError(f"needs an object in the column {ARGUMENTS!r}, with none of {', '.join(RESERVED_ARGUMENTS)}")
 
 
 def _parsed(items: Json) -> list[Json]:

@@ -1,4 +1,4 @@
-"""The table of tasks, and what makes each source's task."""
+"""Chooses and makes each source's task."""
 
 import threading
 from collections.abc import Sequence
@@ -8,27 +8,52 @@ from ..config import SourceSpec, TaskSettings
 from ..formats import FORMATS, Listing, Manifest
 from ..storage import Storage
 from ..tokenizers import TokenizerLoader
+from .diffusion import BlockDiffusion
+from .distillation import Distillation
 from .dpo import DpoTask
+from .extra_columns import WithExtraColumns
+from .fields import RowFormat
+from .labels import LabelledIds, PreparedChats
 from .pretrain import PretrainTask
 from .sft import SftTask
-from .task import RowFormat, Task, TaskInputs
+from .task import Task, TaskInputs
+from .vision import MaxTextVision
 
-TASKS: dict[str, type[Task]] = {"pretrain": PretrainTask, "sft": SftTask, "dpo": DpoTask}
 
-
-def _kind(settings: TaskSettings, source: SourceSpec) -> type[Task]:
-    return source.task if isinstance(source.task, type) else TASKS[source.task or settings.name]
+def _prototype(settings: TaskSettings, source: SourceSpec, manifest: Manifest | None = None) -> Task:
+    """`settings` are those of the source."""
+    task: Task
+    if source.has_user_task:
+        task = source.task
+    elif manifest and manifest.get("chats") and settings.name != "dpo":
+        task = PreparedChats()
+    elif settings.name == "vision":
+        task = MaxTextVision(settings.vision)
+    elif settings.name == "distillation":
+        task = Distillation(*settings.teacher or ())
+    elif settings.name == "sft":
+        task = SftTask() if source.tokenize else LabelledIds()
+    else:
+        task = DpoTask() if settings.name == "dpo" else PretrainTask()
+    if settings.diffusion:
+        task = BlockDiffusion(task, settings.diffusion)
+    return WithExtraColumns(task, settings.extra_columns) if settings.extra_columns else task
 
 
 def row_format_of(settings: TaskSettings, sources: Sequence[SourceSpec]) -> RowFormat:
     """The one that all these sources have, since they share batches."""
-    first, *others = (_kind(settings, source).row_format(settings.of(source)) for source in sources)
+
+    def outline(rows: RowFormat) -> object:
+        return type(rows), rows.fields, rows.packs, [each.__func__ for each in getattr(rows, "finishes", ())]
+
+    first, *others = (_prototype(own := settings.of(source), source).row_format(own) for source in sources)
     for source, other in zip(sources[1:], others, strict=True):
-        if (type(other), other.fields) != (type(first), first.fields):
+        if outline(other) != outline(first):
             raise ConfigError(
                 f"The tasks of the sources {sources[0].name!r} and {source.name!r} make different columns, so they "
                 "cannot share a run. Give them tasks with the same fields."
             )
+    first.check_size()
     return first
 
 
@@ -51,7 +76,7 @@ class TaskFactory:
             if listing.manifest and listing.manifest["tokenizer"]:
                 self._check_prepared(source, listing.manifest)
             inputs = TaskInputs(source, FORMATS[listing.format], self._settings.of(source), self.tokenizer)
-            return _kind(self._settings, source)(inputs)
+            return _prototype(inputs.settings, source, listing.manifest).bound(inputs)
 
     def _check_prepared(self, source: SourceSpec, manifest: Manifest) -> None:
         if self._settings.tokenizer.path and manifest["tokenizer"] != self.tokenizer.files.fingerprint:
@@ -59,7 +84,7 @@ class TaskFactory:
                 f"{source.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, but "
                 f"tokenizer_path={self.tokenizer.files.path!r} is another. Prepare it again, or use that tokenizer."
             )
-        for key in ("add_bos", "add_eos"):
+        for key in () if manifest.get("chats") else ("add_bos", "add_eos"):
             if (used := manifest.get(key)) != getattr(self._settings, key):
                 raise ConfigError(f"{source.key} was prepared with {key}={used}. Set that, or prepare again.")
 

@@ -1,18 +1,21 @@
 """The tasks as the first release had them, to learn what one of its states has delivered. None makes a batch."""
 
 import json
+from typing import Any
 
 import numpy as np
 
 from ..base import Json, Ragged, describe, order
 from ..formats import Record
 from .chat_template import Message
-from .columns import BadRecordError, TokenColumns, as_text, mask_of
+from .columns import TokenColumns, as_text, mask_of
 from .conversation import ConversationParser
+from .documents import BadRecordError, Documents
 from .dpo import DpoTask
+from .fields import TOKENS
 from .pretrain import PretrainTask
 from .sft import RenderedChat, SftTask
-from .task import TOKENS, Documents, Task, TaskInputs, Values
+from .task import Task, TaskInputs, Values
 
 _STAND_IN = {"role": "assistant", "content": "\ue000\ue001"}
 
@@ -25,9 +28,8 @@ def format_1_fingerprint(task: Task) -> str:
 
 
 def format_1_task(task: Task) -> Task:
-    if isinstance(task, PretrainTask | DpoTask):
-        return type(task)(task.inputs, _Columns)
-    return _SftTask(task.inputs)
+    tasks = {"pretrain": _PretrainTask(), "dpo": _DpoTask(), "sft": _SftTask()}
+    return tasks[task.inputs.settings.name].bound(task.inputs)
 
 
 def _specials(inputs: TaskInputs) -> dict[str, int | None]:
@@ -50,8 +52,24 @@ class _Columns(TokenColumns):
         return super().encode(values, column)
 
 
+class _PretrainTask(PretrainTask):
+    columns_type = _Columns
+
+
+class _DpoTask(DpoTask):
+    """Lists of messages were bad records."""
+
+    columns_type = _Columns
+
+    def read(self, record: Record, rng: Any) -> list[str | np.ndarray]:
+        return [self._columns.read(record, name) for name in self._names]
+
+
 class _Parser(ConversationParser):
     """Messages and tools went to the template as they were stored."""
+
+    def from_sharegpt(self, message: Message) -> Message:
+        return message
 
     def tidy(self, message: Message) -> Message:
         return message
@@ -65,15 +83,15 @@ class _SftTask(SftTask):
 
     parser_type = _Parser
 
-    def read(self, record: Record) -> RenderedChat | None:
-        parser, render = self._conversations, self._templates["default"].render
-        messages, tools, _ = parser.parse(record)
+    def read(self, record: Record, rng: Any) -> RenderedChat | None:
+        parser, render = self._conversations, self._renderer.variant("default", "{}")[0].render
+        messages, tools, *_ = parser.parse(record)
         if not messages:
             return None
         try:
             tools = json.loads(tools) if isinstance(tools, str | bytes) else tools
             text = render(messages, tools)
-            if self._replies:  # Each reply was found by replacing it.
+            if self._renderer.finds_replies:  # Each reply was found by replacing it.
                 replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
                 texts = [render([*messages[:i], _STAND_IN, *messages[i + 1 :]], tools) for i in replies]
                 if not any(_STAND_IN["content"] in each for each in texts):

@@ -1,34 +1,33 @@
 """Pre-training: one column of a record is a document."""
 
+from typing import Any
+
 import numpy as np
 
 from ..base import ConfigError, Texts
-from ..config import TaskSettings
 from ..formats import Column, Record, RecordBatch
-from .causal import CausalRows
 from .columns import TokenColumns
-from .task import TOKENS, Documents, RowFormat, Task, TaskInputs, Values
+from .documents import Documents
+from .fields import TOKENS
+from .task import Task, Values
 
 _HUGE_BYTES, _BYTES_PER_KEPT_TOKEN = 4 << 20, 32
 
 
 class PretrainTask(Task):
-    reads_token_files = True
+    reads_token_files, is_random, holds_the_gil = True, False, False
+    columns_type = TokenColumns
 
-    def __init__(self, inputs: TaskInputs, columns: type[TokenColumns] = TokenColumns) -> None:
-        super().__init__(inputs)
+    def setup(self) -> None:
+        inputs = self.inputs
         if len(inputs.spec.columns) != 1:
             raise ConfigError(
                 f"{inputs.spec.columns_key}={list(inputs.spec.columns)}, but pre-training reads one column. "
                 "Name one, or set use_sft or use_dpo."
             )
-        self._name, self._columns = inputs.spec.columns[0], columns(inputs)
+        self._name, self._columns = inputs.spec.columns[0], self.columns_type(inputs)
 
-    @staticmethod
-    def row_format(settings: TaskSettings) -> RowFormat:
-        return CausalRows(settings.row_length)
-
-    def read(self, record: Record) -> str | np.ndarray | None:
+    def read(self, record: Record, rng: Any) -> str | np.ndarray | None:
         value = self._columns.read(record, self._name)
         return value if len(value) else None
 
@@ -38,11 +37,11 @@ class PretrainTask(Task):
     def encode(self, values: Values) -> Documents:
         return Documents({TOKENS: self._columns.encode(values, self._name)})
 
-    def encode_starts(self, values: Values, tokens: int) -> Documents:
+    def documents(self, values: Values, kept_tokens: int | None = None) -> Documents:
         """Of a huge text only the start is tokenized, and the number of its other tokens is estimated from that."""
-        if not self.inputs.tokenizes or not len(values):
+        if not kept_tokens or not self.inputs.tokenizes or not len(values):
             return self.encode(values)
-        texts, most = Texts.encode(values), max(_HUGE_BYTES, _BYTES_PER_KEPT_TOKEN * tokens)
+        texts, most = Texts.encode(values), max(_HUGE_BYTES, _BYTES_PER_KEPT_TOKEN * kept_tokens)
         if not (is_huge := texts.lengths > most).any():
             return self.encode(texts)
         stops = np.minimum(texts.stops, texts.starts + most)
@@ -51,7 +50,7 @@ class PretrainTask(Task):
         starts = Texts(texts.values, texts.starts, stops).compact()
         documents = self.encode(starts)
         # A cut changes only the tokens near it, so those that are kept must lie well before it.
-        if (documents.tokens.lengths[is_huge] < 2 * tokens).any():
+        if (documents.tokens.lengths[is_huge] < 2 * kept_tokens).any():
             return self.encode(texts)
         dropped = documents.tokens.lengths * (texts.stops - stops) // starts.lengths
         return documents._replace(trimmed=np.stack([np.zeros_like(dropped), dropped], axis=1))

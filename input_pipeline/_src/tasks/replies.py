@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..base import ConfigError, Json, log, warn_once
+from ..base import ConfigError, Json, warn_once
 from .chat_template import (
     ANSWER,
     PROBE,
@@ -73,10 +73,10 @@ class ReplyFinder:
             for has_calls, inner, outer in ((False, earlier, last), (True, before_result, call))
         }
         if not self._stop.search(last + earlier):
-            log.warning(
-                "%s ends a reply with %r, which holds none of the stop tokens %s. The model will not learn to stop "
-                "unless you sample with that ending. Add it to eos_token_id in generation_config.json.",
-                *(template.name, last, list(stops)),
+            warn_once(
+                f"{template.name} ends a reply with {last!r}, which holds none of the stop tokens {list(stops)}. The "
+                "model will not learn to stop unless you sample with that ending. Add it to eos_token_id in "
+                "generation_config.json."
             )
         try:
             messages = template.adapt([QUESTION, ANSWER])

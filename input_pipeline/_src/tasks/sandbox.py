@@ -1,9 +1,10 @@
 """Compiles a chat template as `transformers` does, with a limit on the work that one rendering may take."""
 
 import datetime
+import functools
 import json
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -84,18 +85,26 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def compile_template(source: str, name: str, settings: dict[str, Json]) -> Callable[..., str]:
-    """A function from messages, tools and whether to add the generation prompt, to text."""
+@functools.lru_cache(maxsize=4)
+def _compiled(source: str, name: str) -> tuple[_Sandbox, jinja2.Template]:
     sandbox = _Sandbox(name)
-    variables = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
     tree = sandbox.parse(source)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
-    template = sandbox.from_string(tree.set_environment(sandbox), globals=variables)  # type: ignore[arg-type]
+    return sandbox, sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+
+
+def compile_template(
+    source: str, name: str, settings: dict[str, Json], arguments: Mapping[str, Json]
+) -> Callable[..., str]:
+    """A function from messages, tools and whether to add the generation prompt, to text."""
+    sandbox, template = _compiled(source, name)
+    tokens = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
+    variables = {**tokens, "documents": None, **arguments}
 
     def render(messages: list[dict[str, Json]], tools: Json = None, prompt: bool = False) -> str:
         # Some templates look at every message for each message.
         sandbox.budget.steps = MOST_STEPS + 1000 * len(messages) + 50 * len(messages) ** 2
-        return template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
+        return template.render(variables, messages=messages, tools=tools, add_generation_prompt=prompt)
 
     return render

@@ -1,21 +1,19 @@
 """Supervised fine-tuning: a record is a conversation."""
 
-import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError, Ragged, common_prefix, describe, warn_once
-from ..config import TaskSettings, TemplateSettings
+from ..base import Ragged, common_prefix, warn_once
 from ..formats import Record
-from ..tokenizers import HuggingFace, Tokenizer, TokenizerLoader
-from .causal import CausalRows
-from .chat_template import ChatTemplate, find_templates
-from .columns import BadRecordError, MisfitError, as_text
+from ..tokenizers import Tokenizer
+from .chats import renderer_of
+from .columns import as_text
 from .conversation import Conversation, ConversationParser
-from .replies import Reply, ReplyFinder, ReplyNotFound
-from .task import LEARNT, TOKENS, Documents, RowFormat, Task, TaskInputs, Values
+from .documents import Documents, MisfitError
+from .fields import LEARNT, TOKENS
+from .task import Task, Values
 
 _CONTEXT_CHARACTERS = 64
 _COMPARED_TOKENS = 4
@@ -26,68 +24,28 @@ class RenderedChat(NamedTuple):
     edges: list[int]  # where each stretch of the text that is learnt starts and stops
 
 
-class _Templates(NamedTuple):
-    """Each mapping has `default`, and perhaps `tool_use`."""
-
-    texts: dict[str, str]
-    compiled: dict[str, ChatTemplate]
-    replies: dict[str, ReplyFinder]  # empty if every token is learnt
-
-
-@functools.lru_cache(maxsize=1)  # All sources share them.
-def _load_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> _Templates:
-    if not isinstance(reference := tokenizer.reference, HuggingFace):
-        raise ConfigError("use_sft=true needs tokenizer_type=huggingface, which knows a template's special tokens.")
-    name, texts = find_templates(settings, tokenizer)
-    compiled = {key: ChatTemplate(text, name, reference.settings, key == "tool_use") for key, text in texts.items()}
-    searched = compiled if settings.completion_only else {}
-    replies = {key: ReplyFinder(each, reference.stops(), reference.specials) for key, each in searched.items()}
-    return _Templates(texts, compiled, replies)
-
-
 class SftTask(Task):
-    holds_the_gil = True
+    is_random = False
     parser_type = ConversationParser
 
-    def __init__(self, inputs: TaskInputs) -> None:
-        super().__init__(inputs)
-        if not inputs.tokenizes:
-            key = inputs.spec.tokenize_key
-            raise ConfigError(f"use_sft=true renders conversations as text, so it needs {key}=true.")
+    def setup(self) -> None:
+        inputs = self.inputs
         self._conversations, self._tokenizer = self.parser_type(inputs), inputs.tokenizer.fastest
-        self.template_texts, self._templates, self._replies = _load_templates(
-            inputs.settings.template, inputs.tokenizer
-        )
+        self._conversations.check_columns()
+        self._renderer = renderer_of(inputs.settings.template, inputs.tokenizer)
+        self.template_texts = self._renderer.fingerprinted
 
-    @staticmethod
-    def row_format(settings: TaskSettings) -> RowFormat:
-        return CausalRows(settings.row_length)
-
-    def read(self, record: Record) -> RenderedChat | None:
+    def read(self, record: Record, rng: Any) -> RenderedChat | None:
         conversation = self._conversations.parse(record)
         if not conversation.messages:
             return None
-        learnt, tools = self._learnt_messages(conversation), conversation.tools
-        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
-        template, spans = self._templates[name], list[Reply]()
-        try:
-            template.warn_of_dropped_parts(conversation.messages, tools)
-            messages = template.adapt(conversation.messages)
-            text = template.render(messages, tools)
-            if self._replies:
-                text, spans = self._replies[name].find(messages, tools, text)
-        except ConfigError:
-            raise
-        except ReplyNotFound as error:
-            raise MisfitError(f"cannot be masked. {template.name} {error}. Set another template") from None
-        except Exception as error:
-            raise BadRecordError(f"is refused by the chat template ({describe(error)})") from None
+        learnt, (text, spans) = self._learnt_messages(conversation), self._renderer.render(conversation)
         edges = [edge for index, start, stop in spans if index in learnt for edge in (start, stop)]
         return RenderedChat(as_text(text, self._conversations.columns[0], self.inputs.spec), edges)
 
     def _learnt_messages(self, conversation: Conversation) -> set[int]:
         weights = {i: m.get("weight", 1) for i, m in enumerate(conversation.messages) if m["role"] == "assistant"}
-        if not self._replies:
+        if not self._renderer.finds_replies:
             if any(weight != 1 for weight in weights.values()):
                 warn_once("A reply's weight has no effect without sft_train_on_completion_only=true.")
         elif not weights:
@@ -98,7 +56,7 @@ class SftTask(Task):
 
     def encode(self, values: Values) -> Documents:
         tokens = Ragged.of(self._tokenizer.encode([chat.text for chat in values]))
-        if not self._replies:
+        if not self._renderer.finds_replies:
             return Documents({TOKENS: tokens})
         learnt = [_learnt_tokens(self._tokenizer, ids, *chat) for ids, chat in zip(tokens, values, strict=True)]
         return Documents({TOKENS: tokens, LEARNT: Ragged.of(learnt)})

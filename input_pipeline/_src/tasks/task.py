@@ -1,96 +1,23 @@
-"""What a task must offer. Each task is one subclass of `Task`, and one line in `TASKS`."""
+"""What a task must offer. `Task` is public, and docs/tasks.md is its guide."""
 
 import abc
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..base import ConfigError, Ragged
+from ..base import ConfigError
 from ..config import SourceSpec, TaskSettings
 from ..formats import Column, DataFile, Record, RecordBatch
-from ..tokenizers import TokenizerLoader
-
-Array = Any
-"""A NumPy or a JAX array. Code that takes either calls `__array_namespace__`, and so need not import JAX."""
+from ..tokenizers import RunTokenizer, TokenizerLoader
+from .causal import CausalRows
+from .documents import Documents, documents_of
+from .fields import Array, Field, RowFormat
+from .images import StoredImage, images_of
 
 Values = Any
 """What a task took from each record: a list of values of its own choice, or a `Ragged` of ids."""
-
-TOKENS = "tokens"
-SEGMENTS = "segments"  # A row format that has this field gets it from packing: see causal.py.
-LEARNT = "learnt"  # Documents that have this field carry loss only where it is true.
-
-
-class Field(NamedTuple):
-    """One thing that a row carries. It travels as int32 words that are 0 for padding, so that slabs can be summed."""
-
-    name: str
-    shape: tuple[int, ...]  # in one row
-    dtype: type[np.int32 | np.float32] = np.int32
-    padding: float = 0
-
-    def to_words(self, values: np.ndarray) -> np.ndarray:
-        if (values.dtype, self.dtype) != (np.uint32, np.int32):  # Tokenizers give uint32, which needs no copy.
-            values = values.astype(self.dtype, copy=False)
-        words = values.view(np.int32)
-        return words ^ self.dtype(self.padding).view(np.int32) if self.padding else words
-
-    def to_narrow_words(self, values: np.ndarray) -> np.ndarray:
-        """The words as uint16 if they all fit, which halves what a reader holds."""
-        if (values.dtype, self.dtype, self.padding) == (np.uint16, np.int32, 0):
-            return values
-        words = self.to_words(values)
-        return words if words.view(np.uint32).max(initial=0) >> 16 else words.astype(np.uint16)
-
-    def from_words(self, words: Array) -> Array:
-        return (words ^ self.dtype(self.padding).view(np.int32) if self.padding else words).view(self.dtype)
-
-
-class RowFormat:
-    """The fields of a row, and how they become the columns of a batch."""
-
-    def __init__(self, length: int, *fields: Field) -> None:
-        self.length, self.fields = length, (Field(TOKENS, (length,)), *fields)
-
-    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        """Runs on the devices, on arrays of `[rows, *field.shape]`."""
-        return dict(fields)
-
-    def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """For `inspect`: which tokens of a row are not padding, and which are learnt."""
-        return (np.ones(len(row[TOKENS]), bool),) * 2
-
-
-class Documents(NamedTuple):
-    fields: Mapping[str, Ragged]  # `TOKENS` and any others, each with an entry for every token
-    trimmed: np.ndarray | None = None  # [documents, 2]: the padding that the task added, and the tokens that it cut off
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
-        parts = [part for part in parts if len(part.tokens)] or parts[:1]
-        fields = {name: Ragged.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields}
-        trimmed = [np.zeros((len(p.tokens), 2), np.int64) if p.trimmed is None else p.trimmed for p in parts]
-        return cls(fields, np.concatenate(trimmed))
-
-    def narrowed(self) -> "Documents":
-        """The same, with the tokens in as little memory as they need."""
-        tokens = Ragged.of(self.tokens)
-        tokens = Ragged(Field(TOKENS, ()).to_narrow_words(tokens.values), tokens.starts, tokens.stops)
-        return self._replace(fields={**self.fields, TOKENS: tokens})
-
-    @property
-    def tokens(self) -> Ragged:
-        return self.fields[TOKENS]
-
-    def take(self, indices: np.ndarray) -> "Documents":
-        fields = {name: values.take(indices) for name, values in self.fields.items()}
-        return Documents(fields, None if self.trimmed is None else self.trimmed[indices])
-
-    def parts(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Documents":
-        """Of each chosen document, the stretch from its start to its stop."""
-        fields = {name: values.parts(indices, starts, stops) for name, values in self.fields.items()}
-        return Documents(fields, None if self.trimmed is None else self.trimmed[indices])
 
 
 class TaskInputs(NamedTuple):
@@ -105,48 +32,125 @@ class TaskInputs(NamedTuple):
 
 
 class Task(abc.ABC):
-    """Turns the records of one source into documents. Several threads may use it at once."""
+    """Turns the records of a source into documents. Each reader and worker has a copy, which several threads use."""
 
-    reads_token_files: ClassVar[bool] = False  # whether bare ids are enough for it
-    holds_the_gil: ClassVar[bool] = False  # whether most of its work is in Python, so that threads cannot share it
+    fields: Sequence[Field] = ()
+    """The columns that it adds to the batch, or puts in the place of the usual ones."""
+    packs: bool = True
+    """Whether its documents may share a row. With a field for the row, they never do."""
+    is_random: bool = True
+    """Whether `read` needs its generator."""
+
+    def setup(self) -> None:  # noqa: B027
+        """Runs once on each copy, before any record. It may use `tokenizer`, `row_length` and `data_columns`."""
+
+    @abc.abstractmethod
+    def read(self, record: Record, rng: Any) -> Any:
+        """A document, or None to leave the record out. Raises `DataError` for a bad record.
+
+        A document is a mapping with `tokens`, perhaps `learnt`, and the task's fields. `rng` is a NumPy generator that
+        depends only on the seed, the epoch and the record.
+        """
+
+    def encode(self, values: Values) -> Sequence[Mapping[str, Any]] | Documents:
+        """For work that is quicker in bulk: `read` may give anything, which this turns into one document each."""
+        return values
+
+    def load(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arrays of one row's late fields, from what its document holds under their names."""
+        raise ConfigError(f"The task {type(self).__name__} has a late field, but no method `load`. Write one.")
+
+    def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """The last word on the batch. JAX traces it on some of the rows, on a copy that has had no `setup`."""
+        return batch
+
+    @property
+    def tokenizer(self) -> RunTokenizer:
+        if not self.inputs.tokenizes:
+            raise ConfigError(f"{type(self).__name__} uses the tokenizer. Set {self.inputs.spec.tokenize_key}=true.")
+        return RunTokenizer(self.inputs.tokenizer)
+
+    @property
+    def row_length(self) -> int:
+        return self.inputs.settings.row_length
+
+    @property
+    def data_columns(self) -> tuple[str, ...]:
+        return self.inputs.spec.columns
+
+    @staticmethod
+    def images(value: Any) -> list[StoredImage]:
+        """The images in a column's value, still encoded. One that cannot be decoded makes the record bad."""
+        return images_of(value)
+
+    # The rest is private: how the pipeline drives a task, and short cuts for speed.
+
+    inputs: TaskInputs  # These three exist once it is bound.
+    rows: RowFormat
+    prototype: "Task"
+    reads_token_files = False  # whether bare ids are enough for it
+    holds_the_gil = True  # whether most of its work is in Python, so that threads cannot share it
+    runs_in_workers = True
     template_texts: Mapping[str, str] = {"default": ""}  # the texts that shape its tokens, which a state must check
 
-    def __init__(self, inputs: TaskInputs) -> None:
+    def row_format(self, settings: TaskSettings) -> RowFormat:
+        """Every host calls this, also one that reads nothing and has no tokenizer."""
+        fields = [field.checked(type(self).__name__) for field in self.fields]
+        finish = None if type(self).columns is Task.columns else self.columns
+        return CausalRows(settings.row_length, *fields, packs=self.packs, finish=finish)
+
+    def bound(self, inputs: TaskInputs) -> Self:
+        """A copy for one source."""
         if inputs.file_class.ids_only and not self.reads_token_files:
             problem = f"{inputs.spec.key} is a token file, which the task {inputs.settings.name} cannot use."
             raise ConfigError(f"{problem} Give the records.")
         if inputs.file_class.ids_only and (inputs.spec.filters or inputs.spec.exclusion):
             key = inputs.spec.exclusion.key if inputs.spec.exclusion else inputs.spec.filters_key
             raise ConfigError(f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources.")
-        self.inputs = inputs
+        task = copy.copy(self)
+        vars(task).update(inputs=inputs, prototype=self, rows=self.row_format(inputs.settings))
+        task.setup()
+        return task
 
-    @property
-    def is_random(self) -> bool:
-        """Whether a record gives another document in each epoch."""
-        return any(hasattr(each, "random_map") for each in self.inputs.spec.transforms)
-
-    def __reduce__(self) -> tuple[type["Task"], tuple[TaskInputs]]:
-        """A worker makes its own from the same inputs, less the user's objects that it has no use for."""
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A worker binds its own to the same inputs, less the user's objects that it has no use for."""
+        if "prototype" not in vars(self):
+            return super().__reduce_ex__(protocol)
         spec = self.inputs.spec._replace(weight=None, dataset=None)
-        return type(self), (self.inputs._replace(spec=spec),)
-
-    @staticmethod
-    @abc.abstractmethod
-    def row_format(settings: TaskSettings) -> RowFormat:
-        """Every host calls this, also one that reads nothing and has no tokenizer."""
-
-    @abc.abstractmethod
-    def read(self, record: Record) -> object:
-        """What `encode` needs from a record, or None if it is empty. Raises `BadRecordError`."""
+        return Task.bound, (self.prototype, self.inputs._replace(spec=spec))
 
     def read_all(self, batch: RecordBatch) -> Column | None:
-        """A short cut: what `read` would give for every record. None if any needs a closer look."""
+        """What `read` would give for every record. None if any needs a closer look."""
         return None
 
-    @abc.abstractmethod
-    def encode(self, values: Values) -> Documents:
-        """One document for each value. Raises `BadRecordError` if any is bad."""
+    def documents(self, values: Values, kept_tokens: int | None = None) -> Documents:
+        """If only so many tokens of each are kept, it may leave out later ones."""
+        encoded, name = self.encode(values), self.inputs.settings.name
+        documents = encoded if isinstance(encoded, Documents) else documents_of(list(encoded), self.rows, name)
+        if len(documents.tokens) != len(values):
+            raise ConfigError(f"`encode` of the task {name} must give one document for each value.")
+        return documents
 
-    def encode_starts(self, values: Values, tokens: int) -> Documents:
-        """As `encode`, where only so many tokens of each document are kept. It may leave out later ones."""
-        return self.encode(values)
+
+class WrappingTask(Task):
+    """Adds its fields to the documents of another task."""
+
+    def __init__(self, inner: Task) -> None:
+        self.inner, self.packs = inner, inner.packs
+        self.holds_the_gil, self.runs_in_workers = inner.holds_the_gil, inner.runs_in_workers
+
+    def setup(self) -> None:
+        self.inner = self.inner.bound(self.inputs)
+        self.template_texts = self.inner.template_texts
+
+    def load(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.inner.load(stored)
+
+    def row_format(self, settings: TaskSettings) -> RowFormat:
+        inner, own = self.inner.row_format(settings), super().row_format(settings)
+        assert isinstance(inner, CausalRows) and isinstance(own, CausalRows)
+        return inner.extended(own)
+
+
+def generator_of(seed: int) -> np.random.Generator:
+    return np.random.Generator(np.random.Philox(key=seed))

@@ -2,7 +2,7 @@
 
 from .assembly import RowRules, Rows, row_rules
 from .budget import MemoryBudget
-from .encoder import Window, WindowEncoder
+from .encoder import Window, WindowEncoder, transformed
 from .exclusions import ExcludedValues
 from .executor import Resources, WindowExecutor
 from .files import SourceFiles

@@ -1,5 +1,6 @@
 """Lays documents out as rows."""
 
+import math
 from typing import NamedTuple
 
 import google_crc32c
@@ -79,7 +80,7 @@ class Provenance(NamedTuple):
 
 
 def row_rules(settings: DataSettings, task: Task, listing: Listing, record_length: int) -> RowRules:
-    row_format, chosen, keys = task.row_format(task.inputs.settings), settings.packing, settings.token_files
+    row_format, chosen, keys = task.rows, settings.packing, settings.token_files
     token_file, flat = None, listing.format == "npy"
     if listing.is_token_file and chosen.method != "none":
         chosen = chosen._replace(method="none" if flat else "concatenate")
@@ -112,7 +113,8 @@ def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed
         excluded = offsets_of(is_out & (pieces[:, 1] + bases[pieces[:, 0]] == 0))[first_pieces]
         pieces, first_pieces = pieces[~is_out], offsets_of(~is_out)[first_pieces]
     document, start, stop = pieces.T
-    joined = {name: values.compact().values for name, values in documents.parts(document, start, stop).fields.items()}
+    parts = documents.parts(document, start, stop)
+    joined = {name: values.compact().values for name, values in parts.fields.items()}
     padding, dropped = (0, 0) if documents.trimmed is None else documents.trimmed[document].T
     truncated = (start == 0) * ((lengths - kept)[document] + dropped)
     pieces = np.stack([document, start + bases[document], stop + bases[document]], axis=1)
@@ -129,14 +131,17 @@ def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed
     if rules.token_file and not rules.token_file.indexed:
         counts[:, 1] = np.searchsorted(after_eod, row_edges, side="right")
     fields = {}
+    for name, values in parts.attached.items():  # A row has one piece at most.
+        fields[name] = Ragged.cut(values.compact().values, offsets_of(values.lengths)[first_pieces])
     for field in rules.row_format.fields:
         if field.name == SEGMENTS:
             edges, without_loss = _segments(after_eod, documents.tokens.take(document), piece_edges, row_edges, rules)
             if LEARNT in joined:
                 without_loss = np.append(without_loss, np.flatnonzero(~joined[LEARNT][1:]))
             fields[SEGMENTS] = encode_segments(row_edges, edges, without_loss)
-        else:
-            fields[field.name] = Ragged.cut(field.to_narrow_words(joined[field.name]), row_edges)
+        elif field.per == "token":
+            words = field.to_narrow_words(joined[field.name])
+            fields[field.name] = Ragged.cut(words, row_edges * math.prod(field.shape))
     return Rows(fields, counts, pieces, first_pieces)
 
 

@@ -17,7 +17,7 @@ from .maker import WindowMaker
 
 class _Format1Encoder(WindowEncoder):
     def _documents(self, values: Column) -> Documents:
-        return self.task.encode(values)
+        return self.task.documents(values)
 
     def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
         """Binary values became text if they could."""

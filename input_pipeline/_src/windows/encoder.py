@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import ConfigError, DataError, HostMetrics, PipelineError, Ragged, describe, order
+from ..config import SourceSpec
 from ..formats import BadRecord, Column, ColumnMisfit, Record, RecordBatch, WantedColumns, passes, scalars_of
-from ..tasks import LEARNT, BadRecordError, Documents, Task
+from ..tasks import LEARNT, BadRecordError, Documents, Task, generator_of
 from .assembly import Provenance, RowRules, Rows, assemble
 from .bundles import Fetched
 from .exclusions import ExcludedValues, hashes_of
@@ -101,6 +102,11 @@ class WindowEncoder:
     excluded_files: Sequence[int]
     vocabulary_limit: int | None
 
+    @property
+    def is_random(self) -> bool:
+        """Whether a record gives another document in each epoch."""
+        return self.task.is_random or any(hasattr(each, "random_map") for each in self.task.inputs.spec.transforms)
+
     def run(self, job: Job, metrics: HostMetrics) -> EncodedWindow | Window:
         encoded = self.encode(job.fetched, job.epoch_seed, metrics)
         if job.packs:
@@ -187,16 +193,16 @@ class WindowEncoder:
         """The origins of the records that the task takes, and what it takes from each."""
         if len(batch) and not self.task.inputs.spec.transforms and (column := self.task.read_all(batch)) is not None:
             return batch.origins, column
-        origins, values = [], []
+        origins, values, spec = [], [], self.task.inputs.spec
         for origin, record in zip(batch.origins.tolist(), self._decode(batch), strict=True):
             try:
                 if isinstance(record, BadRecord):
                     left_out.bad.append((origin, record))
                 elif record is None and not self.task.inputs.file_class.filters_itself:
                     left_out.empty += 1
-                elif record is None or (record := self._transform(record, origin, epoch_seed)) is None:
+                elif record is None or (record := transformed(record, spec, origin, epoch_seed)) is None:
                     left_out.filtered += 1
-                elif (value := self.task.read(record)) is None:
+                elif (value := self._read_one(record, origin, epoch_seed)) is None:
                     left_out.empty += 1
                 else:
                     origins.append(origin)
@@ -206,39 +212,35 @@ class WindowEncoder:
             except ConfigError:
                 raise
             except Exception as error:
-                raise RecordFault(DataError, origin, f": a transform or formatter raised {describe(error)}") from error
+                culprit = "the task or a transform" if spec.has_user_task else "a transform or formatter"
+                raise RecordFault(DataError, origin, f": {culprit} raised {describe(error)}") from error
         return np.array(origins, np.int64).reshape(-1, 2), values
 
     def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
         return self.task.inputs.file_class.decode(batch, self.columns)
 
-    def _transform(self, record: Record, origin: Origin, epoch_seed: int) -> Record | None:
-        spec = self.task.inputs.spec
-        if not spec.transforms:
-            return record
-        value = dict(record)
-        for i, transform in enumerate(spec.transforms):
-            if hasattr(transform, "filter"):
-                if not transform.filter(value):
-                    return None
-            elif hasattr(transform, "random_map"):
-                rng = np.random.Generator(np.random.Philox(key=order.seed_of(epoch_seed, *origin, i)))
-                value = transform.random_map(value, rng)
-            else:
-                value = transform.map(value)
-        return value if isinstance(value, Mapping) else {spec.columns[0]: value}
+    def _read_one(self, record: Record, origin: Origin, epoch_seed: int) -> object:
+        rng = generator_of(order.seed_of(epoch_seed, *origin, "task")) if self.task.is_random else None
+        try:
+            return self.task.read(record, rng)
+        except DataError as error:
+            raise _as_bad_record(error) from None
 
     def _documents(self, values: Column) -> Documents:
-        if self.rules.packing.truncate:
-            return self.task.encode_starts(values, self.rules.row_format.length)
-        return self.task.encode(values)
+        try:
+            return self.task.documents(values, self.rules.row_format.length if self.rules.packing.truncate else None)
+        except DataError as error:
+            raise _as_bad_record(error) from None
 
     def _encode(self, origins: np.ndarray, values: Column, left_out: _LeftOut) -> tuple[np.ndarray, Documents]:
         """Encodes all at once. If that fails, it looks for the records to blame and leaves them out."""
         try:
             return origins, self._documents(values)
+        except ConfigError:
+            raise
         except BaseException as failure:  # Rust libraries raise their panics outside `Exception`.
             good, values = [], list(values)
+            culprit = "task" if self.task.inputs.spec.has_user_task else "tokenizer"
             for i, origin in enumerate(origins.tolist()):
                 try:
                     self._documents([values[i]])
@@ -246,9 +248,9 @@ class WindowEncoder:
                 except BadRecordError as error:
                     left_out.bad.append((origin, error.bad))
                 except BaseException as error:
-                    raise RecordFault(DataError, origin, f": the tokenizer raised {describe(error)}") from error
+                    raise RecordFault(DataError, origin, f": the {culprit} raised {describe(error)}") from error
             if len(good) == len(origins):
-                raise DataError(f"The tokenizer raised {describe(failure)}") from failure
+                raise DataError(f"The {culprit} raised {describe(failure)}") from failure
         return origins[good], self._documents([values[i] for i in good])
 
     def _check_vocabulary(self, tokens: Ragged, origins: np.ndarray) -> None:
@@ -259,3 +261,25 @@ class WindowEncoder:
                     problem = f", has the id {largest}, but vocab_size={self.vocabulary_limit}."
                     advice = "Raise vocab_size, or check the tokenizer and how the ids were saved."
                     raise RecordFault(ConfigError, origin, f"{problem} {advice}")
+
+
+def transformed(record: Record, spec: SourceSpec, origin: Origin, epoch_seed: int) -> Record | None:
+    """None if a transform filters it out."""
+    if not spec.transforms:
+        return record
+    value = dict(record)
+    for i, transform in enumerate(spec.transforms):
+        if hasattr(transform, "filter"):
+            if not transform.filter(value):
+                return None
+        elif hasattr(transform, "random_map"):
+            value = transform.random_map(value, generator_of(order.seed_of(epoch_seed, *origin, i)))
+        else:
+            value = transform.map(value)
+    return value if isinstance(value, Mapping) else {spec.columns[0]: value}
+
+
+def _as_bad_record(error: DataError) -> BadRecordError:
+    """A user's task raises the public error."""
+    problem = f"is refused by the task: {str(error).removesuffix('.')}"
+    return error if isinstance(error, BadRecordError) else BadRecordError(problem)

@@ -121,7 +121,7 @@ class WindowExecutor:
         bundle = opened.bundles[0]
         if plan.delivered:
             return self._carry_over(maker, bundle, plan, plan.delivered)
-        if maker.files.layout.bundles == 1 and not key.window and not maker.task.is_random:
+        if maker.files.layout.bundles == 1 and not key.window and not maker.encoder.is_random:
             return self._pack(maker, self._encode_or_reuse(maker, bundle, plan), plan)
         job = Job(bundle.fetch(key.window), plan.epoch_seed)
         if maker.excluded:  # Only this process holds the values.
@@ -174,8 +174,7 @@ class WindowExecutor:
             if kept.encoded:
                 return kept.encoded
             encoded: EncodedWindow = self._run(maker, Job(bundle.fetch(0), plan.epoch_seed))
-            size = sum(values.nbytes for values in encoded.documents.fields.values())
-            if encoded.summary.last and self.resources.memory.hold_buffer(kept, size):
+            if encoded.summary.last and self.resources.memory.hold_buffer(kept, encoded.documents.nbytes):
                 kept.encoded = encoded
             return encoded
 

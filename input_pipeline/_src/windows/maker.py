@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base import ConfigError, HostMetrics, log, order, redact
 from ..config import DataSettings, SourceSpec, TaskSettings
-from ..formats import RecordBatch, WantedColumns, stored_names
+from ..formats import WantedColumns, first_records, stored_names
 from ..tasks import Task, mask_of
 from .assembly import row_rules
 from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
@@ -16,14 +15,14 @@ from .exclusions import ExcludedValues
 from .files import SourceFiles
 from .plan import Recipe, WindowPlan
 
-_SAMPLE_BYTES = 256 << 10
-
 
 def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
-    names = None if spec.transforms or settings.formatter_path else spec.columns
+    """Blocks are sized by the `names`, so those include whatever is large."""
+    needs_all = spec.transforms or settings.formatter_path or spec.has_user_task or settings.name == "distillation"
+    names = None if needs_all else (*spec.columns, *spec.image_columns)
     masks = [] if spec.tokenize else list(map(mask_of, spec.columns))
     tested = [each.column for each in (*(c for group in spec.filters for c in group), spec.exclusion) if each]
-    extra = [*masks, *(stored for name in tested for stored in stored_names(name))]
+    extra = [*masks, *settings.extra_columns, *(stored for name in tested for stored in stored_names(name))]
     return WantedColumns(names, spec.columns[0], tuple(dict.fromkeys(extra)))
 
 
@@ -54,7 +53,7 @@ class WindowMaker:
             spec = inputs.spec._replace(filters=recipe.filters, filters_key="the state's filters", exclusion=None)
             settings = inputs.settings._replace(row_length=recipe.row_length, prompt_length=recipe.prompt_length)
             options = files.options._replace(columns=wanted_columns(spec, settings), filters=spec.filters)
-            task = type(self.task)(inputs._replace(spec=spec, settings=settings))
+            task = self.task.prototype.bound(inputs._replace(spec=spec, settings=settings))
             self._earlier[recipe] = self.of(
                 task, SourceFiles(files.listing, files.layout, options), self.settings, None
             )
@@ -99,16 +98,8 @@ class WindowMaker:
 
     def check_columns(self) -> None:
         """Tries the filters and the exclusions on the first block."""
-        file = self.files.listing.files[0]._replace(portion=None)
-        every_column = self.files.options.columns._replace(names=None)  # so that an error can suggest one
-        opened = self.files.file_class(file, self.files.options._replace(filters=(), columns=every_column))
-        if file.sequential_parts:
-            blocks = opened.scan(0, 1, _SAMPLE_BYTES, None, 0)
-        else:
-            blocks = iter([opened.block(0, max(1, file.load // _SAMPLE_BYTES))])
         with self._placing_faults():
-            for block in itertools.islice(blocks, 1):
-                self.encoder.check_columns(RecordBatch.of_file(0, block.numbers, block.columns))
+            self.encoder.check_columns(first_records(self.files.listing, self.files.options))
 
     @contextlib.contextmanager
     def _placing_faults(self) -> Iterator[None]:

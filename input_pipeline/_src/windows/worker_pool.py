@@ -124,7 +124,8 @@ class WorkerPool:
             made = self._on_thread(maker, job, is_wanted)  # If the data is at fault, this raises with the real cause.
             self._keep_on_threads(maker, f"a worker raised {error}")
             return made
-        if maker.encoder not in self._checked and (maker.spec.transforms or maker.task.inputs.settings.formatter_path):
+        runs_user_code = maker.spec.transforms or maker.spec.has_user_task or maker.task.inputs.settings.formatter_path
+        if runs_user_code and maker.encoder not in self._checked:
             # A module that the program has changed since its import is another module in a worker.
             expected = self._on_thread(maker, job, is_wanted)
             if _checksum(maker, made) != _checksum(maker, expected):
@@ -137,6 +138,7 @@ class WorkerPool:
     def _take(self, maker: WindowMaker, job: Job, must: bool) -> Worker | None:
         """An idle worker, or None for a thread. A job that has cost a worker its life `must` not reach a thread."""
         is_fit = not maker.task.inputs.file_class.ids_only and job.fetched.records.nbytes <= _LARGEST_JOB
+        is_fit &= maker.task.runs_in_workers
         is_large, inputs = maker.files.layout.load > _LARGE_SOURCE, maker.task.inputs
         is_heavy = is_large and maker.task.holds_the_gil
         is_faster_alone = is_large and inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker
