@@ -2,10 +2,10 @@
 # Keys marked (new) are not MaxText's. docs/configuration.md says how a config is resolved.
 
 # ---- Data (docs/formats.md) ----
-dataset_type: synthetic  # synthetic, grain (files), tfds or hf
+dataset_type: synthetic  # synthetic, grain (files), tfds, hf, olmo_grain or c4_mlperf
 grain_train_files: ""  # a file, folder or pattern, on disk or at a URL; or "a*,0.3;b*,0.7"; or a grain.MapDataset
 grain_eval_files: ""  # the same, for evaluation
-grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, tar, mmap, npy. At this default the names decide.
+grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, tar, mmap, mmap_npy, npy; else the names decide
 train_data_columns: [text]  # the columns to read: one for pre-training, more for SFT and DPO
 eval_data_columns: [text]  # the same, for evaluation
 tokenize_train_data: true  # false: the column holds ids, which get no BOS or EOS
@@ -46,6 +46,15 @@ eod_mask_loss: false  # no loss where the input is that id
 mmap_split_sentences: false  # the index lists sentences, which are joined into documents
 packing_max_segments_per_sample: 25  # a segment shorter than the row over this joins the next; 0: none does
 token_dtype: ""  # (new) the type of the ids in files with no header, such as uint16
+
+# grain_file_type=mmap_npy, dataset_type=olmo_grain and c4_mlperf (docs/maxtext-data.md)
+mmap_npy_split: ""  # shares of the documents, such as 99,1: the first is for training, and the second for evaluation
+blend_index_dir: ""  # a folder with Megatron's dataset_index.npy and dataset_sample_index.npy
+olmo_index_path: ""  # the JSON index of the token files
+olmo_path_remap_from: ""  # a prefix of the paths in it
+olmo_path_remap_to: ""  # and what takes its place
+olmo_apply_ngram_filter: true  # rows with long repeats carry no loss
+use_stream_chunking: null  # c4_mlperf cuts one stream into rows. null: if the data holds ids.
 
 # ---- Tokenizer ----
 tokenizer_path: ""  # a file, folder, URL or Hub name[@revision]. Empty: an installed MaxText's Llama 2 file.

@@ -218,8 +218,6 @@ def test_maxtext_reads_our_prepared_files_and_the_megatron_files_of_the_tests(tm
         ("use_audio=true", "use_audio=True is not supported"),
         ("elastic_enabled=true", "elastic_enabled=True is not supported"),
         ("colocated_python_data_input=true", "colocated_python_data_input"),
-        ("dataset_type=c4_mlperf", "c4_mlperf is not supported"),
-        ("dataset_type=olmo_grain", "olmo_grain is not supported"),
         ("batch_layout=trained", "batch_layout is chosen"),
         ("stop_criterio=cycle_forever", "Did you mean 'stop_criterion'"),
     ],

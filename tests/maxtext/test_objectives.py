@@ -26,23 +26,19 @@ FAMILIES = {  # the model, its tokenizer and the tokenizer's type
 }
 
 
-def write_charts(path, count, sizes=((90, 60), (500, 340)), several=False):
+def write_charts(path, count, sizes=((90, 60), (500, 340))):
     def picture(i):
         return {"bytes": image(i, sizes[i % len(sizes)], "JPEG"), "path": None}
 
     records = [
-        {
-            "query": text,
-            "label": [f"about {i}", "other"],
-            "image": [picture(i), picture(i + 1)][: 1 + i % 2] if several else picture(i),
-        }
+        {"query": text, "label": f"about {i}", "image": picture(i), "more": picture(i + 1)}
         for i, text in enumerate(text_documents(count, longest=5))
     ]
     return write(path, records)
 
 
 def like_llama_4(hf_tokenizer, folder):
-    """MaxText has no copy of that tokenizer. Its processor needs only the id of the placeholder, and a pad of its own."""
+    """MaxText has no copy of that tokenizer. Its processor needs only the id of the placeholder."""
     shutil.copytree(hf_tokenizer, folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
@@ -58,7 +54,7 @@ def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_co
     from maxtext.input_pipeline import grain_data_processing
 
     model, tokenizer, kind = FAMILIES[family]
-    files = write_charts(tmp_path / "a.parquet", 4, several=family == "gemma3")
+    files = write_charts(tmp_path / "a.parquet", 4)
     keys = [
         f"model_name={model}",
         f"tokenizer_path={tokenizer or like_llama_4(hf_tokenizer, tmp_path / 't')}",
@@ -70,8 +66,9 @@ def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_co
         "grain_worker_count=0",
         "per_device_batch_size=1",
     ]
-    keys += ["max_target_length=1024", "override_model_config=true", "scan_layers=false"]
-    config = stock_config(*VISION, *keys, f"max_num_images_per_example={2 if family == 'gemma3' else 1}")
+    keys += ["max_target_length=1024", "override_model_config=true", "scan_layers=false", "use_audio=false"]
+    keys += ["train_image_column=[image,more]"] * (family == "gemma3")
+    config = stock_config(*VISION, *keys, f"max_num_images_per_example={-1 if family == 'gemma3' else 1}")
     mesh = ip.create_mesh(config)
     [theirs] = take(grain_data_processing.make_grain_train_iterator(config, mesh, [0]), 1)
     [ours] = take(ip.create_data_iterator(config, mesh)[0])
@@ -87,7 +84,7 @@ def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_co
 
 
 def test_a_record_may_have_no_image_and_several_are_refused_where_they_would_lose_their_row(tmp_path):
-    records = [{"query": "what?", "label": "this", "image": each, "more": each} for each in (image(0), None)]
+    records = [{"query": "what?", "label": ["this", "that"], "image": each, "more": each} for each in (image(0), None)]
     words = [
         *VISION,
         f"grain_train_files={write(tmp_path / 'a.parquet', records)}",

@@ -85,7 +85,7 @@ def tfrecord_bytes(payloads):
 def write_megatron(prefix, sequences, dtype="uint16", boundaries=None):
     lengths = [len(ids) for ids in sequences]
     boundaries = range(len(sequences) + 1) if boundaries is None else boundaries
-    offsets = [np.dtype(dtype).itemsize * sum(lengths[:i]) for i in range(len(lengths))]
+    offsets = (np.dtype(dtype).itemsize * np.cumsum([0, *lengths])[:-1]).tolist()
     code = {"uint16": 8, "int32": 4, "int64": 5}[dtype]
     index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(boundaries))
     index += struct.pack(f"<{len(lengths)}i{len(lengths)}q{len(boundaries)}q", *lengths, *offsets, *boundaries)

@@ -10,6 +10,7 @@ from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
 from input_pipeline._src.host import DESTINATION, HostStream, Sent, Slab, SlabLayout, choose_readers, make_tasks
 from input_pipeline._src.storage import Storage
+from input_pipeline._src.tasks import row_format_of
 from input_pipeline._src.windows import Resources
 from tests.support.loading import config_for
 
@@ -41,7 +42,9 @@ class ThreadHost:
         settings = resolve(config, True, self.count)
         tasks, (settings,) = make_tasks([settings], self, Storage(settings.storage, metrics))
         stream = _Iterator(settings, self, tasks, Resources.of(settings))
-        stream.open(_Exchange(self, SlabLayout(tasks.row_format, config.add_source_column)))
+        stream.open(
+            _Exchange(self, SlabLayout(row_format_of(settings.task, settings.sources), config.add_source_column))
+        )
         return stream
 
 

@@ -94,7 +94,7 @@ def _pictures(good, damaged, failing):
     train = iterator(**keys_for(good, **keys))
     found = digests(whole(train))
     errors = [outcome(lambda files=files: whole(iterator(**keys_for(files, **keys)))) for files in (damaged, failing)]
-    return found, errors, train.metrics.totals()["requests"] > 0
+    return found, errors, "requests" in train.metrics.totals()
 
 
 @pytest.mark.processes

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import numpy as np
 
 from ..base import ConfigError, DataError, order, threads
-from ..config import Keys, PackingSettings, load_config, resolve
+from ..config import MLPERF, Keys, PackingSettings, load_config, resolve
 from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_manifest
 from ..host import ListedSources, Transport, on_all_hosts, open_sources
 from ..storage import Storage, find_files, is_remote, join_path, local_path
@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     for key in ("use_dpo", "extra_columns", "use_multimodal", "is_offline_distillation"):
         if getattr(config, key):
             raise ConfigError(f"prepare stores tokens and SFT's masks, and would lose the columns of {key}.")
+    if config.dataset_type == MLPERF:
+        raise ConfigError("prepare stores documents, and not the rows of c4_mlperf. Set dataset_type=tfds.")
     if (status := cluster.relaunch(arguments)) is not None:
         return status
     import jax

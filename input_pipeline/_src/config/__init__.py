@@ -1,6 +1,7 @@
 """From YAML, arguments and variables to the few typed values that each stage needs."""
 
 from .batch_sizes import Batching, batching_of, calculate_global_batch_sizes, per_device_size, sizes_of
+from .fixed_types import MEGATRON, MLPERF, OLMO
 from .idle_keys import warn_of_idle_keys
 from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys
 from .loading import as_config, environment_keys, load_config, merge, read_chain, split_arguments
@@ -14,10 +15,11 @@ from .settings import (
     Shuffle,
     StorageSettings,
     TokenFileSettings,
+    never_ends,
     resolve,
     storage_settings,
 )
-from .source_spec import SourceSpec, load_object
+from .source_spec import BlendPart, MegatronOrder, SourceSpec, load_object
 from .sources import sources_of
 from .task_settings import (
     RESERVED_ARGUMENTS,

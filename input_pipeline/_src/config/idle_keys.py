@@ -6,6 +6,7 @@ They get a warning and not an error, since a base config often carries keys for 
 from collections.abc import Collection, Sequence
 
 from ..base import log
+from .fixed_types import MLPERF, OLMO, fixed_type_of
 from .keys import Config
 from .settings import TokenFileSettings
 from .source_spec import SourceSpec
@@ -20,6 +21,7 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
     files = ("grain_train_files", "grain_eval_files", "hf_train_files", "hf_eval_files")
     unread = f"no source reads it, with dataset_type={config.dataset_type}"
     has_chats = config.use_sft or any(source.task for source in sources)
+    orders, fixed_type = [source.megatron for source in sources if source.megatron], fixed_type_of(config)
     rules = [  # some keys, whether they are used, and why they would not be
         *(
             ((key,), key in named or ("eval" in key and config.eval_interval <= 0), unread)
@@ -39,7 +41,22 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             "plain files have slices, but no splits",
         ),
         (("new_files",), bool(kinds & {"files", "hf"}), "no source is a set of files"),
-        (TokenFileSettings._fields[:-1], bool(token_formats), "no source is a token file"),
+        (TokenFileSettings._fields[:-1], bool(set(token_formats) - {"olmo"}), "no source is a token file"),
+        (("mmap_npy_split", "blend_index_dir"), bool(orders), "grain_file_type is not mmap_npy"),
+        (("blend_index_dir",), not orders or any(each.parts[1:] for each in orders), "there is only one source"),
+        (("enable_data_shuffling",), not orders, "Megatron's order is always shuffled"),
+        (("num_epoch",), not orders or config.steps <= 0, "Megatron's order is made for `steps`"),
+        (("olmo_index_path", "olmo_path_remap_from", "olmo_apply_ngram_filter"), fixed_type == OLMO, unread),
+        (
+            ("use_stream_chunking",),
+            fixed_type == MLPERF or not config.use_stream_chunking,
+            "dataset_type is not c4_mlperf",
+        ),
+        (
+            ("grain_packing_type", "use_truncation", "mask_document_boundaries"),
+            not fixed_type,
+            f"{fixed_type} has its own rows",
+        ),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
             ("chat_template", "chat_template_path", "chat_template_kwargs"),

@@ -31,7 +31,7 @@ DATA_AXES = [
 ]
 _FILE_KEYS = (
     *("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "mixture", "eval_sets"),
-    *("dataset_path", "hf_path", "hf_train_files", "hf_eval_files"),
+    *("dataset_path", "hf_path", "hf_train_files", "hf_eval_files", "olmo_index_path"),
 )
 
 
@@ -55,10 +55,10 @@ class Config(pydantic.BaseModel):
         frozen=True, extra="allow", allow_inf_nan=False, hide_input_in_errors=True, protected_namespaces=()
     )
 
-    dataset_type: Literal["synthetic", "grain", "tfds", "hf"] = "synthetic"
+    dataset_type: Literal["synthetic", "grain", "tfds", "hf", "olmo_grain", "c4_mlperf"] = "synthetic"
     grain_train_files: Data = ""
     grain_eval_files: Data = ""
-    grain_file_type: FileType = "arrayrecord"
+    grain_file_type: Literal[FileType, "mmap_npy"] = "arrayrecord"
     train_data_columns: Names = Field(default=["text"])
     eval_data_columns: Names = Field(default=["text"])
     tokenize_train_data: bool = True
@@ -88,6 +88,13 @@ class Config(pydantic.BaseModel):
     mmap_split_sentences: bool = False
     packing_max_segments_per_sample: int = 25
     token_dtype: Text = ""
+    mmap_npy_split: Text = ""
+    blend_index_dir: Text = ""
+    olmo_index_path: Text = ""
+    olmo_path_remap_from: Text = ""
+    olmo_path_remap_to: Text = ""
+    olmo_apply_ngram_filter: bool = True
+    use_stream_chunking: bool | None = None
     vocab_size: PositiveInt = 32000
     max_bad_records: NonNegativeInt = 0
     data_stall_timeout_s: PositiveFloat = 600
@@ -189,13 +196,17 @@ class Config(pydantic.BaseModel):
     def __repr_str__(self, join_str: str) -> str:
         return redact(super().__repr_str__(join_str))  # type: ignore[misc]
 
+    def is_one_stream(self, tokenizes: bool) -> bool:
+        """For `c4_mlperf`."""
+        return not tokenizes if self.use_stream_chunking is None else self.use_stream_chunking
+
     def _refuse_contradictions(self) -> None:
         files = data_keys(self)
         for key in self.dpo.keys() - {"max_prompt_length"}:
             if hint := suggest(key, ["max_prompt_length"], cutoff=0.7):
                 raise ConfigError(f"dpo has the unknown key {key!r}.{hint}")
         if files and self.dataset_type == "synthetic":
-            wanted = {"hf": "hf", "dataset": "tfds"}.get(files[0].split("_")[0], "grain")
+            wanted = {"hf": "hf", "dataset": "tfds", "olmo": "olmo_grain"}.get(files[0].split("_")[0], "grain")
             raise ConfigError(
                 f"{files[0]} is set, but dataset_type=synthetic would not read it. Set dataset_type={wanted}."
             )
@@ -207,16 +218,15 @@ class Config(pydantic.BaseModel):
         if any(first > last for first, last in self.skip_steps or ()):
             raise ConfigError(f"skip_steps={self.skip_steps} has a range that runs backwards. Write [first, last].")
         one_segment = not self.packing or self.max_segments_per_seq == 1
+        if self.dataset_type == "c4_mlperf":
+            one_segment = self.is_one_stream(self.tokenize_train_data)
+            one_segment &= self.eval_interval <= 0 or self.is_one_stream(self.tokenize_eval_data)
         is_diffusion = self.training_objective == "block_diffusion"
         objectives = [key for key in ("use_dpo", "use_multimodal", "is_offline_distillation") if getattr(self, key)]
         objectives += ["training_objective=block_diffusion"] * is_diffusion
         for contradiction, message in (
             (len(objectives) > 1, f"{' and '.join(objectives)} exclude each other. Turn one off."),
             (self.use_dpo and self.extra_columns, "extra_columns follow one text, but use_dpo has three. Remove them."),
-            (
-                self.use_multimodal and not (self.use_sft and self.sft_train_on_completion_only and not self.packing),
-                "use_multimodal=true needs use_sft=true, sft_train_on_completion_only=true and packing=false.",
-            ),
             (is_diffusion and self.packing, "training_objective=block_diffusion does not pack. Set packing=false."),
             (
                 is_diffusion and self.block_diffusion_mask_id < 0,

@@ -19,20 +19,14 @@ TUNING = frozenset(
 """Keys that tune MaxText's own workers. They never change our batches."""
 
 REFUSED: dict[str, object] = {
-    "blend_index_dir": "",
     "colocated_python_data_input": False,
     "data_replica_index": 0,
     "elastic_enabled": False,
-    "mmap_npy_split": "",
     "elastic_simulate_job_devices": 0,
     "num_data_replicas_per_process": 1,
-    "olmo_index_path": "",
-    "olmo_path_remap_from": "",
-    "olmo_path_remap_to": "",
     "tokenizer_trust_remote_code": False,
     "use_audio": False,
     "video_max_grid_t": None,
-    "use_stream_chunking": False,
 }
 """Data keys of MaxText that we do not honour, each with the one value that we accept."""
 
@@ -42,9 +36,6 @@ REFUSED_VALUES = {
         for name in ("jsonl", "json", "csv", "parquet")
     },
     **{("data_shuffle", flag): "The switch is enable_data_shuffling." for flag in ("True", "False")},
-    ("dataset_type", "c4_mlperf"): "Use dataset_type=tfds with grain_packing_type=concat_then_split.",
-    ("dataset_type", "olmo_grain"): "Use dataset_type=grain with grain_file_type=npy.",
-    ("grain_file_type", "mmap_npy"): "grain_file_type=mmap reads the same .bin and .idx files, in another order.",
 }
 
 # Keys of the trainer that people pass along with data keys, or that look like ours.
@@ -53,7 +44,7 @@ _TRAINERS = re.compile(
     |init_weights_seed|load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
     |reuse_example_batch|max_checkify|max_corpus_chars|use_chat_template|data_template_path|default_prompt
     |(train|eval)_audio_column|image_placeholder|max_num_images_per_example|block_diffusion_logit_alignment
-    |olmo_apply_ngram_filter|sa_ignore_segment_ids|hf_lora_adapter_path
+    |sa_ignore_segment_ids|hf_lora_adapter_path
     |mtc_data_parallelism""",
     re.VERBOSE,
 )

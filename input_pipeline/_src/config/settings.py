@@ -7,6 +7,7 @@ from pydantic import SecretStr
 
 from ..base import ConfigError
 from .batch_sizes import Batching, batching_of
+from .fixed_types import MEGATRON, MLPERF, OLMO, fixed_type_of, planned_rows
 from .keys import Config, Keys
 from .source_spec import SourceSpec
 from .sources import sources_of
@@ -101,6 +102,7 @@ class DataSettings(NamedTuple):
                 s.filters,
                 s.selection_text,
                 s.task_name,
+                s.megatron and s.megatron.rows,
             )
             for s in self.sources
         ]
@@ -112,12 +114,17 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
     shuffled, seed = train and config.enable_data_shuffling, config.data_shuffle_seed if train else 0
-    task = task_settings(config)
+    task, sources, fixed_type = task_settings(config), sources_of(config, train), fixed_type_of(config)
+    if plan := sources[0].megatron:  # Its order is in the source, which is read from its start to its end.
+        sources = [sources[0]._replace(megatron=plan._replace(rows=planned_rows(config, devices, train)))]
+        shuffled, seed = False, 0
+    if fixed_type == OLMO and not train:
+        shuffled, seed = True, config.data_shuffle_seed  # The salt of the source makes it another order.
     method: Packing = "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
     unit = config.mixture_unit or ("rows" if (config.mixture if train else config.eval_sets) else "documents")
     return DataSettings(
         is_training=train,
-        sources=sources_of(config, train),
+        sources=sources,
         storage=storage_settings(config),
         reader=ReaderSettings(
             None if config.data_worker_processes == "auto" else config.data_worker_processes,
@@ -136,7 +143,8 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         seed=seed,
         new_files=config.new_files,
         # The default vocab_size says nothing about the user's model.
-        vocabulary_limit=config.vocab_size if "vocab_size" in config.model_fields_set else None,
+        # Gemma 3's placeholder for an image is the first id past its vocabulary.
+        vocabulary_limit=config.vocab_size + config.use_multimodal if "vocab_size" in config.model_fields_set else None,
         # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
         token_file_unit=config.mixture_unit or ("rows" if config.packing else unit),
         format_1_unit=config.mixture_unit or ("rows" if config.mixture else "documents"),
@@ -151,6 +159,11 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
     )
 
 
+def never_ends(config: Config) -> bool:
+    is_endless_type = config.dataset_type == "synthetic" or (config.dataset_type == OLMO and config.num_epoch == 1)
+    return is_endless_type or config.stop_criterion == "cycle_forever"
+
+
 def storage_settings(config: Config) -> StorageSettings:
     return StorageSettings(config.data_stall_timeout_s, config.hf_access_token)
 
@@ -163,11 +176,12 @@ def _schedule_settings(config: Config, train: bool, devices: int) -> ScheduleSet
             pad_after_end=config.generate_padding_batch_eval,
             max_steps=max(config.eval_steps, 0),
         )
+    fixed_type = fixed_type_of(config)
     return settings._replace(
-        criterion=config.stop_criterion,
+        criterion="cycle_forever" if never_ends(config) else config.stop_criterion,
         pad_after_end=config.generate_padding_batch_train,
-        passes=config.num_epoch,
+        passes=1 if fixed_type == MEGATRON else config.num_epoch,
         stop_first=config.end_of_data == "stop_first",
-        drop_remainder=config.drop_remainder,
+        drop_remainder=config.drop_remainder or fixed_type == MLPERF,
         skip_steps=config.skip_steps or (),
     )

@@ -12,6 +12,28 @@ from .selection import Exclusion, Filters
 from .weights import Weight
 
 
+class BlendPart(NamedTuple):
+    folder: str  # for the cache of its order
+    prefixes: tuple[str, ...]
+    weight: float
+
+
+class MegatronOrder(NamedTuple):
+    parts: tuple[BlendPart, ...]
+    seed: int
+    split: tuple[float, ...]  # Training takes the first share of the documents, and evaluation the second.
+    is_training: bool
+    blend_folder: str  # with a blend that was made beforehand
+    epochs: int  # if no rows are planned
+    rows: int = 0  # as planned
+
+
+class OlmoIndex(NamedTuple):
+    path: str
+    old_prefix: str
+    new_prefix: str
+
+
 class SourceSpec(NamedTuple):
     name: str
     key: str  # These three are the config keys that set its path, columns and `tokenize`, for error messages.
@@ -32,6 +54,9 @@ class SourceSpec(NamedTuple):
     repetitions: Fraction | None = None
     task: Any = None  # a name or a user's `Task`; None: the config's
     image_columns: tuple[str, ...] = ()
+    megatron: MegatronOrder | None = None
+    olmo: OlmoIndex | None = None
+    is_one_stream: bool = False  # for c4_mlperf
     filters: Filters = ()
     filters_key: str = ""
     exclusion: Exclusion | None = None

@@ -5,6 +5,7 @@ import re
 from fractions import Fraction
 
 from ..base import ConfigError, redact
+from .fixed_types import MEGATRON, MLPERF, fixed_source, fixed_type_of
 from .keys import Config
 from .mixture import mixture_of
 from .selection import parse_exclusion, parse_filters, parse_slice
@@ -19,6 +20,8 @@ def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     if not train and (held_out := _held_out(config)):
         return held_out
     base = _base(config, train)
+    if fixed_type_of(config):
+        return [_with_slice(fixed_source(config, base, train), config)._replace(weight=parse_weight(1, "", False))]
     mixture_keys = ("mixture", "grain_train_mixture_config_path") if train else ("eval_sets",)
     named = [key for key in mixture_keys if getattr(config, key)]
     if len(named) > 1 or (named and named[0] != "grain_train_mixture_config_path" and getattr(config, base.key)):
@@ -45,6 +48,8 @@ def _with_slice(source: SourceSpec, config: Config) -> SourceSpec:
     if source.kind == "tfds":
         return source
     split, part = parse_slice(source.split, source.key)
+    if part and source.megatron:
+        raise ConfigError(f"The slice {source.split!r} would change Megatron's order. Use mmap_npy_split.")
     if part and config.new_files != "error":
         raise ConfigError(
             f"new_files={config.new_files} would move the slice {source.split!r} of {source.key} over other records. "
@@ -62,7 +67,11 @@ def _held_out(config: Config) -> list[SourceSpec]:
     base = _base(config, train=False)
     own = {"eval_data_columns": ("columns", "columns_key"), "tokenize_eval_data": ("tokenize", "tokenize_key")}
     own |= {"eval_filters": ("filters", "filters_key"), "eval_transforms": ("transforms", "transforms")}
-    changes = {field: getattr(base, field) for key in own if _is_set(config, key) for field in own[key]}
+    # A key that only repeats training's must not overrule what a source says for itself.
+    differing = [key for key in own if getattr(config, key) != getattr(config, key.replace("eval", "train"))]
+    changes = {field: getattr(base, field) for key in differing if _is_set(config, key) for field in own[key]}
+    if fixed_type_of(config) == MLPERF:
+        changes["is_one_stream"] = config.is_one_stream(changes.get("tokenize", config.tokenize_train_data))
     changes |= {"is_held_out": True, "exclusion": None, "repetitions": None, "weight": parse_weight(1, "", False)}
     return [source._replace(**changes) for source in sources_of(config, train=True) if source.holdout]
 
@@ -108,7 +117,7 @@ def _base(config: Config, train: bool) -> SourceSpec:
         dataset_type=config.dataset_type,
         split=config.train_split if train else eval_split,
         # MaxText's configs always carry the default, so it cannot overrule the files' names.
-        format=None if config.grain_file_type == "arrayrecord" else config.grain_file_type,
+        format=None if config.grain_file_type in ("arrayrecord", MEGATRON) else config.grain_file_type,
         transforms=transforms_of(getattr(config, f"{side}_transforms"), f"{side}_transforms"),
         filters=parse_filters(getattr(config, f"{side}_filters"), f"{side}_filters"),
         filters_key=f"{side}_filters",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..base import ConfigError, Json
+from .fixed_types import fixed_type_of
 from .keys import Config, Keys
 from .loading import read_chain
 from .other_keys import maxtext_folder
@@ -56,7 +57,10 @@ class TaskSettings(NamedTuple):
     extra_columns: Mapping[str, str]  # each with its dtype, which is "" until the data has been looked at
     diffusion: DiffusionSettings | None
     vision: Keys  # for MaxText's processors
+    unlearnt_input: int | None  # for mmap_npy: the id after which nothing is learnt
+    masks_repeats: bool  # for olmo_grain
     teacher: tuple[int, list[str]] | None = None  # for distillation, once the data has been looked at
+    eos_and_pad: tuple[int, int] = (-1, -1)  # for c4_mlperf, once the tokenizer has been looked at
 
     def of(self, source: SourceSpec) -> "TaskSettings":
         """As they hold for a source, which may have a task of its own."""
@@ -75,7 +79,7 @@ def task_settings(config: Config) -> TaskSettings:
     switches = {"vision": config.use_multimodal, "distillation": config.is_offline_distillation}
     switches |= {"sft": config.use_sft, "dpo": config.use_dpo}
     return TaskSettings(
-        name=next(filter(switches.get, switches), "pretrain"),
+        name=fixed_type_of(config) or next(filter(switches.get, switches), "pretrain"),
         row_length=config.max_target_length,
         prompt_length=_prompt_length(config) if config.use_dpo else 0,
         add_bos=config.add_bos,
@@ -87,6 +91,8 @@ def task_settings(config: Config) -> TaskSettings:
         extra_columns=_extra_columns(config),
         diffusion=_diffusion(config) if config.training_objective == "block_diffusion" else None,
         vision=_vision(config) if config.use_multimodal else {},
+        unlearnt_input=config.mmap_eod_id if config.eod_mask_loss else None,
+        masks_repeats=config.olmo_apply_ngram_filter,
     )
 
 
@@ -123,6 +129,11 @@ def _diffusion(config: Config) -> DiffusionSettings:
 
 
 def _vision(config: Config) -> dict[str, Json]:
+    if not (config.use_sft and config.sft_train_on_completion_only and not config.packing):
+        raise ConfigError(
+            "use_multimodal=true needs use_sft=true, sft_train_on_completion_only=true and packing=false. "
+            "For text alone, set use_multimodal=false."
+        )
     if not (folder := maxtext_folder()):
         raise ConfigError(
             "use_multimodal=true calls MaxText's processors. Install maxtext==0.2.7, or write an ip.Task."

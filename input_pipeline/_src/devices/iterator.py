@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, HostMetrics, Json, log, redact
-from ..config import Config, DataSettings, Keys, as_config, resolve, warn_of_idle_keys
+from ..config import Config, DataSettings, Keys, as_config, never_ends, resolve, warn_of_idle_keys
 from ..formats import overlaps
 from ..host import (
     Batch,
@@ -29,6 +29,7 @@ from ..host import (
     steps_until_the_end,
 )
 from ..storage import Storage
+from ..tasks import row_format_of
 from ..tokenizers import RunTokenizer
 from ..windows import Resources
 from .checkpointable import CheckpointableIterator
@@ -66,7 +67,7 @@ def estimate_steps(config: Any) -> int | None:
     It reads a sample of each source on the host that calls it, and gives the same number on every host.
     """
     config = as_config(config)
-    if config.dataset_type == "synthetic" or config.stop_criterion == "cycle_forever":
+    if never_ends(config):
         return None
     return steps_until_the_end(open_sources(resolve(config, True, jax.device_count()), SingleHost()))
 
@@ -87,7 +88,10 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
             if not streams:
                 return SyntheticIterator(plan.config, hosts, training)
             stream = streams[training is not None]
-            layout = SlabLayout(tasks.row_format, 2 if source_of_each_token else plan.config.add_source_column)
+            layout = SlabLayout(
+                row_format_of(stream.settings.task, stream.settings.sources),
+                2 if source_of_each_token else plan.config.add_source_column,
+            )
             return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes), training)
 
         training = make(None)
@@ -124,7 +128,7 @@ def _warn_of_likely_mistakes(
     token_formats = {source.listing.format for source in (*trained, *evaluated) if source.listing.is_token_file}
     warn_of_idle_keys(config, [source.spec for source in (*trained, *evaluated)], token_formats)
     files = collections.defaultdict(list)
-    for file in (file for source in trained if evaluated for file in source.listing.files):
+    for file in (file for source in trained if evaluated and not source.spec.megatron for file in source.listing.files):
         files[file.path].append(file)
     for source in evaluated:
         if shared := [one for one in source.listing.files if any(overlaps(one, each) for each in files[one.path])]:

@@ -20,3 +20,4 @@ from .predicates import ColumnMisfit, passes, scalars_of, stored_names
 from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest
 from .records import STORED, BadRecord, Column, Record, RecordBatch
 from .registry import FORMATS
+from .tfds import in_reading_order

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..base import Ragged
+from ..base import Json, Ragged
 from ..config import Filters, TokenFileSettings
 from ..storage import Storage
 from .portions import WHOLE, Portion, Stretches, between
@@ -31,6 +31,7 @@ class FileInfo(NamedTuple):
     excluded: bool = False  # It gives no records, and stays only in the layout of a format 1 state that had it.
     portion: Portion | None = None  # of what `first` and `records` leave
     kept: int = -1  # with a portion, its records if they are counted; of a flat array, always its tokens
+    details: Json = None  # what its format needs to know, and the file does not say
 
 
 class Block(NamedTuple):
@@ -83,6 +84,7 @@ class DataFile:
     bytes_per_token: ClassVar[int] = 2  # a rough figure that sizes blocks, and so shapes the stream
     may_be_empty: ClassVar[bool] = False  # whether a file of no bytes is well formed
     ids_only: ClassVar[bool] = False
+    is_virtual: ClassVar[bool] = False  # whether its path is only a name, and it is costly to open
     filters_itself: ClassVar[bool] = False  # whether a record that decodes to None was filtered out, and not blank
     adds_nulls: ClassVar[bool] = False  # whether every nested object gets the keys of all the others, as nulls
 

@@ -34,7 +34,7 @@ class LazyDataset:
 
 
 class MapDataset(IndexedFile):
-    filters_itself = True
+    filters_itself = is_virtual = True
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:

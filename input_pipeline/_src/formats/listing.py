@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..base import DataError, Json, log, order, redact
 from ..config import SourceSpec
 from ..storage import Storage, is_remote, refuse_lfs_pointer
-from . import hub, matching, tfds
+from . import hub, matching, mmap_npy, olmo, tfds
 from .data_file import Block, FileInfo, IndexedFile, ReadOptions
 from .file_sets import KnownFiles, files_known, fingerprint_of, with_portions
 from .portions import Portion
@@ -26,7 +26,7 @@ _MAY_HOLD_NOTHING = {"arrayrecord": 128 << 10}  # the largest file with no recor
 class Listing(NamedTuple):
     format: str
     files: list[FileInfo]
-    revision: str = ""  # of a Hub data set
+    revision: str = ""  # of a Hub data set; or the rows that Megatron's order is made for
     manifest: Manifest | None = None  # of prepared data
     sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
     with_excluded: "Listing | None" = None  # the same with the files that were left out, if the first release read any
@@ -55,7 +55,7 @@ class Listing(NamedTuple):
 
     def probe(self, storage: Storage) -> str:
         """A fingerprint of the starts, middles and ends of some local files, by which readers compare their copies."""
-        files = [] if self.format == "dataset" else self.files[:: -(-len(self.files) // _PROBED_FILES)]
+        files = [] if FORMATS[self.format].is_virtual else self.files[:: -(-len(self.files) // _PROBED_FILES)]
         if any(is_remote(file.path) for file in files):
             return ""
         ranges = [
@@ -70,7 +70,12 @@ def list_source(
     spec: SourceSpec, options: ReadOptions, count: bool, revision: str, known: KnownFiles | None = None
 ) -> Listing:
     """With `count`, opens every file of a format that knows how many records it has."""
-    found = _find(spec, options.storage, revision)
+    if spec.megatron:
+        file, planned = mmap_npy.describe(spec, options, revision)
+        return Listing(
+            "mmap_npy", [file], str(planned), sample=order.fingerprint(mmap_npy.MmapNpy(file, options).head())[:8]
+        )
+    found = Listing("olmo", olmo.find(spec, options)) if spec.olmo else _find(spec, options.storage, revision)
     listing = _described(found, spec, options, count)
     if known and (earlier := files_known(listing.files, known, options.storage)):
         # How a file is described may depend on how many there are.

@@ -86,7 +86,8 @@ class Megatron(TokenFile):
     def count(self) -> int:
         return self.index.documents if self.options.token_files.mmap_split_sentences else self.index.sequences
 
-    def records(self, start: int, stop: int) -> Column:
+    def edges(self, start: int, stop: int) -> np.ndarray:
+        """The byte at which each of these records starts, and then that at which the last one ends."""
         index: _Index = self.index
         bounds = np.arange(start, stop + 1)
         if self.options.token_files.mmap_split_sentences:
@@ -96,14 +97,19 @@ class Megatron(TokenFile):
                 raise self._damaged(f"is damaged in documents {start} to {stop}")
         first, last = int(bounds[0]), int(bounds[-1])
         if first == last:
-            return [np.empty(0, index.dtype)] * (stop - start)
+            return np.full(
+                len(bounds), index.extents(first, first + 1)[0][0] if first < index.sequences else self.file.size
+            )
         # One sequence more, so that a gap at the seam between two blocks is seen too.
         offsets, ends = index.extents(first, min(last + 1, index.sequences))
         inside = offsets[0] >= 0 and ends[-1] <= self.file.size and (first > 0 or offsets[0] == 0)
         if not inside or (ends < offsets).any() or (offsets[1:] != ends[:-1]).any():
             raise self._damaged(f"is damaged in sequences {first} to {last}")
-        edges = np.append(offsets, ends[-1])[bounds - first]
-        if np.diff(edges).max() > MAX_RECORD_BYTES:
+        return np.append(offsets, ends[-1])[bounds - first]
+
+    def records(self, start: int, stop: int) -> Column:
+        edges, index = self.edges(start, stop), self.index
+        if np.diff(edges).max(initial=0) > MAX_RECORD_BYTES:
             if stop - start == 1:
                 return [BadRecord(TOO_LARGE)]
             return [*self.records(start, (start + stop) // 2), *self.records((start + stop) // 2, stop)]

@@ -17,7 +17,7 @@ def _load(name: str) -> type[DataFile]:
     return next(each for each in own if issubclass(each, DataFile))
 
 
-FORMATS = {name: _load(name) for name in (*typing.get_args(FileType), "dataset")}
+FORMATS = {name: _load(name) for name in (*typing.get_args(FileType), "dataset", "olmo", "mmap_npy")}
 _BY_ENDING = {ending: name for name, format in FORMATS.items() for ending in format.endings}
 _STRAY = re.compile(
     r"""_(success|metadata|common_metadata|(started|committed)_\d+)|.*_\$folder\$|thumbs\.db|desktop\.ini

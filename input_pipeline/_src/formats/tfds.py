@@ -1,16 +1,21 @@
 """Finds the files and record ranges of a split of a prepared TFDS data set."""
 
+import itertools
 import json
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ..base import ConfigError, DataError, describe
 from ..config import SourceSpec
 from ..storage import Storage, find_files, join_path
 from .data_file import FileInfo
 
+T = TypeVar("T")
+_CYCLE = _BLOCK = 16
 _FORMATS = {"tfrecord": "tfrecord", "array_record": "arrayrecord"}
 
 
@@ -70,3 +75,14 @@ def _version_folder(spec: SourceSpec, storage: Storage) -> str:
         )
     folders = [path.rpartition("/")[0] for path in found]
     return max(folders, key=lambda path: [part.zfill(9) for part in path.rpartition("/")[2].split(".")])
+
+
+def in_reading_order(files: list[Iterator[T]], folder: str, storage: Storage) -> Iterator[T]:
+    """The records of a split's files as TFDS gives them unshuffled: so many from each of so many files in turn."""
+    info = json.loads(storage.read_if_there(join_path(folder, "dataset_info.json")) or b"{}")
+    waiting, places = files[::-1], list[Iterator[T] | None]([None] * (1 if info.get("disableShuffling") else _CYCLE))
+    while waiting or any(places):
+        for i, file in enumerate(places):
+            if file := file or (waiting.pop() if waiting else None):
+                yield from (block := list(itertools.islice(file, _BLOCK)))
+                places[i] = file if len(block) == _BLOCK else None

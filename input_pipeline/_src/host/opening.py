@@ -12,8 +12,8 @@ from ..schedule import SourceIdentity, State
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task, TaskFactory
 from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction
-from .probing import make_tasks, options_of
-from .sources import Identities, ListedSource, ListedSources, files_of, identities_of, salt_of
+from .probing import make_tasks
+from .sources import Identities, ListedSource, ListedSources, files_of, identities_of, options_of, salt_of
 from .transport import Transport, on_all_hosts
 
 
@@ -156,4 +156,5 @@ def open_sources(settings: DataSettings, transport: Transport, state: State | No
 def _is_local(spec: SourceSpec) -> bool:
     if spec.dataset_type == "hf" and spec.paths:
         return os.path.isdir(local_path(spec.paths[0]))
-    return not spec.paths or not all(map(is_remote, spec.paths))
+    paths = [prefix for part in spec.megatron.parts for prefix in part.prefixes] if spec.megatron else spec.paths
+    return not paths or not all(map(is_remote, paths))

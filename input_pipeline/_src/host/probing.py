@@ -1,16 +1,20 @@
-"""Looks at the first records for what only the data can say about a batch's columns, and then makes the tasks."""
+"""Makes the tasks, after a look at what only the first records or the tokenizer can say about a batch's columns."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ..base import ConfigError, Json
-from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, BadRecord, DataFile, LazyDataset, ReadOptions, Record, first_records, list_source
+from ..config import MLPERF, DataSettings, SourceSpec
+from ..formats import FORMATS, BadRecord, DataFile, Record, first_records, list_source
 from ..storage import Storage
-from ..tasks import BadRecordError, TaskFactory, numbers_of, shape_of_teacher
-from ..windows import transformed, wanted_columns
+from ..tasks import BadRecordError, TaskFactory, numbers_of, row_format_of, shape_of_teacher
+from ..tokenizers import TokenizerLoader
+from ..windows import transformed
+from .mlperf import with_mlperf_rows
+from .sources import options_of
 from .transport import Transport, on_all_hosts
 
 
@@ -19,20 +23,30 @@ def make_tasks(
 ) -> tuple[TaskFactory, list[DataSettings]]:
     """A collective. It returns the settings of training and evaluation too, as the tasks have settled them."""
     task, first = sides[0].task, transport.readers[0]
-    if not all(task.extra_columns.values()) or task.name == "distillation":
-        found = on_all_hosts(transport, lambda: _probe(sides[0], storage) if transport.index == first else None)
-        task = task._replace(**transport.gather(found)[first])
-    tasks = TaskFactory(task, [source for each in sides for source in each.sources], storage)
-    unpacked = {} if tasks.row_format.packs else {"method": "none"}
-    return tasks, [each._replace(task=task, packing=each.packing._replace(**unpacked)) for each in sides]  # type: ignore[arg-type]
+    tokenizer = TokenizerLoader(task.tokenizer, storage)
+    if not all(task.extra_columns.values()) or task.name in ("distillation", MLPERF):
+        probe = functools.partial(_special_ids, tokenizer) if task.name == MLPERF else lambda: _probe(sides[0], storage)
+        task = task._replace(
+            **transport.gather(on_all_hosts(transport, probe if transport.index == first else dict))[first]
+        )
+    tasks = TaskFactory(task, tokenizer)
+
+    def settled(side: DataSettings) -> DataSettings:
+        side = side._replace(task=task)
+        if task.name == MLPERF and not side.is_training:
+            side = with_mlperf_rows(side, tasks, storage)
+        packs = row_format_of(task, side.sources).packs
+        return side if packs else side._replace(packing=side.packing._replace(method="none"))
+
+    return tasks, list(map(settled, sides))
 
 
-def options_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> ReadOptions:
-    task = settings.task.of(spec)
-    dataset = LazyDataset(spec.dataset, spec.key)
-    return ReadOptions(
-        storage, wanted_columns(spec, task), task.row_length, settings.token_files, dataset, spec.filters
-    )
+def _special_ids(tokenizer: TokenizerLoader) -> Json:
+    if (eos := tokenizer.reference.eos) is None:
+        raise ConfigError(
+            f"dataset_type=c4_mlperf needs an EOS, and {tokenizer.files.path} has none. Set tokenizer_path."
+        )
+    return {"eos_and_pad": (eos, -1 if tokenizer.reference.pad is None else tokenizer.reference.pad)}
 
 
 def _probe(settings: DataSettings, storage: Storage) -> Json:

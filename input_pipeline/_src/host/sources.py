@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import order
-from ..config import DataSettings, Shuffle, SourceSpec, TokenFileSettings
-from ..formats import Listing, ReadOptions
+from ..config import MLPERF, DataSettings, Shuffle, SourceSpec, TokenFileSettings
+from ..formats import LazyDataset, Listing, ReadOptions
 from ..schedule import (
     UNSTEERED,
     Position,
@@ -20,6 +20,7 @@ from ..schedule import (
     Steering,
     codec,
 )
+from ..storage import Storage
 from ..tasks import Task, format_1_fingerprint, tokenizer_fingerprint
 from ..windows import (
     Change,
@@ -34,6 +35,7 @@ from ..windows import (
     WindowMaker,
     WindowPlan,
     delivered_at,
+    wanted_columns,
 )
 from .loop import HostLoop, Totals
 from .reader import Reader
@@ -67,6 +69,16 @@ def identities_of(task: Task, listing: Listing, token_files: TokenFileSettings, 
 
     reading += spec.selection_text + f" for {task.inputs.settings.name}" * (task.inputs.settings.name != usual_task)
 
+    if plan := spec.megatron:
+        weights, has_blend = [part.weight for part in plan.parts], bool(plan.blend_folder)
+        reading += (
+            f" with seed {plan.seed}, split {list(plan.split)}, weights {weights}" + ", blend_index_dir" * has_blend
+        )
+    if plan or spec.olmo:  # Their records are rows, so a new length would make other records.
+        reading += f" at max_target_length={task.row_length}"
+    if task.inputs.settings.name == MLPERF:
+        reading += f" for {MLPERF} with use_stream_chunking={spec.is_one_stream}"
+
     def identity(listing: Listing, tokenizer: str) -> SourceIdentity:
         return with_files(SourceIdentity("", "", 0, 0, reading, tokenizer, listing.revision, spec.share_text), listing)
 
@@ -89,6 +101,14 @@ class ListedSource(NamedTuple):
 
 def salt_of(spec: SourceSpec) -> int:
     return order.seed_of(spec.salt) >> 32
+
+
+def options_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> ReadOptions:
+    task = settings.task.of(spec)
+    dataset = LazyDataset(spec.dataset, spec.key)
+    return ReadOptions(
+        storage, wanted_columns(spec, task), task.row_length, settings.token_files, dataset, spec.filters
+    )
 
 
 def files_of(

@@ -1,6 +1,7 @@
 """Replaces a few functions of an installed MaxText, so that its trainers read, save and restore our iterator."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -113,8 +114,9 @@ class _Adapter:
 
     def shape(self, original: Callable, *arguments: object, **keywords: object) -> object:
         """Its step is compiled for these shapes, and would be compiled again for any others."""
-        batch, train = original(*arguments, **keywords), self._iterators[0]
-        if not (columns := getattr(train, "column_shapes", None)):
+        is_eval = inspect.signature(original).bind(*arguments, **keywords).arguments.get("is_eval", False)
+        batch = original(*arguments, **keywords)
+        if not (columns := getattr(self._iterators[is_eval], "column_shapes", None)):
             return batch
         rows, sharding = batch["inputs"].shape[:-1], batch["inputs"].sharding
         return {

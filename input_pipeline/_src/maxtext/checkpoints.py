@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ..base import StateError, log
 from ..devices import CheckpointableIterator, DeviceTransport, Snapshot, read_state
 from ..host import on_all_hosts
@@ -27,6 +29,9 @@ class DataCheckpoints:
         self._train, self._hosts, self._config = train, hosts, config
         self._may_restart = may_restart or train.source_names == ["synthetic"]
         self._side = epath.Path(config.checkpoint_dir or ".").parent / SIDE_FOLDER
+        if config.enable_emergency_checkpoint:
+            name = "orbax.checkpoint._src.multihost.multislice"
+            hook(name, "broadcast_one_replica_to_all", ("in_tree",), _broadcast_with_keys)()
 
     def save(self, original: Callable, *arguments: object, **keywords: object) -> object:
         bound = inspect.signature(original).bind(*arguments, **keywords)
@@ -120,6 +125,17 @@ def dead_steps(stored: list[int], listed: list[int], period: int) -> list[int]:
     [2]
     """
     return sorted(step for step in stored if step < max(listed) and step not in listed and step % period)[:-1]
+
+
+def _broadcast_with_keys(original: Callable, arrays: tuple, *rest: object, **keywords: object) -> tuple:
+    """Orbax restores one replica and sums it into the others, which fails on the random keys in MaxText's state."""
+    kinds = [
+        jax.random.key_impl(each) if jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key) else None for each in arrays
+    ]
+    plain = tuple(jax.random.key_data(each) if kind else each for each, kind in zip(arrays, kinds, strict=True))
+    shared, count = original(plain, *rest, **keywords)
+    pairs = zip(shared, kinds, strict=True)
+    return tuple(jax.random.wrap_key_data(each, impl=kind) if kind else each for each, kind in pairs), count
 
 
 def for_snapshots(original: Callable, iterator: object) -> object:

@@ -61,6 +61,6 @@ def _disguise(keys: Keys) -> Keys:
     disguise |= {"grain_train_mixture_config_path": "", "grain_use_elastic_iterator": False}
     if keys.get("training_objective") == "block_diffusion":
         disguise |= {"dataset_type": "hf", "hf_path": _STAND_IN, "hf_eval_split": _STAND_IN, "grain_worker_count": 1}
-    if keys.get("sa_ignore_segment_ids"):
-        disguise |= {"dataset_type": "c4_mlperf", "use_stream_chunking": True}
+    if keys.get("dataset_type") == "c4_mlperf":  # Only under this name may attention ignore the segments.
+        disguise["dataset_type"] = "c4_mlperf"
     return disguise

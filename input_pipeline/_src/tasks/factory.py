@@ -4,16 +4,17 @@ import threading
 from collections.abc import Sequence
 
 from ..base import ConfigError, order
-from ..config import SourceSpec, TaskSettings
+from ..config import MEGATRON, MLPERF, OLMO, SourceSpec, TaskSettings
 from ..formats import FORMATS, Listing, Manifest
-from ..storage import Storage
 from ..tokenizers import TokenizerLoader
 from .diffusion import BlockDiffusion
 from .distillation import Distillation
 from .dpo import DpoTask
 from .extra_columns import WithExtraColumns
 from .fields import RowFormat
+from .fixed_rows import MegatronSamples, OlmoRows
 from .labels import LabelledIds, PreparedChats
+from .mlperf import MlperfDocuments, MlperfEvaluation
 from .pretrain import PretrainTask
 from .sft import SftTask
 from .task import Task, TaskInputs
@@ -27,6 +28,14 @@ def _prototype(settings: TaskSettings, source: SourceSpec, manifest: Manifest | 
         task = source.task
     elif manifest and manifest.get("chats") and settings.name != "dpo":
         task = PreparedChats()
+    elif settings.name == MEGATRON:
+        task = MegatronSamples(settings.unlearnt_input)
+    elif settings.name == OLMO:
+        task = OlmoRows()
+    elif settings.name == MLPERF:
+        task = (MlperfDocuments if source.dataset is None else MlperfEvaluation)(
+            source.is_one_stream, *settings.eos_and_pad
+        )
     elif settings.name == "vision":
         task = MaxTextVision(settings.vision)
     elif settings.name == "distillation":
@@ -60,9 +69,8 @@ def row_format_of(settings: TaskSettings, sources: Sequence[SourceSpec]) -> RowF
 class TaskFactory:
     """Training and evaluation share one, so that they use one revision of the tokenizer and load it once."""
 
-    def __init__(self, settings: TaskSettings, sources: Sequence[SourceSpec], storage: Storage) -> None:
-        self._settings, self._lock = settings, threading.Lock()
-        self.tokenizer, self.row_format = TokenizerLoader(settings.tokenizer, storage), row_format_of(settings, sources)
+    def __init__(self, settings: TaskSettings, tokenizer: TokenizerLoader) -> None:
+        self._settings, self.tokenizer, self._lock = settings, tokenizer, threading.Lock()
         self.revision = ""  # of a tokenizer on the Hub, once the hosts have agreed on one
 
     def pin(self, revision: str) -> None:

@@ -54,7 +54,8 @@ class CheckedTokenizer:
     """With `is_alone`, no other thread of the process needs the GIL."""
 
     def __init__(self, load: Callable[[], Any], reference: Tokenizer, is_alone: bool = False) -> None:
-        self.bos, self.eos, self.size, self.specials = reference.bos, reference.eos, reference.size, reference.specials
+        self.bos, self.eos, self.pad = reference.bos, reference.eos, reference.pad
+        self.size, self.specials = reference.size, reference.specials
         self.reference, self._load, self._fast, self._trusted = reference, load, load(), True
         # For SentencePiece, only the call for one text keeps its cache of words, and that call holds the GIL.
         self.is_faster_alone = isinstance(reference, SentencePiece)

@@ -15,6 +15,7 @@ from .files import TokenizerFiles
 class Tokenizer(Protocol):
     bos: int | None
     eos: int | None
+    pad: int | None
     size: int  # above every id
     specials: list[str]  # strings that name a token of their own
 
@@ -29,7 +30,9 @@ class SentencePiece:
 
         self._model = model = sentencepiece.SentencePieceProcessor()
         model.LoadFromSerializedProto(files.model)
-        self.bos, self.eos = (None if id < 0 else id for id in (model.bos_id(), model.eos_id()))
+        self.bos, self.eos, self.pad = (
+            None if id < 0 else id for id in (model.bos_id(), model.eos_id(), model.pad_id())
+        )
         self.size = model.vocab_size()
         ids = range(self.size)
         self.specials = [model.id_to_piece(id) for id in ids if model.is_control(id) or model.is_unknown(id)]
@@ -57,6 +60,7 @@ class Tiktoken:
         pairs = (line.split() for line in files.model.splitlines() if line)
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
         self.specials = ["<|begin_of_text|>", "<|end_of_text|>"]
+        self.pad: int | None = None
         self.bos: int | None = len(ranks)
         self.eos: int | None = len(ranks) + 1
         self.size = len(ranks) + 2
@@ -109,7 +113,7 @@ class HuggingFace:
         self.size = max(model.get_vocab().values()) + 1
         self._files, self.settings = files, files.settings()
         self.own_specials = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)
-        self.bos, self.eos = self.own_specials
+        (self.bos, self.eos), self.pad = self.own_specials, self._special("pad_token", ())
         if not self.settings.keys() & {"bos_token", "eos_token"} and None in self.own_specials:  # as with GPT-2
             self.bos, self.eos = (
                 next(iter(self._ids("config.json", key)), None) if own is None else own

@@ -2,6 +2,7 @@
 
 from .assembly import RowRules, Rows, row_rules
 from .budget import MemoryBudget
+from .bundles import Fetched
 from .encoder import Window, WindowEncoder, transformed
 from .exclusions import ExcludedValues
 from .executor import Resources, WindowExecutor

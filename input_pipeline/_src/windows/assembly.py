@@ -7,7 +7,7 @@ import google_crc32c
 import numpy as np
 
 from ..base import Ragged, offsets_of, order
-from ..config import DataSettings, PackingSettings
+from ..config import MEGATRON, MLPERF, OLMO, DataSettings, PackingSettings
 from ..formats import Listing
 from ..tasks import LEARNT, SEGMENTS, TOKENS, Documents, RowFormat, Task, encode_segments
 from . import packing
@@ -30,6 +30,7 @@ class RowRules(NamedTuple):
     row_format: RowFormat
     packing: PackingSettings
     token_file: TokenFileRules | None = None
+    drops_rest: bool = False  # whether a last row that is not full is left out
 
     @property
     def max_segments(self) -> int:
@@ -81,11 +82,17 @@ class Provenance(NamedTuple):
 
 def row_rules(settings: DataSettings, task: Task, listing: Listing, record_length: int) -> RowRules:
     row_format, chosen, keys = task.rows, settings.packing, settings.token_files
-    token_file, flat = None, listing.format == "npy"
-    if listing.is_token_file and chosen.method != "none":
+    token_file, flat, name = None, listing.format == "npy", task.inputs.settings.name
+    shortest = row_format.length // divisor if (divisor := keys.packing_max_segments_per_sample) > 0 else 0
+    if name == MLPERF and row_format.packs:
+        joined, one_segment = PackingSettings("concatenate", False, 0, False), TokenFileRules(True, -1, False, False, 0)
+        return RowRules(row_format, joined, one_segment, task.inputs.spec.is_one_stream)
+    if name == OLMO:
+        return RowRules(row_format, chosen)
+    if name == MEGATRON:
+        token_file = TokenFileRules(False, keys.mmap_eod_id, keys.reset_attention_mask, False, shortest)
+    elif listing.is_token_file and chosen.method != "none":
         chosen = chosen._replace(method="none" if flat else "concatenate")
-        divisor = keys.packing_max_segments_per_sample
-        shortest = row_format.length // divisor if divisor > 0 else 0
         token_file = TokenFileRules(not flat, keys.mmap_eod_id, keys.reset_attention_mask, keys.eod_mask_loss, shortest)
         token_file = token_file._replace(record_length=record_length * flat)
     elif listing.is_token_file and keys.eod_mask_loss:
@@ -98,14 +105,18 @@ def row_rules(settings: DataSettings, task: Task, listing: Listing, record_lengt
 def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None) -> Rows:
     """With a seed the rows are shuffled. An excluded document is packed like the others, and then taken out."""
     lengths, (origins, firsts, is_excluded) = documents.tokens.lengths, provenance
-    if not len(lengths):
+    rest = int(lengths.sum()) % rules.row_format.length if rules.drops_rest else 0
+    if not len(lengths) or rest == lengths.sum():
         nothing, zero = np.empty(0, np.int32), np.zeros(1, np.int64)
         fields = {field.name: Ragged.cut(nothing, zero) for field in rules.row_format.fields}
         return Rows(fields, np.zeros((1, 4), np.int64), nothing.reshape(0, 3), zero)
     if recuts := rules.recuts(provenance):
         rules = rules._replace(packing=rules.packing._replace(method="concatenate", truncate=False))
     kept = np.minimum(lengths, rules.row_format.length) if rules.packing.truncate else lengths
-    pieces, first_pieces = _arrange(_pack(kept, rules), seed)
+    packed = _pack(kept, rules)
+    if rest:
+        packed = packing.Packed(*(each[packed.rows < packed.rows[-1]] for each in packed))
+    pieces, first_pieces = _arrange(packed, seed)
     bases = np.zeros_like(lengths) if firsts is None else np.maximum(firsts, 0)
     excluded = np.zeros(len(first_pieces), np.int64)
     if is_excluded is not None:
@@ -120,6 +131,7 @@ def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed
     pieces = np.stack([document, start + bases[document], stop + bases[document]], axis=1)
     counts = offsets_of(np.stack([stop - start - padding, pieces[:, 1] == 0, truncated], axis=1))[first_pieces]
     counts = np.column_stack([counts, excluded])
+    counts[-1, 2] += rest
     piece_edges = offsets_of(stop - start)
     row_edges = piece_edges[first_pieces]
     if recuts and rules.token_file:  # Neighbours in a flat array are one stretch of text.

@@ -33,11 +33,12 @@ class SourceFiles:
 
     def open(self, file: int, holder: dict[int, DataFile] | None = None) -> DataFile:
         """A file stays open for as long as some bundle holds it."""
+        holder = self.kept_open if self.file_class.is_virtual else holder
         with _held_lock:
             opened = self._opened.get(file) or self._opened.setdefault(
                 file, self.file_class(self.listing.files[file], self.options)
             )
-            if holder is not None and (opened in _held or len(_held) < _most_open_files()):
+            if holder is not None and (opened in _held or opened.is_virtual or len(_held) < _most_open_files()):
                 holder[file] = opened
                 _held.add(opened)
             return opened

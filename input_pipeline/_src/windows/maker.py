@@ -10,6 +10,7 @@ from ..config import DataSettings, SourceSpec, TaskSettings
 from ..formats import WantedColumns, first_records, stored_names
 from ..tasks import Task, mask_of
 from .assembly import row_rules
+from .bundles import Fetched
 from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
 from .exclusions import ExcludedValues
 from .files import SourceFiles
@@ -92,6 +93,10 @@ class WindowMaker:
         """On this thread."""
         with self._placing_faults():
             return self.encoder.run(job, self.metrics)
+
+    def encode(self, fetched: Fetched) -> EncodedWindow:
+        with self._placing_faults():
+            return self.encoder.encode(fetched, 0, self.metrics)
 
     def pack(self, encoded: EncodedWindow, seed: int | None) -> Window:
         return self.encoder.pack(encoded, seed, self.metrics, self.excluded)
