@@ -14,6 +14,10 @@ nav:
       - recipes/gcs.md
       - recipes/mixing.md
       - recipes/chats.md
+      - recipes/tools.md
+      - recipes/dpo.md
+      - recipes/weights.md
+      - recipes/images.md
       - recipes/resizing.md
       - recipes/bad-batch.md
       - recipes/campaign.md
@@ -21,6 +25,7 @@ nav:
       - recipes/flax.md
   - Running a job:
       - maxtext.md
+      - maxtext-data.md
       - tpu.md
       - upgrading.md
   - Reference:
@@ -32,6 +37,7 @@ nav:
       - selection.md
       - mixtures.md
       - fine-tuning.md
+      - tasks.md
       - checkpoints.md
   - Inside:
       - design.md

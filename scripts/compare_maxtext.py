@@ -29,14 +29,22 @@ QUIET = [
     *("enable_gcp_step_deviation_metrics=false", "enable_tensorboard=false", "enable_checkpointing=false"),
     *("log_config=false", "skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"),
 ]
+MEGATRON = ["grain_file_type=mmap_npy", "tokenize_train_data=false", "mmap_eod_id=2", "steps=1500"]
+VISION = [  # One image a row, so that tokens a second are in proportion to images a second.
+    *("model_name=gemma3-4b", "use_multimodal=true", "use_sft=true", "sft_train_on_completion_only=true"),
+    *("packing=false", "grain_file_type=parquet", "train_data_columns=[query,label]", "max_num_images_per_example=1"),
+    *("per_device_batch_size=8", "tokenizer_path={tokenizers}/tokenizer.gemma3"),
+]
 CASES = {  # folder, keys for both, keys for ours
     "text": ("text", [], ["num_epoch=3"]),
     "text-reference": ("text", [], ["tokenizer_backend=reference"]),
     "ids": ("ids", ["tokenize_train_data=false"], ["num_epoch=8"]),
     "parquet": ("parquet", ["grain_file_type=parquet"], ["num_epoch=3"]),
     "tfrecord": ("tfrecord", ["grain_file_type=tfrecord"], ["num_epoch=3"]),
+    "mmap_npy": ("mmap", [*MEGATRON, "grain_train_files={scratch}|{corpus}/mmap"], []),
+    "images": ("images", VISION, ["--steps=40"]),
 }
-MAXTEXT_BATCHES = 100
+MAXTEXT_BATCHES = {False: 100, True: 30}  # without and with images
 
 
 def measure_maxtext(keys):
@@ -53,8 +61,8 @@ def measure_maxtext(keys):
     start = time.perf_counter()
     train, _ = input_pipeline_interface.create_data_iterator(config, mesh)
     jax.block_until_ready(next(train))
-    first = time.perf_counter()
-    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)]
+    first, steps = time.perf_counter(), MAXTEXT_BATCHES[config.use_multimodal]
+    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(steps)]
     seconds, filled = time.perf_counter() - first, np.array(segments) > 0
     return {"tokens_per_second": filled.sum() / seconds, "time_to_first_batch_s": first - start, "fill": filled.mean()}
 
@@ -75,19 +83,27 @@ def run(command):
     return result | {"memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)}
 
 
-def compare(corpus, name, repeats, best_workers, candidates):
+def compare(corpus, scratch, name, repeats, best_workers, candidates):
     folder, both, own = CASES[name]
-    tokenizer = maxtext_folder() / "assets" / "tokenizers" / "tokenizer.llama2"
-    keys = [*COMMON, f"grain_train_files={corpus / folder}/part-*", f"tokenizer_path={tokenizer}", *both]
+    tokenizers = maxtext_folder() / "assets" / "tokenizers"
+    keys = [*COMMON, f"grain_train_files={corpus / folder}/part-*", f"tokenizer_path={tokenizers}/tokenizer.llama2"]
+    keys += [key.format(corpus=corpus, scratch=scratch, tokenizers=tokenizers) for key in both]
 
     def theirs(workers):
         return run(["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"])
 
     if folder not in best_workers:
         speeds = {workers: theirs(workers)["tokens_per_second"] for workers in candidates}
-        print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.2f}M" for n, speed in speeds.items()})
+        print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.3f}M" for n, speed in speeds.items()})
         best_workers[folder] = max(speeds, key=speeds.get)
-    ours = ["-m", "input_pipeline", "benchmark", "--json", "--steps", "100000", *keys, *own]
+    ours = [
+        "-m",
+        "input_pipeline",
+        "benchmark",
+        "--json",
+        "--steps=100000",
+        *sorted([*keys, *own], key=lambda word: word[0] != "-"),
+    ]
     pairs = [(theirs(best_workers[folder]), run(ours)) for _ in range(repeats)]
     for who, runs in zip((f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True):
         speed, first, fill, memory = (
@@ -95,7 +111,7 @@ def compare(corpus, name, repeats, best_workers, candidates):
             for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
         )
         print(
-            f"{name:15}{who:20}{speed / 1e6:6.2f}M tokens/s, first batch {first:.2f} s, "
+            f"{name:15}{who:20}{speed / 1e6:7.3f}M tokens/s, first batch {first:.2f} s, "
             f"fill {fill:.2%}, {memory / 1e6:.0f} MB"
         )
     ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
@@ -119,11 +135,11 @@ def main():
     arguments = parser.parse_intermixed_args()
     if not maxtext_folder():
         raise SystemExit("MaxText is not installed here. scripts/setup_maxtext.sh installs it.")
-    with contextlib.closing(FakeGcs(arguments.corpus)) as server:  # so that no client can reach for Google
-        os.environ.update(server.environment())
+    with contextlib.closing(FakeGcs(arguments.corpus)) as server, tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(server.environment())  # so that no client can reach for Google
         best_workers = {}
         for name in arguments.cases or CASES:
-            compare(arguments.corpus.resolve(), name, arguments.repeats, best_workers, arguments.workers)
+            compare(arguments.corpus.resolve(), scratch, name, arguments.repeats, best_workers, arguments.workers)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ It writes the same documents in every format that the benchmarks read. `topics/`
 
 import argparse
 import gzip
+import io
 import json
 import re
 import struct
+import textwrap
 from pathlib import Path
 
 import google_crc32c
@@ -21,7 +23,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
 from array_record.python.array_record_module import ArrayRecordWriter
+from PIL import Image, ImageDraw
 
+from input_pipeline._src.formats import make_index
 from input_pipeline._src.formats.example import serialize_example
 
 SHARDS = 16
@@ -59,6 +63,14 @@ def chat(text):
     """The text in four turns."""
     parts = (text[len(text) * i // 4 : len(text) * (i + 1) // 4] for i in range(4))
     return {"messages": [{"role": ("user", "assistant")[i % 2], "content": part} for i, part in enumerate(parts)]}
+
+
+def chart(text):
+    """A page of the text, as a JPEG of 800 by 560 pixels."""
+    page = Image.linear_gradient("L").resize((800, 560)).convert("RGB")
+    ImageDraw.Draw(page).text((8, 8), textwrap.fill((text * 9)[:4000], 130), fill="red")
+    page.save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
 
 
 def write_array_record(path, records):
@@ -110,6 +122,11 @@ def main():
         place("jsonl", f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         place("chat", f"{name}.jsonl").write_text("".join(json.dumps(chat(text)) + "\n" for text in texts))
         np.save(place("npy", f"{name}.npy"), np.concatenate(ids).astype(np.uint16))
+        place("mmap", f"{name}.bin").write_bytes(np.concatenate(ids).astype("<u2").tobytes())
+        place("mmap", f"{name}.idx").write_bytes(make_index(np.array(list(map(len, ids))), np.dtype("<u2")))
+        charts = {"query": [text[:200] for text in texts[:64]], "label": [text[-50:] for text in texts[:64]]}
+        charts["image"] = [{"bytes": chart(text), "path": None} for text in texts[:64]]
+        pq.write_table(pa.table(charts), place("images", f"{name}.parquet"), row_group_size=32)
     for part in range(20):
         examples = [serialize_example({"text": text}) for text in documents[part::20]]
         write_array_record(place("sources", f"{part:02}.array_record"), examples)

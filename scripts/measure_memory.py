@@ -9,6 +9,7 @@ import argparse
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import input_pipeline as ip
 from input_pipeline._src.formats import make_index
 
 IDS = "tokenize_train_data=false"
@@ -32,6 +34,16 @@ class KeepOneIn100:
 
 class KeepOneIn1000(KeepOneIn100):
     many = 1000
+
+
+class Captions(ip.Task):
+    fields = (ip.Field("image", (448, 448, 3), np.uint8, late=True),)
+
+    def read(self, record, rng):
+        return {"tokens": self.tokenizer.encode(record["query"]), "image": self.images(record["image"])[0]}
+
+    def load(self, stored):
+        return {"image": stored["image"].pixels((448, 448))}
 
 
 def copies(first, count):
@@ -49,7 +61,7 @@ def documents(ids, count, **other_columns):
     return pa.table({"text": column} | {name: [value] * count for name, value in other_columns.items()})
 
 
-def cases(folder, texts, ids):
+def cases(folder, texts, ids, corpus=None):
     """Each writes its files, and gives the steps to run and its keys."""
 
     def zstd(rows):
@@ -99,7 +111,13 @@ def cases(folder, texts, ids):
         copies(folder / "a.parquet", 16)
         return 1000, IDS, "max_target_length=1000000", "global_batch_size=1"
 
+    def images():
+        copies(Path(shutil.copy(corpus / "images" / "part-00000.parquet", folder)), 200)
+        mixture = f"mixture={{a: {{path: {folder}, task: scripts.measure_memory.Captions}}}}"
+        return 12, "grain_train_files=", mixture, "global_batch_size=256", "data_memory_budget_mb=1000"
+
     return {
+        "images-256": images,
         "zstd-768": lambda: zstd(768),
         "zstd-4096": lambda: zstd(4096),
         "parquet-512": lambda: parquet(512),
@@ -131,7 +149,7 @@ def main():
     ids = np.concatenate([np.load(path) for path in sorted((arguments.corpus / "npy").iterdir())])
     for name in arguments.names or cases(None, None, None):
         with tempfile.TemporaryDirectory() as folder:
-            steps, *own = cases(Path(folder), texts, ids)[name]()
+            steps, *own = cases(Path(folder), texts, ids, arguments.corpus)[name]()
             keys = ["dataset_type=grain", f"grain_train_files={folder}", f"tokenizer_path={arguments.tokenizer}"]
             keys += ["global_batch_size=32", *own]
             run = report_of("benchmark", *keys, f"--steps={steps}")

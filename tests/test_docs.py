@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import input_pipeline as ip
@@ -19,16 +18,21 @@ from input_pipeline._src.cli import COMMANDS, main, sample_data
 from input_pipeline._src.config import maxtext_folder, other_keys
 from input_pipeline._src.config.sources import sources_of
 from input_pipeline._src.formats import FORMATS
-from input_pipeline._src.tasks.factory import TASKS
 from tests.support import data
 from tests.support.hosts import run_hosts, whole
 from tests.support.loading import digests, documents_of, load, take
-from tests.support.threads import run_threads
 from tests.tasks.test_fine_tuning import chat
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAX, CAMPAIGN = (ROOT / "docs" / "recipes" / f"{name}.md" for name in ("flax", "campaign"))
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}{{ '/no' if enable_thinking is false }}<|im_end|>\n"
+    "{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def run_examples(page):
@@ -60,6 +64,8 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
     data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
+    data.write_hf_tokenizer(qwen := gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40))
+    (qwen / "chat_template.jinja").write_text(WITH_TOOLS)
     monkeypatch.chdir(tmp_path)
     assert sum(run_examples(page)[0] for page in PAGES if page not in (FLAX, CAMPAIGN)) >= 35
 
@@ -96,7 +102,7 @@ def test_the_flax_recipe_resumes_to_the_same_loss(tmp_path, monkeypatch):
     assert run_examples(FLAX)[1]["fit"]("longer", 40) < math.log(1024) - 0.5
 
 
-def test_the_format_and_the_task_of_the_contributors_guide_reach_the_batch(tmp_path, monkeypatch, hf_tokenizer):
+def test_the_format_of_the_contributors_guide_reaches_the_batch(tmp_path, monkeypatch, hf_tokenizer):
     _, names = run_examples(ROOT / "CONTRIBUTING.md")
     texts = data.text_documents(60, longest=5)
     expected = digests(
@@ -106,14 +112,6 @@ def test_the_format_and_the_task_of_the_contributors_guide_reach_the_batch(tmp_p
     monkeypatch.setitem(FORMATS, "tsv", names["FixedWidth"])  # any name that the config knows
     keys = {"grain_file_type": "tsv", "tokenizer_path": hf_tokenizer, "enable_data_shuffling": False}
     assert digests(load(tmp_path / "a.fixed", **keys)) == expected
-
-    monkeypatch.setitem(TASKS, "pretrain", names["Weighted"])
-    files = data.write(tmp_path / "b.jsonl", [{"text": ids, "weight": ids[0] / 8} for ids in data.id_documents(90)])
-    batches = load(files)
-    for batch in batches:
-        firsts = np.take_along_axis(batch["inputs"], np.arange(32) - batch["inputs_position"], axis=1)
-        assert (batch["weights"] == np.where(batch["inputs_segmentation"], firsts / 8, 1)).all()
-    assert run_threads(lambda host: digests(host.iterator(files)), 3) == [digests(batches)] * 3
 
 
 def test_the_reference_has_every_public_name_key_and_flag():

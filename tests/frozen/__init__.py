@@ -8,13 +8,17 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 from input_pipeline._src.schedule.codec import VERSION
+from tests.formats.test_catalogues import write_tfds
+from tests.formats.test_fixed_types import write_olmo
 from tests.frozen import corrected
 from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 
 HERE = Path(__file__).parent
-DATA = HERE / "v1" / "data"  # Its folder `prepared` is the fixture of prepared data, format 1.
+DATA = HERE / "v1" / "data"  # Prepared data has its fixtures in `prepared` there, and in `prepared-2` here.
 ENDINGS = [
     "array_record",
     "tfrecord",
@@ -41,6 +45,8 @@ def write_large(folder):
     documents = counted_documents(12000)
     for ending in ("jsonl", "bin"):
         data.write_shards(folder / ending, ending, documents, 5)
+    write_olmo(folder, np.arange(32 * 300).reshape(300, 32) ** 2 // 900 % 50000, 32)
+    write_tfds(folder, "tfrecord")
 
 
 def resolve(keys, large):
@@ -70,7 +76,7 @@ def cases():
         | {"packing": False},
     }
     large = {"max_target_length": 2048, "global_batch_size": 96}
-    found |= _changed_cases(found)
+    found |= _changed_cases(found) | _maxtext_cases(found)
     return found | {f"large {ending}": {"files": f"$LARGE/{ending}", **large} for ending in ("jsonl", "bin")}
 
 
@@ -82,6 +88,20 @@ def _changed_cases(cases):
         "steered": cases["mixture"] | {"weights": {"a": 1, "b": 3}},
         **{f"holdout {name}": cases[name] | {"holdout": 0.2} for name in ("jsonl", "jsonl.gz", "parquet", "npy")},
         "slice": cases["tfrecord"] | {"train_split": "train[15%:]"},
+    }
+
+
+def _maxtext_cases(cases):
+    blend = "$LARGE/cache|$DATA/bin,0.6;$LARGE/cache|$LARGE/bin,0.4"
+    olmo = {"olmo_index_path": "$LARGE/index.json", "olmo_path_remap_from": "gs://elsewhere"}
+    mlperf = {"dataset_path": "$LARGE", "dataset_name": "sample:1.0.0", "tokenizer_path": "$DATA/tokenizer.model"}
+    diffusion = {"training_objective": "block_diffusion", "block_diffusion_mask_id": 9, "causal_block_size": 8}
+    return {
+        "mmap_npy": {"files": blend, "grain_file_type": "mmap_npy", "mmap_eod_id": data.EOD, "steps": 90},
+        "olmo_grain": olmo | {"dataset_type": "olmo_grain", "olmo_path_remap_to": "$LARGE"},
+        "c4_mlperf": mlperf | {"dataset_type": "c4_mlperf", "tokenize_train_data": False},
+        "diffusion": cases["jsonl"] | diffusion | {"packing": False},
+        "prepared chats": cases["sft"] | {"files": "$DATA/../../prepared-2"},
     }
 
 

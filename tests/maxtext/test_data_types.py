@@ -13,7 +13,7 @@ from input_pipeline._src.config import resolve
 from input_pipeline._src.tasks import row_format_of
 from input_pipeline._src.tasks.fixed_rows import have_repeats
 from tests.formats.test_fixed_types import write_blend, write_olmo
-from tests.maxtext.running import train
+from tests.maxtext.running import CONFIGS, train
 from tests.support.data import EOD, id_documents, text_documents, write, write_megatron
 from tests.support.loading import digests, iterator, iterators, take
 

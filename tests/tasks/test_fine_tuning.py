@@ -128,7 +128,7 @@ def test_packed_conversations_resume_exactly(tmp_path, keys, small_windows):
         ),
         (CHATS[0], {"train_data_columns": ["a", "b"]}, "use_sft needs"),
         (CHATS[0], {"formatting_func_path": "no.such"}, "cannot import"),
-        ([{"from": "gpt", "value": "hi"}], {}, "no list of messages"),
+        ([{"speaker": "gpt", "value": "hi"}], {}, "no list of messages"),
         (chat("only a question"), {}, "no message with the role 'assistant'"),
     ],
 )

@@ -162,7 +162,7 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
 
 def _images(rows: Rows, row: int) -> list[StoredImage]:
     stored = late_values(rows.fields[LATE][row]).values() if LATE in rows.fields else ()
-    found = (each for value in stored for each in (value if isinstance(value, list) else [value]))
+    found = (each for value in stored for each in (value if type(value) in (list, tuple) else [value]))
     return [each for each in found if isinstance(each, StoredImage)]
 
 

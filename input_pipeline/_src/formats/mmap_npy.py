@@ -130,8 +130,8 @@ class MmapNpy(TokenFile):
         return self.file.records
 
     def head(self) -> str:
-        files = [shard.file for part in self._parts for shard in part.shards]
-        return fingerprint_of(files) + Megatron(files[0], self.options).head()
+        files = [[shard.file for shard in part.shards] for part in self._parts]
+        return "".join(map(fingerprint_of, files)) + Megatron(files[0][0], self.options).head()
 
     def records(self, start: int, stop: int) -> Ragged:
         (parts, blend), length = self.index, self.options.row_length
