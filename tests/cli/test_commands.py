@@ -172,7 +172,7 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
     call("prepare", *keys, "--output", f"memory://{output}")
     assert fsspec.filesystem("memory").cat(f"{output}/part-00000.bin") == (output / "part-00000.bin").read_bytes()
     manifest = json.loads((output / "prepared.json").read_text())
-    (output / "prepared.json").write_text(json.dumps(manifest | {"version": 2}))
+    (output / "prepared.json").write_text(json.dumps(manifest | {"version": 3}))
     with pytest.raises(ip.DataError, match="Upgrade input_pipeline"):
         iterator(output)
 
