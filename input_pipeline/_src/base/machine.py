@@ -1,11 +1,14 @@
 """The cores and the memory that this process may use, which a container's cgroup may limit."""
 
+import ctypes
 import math
 import os
 import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+import pyarrow as pa
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -34,7 +37,23 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
 
 def peak_memory(process: int | None = None) -> int:
     """The most bytes that a process has had resident. For another than this one, only Linux tells."""
+    # Linux's `ru_maxrss` would count the parent's peak too.
+    return _status_bytes(process, "VmHWM") or (0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def resident_memory() -> int:
+    """This process's bytes, or 0 outside Linux."""
+    return _status_bytes(None, "VmRSS")
+
+
+def _status_bytes(process: int | None, name: str) -> int:
     status = Path(f"/proc/{process or 'self'}/status")
-    if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
-        return 1024 * int(found[1])  # Linux's `ru_maxrss` would count the parent's peak too.
-    return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    found = status.exists() and re.search(rf"{name}:\s*(\d+)", status.read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
+def release_freed_memory() -> None:
+    """Arrow's allocator and glibc's keep what has been freed, unless they are asked to return it."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

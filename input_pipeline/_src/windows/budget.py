@@ -3,10 +3,11 @@
 import threading
 import weakref
 
-from ..base import warn_once
+from ..base import release_freed_memory, resident_memory, warn_once
 
 DEFAULT_BYTES = 1000 * 10**6
 BYTES_PER_WORKER = 32 * 10**6
+_LEAST_GROWTH = 64 * 10**6
 
 
 class MemoryBudget:
@@ -21,6 +22,7 @@ class MemoryBudget:
         self._lock = threading.Lock()
         self._buffers = weakref.WeakKeyDictionary[object, int]()
         self._windows = weakref.WeakKeyDictionary[object, int]()
+        self._least_resident = resident_memory()  # since freed memory was last returned
 
     def hold_buffer(self, owner: object, size: int, is_dear: bool = False) -> bool:
         """Whether `owner` may hold `size` bytes from now on. What `is_dear` takes very long to get again."""
@@ -51,3 +53,13 @@ class MemoryBudget:
                 "cannot read ahead. Raise the budget, or let more hosts read."
             )
         return room if self.is_strict else max(room, in_use // 4 - ahead)
+
+    def shed_freed(self) -> None:
+        """Returns freed memory whenever the process has grown by a share of the budget. It would double the peak."""
+        with self._lock:
+            resident = resident_memory()
+            has_grown = resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH)
+            self._least_resident = resident if has_grown else min(self._least_resident, resident)
+        if has_grown:
+            release_freed_memory()
+            self._least_resident = resident_memory()

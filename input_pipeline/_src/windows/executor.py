@@ -130,6 +130,7 @@ class WindowExecutor:
 
     def _run(self, maker: WindowMaker, job: Job) -> Any:
         made = self.resources.workers.run(maker, job, self._is_open)
+        self.resources.memory.shed_freed()
         maker.report(made)
         return made
 
