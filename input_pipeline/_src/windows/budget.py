@@ -3,7 +3,7 @@
 import threading
 import weakref
 
-from ..base import release_freed_memory, resident_memory, warn_once
+from ..base import release_freed_memory, resident_memory, threads, warn_once
 
 DEFAULT_BYTES = 1000 * 10**6
 BYTES_PER_WORKER = 32 * 10**6
@@ -19,6 +19,7 @@ class MemoryBudget:
     def __init__(self, given: int | None, workers: int = 0) -> None:
         self.is_strict, self.limit = given is not None, given or DEFAULT_BYTES + BYTES_PER_WORKER * workers
         self.buffer_limit = self.limit // 2
+        self.reading = threading.Semaphore(threads.CORES + 1)  # A chapter is counted only once it has been read.
         self._lock = threading.Lock()
         self._buffers = weakref.WeakKeyDictionary[object, int]()
         self._windows = weakref.WeakKeyDictionary[object, int]()

@@ -66,7 +66,8 @@ class SequentialBundle(Bundle):
                     first = min(w for w in (window, *self._expected) if w == window or w not in self._ready)
                     self._lanes, self._chapter = [], first // per_chapter
                 while window not in self._ready:
-                    self._read_chapter()
+                    with self._memory.reading:
+                        self._read_chapter()
                     self._ready = {w: each for w, each in self._ready.items() if w >= window or w in self._expected}
             except BaseException:
                 self._chapter = -1  # A generator that has raised would look as if it had ended.
