@@ -111,6 +111,18 @@ def cases(folder, texts, ids, corpus=None):
         copies(folder / "a.parquet", 16)
         return 1000, IDS, "max_target_length=1000000", "global_batch_size=1"
 
+    def long_text_rows():
+        (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines({"text": text} for text in texts[:500]), 1))
+        copies(folder / "a.jsonl.gz", 1000)
+        return 1000, "max_target_length=1000000", "global_batch_size=1"
+
+    def excluded():
+        table = documents(ids, 50_000).append_column("id", pa.array(f"doc-{i * 400}" for i in range(50_000)))
+        pq.write_table(table, folder / "a.parquet", 5000)
+        with (folder / "banned").open("w") as banned:
+            banned.writelines(f"doc-{i}\n" for i in range(10_000_000))
+        return 1000, IDS, f"grain_train_files={folder}/a.*", f"train_exclude={{column: id, values: {folder}/banned}}"
+
     def images():
         copies(Path(shutil.copy(corpus / "images" / "part-00000.parquet", folder)), 200)
         mixture = f"mixture={{a: {{path: {folder}, task: scripts.measure_memory.Captions}}}}"
@@ -130,6 +142,8 @@ def cases(folder, texts, ids, corpus=None):
         "filter-0.1%": lambda: filtered("KeepOneIn1000"),
         "unused-field": wide,
         "million-token-rows": long_rows,
+        "million-token-text": long_text_rows,
+        "exclusions": excluded,
     }
 
 

@@ -1,6 +1,7 @@
 """A reader's memory is bounded in bytes, and rows stay full where windows would be thin."""
 
 import gzip
+import platform
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import input_pipeline as ip
+from input_pipeline._src.base import resident_memory
 from input_pipeline._src.tasks import pretrain
+from input_pipeline._src.windows import MemoryBudget
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.loading import SMALL, digests, documents_of, take
 from tests.support.threads import numpy_iterator, run_threads
@@ -28,6 +31,17 @@ def test_a_small_budget_closes_files_and_changes_no_batch(tmp_path, small_window
         tight.resources.memory.buffer_limit = 0
         assert digests(take(tight)) == digests(take(roomy))
         assert tight.metrics.totals()["closed_bundles"] > 5 and "closed_bundles" not in roomy.metrics.totals()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is asked to return memory.")
+def test_freed_memory_goes_back_to_the_system():
+    budget = MemoryBudget(10**6)
+    pieces = [b"x" * (100_000 + i) for i in range(3000)]
+    pieces = pieces[::50]  # What is left keeps the heap from shrinking by itself.
+    before = resident_memory()
+    budget._least_resident = 0  # Earlier tests may have left room for the pieces.
+    budget.shed_freed()
+    assert before - resident_memory() > 200 * 10**6 > sum(map(len, pieces))
 
 
 def test_the_look_ahead_keeps_within_the_budget(tmp_path):
