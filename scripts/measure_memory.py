@@ -117,7 +117,7 @@ def cases(folder, texts, ids, corpus=None):
         return 1000, "max_target_length=1000000", "global_batch_size=1"
 
     def excluded():
-        table = documents(ids, 50_000).append_column("id", pa.array(f"doc-{i * 400}" for i in range(50_000)))
+        table = documents(ids, 50_000).append_column("id", pa.array(f"doc-{i * 20_000}" for i in range(50_000)))
         pq.write_table(table, folder / "a.parquet", 5000)
         with (folder / "banned").open("w") as banned:
             banned.writelines(f"doc-{i}\n" for i in range(10_000_000))

@@ -11,8 +11,9 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.base import resident_memory
+from input_pipeline._src.schedule.scaling import choose_scale
 from input_pipeline._src.tasks import pretrain
-from input_pipeline._src.windows import MemoryBudget
+from input_pipeline._src.windows import MemoryBudget, WindowSummary
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.loading import SMALL, digests, documents_of, take
 from tests.support.threads import numpy_iterator, run_threads
@@ -143,6 +144,14 @@ def test_very_long_rows_are_full(tmp_path):
         for batch in train:
             counts[batch["inputs"][batch["inputs_segmentation"] > 0]] += 1
         assert (counts == 1).all() and train.stats()["padding_fraction"] < 0.03
+
+
+@pytest.mark.parametrize(
+    ("row_length", "tokens", "scale"), [(2048, 9.4, 1), (2048, 8.4, 6), (10**6, 9.4, 6), (10**6, 9.8, 1)]
+)
+def test_windows_of_ten_rows_are_joined_by_how_full_they_are(row_length, tokens, scale):
+    summary = WindowSummary(rows=10, documents=99, span=1, checksum=0, last=1, tokens=int(tokens * row_length))
+    assert choose_scale(lambda count: [summary] * count, 100, 100, row_length, 32, eager=False) == scale
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz"])

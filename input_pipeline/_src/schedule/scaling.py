@@ -11,6 +11,7 @@ from ..windows import WindowSummary
 _PROBES = (1, 8, 64)  # windows to look at, until they tell enough
 _TELLING_DOCUMENTS = 16
 _FULL_PERCENT = 90
+_LONG_ROW, _LONG_FULL_PERCENT = 1 << 18, 97  # Any window has few rows that are longer than this.
 _MOST_SCALE = 4096
 
 
@@ -23,11 +24,12 @@ def choose_scale(
     """
     if not least_rows or windows == 1:
         return 1
+    full = _LONG_FULL_PERCENT if row_length > _LONG_ROW else _FULL_PERCENT
     for count in _PROBES:
         seen = probe(min(count, windows))
         rows, tokens = sum(each.rows for each in seen), sum(each.tokens for each in seen)
         is_thin = rows < least_rows * sum(each.rows > 0 for each in seen)
-        is_loose = eager or count == 1 or 100 * tokens < _FULL_PERCENT * rows * row_length  # One may be full by chance.
+        is_loose = eager or count == 1 or 100 * tokens < full * rows * row_length  # One may be full by chance.
         if any(each.failed for each in seen) or (rows and not (is_thin and is_loose)):
             return 1
         if count > 1 and sum(each.documents for each in seen) >= _TELLING_DOCUMENTS:
