@@ -152,6 +152,11 @@ def test_inspect_shows_ids_that_decode_to_nothing(tmp_path, call, sentencepiece_
     assert "- <bos>" in shown and "+ <unknown id 99999><eos>" in shown
 
 
+class Shout:
+    def map(self, record):
+        return {"text": record["text"].upper()}
+
+
 def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
     tmp_path, call, sentencepiece_model, small_windows
 ):
@@ -169,9 +174,14 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
         iterator(output, add_bos=False)
     assert "already holds" in call("prepare", *keys, f"tokenizer_path={other}", "--output", output, status=1)
     assert "already holds" in call("prepare", *keys, "--output", files, status=1)
+    shouting = f"train_transforms=[{__name__}.Shout]"
+    assert "already holds" in call("prepare", *keys, shouting, "--output", output, status=1)
     call("prepare", *keys, "--output", f"memory://{output}")
     assert fsspec.filesystem("memory").cat(f"{output}/part-00000.bin") == (output / "part-00000.bin").read_bytes()
     manifest = json.loads((output / "prepared.json").read_text())
+    del manifest["sample"]  # as the first release wrote it
+    (output / "prepared.json").write_text(json.dumps(manifest))
+    assert "nothing was left" in call("prepare", *keys, "--output", output)
     (output / "prepared.json").write_text(json.dumps(manifest | {"version": 3}))
     with pytest.raises(ip.DataError, match="Upgrade input_pipeline"):
         iterator(output)

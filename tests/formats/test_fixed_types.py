@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import input_pipeline as ip
+from input_pipeline._src.cli import main
 from input_pipeline._src.formats import megatron_order
 from tests.formats.test_catalogues import IDS as TFDS_IDS
 from tests.formats.test_catalogues import write_tfds
@@ -68,6 +69,21 @@ def test_megatrons_order_resumes_exactly_and_stays_pinned_when_the_plan_changes(
     for changed in ({"data_shuffle_seed": 1}, {"max_target_length": 16}, {"mmap_npy_split": "9,1"}):
         with pytest.raises(ip.StateError, match="was read as mmap_npy"):
             iterator(**keys | changed).set_state(state)
+
+
+def test_inspect_marks_the_loss_that_megatrons_samples_carry(tmp_path, capsys, caplog):
+    keys = write_blend(tmp_path)
+    batch = take(train := iterator(**keys, packing=False), 1)[0]
+    assert "packing is set, but has no effect" in caplog.text and (batch["inputs"] == EOD).any()
+    (tmp_path / "state.json").write_text(json.dumps(train.get_state()))
+    words = [f"{key}={value}" for key, value in keys.items()] + ["dataset_type=grain", "max_target_length=32"]
+    words[0] = f"grain_train_{words[0]}"
+    assert main(["inspect", *words, "packing=false", "--step=0", "--json", f"--checkpoint={tmp_path}/state.json"]) == 0
+    for row in json.loads(capsys.readouterr().out)["rows"]:
+        [document] = row["documents"]
+        assert [(each["loss"], len(each["ids"])) for each in document["spans"]] == [(False, 1), (True, 31)]
+        assert "columns" not in document
+    assert "first planned" not in caplog.text
 
 
 def _megatron(keys):

@@ -1,6 +1,7 @@
 """Images as a late field of a user's task."""
 
 import io
+import json
 import struct
 import tarfile
 import threading
@@ -12,6 +13,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.cli import main
+from input_pipeline._src.host import late
 from tests.support.data import image, write
 from tests.support.hosts import outcome, run_hosts, whole
 from tests.support.loading import check_resume_at_every_step, digests, iterator, load, take
@@ -79,8 +81,9 @@ def huge_png():
         (image(1, (200, 200), "JPEG")[:-2000], "damaged image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "none of JPEG"),
         (huge_png(), "limit of 67,108,864 pixels"),
+        (b"", "0 bytes"),
     ],
-    ids=["png", "jpeg", "postscript", "huge"],
+    ids=["png", "jpeg", "postscript", "huge", "empty"],
 )
 def test_an_image_that_cannot_be_used_is_a_bad_record(tmp_path, content, message):
     files = write_pictures(tmp_path / "a.parquet", [[image(0)], [content], [image(2)]])
@@ -125,6 +128,15 @@ def test_images_are_loaded_only_a_step_ahead_and_a_load_that_hangs_is_an_error(t
     with numpy_iterator(**keys_for(files, Counted, data_worker_processes=0)) as train:
         take(train, 2)
     assert 16 <= len(loaded) <= 8 + 24
+
+
+def test_plan_runs_load_to_count_its_cost(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(late.time, "thread_time", lambda: 100.0 * len(loaded))
+    monkeypatch.setattr(Pictures, "load", lambda self, stored: loaded.append(stored))
+    loaded, files = [], write_pictures(tmp_path / "a.parquet", [[image(i)] for i in range(9)])
+    keys = ["dataset_type=grain", f"mixture={json.dumps(keys_for(str(files))['mixture'])}", "global_batch_size=2"]
+    assert main(["plan", *keys, "--step-time=1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["per_reader"]["cores"] == pytest.approx(200)
 
 
 def test_inspect_shows_an_images_size_and_origin(tmp_path, capsys):

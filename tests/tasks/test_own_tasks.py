@@ -149,8 +149,9 @@ def test_a_task_runs_in_workers_whether_it_is_named_or_given(tmp_path, caplog):
     assert "stays on threads" not in caplog.text
 
 
-def task_of(read, *fields):
-    return type("Mine", (ip.Task,), {"fields": fields, "read": lambda self, record, rng: read(record["text"])})
+def task_of(read, *fields, **members):
+    members |= {"fields": fields, "read": lambda self, record, rng: read(record["text"])}
+    return type("Mine", (ip.Task,), members)
 
 
 def refuse_third(ids):
@@ -177,11 +178,26 @@ def refuse_third(ids):
         (task_of(dict, ip.Field("a"), ip.Field("a")), ip.ConfigError, "two columns named 'a'"),
         (task_of(lambda ids: {"tokens": ids, "a": 1}, ip.Field("a", late=True)), ip.ConfigError, "no method `load`"),
         (ip.Task, ip.ConfigError, "cannot make the task"),
+        (task_of(dict, "a"), ip.ConfigError, "must be a list of ip.Field"),
+        (task_of(dict, ip.Field("a", dtype="whole")), ip.ConfigError, "must be int32, float32"),
+        (task_of(lambda ids: {"tokens": [[1], [2]]}), ip.DataError, r"has the shape \(2, 1\)"),
+        (task_of(dict, columns=lambda self, batch: None), ip.ConfigError, "must return a dict of arrays"),
+        (task_of(dict, columns=lambda self, batch: {"a": 1}), ip.ConfigError, "an entry for every row"),
+        (task_of(dict, setup=lambda self: {}["a"]), ip.ConfigError, "`setup` of the task Mine raised KeyError"),
+        (task_of(dict, setup=lambda self: setattr(self, "rows", [])), ip.ConfigError, "sets self.rows"),
+        (task_of(dict, __init__=lambda self: setattr(self, "inputs", 1)), ip.ConfigError, "sets self.inputs"),
     ],
 )
 def test_a_faulty_task_is_told_what_is_wrong(tmp_path, task, error, message):
     with pytest.raises(error, match=message):
         load(**with_task(task, write(tmp_path / "a.jsonl", IDS[:5])))
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_evaluation_that_goes_without_the_task_is_warned_of(tmp_path, caplog, held_out):
+    keys = {"holdout": 0.2} if held_out else {"grain_eval_files": write(tmp_path / "b.jsonl", IDS[:5])}
+    iterator(**with_task(Noisy(10**6), write(tmp_path / "a.jsonl", IDS), eval_interval=1, **keys))
+    assert ("give eval_sets a `task`" in caplog.text) != held_out
 
 
 def test_a_field_for_the_row_keeps_documents_apart_and_goes_with_each_piece(tmp_path):

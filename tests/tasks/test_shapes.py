@@ -130,6 +130,45 @@ def test_dpo_on_messages_splits_the_templated_conversation_at_the_generation_pro
     assert "stays on threads" not in caplog.text
 
 
+@pytest.mark.parametrize("ending", ["csv", "tfrecord"])
+@pytest.mark.parametrize("shape", ["explicit", "shared", "repeated"])
+def test_dpo_reads_messages_that_are_stored_as_json(tmp_path, hf_tokenizer, shape, ending):
+    records = list(pairs(shape))
+    keys = {"use_dpo": True, "tokenizer_path": hf_tokenizer, "train_data_columns": list(records[0])} | IN_ORDER
+    stored = [{k: v if isinstance(v, str) else json.dumps(v) for k, v in each.items()} for each in records]
+    expected = digests(load(write(tmp_path / "a.jsonl", records), **keys))
+    assert digests(load(write(tmp_path / f"a.{ending}", stored), **keys)) == expected
+
+
+def test_sft_parses_json_messages_in_both_columns_but_a_reply_may_quote_a_chat(tmp_path, keys):
+    prompt, reply = (json.dumps([message]) for message in chat("a", "b"))
+    files = write(tmp_path / "a.csv", [{"prompt": each, "completion": reply} for each in (prompt, "Write a chat.")])
+    found = digests(load(files, train_data_columns=["prompt", "completion"], **keys))
+    assert found == as_messages(tmp_path, [chat("a", "b"), chat("Write a chat.", reply)], **keys)
+
+
+def test_alpaca_names_an_input_column_that_a_table_lacks(tmp_path, keys):
+    files = write(tmp_path / "a.parquet", [{"instruction": "a", "context": "b", "output": "c"}])
+    with pytest.raises(ip.ConfigError, match="'input'"):
+        load(files, train_data_columns=["instruction", "input", "output"], **keys)
+
+
+def test_dpo_finds_a_repeated_prompt_that_opens_with_the_assistant(tmp_path, hf_tokenizer, capsys):
+    prompt = [{"role": "assistant", "content": "Hello"}, {"role": "user", "content": "well?"}]
+    replies = {name: [*prompt, {"role": "assistant", "content": name}] for name in ("chosen", "rejected")}
+    files = write(tmp_path / "a.jsonl", [{"prompt": prompt} | replies])
+    keys = ["dataset_type=grain", f"grain_train_files={files}", f"tokenizer_path={hf_tokenizer}", "use_dpo=true"]
+    keys += [
+        "train_data_columns=[prompt,chosen,rejected]",
+        "global_batch_size=1",
+        "max_target_length=200",
+        "packing=false",
+    ]
+    assert main(["inspect", *keys, "--step=0", "--json"]) == 0
+    spans = json.loads(capsys.readouterr().out)["rows"][0]["documents"][0]["spans"]
+    assert [(each["part"], each["text"]) for each in spans[1:]] == [(name, f"{name}<|im_end|>\n") for name in replies]
+
+
 def test_dpo_refuses_conversations_that_do_not_hold_their_prompt(tmp_path, hf_tokenizer):
     record = next(pairs("repeated")) | {"prompt": "something else"}
     with pytest.raises(ip.ConfigError, match="conversations that share its prompt"):

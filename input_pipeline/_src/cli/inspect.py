@@ -73,9 +73,11 @@ def _open(config: Config, devices: int, witness: State | None, start: State | No
     settings = resolve(unsized, True, devices=1 << 20)
     witness.check_keys(settings.fixed_keys)
     batching = settings.schedule.batching._replace(rows=witness.batch_rows, ramp=witness.ramp)
-    data = open_sources(
-        settings._replace(schedule=settings.schedule._replace(batching=batching)), SingleHost(), start or witness
-    )
+    settings = settings._replace(schedule=settings.schedule._replace(batching=batching))
+    if plan := settings.sources[0].megatron:
+        plan = plan._replace(rows=max(config.steps, 0) * batching.rows * batching.per_step)
+        settings = settings._replace(sources=[settings.sources[0]._replace(megatron=plan)])
+    data = open_sources(settings, SingleHost(), start or witness)
     # This checks the files and the tokenizer, even for a replay from the beginning.
     return data if start else restore(data, witness)[0].as_new()
 
@@ -140,22 +142,25 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
     row_format, fields = maker.task.rows, {}
     for field in (field for field in row_format.fields if not field.late):
         words = rows.fields[field.name][row].astype(np.int32)
-        fields[field.name] = row_format.read(field, np.pad(words, (0, row_format.words_of(field) - len(words)))[None])[
-            0
-        ]
-    real, learnt = row_format.real_and_learnt(fields)
-    extra = [field for field in row_format.fields[2:] if not field.late]
+        fields[field.name] = row_format.read(field, np.pad(words, (0, row_format.words_of(field) - len(words)))[None])
+    # A user's `columns` may need JAX, which would take the devices.
+    batch = row_format.derived(fields) if inputs.spec.has_user_task else row_format.columns(fields)
+    real, learnt = row_format.real_and_learnt(fields, batch)
+    extra = [field for field in row_format.fields[2:] if field.name in batch]
+    parts = {place: name for name, part in row_format.parts.items() for place in range(part.start, part.stop)}
     images = [{"width": each.size[0], "height": each.size[1], "bytes": len(each.data)} for each in _images(rows, row)]
     for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
         (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
         at += stop - start
         spans = []
-        for loss, group in itertools.groupby(kept, key=learnt.__getitem__):
-            ids = fields[TOKENS][list(group)].tolist()
+        for (loss, part), group in itertools.groupby(
+            kept.tolist(), key=lambda place: (learnt[place], parts.get(place))
+        ):
+            ids = fields[TOKENS][0, list(group)].tolist()
             text = _text(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
-            spans.append({"loss": bool(loss), "ids": ids, "text": text})
+            spans.append({"loss": bool(loss), "ids": ids, "text": text} | ({"part": part} if part else {}))
         origin = {"file": maker.files.listing.files[file].path, "record": maker.files.open(file).where(number)}
-        columns = {each.name: fields[each.name][kept if each.per == "token" else ...].tolist() for each in extra}
+        columns = {each.name: fields[each.name][0, kept if each.per == "token" else ...].tolist() for each in extra}
         more = {key: value for key, value in (("columns", columns), ("images", images)) if value}
         yield origin | {"first_token": start, "tokens": len(kept), "spans": spans} | more
 
@@ -193,7 +198,8 @@ def _show(report: terminal.Report, full: bool) -> None:
             for span in document["spans"]:
                 text = span["text"]
                 text = text if full or len(text) <= 400 else f"{text[:300]} ... {text[-95:]}"
-                line = Text(f"    {'+' if span['loss'] else '-'} {escape(text)}", "" if span["loss"] else "dim")
+                mark = ("+" if span["loss"] else "-") + (f" {span['part']}:" if "part" in span else "")
+                line = Text(f"    {mark} {escape(text)}", "" if span["loss"] else "dim")
                 terminal.console().print(line, soft_wrap=True)
             for image in document.get("images", ()):
                 terminal.say("    image: {width} x {height} pixels, {bytes:,} bytes".format(**image))

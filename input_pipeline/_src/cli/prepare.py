@@ -16,8 +16,8 @@ from urllib.parse import quote
 import numpy as np
 
 from ..base import ConfigError, DataError, order, threads
-from ..config import MLPERF, Keys, PackingSettings, load_config, resolve
-from ..formats import MANIFEST, MANIFEST_VERSION, is_done, make_index, read_manifest
+from ..config import MLPERF, OLMO, Keys, PackingSettings, load_config, resolve
+from ..formats import MANIFEST, MANIFEST_VERSION, Manifest, is_done, make_index, read_manifest
 from ..host import ListedSources, Transport, on_all_hosts, open_sources
 from ..storage import Storage, find_files, is_remote, join_path, local_path
 from ..tasks import LEARNT, TOKENS, Field, RowFormat
@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"prepare stores tokens and SFT's masks, and would lose the columns of {key}.")
     if config.dataset_type == MLPERF:
         raise ConfigError("prepare stores documents, and not the rows of c4_mlperf. Set dataset_type=tfds.")
+    if config.dataset_type == OLMO:
+        raise ConfigError("dataset_type=olmo_grain names token files, which need no preparing. Train on them.")
     if (status := cluster.relaunch(arguments)) is not None:
         return status
     import jax
@@ -108,15 +110,22 @@ class _Preparation:
     def _begin(self) -> list[int]:
         found = find_files(self._storage, join_path(self._folder, "*"))
         manifest = read_manifest(self._folder, self._storage)
+        first = next(WindowExecutor([self._maker], self._resources).read(0, [0], self._seed))
+        self._manifest["sample"] = first.summary.checksum  # Only their results tell transforms and formatters apart.
         if manifest is None and not found:
             with _atomic(self._storage, join_path(self._folder, MANIFEST)) as file:
                 file.write(json.dumps(self._manifest, indent=2).encode())
-        elif manifest is None or manifest | {"tokenizer_name": ""} != self._manifest | {"tokenizer_name": ""}:
+        elif manifest is None or not self._is_ours(manifest):
             raise ConfigError(
-                f"{self._folder} already holds other files, or data prepared from another source or tokenizer. "
+                f"{self._folder} already holds other files, or data prepared from another source, tokenizer or code. "
                 "Give --output an empty folder."
             )
         return [part for part in range(self._parts) if not is_done(join_path(self._folder, f"part-{part:05}"), found)]
+
+    def _is_ours(self, manifest: Manifest) -> bool:
+        """The first release noted no sample."""
+        unnamed = {"tokenizer_name": ""}
+        return {"sample": self._manifest["sample"]} | manifest | unnamed == self._manifest | unnamed
 
     def _work(self, parts: list[int]) -> list[int]:
         totals = np.zeros(3, np.int64)

@@ -57,6 +57,12 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             not fixed_type,
             f"{fixed_type} has its own rows",
         ),
+        (("packing",), not orders, "Megatron's samples are always whole rows"),
+        (
+            ("train_data_columns",),
+            fixed_type != MLPERF or len(sources[0].columns) < 2,
+            "c4_mlperf reads only the first of them",
+        ),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
             ("chat_template", "chat_template_path", "chat_template_kwargs"),
@@ -64,6 +70,11 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             "use_multimodal uses no template" if config.use_multimodal else "use_sft=false",
         ),
         (("sft_train_on_completion_only", "formatting_func_path"), has_chats, "use_sft=false"),
+        (
+            ("formatting_func_path",),
+            not has_chats or any(each.tokenize for each in sources),
+            "the chats are ids already",
+        ),
         (("train_image_column", "eval_image_column"), config.use_multimodal, "use_multimodal=false"),
         (
             ("block_diffusion_mask_id", "block_diffusion_min_noise", "block_diffusion_canvas_policy"),

@@ -12,6 +12,7 @@ from ..base import order
 from ..config import ReaderSettings, ScheduleSettings
 from ..schedule import ScheduledSource
 from ..windows import Resources, WindowExecutor, WindowKey, WindowPlan, WindowSummary, joined_bundles
+from .late import seconds_to_load
 from .sources import ListedSources, salt_of
 
 _STRIDES = 2000
@@ -51,6 +52,7 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     resources = Resources.of(data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None)))
     layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
     before, counts, rows, span, held, buffers = metrics.totals(), np.zeros(3), 0, 0, 0, 0
+    load_s = 0.0
     places = _SAMPLE_WINDOWS if len(data.sources) <= _MANY_SOURCES else 1
     for bundle in sorted({layout.bundles * i // places for i in range(places)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
@@ -61,6 +63,7 @@ def sample_source(data: ListedSources, index: int) -> Sample:
                 rows + window.summary.rows,
                 span + window.summary.span,
             )
+            load_s = max(load_s, seconds_to_load(data.makers[index], window))
             held, buffers = held + window.nbytes, max(buffers, resources.memory.buffered())
     tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
     spent = collections.defaultdict(
@@ -71,7 +74,8 @@ def sample_source(data: ListedSources, index: int) -> Sample:
         gil_s = python_s + spent["cpu/tokenize"] * (0.5 if data.makers[index].task.holds_the_gil else 0.1)
     else:
         gil_s = spent["cpu/read"] + _SERIAL_S * tokens
-    cpu_s, epoch_rows = python_s + spent["cpu/tokenize"] + spent["cpu/read"], max(1, rows * layout.span / max(span, 1))
+    cpu_s = python_s + spent["cpu/tokenize"] + spent["cpu/read"] + load_s
+    epoch_rows = max(1, rows * layout.span / max(span, 1))
     traffic = spent["requests"], spent["bytes"]
     return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
 

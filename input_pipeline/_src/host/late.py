@@ -1,6 +1,7 @@
 """Loads the late fields of one host's rows straight into their slab, a step ahead where it can."""
 
 import concurrent.futures
+import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from ..windows import Window, WindowKey, WindowMaker
 from .reader import Reader
 from .slab import Slab, SlabLayout, SlabSize
 from .transport import BatchExchange, Transport, on_all_hosts
+
+_TIMED_ROWS = 4
 
 
 class _Loading(NamedTuple):
@@ -53,6 +56,17 @@ class LateLoader:
             if concurrent.futures.wait([future], timeout_s := self._reader.timeout_s).not_done:
                 raise DataError(f"The task's `load` has not returned after data_stall_timeout_s={timeout_s:g}.")
             future.result()
+
+
+def seconds_to_load(maker: WindowMaker, window: Window) -> float:
+    """The CPU time for one row, from a few."""
+    if LATE not in window.rows.fields:
+        return 0
+    rows, start = min(window.summary.rows, _TIMED_ROWS), time.thread_time()
+    for row in range(rows):
+        if stored := late_values(window.rows.fields[LATE][row]):
+            maker.task.load(stored)
+    return (time.thread_time() - start) / max(rows, 1)
 
 
 def _load(maker: WindowMaker, window: Window, row: int, layout: SlabLayout, target: np.ndarray) -> None:

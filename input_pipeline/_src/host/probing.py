@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..base import ConfigError, Json
+from ..base import ConfigError, Json, log
 from ..config import MLPERF, DataSettings, SourceSpec
 from ..formats import FORMATS, BadRecord, DataFile, Record, first_records, list_source
 from ..storage import Storage
@@ -38,6 +38,9 @@ def make_tasks(
         packs = row_format_of(task, side.sources).packs
         return side if packs else side._replace(packing=side.packing._replace(method="none"))
 
+    own = [any(source.has_user_task for source in side.sources) for side in sides]
+    if own == [True, False]:
+        log.warning("Training has a task of your own, but evaluation does not. To use it, give eval_sets a `task`.")
     return tasks, list(map(settled, sides))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..base import Ragged, offsets_of
+from ..base import ConfigError, Ragged, offsets_of
 from .fields import SEGMENTS, TOKENS, Array, Field, RowFormat
 
 _GROUP, _WORDS, _COUNT_BITS = 32, 4, 6
@@ -64,12 +64,15 @@ class CausalRows(RowFormat):
         return both
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        batch = self._derived(fields)
+        batch, rows = self.derived(fields), fields[TOKENS].shape[:1]
         for finish in self.finishes:
-            batch = dict(finish(batch))
+            given = finish(batch)
+            if not isinstance(given, Mapping) or any(np.shape(each)[:1] != rows for each in given.values()):
+                raise ConfigError("A task's `columns` must return a dict of arrays, each with an entry for every row.")
+            batch = dict(given)
         return batch
 
-    def _derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+    def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         others = dict(fields)
         tokens, words = others.pop(TOKENS), others.pop(SEGMENTS)
         xp = tokens.__array_namespace__()
@@ -94,6 +97,8 @@ class CausalRows(RowFormat):
             "targets_segmentation": column((segments + starts_next) * is_learnt),
         } | others
 
-    def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        columns = self._derived({name: row[name][None] for name in (TOKENS, SEGMENTS)})
-        return columns["inputs_segmentation"][0] > 0, np.append(False, columns["targets_segmentation"][0, :-1] > 0)
+    def real_and_learnt(self, row: Mapping[str, Array], batch: Mapping[str, Array]) -> tuple[np.ndarray, np.ndarray]:
+        plain = self.derived({name: row[name] for name in (TOKENS, SEGMENTS)})
+        predicts_next = np.array_equal(batch["targets"][:, :-1], plain["targets"][:, :-1])
+        loss = (batch if predicts_next else plain)["targets_segmentation"]
+        return plain["inputs_segmentation"][0] > 0, np.append(False, loss[0, :-1] > 0)

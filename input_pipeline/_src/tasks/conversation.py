@@ -18,6 +18,7 @@ ARGUMENTS = "chat_template_kwargs"
 _ALPACA = ("instruction", "input", "output")
 _SHAPES = (("prompt", "completion"), ("question", "answer"), _ALPACA[::2], _ALPACA)
 _SPEAKERS = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 _MEDIA = ("image", "audio", "video", "file", "input_image", "input_audio", "input_file")
 
 
@@ -60,11 +61,22 @@ class ConversationParser:
         elif len(self.columns) == 1:
             parts = [self._messages(column_of(record, self.columns[0], self.spec), self.columns[0])]
         else:
+            record = self.with_json_chats(record)
             parts = [self.side(record, "user", self.columns[0]), self.side(record, "assistant", self.columns[-1])]
-            if self.columns == _ALPACA and (more := record.get("input")) not in (None, "", b"", []):
+            if self.columns == _ALPACA and (more := self._alpaca_input(record)) not in (None, "", b"", []):
                 asked = (as_text(record["instruction"], "instruction", self.spec), as_text(more, "input", self.spec))
                 parts[0] = [{"role": "user", "content": "\n\n".join(asked)}]
         return self.with_settings(record, [message for part in parts for message in part], sum(map(len, parts[:-1])))
+
+    def _alpaca_input(self, record: Record) -> Json:
+        """A line of JSON may leave it out, but a table that lacks the column has it under another name."""
+        is_lacking = self._added_nulls and "input" not in record
+        return column_of(record, "input", self.spec) if is_lacking else record.get("input")
+
+    def with_json_chats(self, record: Record) -> Record:
+        """Parses the columns that hold messages as JSON. If only one does, that is a text which quotes a chat."""
+        chats = {name: chat for name in self.columns if (chat := _chat_in_json(record.get(name)))}
+        return {**record, **chats} if len(chats) > 1 else record
 
     def with_settings(self, record: Record, messages: list[Message], history: int = 0) -> Conversation:
         """These messages, with the record's tools and its arguments for the template."""
@@ -138,6 +150,17 @@ def _parsed(items: Json) -> list[Json]:
     items = json.loads(items) if isinstance(items, str | bytes) else items
     items = [items] if isinstance(items, dict) and "role" not in items else items
     return [json.loads(item) if isinstance(item, str | bytes) else item for item in items]
+
+
+def _chat_in_json(value: Json) -> list[Message] | None:
+    texts = value if isinstance(value, list) else [value]
+    if texts and all(isinstance(text, str | bytes) and text.lstrip()[:1] in ("[", "{", b"[", b"{") for text in texts):
+        with contextlib.suppress(ValueError, RecursionError):
+            parsed = list(map(json.loads, texts))
+            chat = parsed[0] if len(parsed) == 1 and isinstance(parsed[0], list) else parsed
+            if all(isinstance(each, dict) and any(each.keys() >= keys for keys in _MESSAGE_KEYS) for each in chat):
+                return chat
+    return None
 
 
 def _parsed_if_json(arguments: Json) -> Json:

@@ -123,7 +123,7 @@ def array_of(value: Any, field: Field, shape: tuple[int, ...]) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise MisfitError(f"has something other than numbers for {field.name!r}")
     if array.ndim and array.shape != shape:
-        if len(shape) == 1:
+        if len(shape) == array.ndim == 1:
             raise BadRecordError(f"has {array.size:,} values for {field.name!r}, but needs {shape[0]:,}")
         raise BadRecordError(f"has the shape {array.shape} for {field.name!r}, but needs {shape}")
     with np.errstate(all="ignore"):

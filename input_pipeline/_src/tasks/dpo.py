@@ -34,12 +34,12 @@ class PairRows(RowFormat):
             "rejected": slice(row_length, length),
         }
 
-    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+    def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         kinds = {"ids": fields[TOKENS], "mask": fields[_MASK]}
         return {f"{name}_{kind}": kinds[kind][:, part] for name, part in self.parts.items() for kind in kinds}
 
-    def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return row[_MASK] > 0, np.arange(self.length) >= self.parts["prompt"].stop
+    def real_and_learnt(self, row: Mapping[str, Array], batch: Mapping[str, Array]) -> tuple[np.ndarray, np.ndarray]:
+        return row[_MASK][0] > 0, np.arange(self.length) >= self.parts["prompt"].stop
 
 
 class _Rendered(NamedTuple):
@@ -76,6 +76,7 @@ class DpoTask(Task):
         return PairRows(settings.row_length, settings.prompt_length)
 
     def read(self, record: Record, rng: Any) -> list[str | np.ndarray] | _Rendered:
+        record = self._parser.with_json_chats(record) if self.inputs.tokenizes else record
         if self.inputs.tokenizes and any(_is_messages(record.get(name)) for name in self._names):
             return self._render(record)
         return [self._columns.read(record, name) for name in self._names]
@@ -129,7 +130,8 @@ def _split(given: list[Message], chosen: list[Message], rejected: list[Message])
     """The prompt and the two replies. Whole conversations hold the prompt themselves, as the messages they share."""
     if not chosen or not rejected:
         raise MisfitError("has a reply with no messages")
-    if given and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+    repeats = all(len(reply) > len(given) and reply[: len(given)] == given for reply in (chosen, rejected))
+    if given and not repeats and chosen[0]["role"] == rejected[0]["role"] == "assistant":
         return given, chosen, rejected
     most = min(len(chosen), len(rejected)) - 1
     count = next((i for i in range(most) if chosen[i] != rejected[i]), most)

@@ -1,5 +1,6 @@
 """What a row carries, and how it travels: as int32 words that are 0 for padding, so that slabs can be summed."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -36,7 +37,10 @@ class Field(NamedTuple):
     def checked(self, owner: str) -> "Field":
         """In its normal form."""
         shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
-        field = self._replace(shape=shape, dtype=np.dtype(self.dtype).type, per="row" if self.late else self.per)
+        dtype = None
+        with contextlib.suppress(TypeError):
+            dtype = np.dtype(self.dtype).type
+        field = self._replace(shape=shape, dtype=dtype, per="row" if self.late else self.per)
         is_bytes = (field.dtype, field.per, field.padding) == (np.uint8, "row", 0)
         for is_wrong, advice in (
             (field.name in _TAKEN, "has a name that the pipeline uses. Rename it"),
@@ -72,6 +76,8 @@ class Field(NamedTuple):
 class RowFormat:
     """The fields of a row, and how they become the columns of a batch."""
 
+    parts: Mapping[str, slice] = {}  # of a row, if it has named ones
+
     def __init__(self, length: int, *fields: Field, packs: bool = True) -> None:
         self.length, self.fields = length, (Field(TOKENS), *fields)
         self.packs = packs and all(field.per == "token" or field.name == SEGMENTS for field in fields)
@@ -94,10 +100,14 @@ class RowFormat:
         shape = self.shape_of(field)
         return field.from_words(words)[:, : math.prod(shape)].reshape(len(words), *shape)
 
-    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        """Runs on the devices."""
+    def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+        """The batch before a task's last word."""
         return dict(fields)
 
-    def real_and_learnt(self, row: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """For `inspect`: which tokens of a row are not padding, and which are learnt."""
-        return (np.ones(len(row[TOKENS]), bool),) * 2
+    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+        """Runs on the devices."""
+        return self.derived(fields)
+
+    def real_and_learnt(self, row: Mapping[str, Array], batch: Mapping[str, Array]) -> tuple[np.ndarray, np.ndarray]:
+        """For `inspect`: which tokens are not padding, and which are learnt. It gets one row's fields and columns."""
+        return (np.ones(self.length, bool),) * 2

@@ -71,6 +71,9 @@ class _Parser(ConversationParser):
     def from_sharegpt(self, message: Message) -> Message:
         return message
 
+    def with_json_chats(self, record: Record) -> Record:
+        return record
+
     def tidy(self, message: Message) -> Message:
         return message
 

@@ -36,12 +36,16 @@ def images_of(value: Any) -> list[StoredImage]:
     if isinstance(value, list | tuple):
         return [image for each in value for image in images_of(each)]
     if isinstance(value, Mapping) and "bytes" in value:
-        value = value["bytes"] or value.get("path")
+        value = value["bytes"] or value.get("path") or value["bytes"]
     if not isinstance(value, bytes | str | None):
         raise MisfitError(f"has a {type(value).__name__} in the place of an image's bytes. Check the image column")
     if isinstance(value, str) and value:
         raise MisfitError("has a path or text in the place of an image. Store its bytes; audio and video are not read")
-    return [_checked(value)] if isinstance(value, bytes) and value else []
+    if value is None:
+        return []
+    if isinstance(value, str) or not value:  # A tf.train.Example gives empty bytes as text.
+        raise BadRecordError("has an image of 0 bytes. For no image, store null or an empty list")
+    return [_checked(value)]
 
 
 def _checked(data: bytes) -> StoredImage:

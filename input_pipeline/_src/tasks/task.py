@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..base import ConfigError
+from ..base import ConfigError, PipelineError, describe
 from ..config import SourceSpec, TaskSettings
 from ..formats import Column, DataFile, Record, RecordBatch
 from ..tokenizers import RunTokenizer, TokenizerLoader
@@ -95,6 +95,8 @@ class Task(abc.ABC):
 
     def row_format(self, settings: TaskSettings) -> RowFormat:
         """Every host calls this, also one that reads nothing and has no tokenizer."""
+        if not all(isinstance(field, Field) for field in self.fields):
+            raise ConfigError(f"`fields` of the task {type(self).__name__} must be a list of ip.Field.")
         fields = [field.checked(type(self).__name__) for field in self.fields]
         finish = None if type(self).columns is Task.columns else self.columns
         return CausalRows(settings.row_length, *fields, packs=self.packs, finish=finish)
@@ -108,8 +110,16 @@ class Task(abc.ABC):
             key = inputs.spec.exclusion.key if inputs.spec.exclusion else inputs.spec.filters_key
             raise ConfigError(f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources.")
         task = copy.copy(self)
-        vars(task).update(inputs=inputs, prototype=self, rows=self.row_format(inputs.settings))
-        task.setup()
+        private = {"inputs": inputs, "prototype": self, "rows": self.row_format(inputs.settings)}
+        vars(task).update(private)
+        try:
+            task.setup()
+        except PipelineError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"`setup` of the task {type(self).__name__} raised {describe(error)}.") from error
+        for name in (name for name in private if name in vars(self) or getattr(task, name) is not private[name]):
+            raise ConfigError(f"The task {type(self).__name__} sets self.{name}, which the pipeline uses. Rename it.")
         return task
 
     def __reduce_ex__(self, protocol: Any) -> Any:
