@@ -272,3 +272,17 @@ def test_inspect_replays_the_weights_that_the_running_job_set(tmp_path, call):
     assert [row["source"] for row in rows].count("b") == 7
     shown = [[tuple(id for span in each["spans"] for id in span["ids"]) for each in row["documents"]] for row in rows]
     assert shown == rows_of(batches[1:2])
+
+
+def test_inspect_refuses_to_replay_across_a_change(tmp_path, call):
+    take(first := iterator(files := write(tmp_path / "a.jsonl", IDS), max_target_length=16), 2)
+    (train := iterator(files)).set_state(first.get_state())
+    batches = take(train, 2)
+    for step, state in ((2, first.get_state()), (4, train.get_state())):
+        (tmp_path / f"run/{step}").mkdir(parents=True)
+        (tmp_path / f"run/{step}/input_pipeline.json").write_text(json.dumps(state))
+    keys = ["inspect", *KEYS, f"grain_train_files={files}", "--step=3"]
+    assert "config changed at batch 2" in call(*keys, f"--checkpoint={tmp_path}/run/4", status=1)
+    rows = call(*keys, f"--checkpoint={tmp_path}/run", "--json")["rows"]
+    shown = [[tuple(id for span in each["spans"] for id in span["ids"]) for each in row["documents"]] for row in rows]
+    assert shown == rows_of(batches[1:])

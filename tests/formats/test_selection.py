@@ -1,5 +1,7 @@
 """Held-out parts, slices, filters and exclusions, in every format."""
 
+from pathlib import Path
+
 import grain
 import numpy as np
 import pyarrow as pa
@@ -7,12 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import input_pipeline as ip
+from tests import frozen
 from tests.host.test_changes import WITH_COLUMNS, numbered, tokens_of, write_records
 from tests.support.data import text_documents, write, write_shards
 from tests.support.loading import documents_of, iterators, take
 from tests.support.threads import numpy_iterator
 from tests.tasks.test_fine_tuning import chat
 
+TABLES = f"{Path(frozen.__file__).parent}/v1/**/*.parquet"
 RECORDS = numbered(1000, longest=30)
 TOKENS = sorted(id for record in RECORDS for id in record["text"])
 
@@ -138,6 +142,7 @@ def test_exclusions_go_by_strings_or_whole_numbers(tmp_path, ending):
         ({"train_filters": [["score", "==", None]]}, "train_filters compares 'score' with None"),
         ({"train_exclude": {"column": "id", "values": "nowhere.txt"}}, "train_exclude.values='nowhere.txt' does not"),
         ({"train_exclude": {"column": "url", "values": __file__}}, "train_exclude: it has no column 'url'"),
+        ({"train_exclude": {"column": "id", "values": TABLES}}, "Give a text file with one value a line"),
         ({"train_exclude": "banned.txt"}, "train_exclude must be"),
         ({"holdout": 1}, "holdout=1, but it must be a share"),
         ({"holdout": -0.1}, "holdout=-0.1"),
@@ -149,6 +154,28 @@ def test_exclusions_go_by_strings_or_whole_numbers(tmp_path, ending):
 def test_a_bad_key_is_an_error_at_the_start(tmp_path, ending, keys, message):
     with pytest.raises(ip.ConfigError, match=message):
         numpy_iterator(write(tmp_path / f"a.{ending}", RECORDS[:9]), **keys)
+
+
+def test_later_lines_may_leave_a_column_out_but_a_table_may_not(tmp_path, small_windows, caplog):
+    records = [
+        r | ({"meta": {"lang": "en"}} if i < 9 else {"meta": None} if i < 500 else {}) for i, r in enumerate(RECORDS)
+    ]
+    filters = [["meta.lang", "==", "en"]]
+    assert numbers_of(write(tmp_path / "a.jsonl", records), train_filters=filters)[0] == list(range(9))
+    write(tmp_path / "tables" / "a.parquet", records[:9]), write(tmp_path / "tables" / "b.parquet", records[500:])
+    with pytest.raises(ip.ConfigError, match="no column 'meta"):
+        numbers_of(tmp_path / "tables", train_filters=filters)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_ids_of_64_unsigned_bits_are_filtered_and_excluded(tmp_path, ending):
+    hashes = [7, 2**63, 2**64 - 2, 2**64 - 1]
+    records, path = [r | {"id": id} for r, id in zip(RECORDS, hashes, strict=False)], tmp_path / f"a.{ending}"
+    table = pa.table({"text": [each["text"] for each in records], "id": pa.array(hashes, pa.uint64())})
+    pq.write_table(table, path) if ending == "parquet" else write(path, records)
+    (tmp_path / "banned.txt").write_text(str(hashes[2]))
+    assert numbers_of(path, train_filters=[["id", ">", 7], ["id", "not in", [8]]])[0] == [1, 2, 3]
+    assert numbers_of(path, train_exclude={"column": "id", "values": tmp_path / "banned.txt"})[0] == [0, 1, 3]
 
 
 def test_chats_and_plain_text_share_a_batch(tmp_path, hf_tokenizer):

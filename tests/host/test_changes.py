@@ -236,6 +236,29 @@ def test_an_excluded_document_becomes_padding_and_every_other_keeps_its_row(tmp_
             assert learnt == [*(whole["targets_segmentation"][row, kept] > 0), *[False] * (32 - kept.sum())]
 
 
+def test_a_state_that_waits_for_its_files_has_its_stats_and_takes_weights(tmp_path):
+    mixture = {name: write_records(tmp_path / name, "jsonl", numbered(300, 300 * i)) for i, name in enumerate("ab")}
+    batches, state = stage(None, 5, mixture=mixture)
+    write(tmp_path / "a" / "z.jsonl", numbered(9, 900))
+    mixture = {name: {"path": path, "weight": 1 + (name == "a")} for name, path in mixture.items()}
+    with numpy_iterator(mixture=mixture, new_files="ignore", add_source_column=True) as train:
+        train.set_state(state)
+        assert (train.stats()["batches"], train.stats()["documents"]) == (5, len(documents_of(batches)))
+        train.set_weights({"a": 0})
+        assert all(batch["source"].all() for batch in take(train, 3))
+
+
+def test_chats_that_a_shorter_row_leaves_without_loss_are_counted_as_that(tmp_path):
+    records = [{"input_ids": [i + 1] * 24, "labels": [-100] * 20 + [i + 1] * 4} for i in range(40)]
+    records += [{"input_ids": [50] * 9, "labels": [50] * 9}] * 5
+    keys = {"files": write(tmp_path / "a.jsonl", records), "use_sft": True, "train_data_columns": list(records[0])}
+    with numpy_iterator(**keys, max_target_length=16) as train:
+        train.set_state(stage(None, 1, **keys)[1])
+        take(train)
+        stats = train.stats()
+    assert (stats["records_filtered"], stats["records_without_loss"] + stats["documents"]) == (0, 45)
+
+
 def steered(host, disagree=False, **keys):
     with host.iterator(**keys) as train:
         batches, states = take(train, 2), []

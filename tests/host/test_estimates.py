@@ -1,9 +1,11 @@
+import json
 import os
 
 import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline._src.cli import main
 from tests.support.data import id_documents, write, write_shards
 from tests.support.loading import SMALL, config_for
 from tests.support.threads import numpy_iterator
@@ -29,6 +31,22 @@ def test_the_estimate_of_the_steps_follows_the_config(tmp_path, small_windows, k
     a, b = write_shards(tmp_path / "a", "jsonl", id_documents(1500), 3), write(tmp_path / "b.bin", id_documents(900))
     keys = {"mixture": {"a": {"path": a, "weight": 1}, "b": {"path": b, "weight": {0: 1, 30: 2}}}} | keys
     assert ip.estimate_steps(config_for(**keys)) == pytest.approx(steps_of(**keys), rel=0.02, abs=1)
+
+
+def test_cycling_waits_for_a_source_that_joins_later(tmp_path):
+    a, b = (write(tmp_path / f"{name}.jsonl", id_documents(100)) for name in "ab")
+    keys = {"mixture": {"a": {"path": a, "weight": 1}, "b": {"path": b, "weight": {0: 0, 60: 1}}}}
+    keys["stop_criterion"] = "cycle_until_all_datasets_exhausted"
+    assert 60 < ip.estimate_steps(config_for(**keys)) == pytest.approx(steps_of(**keys), abs=1)
+
+
+def test_plan_counts_what_a_filter_keeps_in_one_place_and_says_if_that_is_nothing(tmp_path, small_windows, capsys):
+    files = write(tmp_path / "a.jsonl", [{"text": [5] * 32, "part": i // 80} for i in range(4000)])
+    keys = ["dataset_type=grain", f"grain_train_files={files}", "tokenize_train_data=false", "max_target_length=32"]
+    assert main(["plan", *keys, "global_batch_size=8", "train_filters=[[part,'==',7]]", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["data_ends_at_step"] == 10
+    with pytest.raises(ip.DataError, match="gave no rows"):
+        ip.estimate_steps(config_for(files, train_filters=[["part", "==", 99]]))
 
 
 def test_data_without_end_has_no_estimate(tmp_path):

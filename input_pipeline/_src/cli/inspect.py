@@ -95,7 +95,11 @@ def _with_later_weights(start: State, later: State | None, step: int) -> State:
                 f"for {name!r}, which this config does not give. Use the config of that part of the run."
             )
     if later.steering.known_from > start.position.step:
-        raise StateError(f"The checkpoint after step {step} no longer has all calls of set_weights. Give a nearer one.")
+        raise StateError(
+            f"Step {step} cannot be replayed from batch {start.position.step}: the run's config changed at batch "
+            f"{later.steering.known_from}, or its calls of set_weights until then are forgotten. "
+            "Give a nearer checkpoint."
+        )
     return dataclasses.replace(start, steering=later.steering)
 
 

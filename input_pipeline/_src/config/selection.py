@@ -69,7 +69,8 @@ def _condition(entry: Json, key: str) -> Condition:
     values = [each.isoformat() if hasattr(each, "isoformat") else each for each in (value if takes_list else [value])]
     kinds = {float if type(each) is int and abs(each) < 2**63 else type(each) for each in values}
     if kinds not in ({float}, {str}, {bool}) or any(isinstance(each, float) and math.isnan(each) for each in values):
-        raise ConfigError(f"{key} compares {column!r} with {value!r}. Give numbers, strings or booleans, of one kind.")
+        advice = "Give numbers below 2**63, strings or booleans, of one kind."
+        raise ConfigError(f"{key} compares {column!r} with {value!r}. {advice}")
     return Condition(column, operator, tuple(sorted(values)) if takes_list else values[0])
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import suggest
+from ..base import suggest, warn_once
 from ..config import Condition, Filters
 from .data_file import DataFile, WantedColumns
 from .records import RecordBatch
@@ -31,41 +31,60 @@ def stored_names(name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys((name, name.partition(".")[0])))
 
 
-def scalars_of(batch: RecordBatch, format: type[DataFile], wanted: WantedColumns, kinds: Mapping[str, type]) -> Scalars:
-    """One value for each record, or null, in each of these columns. `kinds` are the types that they likely have."""
+def scalars_of(
+    batch: RecordBatch, format: type[DataFile], wanted: WantedColumns, kinds: Mapping[str, type], is_first: bool
+) -> Scalars:
+    """One value for each record, or null, in each of these columns. `kinds` are the types that they likely have.
+
+    A table must have the columns. Other records may leave them out, but not all of a source's first ones.
+    """
     import pyarrow as pa
 
     with contextlib.suppress(pa.ArrowException):
         if (columns := format.scalars(batch, kinds)) is not None:
-            return Scalars({name: pa.array(values) for name, values in columns.items()}, np.zeros(len(batch), bool))
+            return Scalars({name: _array(values) for name, values in columns.items()}, np.zeros(len(batch), bool))
     records, columns = format.decode(batch, wanted), {}
     unread = np.array([not isinstance(record, Mapping) for record in records], bool)
     for name in kinds:
         values = [_value(record, name) for record in records]
         if not unread.all() and all(value is _MISSING for value in values):
-            first = int(unread.argmin())
-            names = list(map(str, format.decode(batch.take(np.array([first])), wanted._replace(names=None))[0] or ()))
-            raise ColumnMisfit(f"has no column {name!r}.{suggest(name, names) or ' Check its name.'}")
+            if is_first or format.adds_nulls or format.holds_only_text:
+                first = batch.take(np.array([unread.argmin()]))
+                names = list(map(str, format.decode(first, wanted._replace(names=None))[0] or ()))
+                raise ColumnMisfit(f"has no column {name!r}.{suggest(name, names) or ' Check its name.'}")
+            warn_once(f"A long run of records has no column {name!r}. Filters and exclusions take it for null.")
         try:
-            columns[name] = pa.array([None if value is _MISSING else value for value in values])
+            columns[name] = _array([None if value is _MISSING else value for value in values])
         except (pa.ArrowException, OverflowError) as error:
             raise ColumnMisfit(f"has values of several types in the column {name!r} ({error}). Mend them.") from None
     return Scalars(columns, unread)
 
 
+def _array(values: Any) -> Any:
+    import pyarrow as pa
+
+    try:
+        return pa.array(values)
+    except OverflowError:  # 64-bit hashes are common as ids.
+        return pa.array(values, pa.uint64())
+
+
 def _value(record: object, name: str) -> object:
-    value: Any = record
+    value: Any = _MISSING if record is None else record
     for part in [name] if isinstance(record, Mapping) and name in record else name.split("."):
-        value = value.get(part, _MISSING) if isinstance(value, Mapping) else _MISSING
+        if value is not None:
+            value = value.get(part, _MISSING) if isinstance(value, Mapping) else _MISSING
     if isinstance(value, list | np.ndarray) and len(value) < 2:  # A tf.train.Example has only lists.
         return value[0] if len(value) else None
     return value
 
 
-def passes(filters: Filters, batch: RecordBatch, format: type[DataFile], wanted: WantedColumns) -> np.ndarray:
+def passes(
+    filters: Filters, batch: RecordBatch, format: type[DataFile], wanted: WantedColumns, is_first: bool
+) -> np.ndarray:
     """Null meets no condition. A record that cannot be read passes, so that it is reported for what it is."""
     kinds = {condition.column: type(condition.values[0]) for group in filters for condition in group}
-    columns, unread = scalars_of(batch, format, wanted, kinds)
+    columns, unread = scalars_of(batch, format, wanted, kinds, is_first)
     met = [[_meets(columns[each.column], each, format.holds_only_text) for each in group] for group in filters]
     return np.any([np.all(group, axis=0) for group in met], axis=0) | unread
 
@@ -85,6 +104,8 @@ def _meets(column: Any, condition: Condition, is_text: bool) -> np.ndarray:
             types.is_integer(column.type) and types.is_boolean(values.type)
         ):
             values = values.cast(column.type)
+        elif types.is_uint64(column.type) and types.is_integer(values.type):
+            column, values = (each.cast(pa.decimal128(20)) for each in (column, values))
         equal_or_ordered = pc.call_function(_FUNCTIONS.get(condition.operator, "equal"), [column, values[0]])
         met = equal_or_ordered if condition.operator in _FUNCTIONS else pc.is_in(column, values)
     except pa.ArrowException:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import order
+from ..base import DataError, order
 from ..config import ReaderSettings, ScheduleSettings
 from ..schedule import ScheduledSource
 from ..windows import Resources, WindowExecutor, WindowKey, WindowPlan, WindowSummary, joined_bundles
@@ -39,7 +39,8 @@ class Sample(NamedTuple):
 
 class Size(NamedTuple):
     epoch_rows: float
-    documents: float  # in a row
+    tokens: float  # in a row
+    documents: float
 
 
 class Outlook(NamedTuple):
@@ -77,7 +78,10 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     cpu_s = python_s + spent["cpu/tokenize"] + spent["cpu/read"] + load_s
     epoch_rows = max(1, rows * layout.span / max(span, 1))
     traffic = spent["requests"], spent["bytes"]
-    return Sample(epoch_rows, tokens, documents, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
+    size = Size(epoch_rows, tokens, documents)
+    if data.sources[index].spec.filters or not rows:  # What a filter keeps may lie in a few places.
+        size = estimate_size(data, index, resources)
+    return Sample(*size, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
 
 
 def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:
@@ -92,21 +96,23 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
     scale = source.choose_scale(look_up)
     bundles = range(0, source.bundles, joined_bundles(scale, source.bundle_windows))
     places = collections.deque((bundles[i], 0) for i in order.stratified(len(bundles), _LEAST_COUNTED, seed).tolist())
-    seen, is_sequential = np.empty((0, 3)), data.makers[index].files.layout.sequential
+    seen, is_sequential = np.empty((0, 4)), data.makers[index].files.layout.sequential
     while places and len(seen) < _MOST_COUNTED:
         batch = [places.popleft() for _ in range(min(len(places), _LEAST_COUNTED // 3))]
         summaries = look_up(batch, scale)
         places += [(bundle, window + 1) for (bundle, window), s in zip(batch, summaries, strict=True) if not s.last]
         executor.keep_bundles({(index, 0, scale, bundle) for bundle, window in places if window})
-        seen = np.vstack([seen, [(each.rows, each.documents, each.span) for each in summaries]])
-        rows, _, spans = seen.T
+        seen = np.vstack([seen, [(each.rows, each.tokens, each.documents, each.span) for each in summaries]])
+        rows, _, _, spans = seen.T
         error = np.std(rows - spans * rows.sum() / max(spans.sum(), 1)) * len(seen) ** 0.5
         # The starts of sequential files may be unlike their rest, which the error cannot show.
         enough = min(source.bundles * source.bundle_windows, _LEAST_COUNTED * (4 if is_sequential else 1))
-        if len(seen) >= enough and spans.sum() < source.span / 2 and error <= _STANDARD_ERROR * rows.sum():
+        if len(seen) >= enough and spans.sum() < source.span / 2 and error < _STANDARD_ERROR * rows.sum():
             break
-    rows, documents, span = seen.sum(axis=0).tolist()
-    return Size(max(1, rows * source.span / max(span, 1) if places else rows), max(documents, 1) / max(rows, 1))
+    rows, tokens, documents, span = seen.sum(axis=0).tolist()
+    if not rows:
+        raise DataError(f"The source {source.name!r} gave no rows in {len(seen)} samples. Check its data and filters.")
+    return Size(max(1, rows * source.span / max(span, 1) if places else rows), tokens / rows, max(documents, 1) / rows)
 
 
 def steps_until_the_end(data: ListedSources) -> int | None:
@@ -145,10 +151,12 @@ def forecast(
             weights = (
                 limits if by_repetitions else np.array([s.weight.at(middle) for s in sources if s.weight]) / per_row
             )
-            weighted = weights > 0
+            awaited = weighted = weights > 0
             if settings.criterion != "cycle_forever":
                 first = settings.criterion == "first_dataset_exhausted" and not by_repetitions
-                if spent[weighted].any() if first else spent[weighted].all():
+                if not first and not survivors_go_on:  # It cycles until the sources that join later are spent too.
+                    awaited = weighted | [source.is_weighted_after(middle) for source in sources]
+                if spent[weighted].any() if first else spent[awaited].all():
                     return Outlook(rows.tolist(), runs_out, step)
             weights = weights * ~spent if survivors_go_on else weights
             rates = weights / (weights.sum() or 1) * batching.rows_at(int(step) * batching.per_step) * batching.per_step

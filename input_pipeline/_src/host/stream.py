@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from collections.abc import Mapping
 
+import numpy as np
+
 from ..base import ConfigError, Json, suggest
 from ..config import DataSettings, amount
 from ..schedule import State, codec
@@ -32,6 +34,7 @@ class HostStream:
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
         self._pinned: State | None = None  # a state that waits for `next` to list its files, or its revision of the Hub
+        self._pinned_calls: list[Mapping[str, float] | None] = []  # of `set_weights` since then
 
     def open(self, exchange: BatchExchange) -> None:
         self._exchange = exchange
@@ -60,7 +63,8 @@ class HostStream:
     def get_state(self) -> dict[str, Json]:
         start, loop = self._current
         totals = loop.settled()
-        return codec.encode(self._pinned or start.advanced(totals.position, totals.delivered))
+        state = self._pinned and _steered(self._pinned, *self._pinned_calls)
+        return codec.encode(state or start.advanced(totals.position, totals.delivered))
 
     def set_state(self, state: dict[str, Json]) -> None:
         saved = codec.decode(state)
@@ -71,7 +75,7 @@ class HostStream:
             if restored:
                 self._start_loop(*restored)
             else:
-                self._pinned = saved
+                self._pinned, self._pinned_calls = saved, []
 
     def reset(self) -> None:
         with self._lock:
@@ -87,23 +91,25 @@ class HostStream:
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
         """The hosts compare the states that their new loops start from, and so fail together if they disagree."""
+        weights = None if weights is None else checked_weights(weights, self.settings)
         with self._lock:
-            (start, loop), totals = self._current, self.loop.settled()
-            state = self._pinned or start.advanced(totals.position, totals.delivered)
-            step = state.position.step
-            steered = {} if weights is None else {**state.steering.at(step), **checked_weights(weights, self.settings)}
-            state = dataclasses.replace(state, steering=state.steering.with_call(step, steered))
             if self._pinned:
-                self._pinned = state
-            elif not any(self.data.new_schedule(state.steering).weights(step)):
-                raise ConfigError("set_weights would make every weight 0. Make one positive.")
-            else:
-                self._leave()
-                self._start_loop(self.data, state, loop if loop.can_bequeath else None)
-                self.loop.totals = totals._replace(position=self.loop.totals.position)
+                self._pinned_calls.append(weights)
+                return
+            (start, loop), totals = self._current, self.loop.settled()
+            state = _steered(start.advanced(totals.position, totals.delivered), weights)
+            _check_some_weight(self.data, state)
+            self._leave()
+            self._start_loop(self.data, state, loop if loop.can_bequeath else None)
+            self.loop.totals = totals._replace(position=self.loop.totals.position)
 
     def stats(self) -> dict[str, float]:
-        return stats_of(self.data.scheduled, self.loop.settled(), self._exchange.layout.row_format.length)
+        totals = self.loop.settled()
+        if pinned := self._pinned:
+            saved = [pinned.sources.get(name, fresh) for name, fresh in self.data.beginning().sources.items()]
+            position = dataclasses.replace(pinned.position, sources=tuple(each.progress for each in saved))
+            totals = totals._replace(position=position, delivered=np.array([each.delivered for each in saved]))
+        return stats_of(self.data.scheduled, totals, self._exchange.layout.row_format.length)
 
     def start_prefetch(self) -> None:
         with self._lock:
@@ -124,7 +130,10 @@ class HostStream:
         follows = not self.settings.is_training and self.data.tokenizer_revision != self.tasks.revision
         if (saved := self._pinned) or follows:
             self._listed = SourceOpener(self.settings, self._transport, self._storage, self.tasks, saved).finish()
-            self._start_loop(*restore(self._listed, saved) if saved else (self._listed, self._listed.beginning()))
+            data, state = restore(self._listed, saved) if saved else (self._listed, self._listed.beginning())
+            if saved and self._pinned_calls:
+                _check_some_weight(data, state := _steered(state, *self._pinned_calls))
+            self._start_loop(data, state)
 
     def _reserve_memory(self) -> None:
         if self.data.makers and self.settings.is_training:
@@ -143,6 +152,18 @@ class HostStream:
             self.loop.reader.close()
         self.data, self._pinned = data, None
         self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources, before)
+
+
+def _steered(state: State, *calls: Mapping[str, float] | None) -> State:
+    step, steering = state.position.step, state.steering
+    for weights in calls:
+        steering = steering.with_call(step, {} if weights is None else {**steering.at(step), **weights})
+    return dataclasses.replace(state, steering=steering)
+
+
+def _check_some_weight(data: ListedSources, state: State) -> None:
+    if not any(data.new_schedule(state.steering).weights(state.position.step)):
+        raise ConfigError("set_weights would make every weight 0. Make one positive.")
 
 
 def checked_weights(weights: Mapping[str, float], settings: DataSettings) -> dict[str, float]:

@@ -240,7 +240,7 @@ class Schedule:
         if self.cycles:
             step = position.step // self.settings.batching.per_step
             steered = self._steering.at(position.step)
-            later = (d for d in draws if d.source.name not in steered and _is_weighted_after(d.source, step))
+            later = (d for d in draws if d.source.name not in steered and d.source.is_weighted_after(step))
             return all(draw.exhausted() for draw in live) and all(draw.exhausted() for draw in later)
         if self.settings.stop_first and any(
             d.progress.drained and (d.progress.epoch + 1) * EPOCH >= d.end for d in live
@@ -292,11 +292,6 @@ class Schedule:
             for index, (source, progress) in enumerate(zip(self.sources, position.sources, strict=True))
             if not source.is_exhausted(progress, self.end_of(index, progress))
         ]
-
-
-def _is_weighted_after(source: ScheduledSource, step: int) -> bool:
-    weight = source.weight
-    return weight is not None and any(turn > step and weight.at(turn) for turn in weight.turns or ())
 
 
 def _for_each(function: Callable[[int], int], indices: range) -> list[int]:

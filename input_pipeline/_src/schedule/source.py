@@ -91,6 +91,10 @@ class ScheduledSource:
         """How much of its epoch the source has given, in units of `EPOCH`."""
         return min(EPOCH, progress.done - -progress.taken * EPOCH // max(self.epoch_rows(progress), 1))
 
+    def is_weighted_after(self, step: int) -> bool:
+        weight = self.weight
+        return weight is not None and any(turn > step and weight.at(turn) for turn in weight.turns or ())
+
     def choose_scale(self, look_up: Callable[[list[tuple[int, int]]], list[WindowSummary]]) -> int:
         """`look_up` gives the summaries of some unjoined windows, each named by its bundle and number."""
 
@@ -270,7 +274,7 @@ class Draw:
             raise DataError(
                 f"The source {self.source.name!r} gave no rows in a whole epoch: its records are all empty, bad, "
                 "filtered out, or with no reply within max_target_length. "
-                "Remove the source, or mend its data, filters or transforms."
+                "Remove the source, mend its data, filters or transforms, or widen its holdout or slice."
             )
         progress.epoch += 1
         progress.last_rows = 0 if progress.done else progress.taken

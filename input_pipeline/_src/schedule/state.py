@@ -133,7 +133,11 @@ def resume(fresh: State, saved: State) -> State:
         sources[name] = source._replace(identity=source.identity._replace(weight=_REMOVED))
     step, steering = saved.position.step, saved.steering.renamed({old: name for name, old in matches.items()})
     weights = [{name: each.identity.weight for name, each in state.items()} for state in (saved.sources, sources)]
-    if steering.at(step) and {matches.get(name, name): each for name, each in weights[1].items()} != weights[0]:
+    reweighted = {matches.get(name, name): each for name, each in weights[1].items()} != weights[0]
+    recut = any(sources[name].recipe != source.recipe for name, source in fresh.sources.items())
+    if reweighted or recut or saved.batch_rows != fresh.batch_rows:
+        steering = steering._replace(known_from=step)
+    if steering.at(step) and reweighted:
         steering = steering.with_call(step, {})
         changes.append("the config's weights take the place of those from set_weights")
     if changes:

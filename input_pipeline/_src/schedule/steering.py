@@ -11,7 +11,7 @@ class Steering(NamedTuple):
     """Past calls are kept too, so that `inspect` can replay the steps between two checkpoints."""
 
     calls: tuple[tuple[int, Mapping[str, float]], ...] = ()  # each with the first batch that it holds for
-    known_from: int = 0  # Calls that ceased to hold before this batch are forgotten.
+    known_from: int = 0  # No replay can begin before this batch: older calls are forgotten, or the config changed.
 
     def at(self, batch: int) -> Mapping[str, float]:
         before = bisect.bisect_right(self.calls, batch, key=lambda call: call[0])
@@ -24,7 +24,7 @@ class Steering(NamedTuple):
         known_from, size = self.known_from, sum(len(each) + 1 for _, each in calls)
         while size > _MOST_WEIGHTS and len(calls) > 2:
             size -= len(calls.pop(0)[1]) + 1
-            known_from = calls[0][0]
+            known_from = max(known_from, calls[0][0])
         return Steering(tuple(calls), known_from)
 
     def renamed(self, names: Mapping[str, str]) -> "Steering":

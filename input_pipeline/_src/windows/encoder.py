@@ -142,7 +142,7 @@ class WindowEncoder:
 
     def check_columns(self, batch: RecordBatch) -> None:
         """Raises if the filters or the exclusions do not fit these records."""
-        self._select(self._sound(batch, _LeftOut()), _LeftOut())
+        self._select(self._sound(batch, _LeftOut()), _LeftOut(), is_first=True)
 
     def pack(
         self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics, excluded: ExcludedValues | None = None
@@ -163,18 +163,18 @@ class WindowEncoder:
         summary = encoded.summary._replace(rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=checksum)
         return Window(rows, provenance.origins, encoded.bad, summary, provenance.firsts)
 
-    def _select(self, batch: RecordBatch, left_out: _LeftOut) -> tuple[RecordBatch, np.ndarray]:
+    def _select(self, batch: RecordBatch, left_out: _LeftOut, is_first: bool = False) -> tuple[RecordBatch, np.ndarray]:
         """The records that pass the filters, and the `hashes` of an `EncodedWindow`."""
         spec, format, key = self.task.inputs.spec, self.task.inputs.file_class, self.task.inputs.spec.filters_key
         try:
             if spec.filters and len(batch):
-                kept = np.flatnonzero(passes(spec.filters, batch, format, self.columns))
+                kept = np.flatnonzero(passes(spec.filters, batch, format, self.columns, is_first))
                 left_out.filtered += len(batch) - len(kept)
                 batch = batch.take(kept) if len(kept) < len(batch) else batch
             if not spec.exclusion or not len(batch):
                 return batch, _NO_HASHES
             name, _, key = spec.exclusion
-            column = scalars_of(batch, format, self.columns, {name: str}).columns[name]
+            column = scalars_of(batch, format, self.columns, {name: str}, is_first).columns[name]
             return batch, np.column_stack([batch.origins, hashes_of(column, name)])
         except ColumnMisfit as misfit:
             raise RecordFault(ConfigError, batch.origins[0].tolist(), f", does not fit {key}: it {misfit}") from None

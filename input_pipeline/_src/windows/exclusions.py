@@ -1,6 +1,7 @@
 """The values of a source's `exclude`, held as sorted hashes of 8 bytes each."""
 
 import codecs
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ class ExcludedValues:
         if not sizes:
             path = redact(exclusion.path)
             raise ConfigError(f"{exclusion.key}.values={path!r} does not exist. Name a file with one value a line.")
+        others = {ending for name, format in FORMATS.items() if name != "text" for ending in format.endings}
+        for path in (path for path in sizes if others.intersection(PurePath(path.lower()).suffixes[-2:])):
+            raise ConfigError(f"{exclusion.key}.values names {redact(path)}. Give a text file with one value a line.")
         files = (FORMATS["text"](FileInfo(path, size, size), options) for path, size in sizes.items() if size)
         blocks = (block for file in files for block in file.scan(0, 1, _BLOCK_BYTES, None, 0))
         self.hashes = np.concatenate([np.empty(0, np.int64), *(_of_lines(block.columns[STORED]) for block in blocks)])

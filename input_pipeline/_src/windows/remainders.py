@@ -34,7 +34,9 @@ def left_over(new: EncodedWindow, old: Window, cursor: Cursor, source: str) -> E
             parts += [(document, max(a, 0), min(b, length)) for a, b in stretches if max(a, 0) < min(b, length)]
     # Its bad, empty and filtered records were counted when the window was entered.
     span = old.summary.span * (old.summary.rows - row) // max(old.summary.rows, 1)
-    summary = WindowSummary(span=span, last=new.summary.last, filtered=len(left) - len(found))
+    gone = len(left) - len(found)
+    without_loss = min(gone, max(new.summary.without_loss - old.summary.without_loss, 0))
+    summary = WindowSummary(span=span, last=new.summary.last, filtered=gone - without_loss, without_loss=without_loss)
     return new.parts(parts)._replace(summary=summary, bad=new.bad._replace(first=[]))
 
 
