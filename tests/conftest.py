@@ -27,7 +27,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if not item.get_closest_marker("large") and not item.get_closest_marker("processes"):
+        if not any(map(item.get_closest_marker, ("large", "processes", "slow"))):
             item.add_marker("quick")
     items.sort(key=lambda item: item.path.name != "test_docs.py")  # The longest test must not start last.
 

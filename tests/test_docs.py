@@ -53,6 +53,7 @@ def run_examples(page):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch, gcs):
     demo = subprocess.run(
         [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"], cwd=tmp_path, capture_output=True, text=True
@@ -79,6 +80,7 @@ def _phase(folder, keys, state, steps):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_twice(tmp_path, monkeypatch, gcs):
     data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
     monkeypatch.chdir(tmp_path)
@@ -96,6 +98,7 @@ def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_tw
 
 @pytest.mark.large
 @pytest.mark.skipif(not maxtext_folder(), reason="Flax comes with MaxText's environment")
+@pytest.mark.slow
 def test_the_flax_recipe_resumes_to_the_same_loss(tmp_path, monkeypatch):
     sample_data.make(tmp_path / "data")
     monkeypatch.chdir(tmp_path)

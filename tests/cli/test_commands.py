@@ -188,6 +188,7 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
     folder, url = bucket
     documents = id_documents(2400, shortest=600, longest=700)
@@ -214,6 +215,7 @@ def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_converge_passes_and_each_of_its_checks_can_fail(tmp_path, call, sentencepiece_model):
     keys = ["dataset_type=grain", f"tokenizer_path={sentencepiece_model}", "vocab_size=360", "max_target_length=32"]
     keys += [f"grain_train_files={write(tmp_path / 'a.txt', text_documents(3000))}", "steps=60", "base_emb_dim=32"]

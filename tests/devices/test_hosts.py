@@ -119,6 +119,7 @@ def _four_hosts(one, three, pairs):
     return result
 
 
+@pytest.mark.slow
 def test_four_hosts_share_few_files_keep_placeholders_out_and_compile_nothing_late(tmp_path):
     documents = id_documents(1600)
     one, three = (
@@ -242,6 +243,7 @@ def _stall(urls):
     return slow, [outcome(lambda url=url: whole(iterator(f"{url}/stuck", data_stall_timeout_s=3))) for url in urls]
 
 
+@pytest.mark.slow
 def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(bucket, gcs):
     (folder, root), endings = bucket, ("array_record", "jsonl")
     for ending, name in itertools.product(endings, ("slow", "stuck")):
@@ -257,8 +259,9 @@ def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(
 
 
 RUNNER = """
-import sys
+import signal, sys
 from tests.support.loading import iterator
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
 train = iterator(sys.argv[1], stop_criterion="cycle_forever", max_target_length=2048)
 next(train)
 print(flush=True)

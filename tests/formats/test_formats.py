@@ -89,6 +89,7 @@ def _all_formats(host, url, cases):
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_windows, sentencepiece_model):
     folder, url = bucket
     cases = [(f"{e}-{text}", case_keys(folder / f"{e}-{text}", e, text, sentencepiece_model)) for e, text in CASES]
@@ -101,6 +102,7 @@ def test_every_format_gives_the_same_batches_on_three_hosts(bucket, gcs, small_w
     ("ending", "row_group"), [("parquet", 10**6), ("jsonl.gz", 0), ("parquet", 1), ("arrow", 10**6)]
 )
 @pytest.mark.large
+@pytest.mark.slow
 def test_one_stream_far_larger_than_a_window_is_read_once_and_shuffled(tmp_path, small_windows, ending, row_group):
     files = write(tmp_path / f"a.{ending}", documents := id_documents(1500), row_group)
     found = documents_of(check_resume_at_every_step(lambda: numpy_iterator(files, global_batch_size=24), ahead=1))
@@ -115,6 +117,7 @@ def test_plain_and_compressed_files_mix_in_one_source(tmp_path, small_windows):
 
 @pytest.mark.parametrize("ending", ["array_record", "bin"])
 @pytest.mark.large
+@pytest.mark.slow
 def test_a_global_shuffle_mixes_record_by_record(tmp_path, small_windows, ending):
     files = write_shards(tmp_path, ending, IDS, 3)
     found = documents_of(check_resume_at_every_step(lambda: iterator(files, data_shuffle="global", packing=False)))
@@ -302,6 +305,7 @@ def read_all(path, **keys):
     "name", ["a.tfrecord", "a.tfrecord.gz", "a.jsonl.gz", "a.array_record", "a.idx", "a.jsonl", "a.npy", "a.parquet"]
 )
 @pytest.mark.large
+@pytest.mark.slow
 def test_fuzzed_files_raise_our_errors_and_checksummed_ones_lose_nothing_silently(tmp_path, small_windows, name):
     path, rng = write(tmp_path / name.replace(".idx", ".bin"), IDS[:60]), random.Random(name)
     original, outcomes = (tmp_path / name).read_bytes(), collections.Counter()
@@ -440,6 +444,7 @@ def test_a_map_dataset_may_hold_bare_values_and_filters():
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_windows, monkeypatch):
     def submit_and_wait(executor, plan, submit=WindowExecutor.submit):
         concurrent.futures.wait([future := submit(executor, plan)], 60)

@@ -55,6 +55,7 @@ def test_data_without_end_has_no_estimate(tmp_path):
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_a_sample_of_sorted_data_gives_the_steps_within_2_percent(tmp_path, monkeypatch):
     from input_pipeline._src.windows import WindowMaker
 

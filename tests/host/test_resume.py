@@ -90,6 +90,7 @@ def test_another_batch_size_repeats_and_skips_nothing(files, caplog):
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_a_resume_reads_as_little_at_95_percent_as_at_1(tmp_path):
     files, costs = write_shards(tmp_path, "jsonl", id_documents(20000), 100), []
     with numpy_iterator(files, packing=False, global_batch_size=4) as train:

@@ -157,6 +157,7 @@ def test_c4_mlperf_gives_the_rows_of_maxtexts_pipeline_with_tensorflow(
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_maxtexts_trainer_takes_megatrons_order_and_olmos_rows(tmp_path):
     write(tmp_path / "a.bin", [[5] * 99] * 200)
     megatron = ["dataset_type=grain", "grain_file_type=mmap_npy", f"grain_train_files={tmp_path}/cache|{tmp_path}/a"]
@@ -169,6 +170,7 @@ def test_maxtexts_trainer_takes_megatrons_order_and_olmos_rows(tmp_path):
         assert [weights for weights, _ in steps.values()] == [4 * targets] * 2
 
 
+@pytest.mark.slow
 def test_every_data_config_that_maxtext_ships_loads_or_is_listed_as_refused():
     table = (Path(__file__).parents[2] / "docs" / "maxtext.md").read_text().partition("## Shipped configs")[2]
     loaded, refused = [], []

@@ -19,6 +19,7 @@ from tests.tasks.test_fine_tuning import chat
 pytestmark = pytest.mark.processes
 
 
+@pytest.mark.slow
 def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path, sentencepiece_model):
     mixture = {
         "a": {"path": write(tmp_path / "a.array_record", text_documents(900)), "weight": {0: 3, 3: 1}},
@@ -61,6 +62,7 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
 
 
 @pytest.mark.parametrize("trainer", ["train", "sft"], ids=["native", "with_tunix"])
+@pytest.mark.slow
 def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer, trainer):
     if trainer == "sft" and not importlib.util.find_spec("tunix"):
         pytest.skip("Tunix is not installed")
@@ -103,6 +105,7 @@ def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_
 
 
 @pytest.mark.parametrize("trainer", ["sft_native", "sft", "dpo"])
+@pytest.mark.slow
 def test_fine_tuning_resumes_at_its_place_in_the_data(tmp_path, hf_tokenizer, trainer):
     if trainer != "sft_native" and not importlib.util.find_spec("tunix"):
         pytest.skip("Tunix is not installed")

@@ -50,6 +50,7 @@ def like_llama_4(hf_tokenizer, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_config, hf_tokenizer, family):
     from maxtext.input_pipeline import grain_data_processing
 
@@ -83,6 +84,7 @@ def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_co
         assert np.array_equal(ours[name][used], theirs[name][used]), name
 
 
+@pytest.mark.slow
 def test_a_record_may_have_no_image_and_several_are_refused_where_they_would_lose_their_row(tmp_path):
     records = [{"query": "what?", "label": ["this", "that"], "image": each, "more": each} for each in (image(0), None)]
     words = [
@@ -102,6 +104,7 @@ def test_a_record_may_have_no_image_and_several_are_refused_where_they_would_los
             ip.create_data_iterator(ip.load_config(*words, key))
 
 
+@pytest.mark.slow
 def test_a_vision_model_trains_on_two_hosts_with_one_reading_and_resumes_on_one(tmp_path):
     tiny = """model_name=qwen3-vl-2b override_model_config=true scan_layers=false max_target_length=640 base_emb_dim=64
         out_hidden_size_for_vit=64 hidden_size_for_vit=32 intermediate_size_for_vit=64 num_attention_heads_for_vit=2
@@ -149,6 +152,7 @@ def test_the_noise_of_block_diffusion_has_maxtexts_distribution(tmp_path, policy
         assert np.abs(np.subtract(*by_block)).max() < 0.045
 
 
+@pytest.mark.slow
 def test_block_diffusion_trains_on_files(tmp_path):
     keys = [f"{key}={value}" for key, value in (DIFFUSION | {"block_diffusion_mask_id": 511}).items()]
     keys += ["attention_type=block_diffusion", "dataset_type=grain", "tokenize_train_data=false", "global_batch_size=4"]
@@ -161,6 +165,7 @@ def test_block_diffusion_trains_on_files(tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tunix"), reason="Tunix is not installed")
+@pytest.mark.slow
 def test_offline_distillation_resumes_at_its_place_in_the_data_with_tunix(tmp_path, hf_tokenizer):
     files = write(tmp_path / "a.array_record", list(teacher_rows(64, 128)))
     model = {

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.processes
 
 
 @pytest.mark.parametrize("kind", ["enable_emergency_checkpoint", "enable_multi_tier_checkpointing"])
+@pytest.mark.slow
 def test_a_run_killed_after_a_local_checkpoint_resumes_with_the_losses_of_the_unbroken_run(tmp_path, kind):
     files = write(tmp_path / "a.jsonl", [[id % 500 for id in each] for each in id_documents(2000)])
     keys = ["dataset_type=grain", f"grain_train_files={files}", "tokenize_train_data=false", "global_batch_size=4"]

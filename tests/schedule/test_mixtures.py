@@ -262,6 +262,7 @@ def test_stats_are_flat_exact_and_survive_a_resume(paths, small_windows):
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl"])
 @pytest.mark.large
+@pytest.mark.slow
 def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, ending):
     rng = np.random.default_rng(0)
     documents = [

@@ -58,6 +58,7 @@ def test_no_change_of_weights_batch_or_criterion_repeats_or_loses_a_row(world, d
 
 @settings(max_examples=150)
 @given(worlds, st.integers(1, 17), st.data())
+@pytest.mark.slow
 def test_a_blend_gives_each_source_its_repetitions_and_can_be_raised_later(world, rows, data):
     count = len(world.sources)
     repetitions = data.draw(st.lists(st.sampled_from([0.3, 1, 1.5, 3]), min_size=count, max_size=count))
@@ -197,6 +198,7 @@ STEADY = {
 @pytest.mark.parametrize("rows", [32, 512])
 @pytest.mark.parametrize("case", STEADY)
 @pytest.mark.large
+@pytest.mark.slow
 def test_steady_state_needs_no_synchronous_exchange(case, rows):
     world, weights = STEADY[case]
     loop, cluster, _ = simulated_loop(world, world.scheduled(weights), rows, readers=4, criterion="cycle_forever")

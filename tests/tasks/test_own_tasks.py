@@ -48,6 +48,7 @@ def _extra_columns(files):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_extra_columns_survive_the_exchange_and_a_new_row_length(tmp_path):
     files = write(tmp_path / "a.parquet", records := list(numbered()))
     assert run_hosts(_extra_columns, 2, 2, files=files) == [sum(len(each["text"]) for each in records)] * 2

@@ -26,6 +26,7 @@ def numbered(count, length=60):
 
 @pytest.mark.large
 @pytest.mark.parametrize("ending", ["jsonl.zst", "parquet"])
+@pytest.mark.slow
 def test_a_small_budget_closes_files_and_changes_no_batch(tmp_path, small_windows, ending):
     files = write_shards(tmp_path, ending, id_documents(3000), 5, row_group=600)
     with numpy_iterator(files) as roomy, numpy_iterator(files, data_memory_budget_mb=1) as tight:
@@ -135,6 +136,7 @@ def test_rows_are_full_beside_a_large_unused_field(tmp_path):
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_very_long_rows_are_full(tmp_path):
     tokens = np.arange(36_000_000, dtype=np.int32)
     column = pa.ListArray.from_arrays(np.arange(0, len(tokens) + 1, 6000, dtype=np.int32), tokens)

@@ -44,7 +44,7 @@ _TRAINERS = re.compile(
     |init_weights_seed|load_\w+_path|skip_jax_distributed_system|logical_axis_rules\w*|input_data_sharding_logical_axes|eval_start_step
     |reuse_example_batch|max_checkify|max_corpus_chars|use_chat_template|data_template_path|default_prompt
     |(train|eval)_audio_column|image_placeholder|max_num_images_per_example|block_diffusion_logit_alignment
-    |sa_ignore_segment_ids|hf_lora_adapter_path
+    |sa_ignore_segment_ids|video_max_grid_[hw]|hf_lora_adapter_path
     |mtc_data_parallelism""",
     re.VERBOSE,
 )

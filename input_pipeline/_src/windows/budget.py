@@ -1,6 +1,7 @@
 """Counts the bytes that a reader holds, and says whether it may hold more."""
 
 import threading
+import time
 import weakref
 
 from ..base import release_freed_memory, resident_memory, threads, warn_once
@@ -8,6 +9,7 @@ from ..base import release_freed_memory, resident_memory, threads, warn_once
 DEFAULT_BYTES = 1000 * 10**6
 BYTES_PER_WORKER = 32 * 10**6
 _LEAST_GROWTH = 64 * 10**6
+_LOOK_EVERY_S = 0.1
 
 
 class MemoryBudget:
@@ -24,6 +26,7 @@ class MemoryBudget:
         self._buffers = weakref.WeakKeyDictionary[object, int]()
         self._windows = weakref.WeakKeyDictionary[object, int]()
         self._least_resident = resident_memory()  # since freed memory was last returned
+        self._next_look = 0.0
 
     def hold_buffer(self, owner: object, size: int, is_dear: bool = False) -> bool:
         """Whether `owner` may hold `size` bytes from now on. What `is_dear` takes very long to get again."""
@@ -57,10 +60,10 @@ class MemoryBudget:
 
     def shed_freed(self) -> None:
         """Returns freed memory whenever the process has grown by a share of the budget. It would double the peak."""
-        with self._lock:
-            resident = resident_memory()
-            has_grown = resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH)
-            self._least_resident = resident if has_grown else min(self._least_resident, resident)
-        if has_grown:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look, resident = time.monotonic() + _LOOK_EVERY_S, resident_memory()
+        if resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH):
             release_freed_memory()
             self._least_resident = resident_memory()
+        self._least_resident = min(self._least_resident, resident)
