@@ -92,7 +92,9 @@ def compare(corpus, scratch, name, repeats, best_workers, candidates):
     def theirs(workers):
         return run(["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"])
 
-    if folder not in best_workers:
+    if len(candidates) == 1:
+        best_workers[folder] = candidates[0]
+    elif folder not in best_workers:
         speeds = {workers: theirs(workers)["tokens_per_second"] for workers in candidates}
         print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.3f}M" for n, speed in speeds.items()})
         best_workers[folder] = max(speeds, key=speeds.get)
