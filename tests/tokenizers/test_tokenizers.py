@@ -2,6 +2,8 @@
 
 import base64
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import sentencepiece
 
 import input_pipeline as ip
-from input_pipeline._src.tokenizers import fast, reference
+from input_pipeline._src.tokenizers import fast, loader, reference
 from tests.frozen import corrected
 from tests.support import data
 from tests.support.data import text_documents, write
@@ -59,6 +61,20 @@ def test_the_fast_tokenizer_is_used_until_a_spot_check_fails(tmp_path, sentencep
     assert "disagrees with the reference" in caplog.text
     probed = iterator(str(tmp_path / "a.txt"), tokenizer_path=sentencepiece_model)._stream.tasks.tokenizer.fastest
     assert isinstance(probed, reference.SentencePiece)
+
+
+def test_threads_that_ask_at_once_load_one_fast_tokenizer(tmp_path, sentencepiece_model, monkeypatch):
+    loads = []
+    monkeypatch.setattr(loader, "with_fast_backend", lambda given, *_: loads.append(time.sleep(0.1)) or given)
+    path = write(tmp_path / "a.jsonl", [{"text": [5, 6]}])
+    tokenizer = iterator(path, tokenizer_path=sentencepiece_model, tokenize_train_data=False).tokenizer
+    model = sentencepiece.SentencePieceProcessor(sentencepiece_model)
+    assert tokenizer.encode("the river").tolist() == model.encode("the river")
+    assert not loads
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(tokenizer.encode, ["the river " * 300] * 8))
+    assert [ids.tolist() for ids in results] == [model.encode("the river " * 300)] * 8
+    assert len(loads) == 1
 
 
 def test_tiktoken_keeps_special_strings_as_text_and_survives_a_huge_word(tmp_path):

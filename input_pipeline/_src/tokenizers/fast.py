@@ -25,7 +25,7 @@ _PROBES = [
     "\U0001f600 \U0001f468\u200d\U0001f469\u200d\U0001f467 \U00020000 \ufffd \ue000",
     "\x00\x01\x1b[0m\x7f \u2581 a\u2581b \u2581\u2581 <0x41> <b>tag</b> [x] Ġ",
 ]
-_SPOT_CHECK_BYTES = 2000
+SPOT_CHECK_BYTES = 2000
 _MOST_CACHED_BYTES = 256 << 20  # of text. Then the cache of its words is dropped, since it has no limit of its own.
 
 
@@ -91,7 +91,7 @@ class CheckedTokenizer:
         suspects = texts.any(may_start_one)
         special = [i for i in np.flatnonzero(suspects).tolist() if self._special.search(texts[i])]
         # Each call is checked on one text of its own, and on one that is not ASCII, where the libraries differ most.
-        is_plain = texts.lengths <= _SPOT_CHECK_BYTES
+        is_plain = texts.lengths <= SPOT_CHECK_BYTES
         is_plain[special] = False
         plain = np.flatnonzero(is_plain)
         spots = [*plain[:1].tolist(), *plain[1:][texts.take(plain[1:]).any(texts.values > 127)][:1].tolist()]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..base import ConfigError
+from .fast import SPOT_CHECK_BYTES
 from .loader import TokenizerLoader
 
 
@@ -16,7 +17,9 @@ class RunTokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         """The ids, with no BOS or EOS."""
-        return next(iter(self._loader.fastest.encode([text]))).astype(np.int32)
+        # The fast tokenizer would have the reference check a short text anyway.
+        tokenizer = self._loader.fastest if len(text) > SPOT_CHECK_BYTES else self._loader.reference
+        return next(iter(tokenizer.encode([text]))).astype(np.int32)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._loader.reference.decode(np.asarray(ids).tolist())

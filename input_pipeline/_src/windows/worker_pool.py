@@ -139,9 +139,9 @@ class WorkerPool:
         """An idle worker, or None for a thread. A job that has cost a worker its life `must` not reach a thread."""
         is_fit = not maker.task.inputs.file_class.ids_only and job.fetched.records.nbytes <= _LARGEST_JOB
         is_fit &= maker.task.runs_in_workers
-        is_large, inputs = maker.files.layout.load > _LARGE_SOURCE, maker.task.inputs
+        is_large, inputs = is_fit and maker.files.layout.load > _LARGE_SOURCE, maker.task.inputs
         is_heavy = is_large and maker.task.holds_the_gil
-        is_faster_alone = is_large and inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker
+        is_faster_alone = is_large and not is_heavy and inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker
         with self._changed:
             while is_fit and self.limit:
                 room = threads.CORES
