@@ -42,9 +42,9 @@ CASES = {  # folder, keys for both, keys for ours
     "parquet": ("parquet", ["grain_file_type=parquet"], ["num_epoch=3"]),
     "tfrecord": ("tfrecord", ["grain_file_type=tfrecord"], ["num_epoch=3"]),
     "mmap_npy": ("mmap", [*MEGATRON, "grain_train_files={scratch}|{corpus}/mmap"], []),
-    "images": ("images", VISION, ["--steps=40"]),
+    "images": ("images", VISION, ["num_epoch=2"]),
 }
-MAXTEXT_BATCHES = {False: 100, True: 30}  # without and with images
+MAXTEXT_BATCHES = {False: 100, True: 100}  # without and with images
 
 
 def measure_maxtext(keys):
@@ -113,12 +113,12 @@ def compare(corpus, scratch, name, repeats, best_workers, candidates):
             for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
         )
         print(
-            f"{name:15}{who:20}{speed / 1e6:7.3f}M tokens/s, first batch {first:.2f} s, "
+            f"{name:15}{who:20}{speed / 1e6:8.4f}M tokens/s, first batch {first:.2f} s, "
             f"fill {fill:.2%}, {memory / 1e6:.0f} MB"
         )
     ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
     print(
-        f"{name:15}{'ratio':20}{statistics.median(ratios):6.1f} (from {ratios[0]:.1f} to {ratios[-1]:.1f})", flush=True
+        f"{name:15}{'ratio':20}{statistics.median(ratios):6.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True
     )
 
 

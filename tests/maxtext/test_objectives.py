@@ -1,6 +1,7 @@
 """Images, distillation and block diffusion, beside MaxText's own code and under its trainers."""
 
 import importlib.util
+import inspect
 import json
 import shutil
 
@@ -53,7 +54,9 @@ def like_llama_4(hf_tokenizer, folder):
 @pytest.mark.slow
 def test_batches_with_images_equal_those_of_maxtexts_pipeline(tmp_path, stock_config, hf_tokenizer, family):
     from maxtext.input_pipeline import grain_data_processing
+    from maxtext.multimodal import utils
 
+    utils.normalize_images = inspect.unwrap(utils.normalize_images)  # An earlier iterator of ours has wrapped it.
     model, tokenizer, kind = FAMILIES[family]
     files = write_charts(tmp_path / "a.parquet", 4)
     keys = [

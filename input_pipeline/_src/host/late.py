@@ -16,6 +16,7 @@ from .slab import Slab, SlabLayout, SlabSize
 from .transport import BatchExchange, Transport, on_all_hosts
 
 _TIMED_ROWS = 4
+_LARGEST_HEAP_BLOCK = 31 << 20
 
 
 class _Loading(NamedTuple):
@@ -28,6 +29,9 @@ class LateLoader:
     def __init__(self, reader: Reader, transport: Transport, exchange: BatchExchange) -> None:
         self._reader, self._transport, self._exchange = reader, transport, exchange
         self._loading: _Loading | None = None
+        # Once it has freed a block this large, glibc keeps twice as much for each thread. Otherwise it gives back
+        # the pages of an image's temporary arrays, and faults them in again for the next.
+        np.empty(_LARGEST_HEAP_BLOCK, np.uint8)
 
     def start(self, plan: StepPlan, size: SlabSize, destinations: np.ndarray) -> _Loading:
         taken = list(plan.taken(plan.takes.hosts == self._transport.index))

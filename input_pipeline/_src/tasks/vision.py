@@ -1,7 +1,9 @@
 """`use_multimodal`: a prompt, a response and images. MaxText's own processors do what is particular to a model."""
 
+import functools
+import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +19,25 @@ from .task import Task
 _POSITIONS = "inputs_position"
 
 
+def _with_scalars(normalize: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """MaxText normalizes by three equal float64s. One float32 gives the same bits, and halves an image's time."""
+
+    def scalar(values: Any) -> Any:
+        first = np.float32(np.ravel(values)[0])
+        return first if (np.asarray(values) == first).all() else values
+
+    return functools.wraps(normalize)(lambda images, mean, std: normalize(images, scalar(mean), scalar(std)))
+
+
 class MaxTextVision(Task):
     """`keys` are those of MaxText's config that its processors read."""
 
     is_random = runs_in_workers = False  # MaxText imports JAX.
 
     def __init__(self, keys: Mapping[str, Json]) -> None:
-        from maxtext.multimodal import processor
+        from maxtext.multimodal import processor, utils
 
+        utils.normalize_images = _with_scalars(inspect.unwrap(utils.normalize_images))
         self._config = config = types.SimpleNamespace(**keys)
         shape = processor.get_dummy_image_shape_for_init(config.model_name)[1:]
         if not shape or "maxtext-omni" in config.model_name:
