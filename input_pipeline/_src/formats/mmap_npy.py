@@ -1,5 +1,6 @@
 """Megatron's samples in Megatron's order, as one file that is read from its start. A record is a row and one token."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable
@@ -20,6 +21,12 @@ from .mmap import Megatron, index_path
 class _Shard(NamedTuple):
     file: FileInfo
     start: int  # of the documents in the part
+    stop: int
+
+
+class _Piece(NamedTuple):
+    shard: Megatron
+    start: int  # bytes
     stop: int
 
 
@@ -97,11 +104,11 @@ class _OpenPart:
         make = functools.partial(SampleOrder.of, lengths, part.epochs, seed)
         self.order = cached_order(part.folder, key, len(lengths) * (part.epochs.whole + part.epochs.separate), make)
 
-    def read(self, document: int, start: int, stop: int) -> np.ndarray:
+    def locate(self, document: int, start: int, stop: int) -> _Piece:
         shard = int(self._firsts.searchsorted(document, "right")) - 1
         file, at = self._files[shard], int(self._edges[shard][document - self._firsts[shard]])
-        dtype = file.index.dtype
-        return np.frombuffer(file._read(at + start * dtype.itemsize, at + stop * dtype.itemsize), dtype)
+        size = file.index.dtype.itemsize
+        return _Piece(file, at + start * size, at + stop * size)
 
 
 class MmapNpy(TokenFile):
@@ -136,11 +143,19 @@ class MmapNpy(TokenFile):
     def records(self, start: int, stop: int) -> Ragged:
         (parts, blend), length = self.index, self.options.row_length
         rows = blend(start, stop).tolist() if start < stop else []
-        pieces = [(parts[part], *piece) for part, nth in rows for piece in parts[part].order.pieces(nth, length)]
-        is_slow = any(is_remote(part.shards[0].file.path) for part in self._parts)
-        gather = self.options.storage.pools.requests.map if is_slow else map
-        ids = Ragged.of(list(gather(lambda piece: _OpenPart.read(*piece), pieces))).values
+        pieces = [parts[part].locate(*piece) for part, nth in rows for piece in parts[part].order.pieces(nth, length)]
+        pairs = zip(pieces, self._read_pieces(pieces), strict=True)
+        ids = Ragged.of([np.frombuffer(data, piece.shard.index.dtype) for piece, data in pairs]).values
         return Ragged.cut(ids, np.arange(stop - start + 1) * (length + 1))
+
+    def _read_pieces(self, pieces: list[_Piece]) -> list[bytes]:
+        storage, ranges = self.options.storage, collections.defaultdict(list)
+        for shard, start, stop in pieces:
+            ranges[shard.file.path].append((start, stop))
+        if any(map(is_remote, ranges)):
+            return storage.pools.requests.map(lambda piece: piece.shard._read(piece.start, piece.stop), pieces)
+        read = {path: iter(storage.read_local(path, each)) for path, each in ranges.items()}
+        return [next(read[piece.shard.file.path]) for piece in pieces]
 
     def where(self, number: int) -> str:
         return f"row {number}"

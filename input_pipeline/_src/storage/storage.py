@@ -1,10 +1,11 @@
 """Ranged reads, from disk or any fsspec URL, with retries."""
 
 import itertools
+import os
 import threading
 import time
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import cachetools
@@ -102,13 +103,28 @@ class Storage:
             return b""
         with self.metrics.reading(path):
             data = self.retry(path, lambda: self._read(path, start, stop))
-        if len(data) != stop - start:
+        self._count(path, len(data), stop - start)
+        return data
+
+    def read_local(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """As `read`, for many small ranges of a file on disk, which is opened once."""
+
+        def fetch() -> list[bytes]:
+            with open(path, "rb", buffering=0) as file:
+                return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
+
+        with self.metrics.reading(path):
+            parts = self.retry(path, fetch)
+        self._count(path, sum(map(len, parts)), sum(stop - start for start, stop in ranges))
+        return parts
+
+    def _count(self, path: str, given: int, asked: int) -> None:
+        if given != asked:
             raise DataError(
-                f"{redact(path)} gave {len(data):,} bytes for a range of {stop - start:,}. "
+                f"{redact(path)} gave {given:,} bytes for a range of {asked:,}. "
                 "It was truncated or has changed since it was listed, or its server ignores ranges."
             )
-        self.metrics.add(bytes=len(data))
-        return data
+        self.metrics.add(bytes=given)
 
     def _read(self, path: str, start: int, stop: int) -> bytes:
         if not is_remote(path):
