@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from ..base import peak_memory
-from ..windows import MemoryBudget, most_workers
+from ..windows import WORKER_BYTES, MemoryBudget, most_workers
 from .forecast import Sample
 from .loop import steps_ahead
-from .memory import open_bundles, slab_bytes
+from .memory import STEPS_HELD, open_bundles, slab_bytes
 from .sources import ListedSources
 
 _JAX_BYTES = 190 * 10**6  # its libraries and our compiled programs, on the CPU backend
 _WORKER_SHARE = 0.75  # of what this process took to sample: a worker reads no files
 _SLACK = 1.25  # freed memory that the allocator keeps, over what is held
-_COLUMNS = 6  # of a batch, which the CPU backend holds in the host's memory
+_DERIVED_COLUMNS = 5  # of a batch, which the CPU backend holds in the host's memory
 
 
 def predict_peak(
@@ -32,9 +32,10 @@ def predict_peak(
         buffers += bundles * sample.bundle_bytes / readers
     held = max(in_use, min(in_use + coming + min(buffers, budget.buffer_limit), budget.limit))
     slabs = slab_bytes(data, readers)
-    trainer = own + _JAX_BYTES + _SLACK * held + slabs + _COLUMNS * slabs / 3
+    batch = slabs / STEPS_HELD + _DERIVED_COLUMNS * 4 * settings.task.row_length * rows / readers
+    trainer = own + _JAX_BYTES + _SLACK * held + slabs + batch
     return {
-        "memory_bytes": round(trainer + workers * _WORKER_SHARE * own),
+        "memory_bytes": round(trainer + workers * min(_WORKER_SHARE * own, WORKER_BYTES)),
         "rows_bytes": round(held + slabs),
         "workers": workers,
     }

@@ -5,7 +5,7 @@ from ..windows import MemoryBudget
 from .sources import ListedSources
 
 _FEW_LANES, _LONG_LANE = 8, 16 << 20  # bytes
-_STEPS_HELD = 3  # slabs: one being filled, and two on their way
+STEPS_HELD = 3  # slabs: one being filled, and two on their way
 
 
 def open_bundles(data: ListedSources, step: int = 0) -> list[int]:
@@ -34,7 +34,7 @@ def warn_of_poor_mixing(data: ListedSources) -> None:
 def slab_bytes(data: ListedSources, readers: int) -> int:
     row_format = data.makers[0].task.rows
     words = sum(map(row_format.words_of, row_format.fields))
-    return _STEPS_HELD * 4 * words * data.settings.schedule.batching.rows // readers
+    return STEPS_HELD * 4 * words * data.settings.schedule.batching.rows // readers
 
 
 def least_bytes(data: ListedSources, readers: int) -> int:

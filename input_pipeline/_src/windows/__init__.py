@@ -25,4 +25,4 @@ from .plan import (
     joined_bundles,
 )
 from .remainders import changed_rows
-from .worker_pool import most_workers
+from .worker_pool import WORKER_BYTES, most_workers
