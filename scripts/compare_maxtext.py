@@ -44,7 +44,7 @@ CASES = {  # folder, keys for both, keys for ours
     "mmap_npy": ("mmap", [*MEGATRON, "grain_train_files={scratch}|{corpus}/mmap"], []),
     "images": ("images", VISION, ["num_epoch=2"]),
 }
-MAXTEXT_BATCHES = {False: 100, True: 100}  # without and with images
+MAXTEXT_BATCHES = 100
 
 
 def measure_maxtext(keys):
@@ -61,8 +61,8 @@ def measure_maxtext(keys):
     start = time.perf_counter()
     train, _ = input_pipeline_interface.create_data_iterator(config, mesh)
     jax.block_until_ready(next(train))
-    first, steps = time.perf_counter(), MAXTEXT_BATCHES[config.use_multimodal]
-    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(steps)]
+    first = time.perf_counter()
+    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)]
     seconds, filled = time.perf_counter() - first, np.array(segments) > 0
     return {"tokens_per_second": filled.sum() / seconds, "time_to_first_batch_s": first - start, "fill": filled.mean()}
 

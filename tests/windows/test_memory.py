@@ -36,12 +36,13 @@ def test_a_small_budget_closes_files_and_changes_no_batch(tmp_path, small_window
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is asked to return memory.")
-def test_freed_memory_goes_back_to_the_system():
-    budget = MemoryBudget(10**6)
+@pytest.mark.parametrize(("limit", "due"), [(10**6, "_least_resident"), (10**12, "_next_release")])
+def test_freed_memory_goes_back_to_the_system_after_growth_or_time(limit, due):
+    budget = MemoryBudget(limit)
     pieces = [b"x" * (100_000 + i) for i in range(3000)]
     pieces = pieces[::50]  # What is left keeps the heap from shrinking by itself.
     before = resident_memory()
-    budget._least_resident = 0  # Earlier tests may have left room for the pieces.
+    setattr(budget, due, 0)  # Earlier tests may have left room for the pieces, so that the process has not grown.
     budget.shed_freed()
     assert before - resident_memory() > 200 * 10**6 > sum(map(len, pieces))
 

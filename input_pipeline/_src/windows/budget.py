@@ -10,6 +10,7 @@ DEFAULT_BYTES = 1000 * 10**6
 BYTES_PER_WORKER = 32 * 10**6
 _LEAST_GROWTH = 64 * 10**6
 _LOOK_EVERY_S = 0.1
+_RELEASE_EVERY_S = 10
 
 
 class MemoryBudget:
@@ -27,6 +28,7 @@ class MemoryBudget:
         self._windows = weakref.WeakKeyDictionary[object, int]()
         self._least_resident = resident_memory()  # since freed memory was last returned
         self._next_look = 0.0
+        self._next_release = time.monotonic() + _RELEASE_EVERY_S
 
     def hold_buffer(self, owner: object, size: int, is_dear: bool = False) -> bool:
         """Whether `owner` may hold `size` bytes from now on. What `is_dear` takes very long to get again."""
@@ -59,11 +61,14 @@ class MemoryBudget:
         return room if self.is_strict else max(room, in_use // 4 - ahead)
 
     def shed_freed(self) -> None:
-        """Returns freed memory whenever the process has grown by a share of the budget. It would double the peak."""
-        if time.monotonic() < self._next_look:
+        """Returns freed memory now and then, and as soon as the process has grown by a share of the budget.
+
+        Kept, it would double the peak, and creep up for minutes like a leak.
+        """
+        if (now := time.monotonic()) < self._next_look:
             return
-        self._next_look, resident = time.monotonic() + _LOOK_EVERY_S, resident_memory()
-        if resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH):
+        self._next_look, resident = now + _LOOK_EVERY_S, resident_memory()
+        if now > self._next_release or resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH):
             release_freed_memory()
-            self._least_resident = resident_memory()
+            self._least_resident, self._next_release = resident_memory(), now + _RELEASE_EVERY_S
         self._least_resident = min(self._least_resident, resident)
