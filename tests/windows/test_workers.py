@@ -1,5 +1,6 @@
 """Worker processes change no batch, and nothing that happens to one is silent."""
 
+import concurrent.futures
 import os
 import signal
 import subprocess
@@ -12,6 +13,10 @@ import psutil
 import pytest
 
 import input_pipeline as ip
+from input_pipeline._src.base import threads
+from input_pipeline._src.windows.encoder import Job
+from input_pipeline._src.windows.sequential import open_bundle
+from input_pipeline._src.windows.worker_pool import WorkerPool
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.hosts import ROOT
 from tests.support.loading import digests, take
@@ -62,6 +67,24 @@ def test_workers_give_the_batches_of_threads_for_every_kind_of_source(tmp_path, 
     keys = {"tokenizer_path": hf_tokenizer, "train_data_columns": "messages", "max_target_length": 256}
     keys |= {"use_sft": True, "sft_train_on_completion_only": True, "global_batch_size": 1}
     check_same(run(chats, 1, lambda train: jobs_in_workers(train) > 20, **keys), chats, **keys)
+
+
+def test_jobs_that_wait_for_a_core_go_in_the_order_that_they_came(tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "CORES", 1)
+    with numpy_iterator(write(tmp_path / "a.jsonl", IDS), data_worker_processes=0) as train:
+        maker, pool, may_go, started = train.data.makers[0], WorkerPool(None, 60), threading.Event(), []
+        pool.limit = 1
+        monkeypatch.setattr(pool._trial, "note", lambda seconds: None)
+        monkeypatch.setattr(type(maker), "run", lambda _, job: (started.append(job.epoch_seed), may_go.wait()))
+        fetched, is_wanted = open_bundle(maker.files, 0, 0, train.resources.memory).fetch(0), threading.Event()
+        is_wanted.set()
+        with concurrent.futures.ThreadPoolExecutor(30) as callers:
+            for number in range(30):
+                callers.submit(pool.run, maker, Job(fetched, number), is_wanted)
+                while len(started) + len(pool._waiting) <= number:
+                    time.sleep(0.001)
+            may_go.set()
+    assert started == list(range(30))
 
 
 def in_workers(action, once_by=None):

@@ -1,9 +1,12 @@
 """Decides whether a job runs on a thread or in a worker process, and starts, replaces and ends the workers."""
 
+import collections
 import concurrent.futures
+import contextlib
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 
 from ..base import DataError, describe, redact, threads, usable_cores, usable_memory, warn_once
 from .encoder import EncodedWindow, Job, Window
@@ -31,7 +34,7 @@ class _Trial:
     """Watches the threads at work, to learn whether workers would do better."""
 
     def __init__(self) -> None:
-        self._lock, self.favours_workers = threading.Lock(), False
+        self._lock, self.is_over, self.favours_workers = threading.Lock(), False, False
         self._restart()
 
     def _restart(self) -> None:
@@ -46,6 +49,7 @@ class _Trial:
             elapsed, cpu = time.perf_counter() - self._start, time.process_time() - self._start_cpu
             offered = min(self._busy_s, threads.CORES * elapsed)
             self.favours_workers |= threads.CORES > _FEW_CORES or cpu < _BUSY_SHARE * offered
+            self.is_over = True
             self._restart()
 
 
@@ -57,9 +61,8 @@ class WorkerPool:
         self._timeout_s = 0.8 * stall_timeout_s  # A worker that hangs is replaced before the run gives up on it.
         self._changed = threading.Condition()
         self._all, self._idle, self._starting, self._holders = list[Worker](), list[Worker](), 0, 0
-        self._on_threads = (
-            0  # jobs. The others wait here and not in the threads' queue, so that a worker can take them.
-        )
+        # Jobs wait here and not in the threads' queue, so that a worker can take them.
+        self._on_threads, self._waiting = 0, collections.deque[object]()
         self._packer, self._trial = Packer(), _Trial()
         self._parcels = weakref.WeakKeyDictionary[object, Parcel | None]()  # by encoder; None if it stays on threads
         self._checked = weakref.WeakSet[object]()
@@ -142,7 +145,9 @@ class WorkerPool:
         is_large, inputs = is_fit and maker.files.layout.load > _LARGE_SOURCE, maker.task.inputs
         is_heavy = is_large and maker.task.holds_the_gil
         is_faster_alone = is_large and not is_heavy and inputs.tokenizes and inputs.tokenizer.is_faster_in_a_worker
-        with self._changed:
+        # On few cores, workers that start would take them from the first batch.
+        is_faster_alone &= threads.CORES > _FEW_CORES or self._trial.is_over
+        with self._changed, self._in_turn() if is_fit else contextlib.nullcontext():
             while is_fit and self.limit:
                 room = threads.CORES
                 if is_heavy or is_faster_alone or not self._is_auto or self._trial.favours_workers:
@@ -161,6 +166,17 @@ class WorkerPool:
                     self._changed.wait()
             self._on_threads += 1
         return None
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Waits for the jobs that came before, since a step needs those sooner."""
+        self._waiting.append(ticket := object())
+        self._changed.wait_for(lambda: self._waiting[0] is ticket)
+        try:
+            yield
+        finally:
+            self._waiting.popleft()
+            self._changed.notify_all()
 
     def _give_back(self, worker: Worker) -> None:
         with self._changed:
