@@ -262,7 +262,8 @@ RUNNER = """
 import signal, sys
 from tests.support.loading import iterator
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
-train = iterator(sys.argv[1], stop_criterion="cycle_forever", max_target_length=2048)
+keys = {"stop_criterion": "cycle_forever", "max_target_length": 2048, "data_worker_processes": int(sys.argv[3])}
+train = iterator(sys.argv[1], **keys)
 next(train)
 print(flush=True)
 while sys.argv[2] != "None":
@@ -270,22 +271,23 @@ while sys.argv[2] != "None":
 """
 
 
+@pytest.mark.parametrize("workers", [0, 2])  # Whether `auto` has started any depends on the machine's load.
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
-def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent):
+def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent, workers):
     import psutil
 
     files = write_shards(tmp_path / "data", "array_record", id_documents(3000, shortest=500, longest=900), 2)
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
-    with subprocess.Popen(
-        [sys.executable, "-c", RUNNER, files, str(sent)], cwd=ROOT, stdout=subprocess.PIPE
-    ) as process:
+    command = [sys.executable, "-c", RUNNER, files, str(sent), str(workers)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline() == b"\n"
             if sent:
-                assert psutil.Process(process.pid).children() == []
+                assert len(psutil.Process(process.pid).children()) == workers
                 process.send_signal(sent)
-            assert process.wait(60) == (-sent if sent else 0)
+            process.communicate(timeout=60)  # It returns once the workers, which share the pipe, are gone too.
+            assert process.returncode == (-sent if sent else 0)
         finally:
             process.kill()
     assert list(Path(scratch).iterdir()) == []
