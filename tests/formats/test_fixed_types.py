@@ -233,6 +233,20 @@ def test_mlperf_cuts_a_stream_into_full_rows_and_counts_what_it_drops(tmp_path, 
     assert len(firsts) == len(set(firsts))
 
 
+@pytest.mark.parametrize("kind", ["mmap_npy", "olmo_grain", "c4_mlperf"])
+def test_plan_samples_each_type_with_its_evaluation(tmp_path, sentencepiece_model, capsys, kind):
+    if kind == "mmap_npy":
+        keys = write_blend(tmp_path) | {"dataset_type": "grain"}
+        keys["grain_train_files"] = keys["grain_eval_files"] = keys.pop("files")
+    elif kind == "olmo_grain":
+        keys = write_olmo(tmp_path, np.arange(9 * 32).reshape(9, 32), 32)
+    else:
+        keys = mlperf_keys(tmp_path, sentencepiece_model) | {"eval_split": "train"}
+    keys |= {"max_target_length": 32, "global_batch_size": 2, "eval_interval": 5, "eval_steps": 2}
+    assert main(["plan", *(f"{key}={value}" for key, value in keys.items()), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sources"][0]["estimated_tokens"] > 0
+
+
 def _mlperf(keys):
     _, evaluation = iterators(**keys, expansion_factor_real_data=2)
     return [[batch["inputs"].tolist() for batch in whole(evaluation)] for _ in range(2)]

@@ -49,6 +49,19 @@ def test_plan_counts_what_a_filter_keeps_in_one_place_and_says_if_that_is_nothin
         ip.estimate_steps(config_for(files, train_filters=[["part", "==", 99]]))
 
 
+@pytest.mark.parametrize(
+    ("key", "named"),
+    [("eval_filters=[[prat,'==',7]]", "prat"), ("grain_eval_files=absent", "absent"), ("eval_data_columns=txt", "txt")],
+)
+def test_plan_refuses_evaluation_data_that_the_run_would(tmp_path, capsys, key, named):
+    files = write(tmp_path / "a.jsonl", [{"text": [5] * 32, "part": 7}] * 80)
+    keys = ["dataset_type=grain", f"grain_train_files={files}", f"grain_eval_files={files}", "eval_interval=5"]
+    keys += ["tokenize_train_data=false", "tokenize_eval_data=false", "max_target_length=32"]
+    assert main(["plan", *keys]) == 0
+    assert main(["plan", *keys, key]) != 0
+    assert named in capsys.readouterr().err
+
+
 def test_data_without_end_has_no_estimate(tmp_path):
     assert ip.estimate_steps(ip.Config()) is None
     assert ip.estimate_steps(config_for(tmp_path, stop_criterion="cycle_forever")) is None

@@ -22,7 +22,7 @@ from ..host import (
     SingleHost,
     choose_readers,
     forecast,
-    open_sources,
+    open_sides,
     predict_peak,
     sample_source,
 )
@@ -69,8 +69,10 @@ def run(arguments: argparse.Namespace) -> None:
     if data_keys(config):
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
-        data = open_sources(resolve(config, True, devices), SingleHost())
-        samples = [sample_source(data, index) for index in range(len(data.sources))]
+        sides = (True, False) if config.eval_interval > 0 else (True,)
+        opened = open_sides([resolve(config, train, devices) for train in sides], SingleHost())
+        # The evaluation data is sampled only to refuse here what would stop the pod.
+        (data, samples), *_ = [(each, [sample_source(each, i) for i in range(len(each.sources))]) for each in opened]
         report |= _sources(data, samples, config.steps)
         report["warnings"] += _warnings(report, config.steps)
         if arguments.step_time:

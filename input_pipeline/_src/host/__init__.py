@@ -3,7 +3,7 @@
 from .footprint import predict_peak
 from .forecast import Sample, forecast, sample_source, steps_until_the_end
 from .loop import HostLoop
-from .opening import open_sources
+from .opening import open_sides, open_sources
 from .probing import make_tasks
 from .restoring import restore
 from .slab import DESTINATION, Batch, Slab, SlabLayout, SlabSize

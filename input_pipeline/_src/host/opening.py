@@ -148,9 +148,14 @@ class SourceOpener:
 
 def open_sources(settings: DataSettings, transport: Transport, state: State | None = None) -> ListedSources:
     """For commands, which need no mesh."""
-    storage = Storage(settings.storage, HostMetrics())
-    tasks, (settings,) = make_tasks([settings], transport, storage)
-    return SourceOpener(settings, transport, storage, tasks, state).finish()
+    return open_sides([settings], transport, state)[0]
+
+
+def open_sides(sides: list[DataSettings], transport: Transport, state: State | None = None) -> list[ListedSources]:
+    """The sources of training, and then those of evaluation, whose batches have the same columns."""
+    storage = Storage(sides[0].storage, HostMetrics())
+    tasks, sides = make_tasks(sides, transport, storage)
+    return [SourceOpener(settings, transport, storage, tasks, state).finish() for settings in sides]
 
 
 def _is_local(spec: SourceSpec) -> bool:
