@@ -117,7 +117,7 @@ def test_row_groups_that_cannot_pass_are_not_read(tmp_path):
     pq.write_table(table, tmp_path / "a.parquet", 1000, use_dictionary=False)
     with numpy_iterator(tmp_path, train_filters=[["year", ">", 17]], global_batch_size=500) as train:
         assert len(documents_of(take(train))) == 2000 and train.stats()["records_filtered"] == 18_000
-        assert train.metrics.totals()["bytes"] < ids.nbytes / 5
+        assert train.metrics.totals()["bytes"] < ids.nbytes / 6  # Nor does each part fetch the footer again.
 
 
 @pytest.mark.parametrize("ending", WITH_COLUMNS)

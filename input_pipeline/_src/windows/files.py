@@ -30,6 +30,7 @@ class SourceFiles:
         self.remote = any(is_remote(file.path) for file in listing.files)
         self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
         self._opened: weakref.WeakValueDictionary[int, DataFile] = weakref.WeakValueDictionary()
+        self._last_scanned: DataFile | None = None  # held, so that its next part need not fetch its footer again
 
     def open(self, file: int, holder: dict[int, DataFile] | None = None) -> DataFile:
         """A file stays open for as long as some bundle holds it."""
@@ -38,6 +39,8 @@ class SourceFiles:
             opened = self._opened.get(file) or self._opened.setdefault(
                 file, self.file_class(self.listing.files[file], self.options)
             )
+            if opened.file.sequential_parts:
+                self._last_scanned = opened
             if holder is not None and (opened in _held or opened.is_virtual or len(_held) < _most_open_files()):
                 holder[file] = opened
                 _held.add(opened)
