@@ -19,7 +19,7 @@ _STRIDES = 2000
 _SAMPLE_WINDOWS, _MANY_SOURCES = 3, 32
 _LEAST_COUNTED, _MOST_COUNTED, _STANDARD_ERROR = 48, 1024, 0.005  # windows, to count a source's rows
 _LONGEST_RUN = 10**12
-_SERIAL_S = 10e-9  # for each token, to pass it between a worker and a device; rounded up from docs/benchmarks.md
+_SERIAL_S = 10e-9  # for each token, to schedule it and pass it to a device; measured as 7 ns at a batch of 256
 
 
 class Sample(NamedTuple):
