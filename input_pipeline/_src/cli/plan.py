@@ -14,6 +14,7 @@ from ..config import (
     load_config,
     per_device_size,
     resolve,
+    sides_of,
     sizes_of,
 )
 from ..host import (
@@ -69,10 +70,10 @@ def run(arguments: argparse.Namespace) -> None:
     if data_keys(config):
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
-        sides = (True, False) if config.eval_interval > 0 else (True,)
-        opened = open_sides([resolve(config, train, devices) for train in sides], SingleHost())
-        # The evaluation data is sampled only to refuse here what would stop the pod.
-        (data, samples), *_ = [(each, [sample_source(each, i) for i in range(len(each.sources))]) for each in opened]
+        data, *evaluated = open_sides([resolve(config, train, devices) for train in sides_of(config)], SingleHost())
+        samples = _samples(data)
+        for side in evaluated:
+            _samples(side)  # only to refuse here what would stop the pod
         report |= _sources(data, samples, config.steps)
         report["warnings"] += _warnings(report, config.steps)
         if arguments.step_time:
@@ -81,6 +82,10 @@ def run(arguments: argparse.Namespace) -> None:
         terminal.print_json(report)
     else:
         _show(report, config, arguments.slices)
+
+
+def _samples(data: ListedSources) -> list[Sample]:
+    return [sample_source(data, index) for index in range(len(data.sources))]
 
 
 def _sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal.Report:

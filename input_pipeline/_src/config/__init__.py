@@ -20,7 +20,7 @@ from .settings import (
     storage_settings,
 )
 from .source_spec import BlendPart, MegatronOrder, SourceSpec, load_object
-from .sources import sources_of
+from .sources import sides_of, sources_of
 from .task_settings import (
     RESERVED_ARGUMENTS,
     DiffusionSettings,

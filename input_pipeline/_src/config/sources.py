@@ -15,6 +15,11 @@ from .weights import parse_weight
 _HF_BUILDERS = {"parquet": "parquet", "json": "jsonl", "csv": "csv", "text": "text", "arrow": "arrow"}
 
 
+def sides_of(config: Config) -> tuple[bool, ...]:
+    """The values of `train` that a run has: training, then evaluation if there is any."""
+    return (True, False) if config.eval_interval > 0 else (True,)
+
+
 def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     """The sources of training or evaluation. Either all have a weight or all have repetitions."""
     if not train and (held_out := _held_out(config)):

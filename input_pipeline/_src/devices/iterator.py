@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, HostMetrics, Json, log, redact
-from ..config import Config, DataSettings, Keys, as_config, never_ends, resolve, warn_of_idle_keys
+from ..config import Config, DataSettings, Keys, as_config, never_ends, resolve, sides_of, warn_of_idle_keys
 from ..formats import overlaps
 from ..host import (
     Batch,
@@ -104,7 +104,7 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
 def _plan(given: object, hosts: DeviceTransport) -> _Plan:
     config = as_config(given)
     hosts.choose_readers(config.expansion_factor_real_data)
-    sides, is_real = (True, False) if config.eval_interval > 0 else (True,), config.dataset_type != "synthetic"
+    sides, is_real = sides_of(config), config.dataset_type != "synthetic"
     settings = [resolve(config, train, hosts.mesh.size) for train in sides if is_real]
     axes = sharded_axes(config, hosts.mesh.shape)
     shared: Keys = {"data_sharding": axes, "add_source_column": config.add_source_column}

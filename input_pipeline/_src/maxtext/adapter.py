@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, log
-from ..config import Config, other_keys, sources_of
+from ..config import Config, other_keys, sides_of, sources_of
 from ..devices import DeviceTransport, create_iterators
 from .checkpoints import DataCheckpoints, for_snapshots
 from .hooks import hook
@@ -95,7 +95,7 @@ class _Adapter:
 
     def _wants_source(self, config: Any) -> bool:
         """The loss of a single source is the whole loss, which needs no column."""
-        sides = (True, False) if config.eval_interval > 0 else (True,)
+        sides = sides_of(config)
         if config.dataset_type == "synthetic" or all(len(sources_of(config, side)) == 1 for side in sides):
             return False
         is_tunix_sft = _TUNIX_SFT in sys.modules and config.training_objective == "causal_lm"
