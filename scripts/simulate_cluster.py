@@ -15,8 +15,7 @@ from input_pipeline._src.cli.terminal import print_table
 from input_pipeline._src.config.weights import nest, parse_weight
 from input_pipeline._src.devices.routes import Cluster, plan_routes
 from input_pipeline._src.host import choose_readers
-from input_pipeline._src.schedule import codec
-from input_pipeline._src.schedule.state import Delivered, SavedSource, SourceIdentity, State
+from input_pipeline._src.state import Delivered, SavedSource, SourceIdentity, State, codec
 from input_pipeline._src.windows import Geometry, Recipe
 from tests.support.simulation import World, realistic, simulated_loop
 
@@ -56,11 +55,19 @@ def simulate(hosts, expansion, rows, sources, moving):
     stages = plan_routes(Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes).stages
     exchanged = sum(stage.peers * stage.capacity for stage in stages) or rows
     identity = SourceIdentity(
-        "f" * 16, "f" * 8, 1024, 10**12, "arrayrecord text from text", "f" * 16, "", "weight 0.0123"
+        files="f" * 16,
+        sample="f" * 8,
+        checksums="f" * 16,
+        file_count=1024,
+        bytes=10**12,
+        reading={"format": "arrayrecord", "tokenize": True, "columns": "text"},
+        tokenizer="f" * 16,
+        revision="",
+        weight="weight 0.0123",
     )
     position, delivered = loop.totals.position, Delivered(10**9, 10**12, 10**10, 10**10)
     saved = {
-        f"source_number_{i}": SavedSource(identity, progress, Recipe(LENGTH), LENGTH, delivered)
+        f"source_number_{i}": SavedSource(identity, progress, Recipe(LENGTH, 0, (), "split"), LENGTH, delivered)
         for i, progress in enumerate(position.sources)
     }
     state = codec.encode(State(position, {}, Geometry(), rows, (), "", saved))

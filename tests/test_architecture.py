@@ -10,8 +10,8 @@ import input_pipeline as ip
 PACKAGE = Path(ip.__file__).parent
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 INSIDE = {name: path for name, path in MODULES.items() if name.count(".") == 3}
-FOLDERS = ["base", "config", "storage", "formats", "tokenizers", "tasks", "windows", "schedule", "host", "devices"]
-FOLDERS += ["maxtext", "cli"]
+FOLDERS = ["base", "config", "storage", "formats", "tokenizers", "tasks", "windows", "schedule", "state", "host"]
+FOLDERS += ["devices", "maxtext", "cli"]
 
 
 def imports_of(module):

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from input_pipeline._src.schedule.codec import VERSION
+from input_pipeline._src.state.codec import VERSION
 from tests.formats.test_catalogues import write_tfds
 from tests.formats.test_fixed_types import write_olmo
 from tests.frozen import corrected

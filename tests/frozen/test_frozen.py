@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from input_pipeline._src.schedule.codec import VERSION
+from input_pipeline._src.state.codec import VERSION
 from tests import frozen
 from tests.frozen import corrected, generated, streams
 from tests.support.loading import digests, iterator, take

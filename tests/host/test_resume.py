@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.schedule import codec
+from input_pipeline._src.state import codec
 from tests.support import data
 from tests.support.data import id_documents, write, write_shards
 from tests.support.loading import (

@@ -11,6 +11,7 @@ from input_pipeline._src.config.weights import parse_weight
 from input_pipeline._src.host import NoExchange, SingleHost, SlabLayout
 from input_pipeline._src.host.loop import HostLoop, Totals
 from input_pipeline._src.schedule import Position, Schedule, ScheduledSource, SourceProgress
+from input_pipeline._src.state import Delivered
 from input_pipeline._src.tasks import CausalRows
 from input_pipeline._src.windows import WindowSummary
 
@@ -115,7 +116,7 @@ class InstantReaders(SingleHost, NoExchange):
 
 def simulated_loop(world, sources, rows, readers=1, width=2048, **settings):
     cluster, metrics = InstantReaders(world, readers, width), HostMetrics()
-    totals = Totals(world.start(), np.zeros((len(sources), 5), np.int64))
+    totals = Totals(world.start(), np.zeros((len(sources), len(Delivered._fields)), np.int64))
     loop = HostLoop(schedule_of({}, sources, rows, **settings), totals, 0, cluster, cluster, cluster, metrics)
     loop.summaries.is_mine = lambda key: True
     return loop, cluster, metrics

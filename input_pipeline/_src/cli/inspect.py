@@ -5,19 +5,25 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from rich.text import Text
 
-from ..base import ConfigError, HostMetrics, StateError, escape, log
-from ..config import Config, load_config, resolve, storage_settings
-from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore
-from ..schedule import State, codec
+from ..base import ConfigError, HostMetrics, Json, StateError, escape, log, redact
+from ..config import USE_TRUNCATION, Config, load_config, resolve, storage_settings
+from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore, settle
+from ..state import State, check_keys, codec
 from ..storage import Storage, find_files, join_path
 from ..tasks import LATE, TOKENS, StoredImage, late_values
 from ..tokenizers import Tokenizer
 from ..windows import Resources, Rows, Window, WindowKey, WindowMaker
 from . import terminal
+
+
+class _Checkpoint(NamedTuple):
+    batches: int  # that the run had been given
+    saved: Json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,15 +46,17 @@ def run(arguments: argparse.Namespace) -> None:
     target = arguments.step * (config.gradient_accumulation_steps if config.use_tunix_gradient_accumulation else 1)
     storage = Storage(storage_settings(config), HostMetrics())
     found = _find_states(arguments.checkpoint, storage) if arguments.checkpoint else []
-    state = next((state for state in reversed(found) if _given(state) <= target), None)
+    earlier = next((each for each in reversed(found) if each.batches <= target), None)
     # The first checkpoint after the step was saved by the run that took it, so it knows the batch size best.
-    later = next((state for state in found if _given(state) > target), None)
-    data = _open(config, arguments.devices or 1, later or state, state)
-    data, start = restore(data, state) if state else (data, data.beginning())
-    start = _with_later_weights(start, later, arguments.step)
+    later = next((each for each in found if each.batches > target), None)
+    listed = _open(config, arguments.devices or 1, later or earlier, earlier or later)
+    data, start = _start_of_replay(listed, earlier, later)
+    start = _with_later_weights(start, listed.decode_state(later.saved) if later else None, arguments.step)
+    resources = Resources.of(data.settings)
+    start = settle(data, start, SingleHost(), resources)
     exchange = NoExchange(SlabLayout(data.makers[0].encoder.rules.row_format))
-    loop = data.new_loop(start, SingleHost(), exchange, Resources.of(data.settings))
-    begin = _given(state) if state else 0
+    loop = data.new_loop(start, SingleHost(), exchange, resources)
+    begin = earlier.batches if earlier else 0
     with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
         for number in bar.track(range(begin, target + 1), description="replaying"):
             if loop.next() is None:
@@ -66,20 +74,31 @@ def run(arguments: argparse.Namespace) -> None:
         _show(report, arguments.full)
 
 
-def _open(config: Config, devices: int, witness: State | None, start: State | None) -> ListedSources:
-    if witness is None:
+def _open(config: Config, devices: int, sized_by: _Checkpoint | None, listed_by: _Checkpoint | None) -> ListedSources:
+    """Lists the data, with the batch size of one checkpoint and the files of another."""
+    if sized_by is None or listed_by is None:
         return open_sources(resolve(config, True, devices), SingleHost())
+    witness = codec.decode(sized_by.saved)
     unsized = config.model_copy(update={"global_batch_size": None, "enable_rampup_batch_size": False})
     settings = resolve(unsized, True, devices=1 << 20)
-    witness.check_keys(settings.fixed_keys)
     batching = settings.schedule.batching._replace(rows=witness.batch_rows, ramp=witness.ramp)
     settings = settings._replace(schedule=settings.schedule._replace(batching=batching))
     if plan := settings.sources[0].megatron:
         plan = plan._replace(rows=max(config.steps, 0) * batching.rows * batching.per_step)
         settings = settings._replace(sources=[settings.sources[0]._replace(megatron=plan)])
-    data = open_sources(settings, SingleHost(), start or witness)
-    # This checks the files and the tokenizer, even for a replay from the beginning.
-    return data if start else restore(data, witness)[0].as_new()
+    data = open_sources(settings, SingleHost(), codec.decode(listed_by.saved))
+    check_keys(data.decode_state(sized_by.saved), settings.fixed_keys)
+    return data
+
+
+def _start_of_replay(
+    listed: ListedSources, earlier: _Checkpoint | None, later: _Checkpoint | None
+) -> tuple[ListedSources, State]:
+    if earlier:
+        return restore(listed, listed.decode_state(earlier.saved))
+    if later:  # This checks the files and the tokenizer, even for a replay from the beginning.
+        listed = restore(listed, listed.decode_state(later.saved))[0].as_new()
+    return listed, listed.beginning()
 
 
 def _with_later_weights(start: State, later: State | None, step: int) -> State:
@@ -89,9 +108,13 @@ def _with_later_weights(start: State, later: State | None, step: int) -> State:
             log.warning("No checkpoint follows step %d, so calls of set_weights since the last one are unknown.", step)
         return start
     for name in start.sources.keys() & later.sources.keys():
-        if start.sources[name].recipe != (recipe := later.sources[name].recipe):
+        recipe = later.sources[name].recipe
+        if recipe.long_records == USE_TRUNCATION:  # What that means for the source is settled when it is restored.
+            recipe = recipe._replace(long_records=start.sources[name].recipe.long_records)
+        if start.sources[name].recipe != recipe:
             raise ConfigError(
-                f"Step {step} had max_target_length={recipe.row_length} and {sum(map(len, recipe.filters))} filters "
+                f"Step {step} had max_target_length={recipe.row_length}, long_records={recipe.long_records} "
+                f"and {sum(map(len, recipe.filters))} filters "
                 f"for {name!r}, which this config does not give. Use the config of that part of the run."
             )
     if later.steering.known_from > start.position.step:
@@ -107,7 +130,7 @@ def _given(state: State) -> int:
     return state.position.step - state.position.skipped + state.position.padded
 
 
-def _find_states(path: str, storage: Storage) -> list[State]:
+def _find_states(path: str, storage: Storage) -> list[_Checkpoint]:
     """In Orbax's folders (`metadata` is what v0's JsonSave writes), or in a file."""
     patterns = [path] if path.endswith((".json", "/metadata")) else []
     patterns += [join_path(path, f"{depth}{name}") for depth in ("", "*/", "*/*/") for name in (codec.FILE, "metadata")]
@@ -118,12 +141,13 @@ def _find_states(path: str, storage: Storage) -> list[State]:
         data = storage.read_if_there(file) or b""
         if f'"{codec.FORMAT}"'.encode() in data:
             try:
-                found.append(codec.decode(json.loads(data)))
+                saved = json.loads(data)
+                found.append(_Checkpoint(_given(codec.decode(saved)), saved))
             except ValueError as error:
                 raise StateError(f"{file}: {error}") from None
     if not found:
         raise StateError(f"--checkpoint {path} is missing or holds no state. Give the folder with the step numbers.")
-    return sorted(found, key=_given)
+    return sorted(found, key=lambda each: each.batches)
 
 
 def _rows(loop: HostLoop, chosen: list[int] | None) -> list[terminal.Report]:
@@ -154,7 +178,7 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
     parts = {place: name for name, part in row_format.parts.items() for place in range(part.start, part.stop)}
     images = [{"width": each.size[0], "height": each.size[1], "bytes": len(each.data)} for each in _images(rows, row)]
     for document, start, stop in rows.pieces[slice(*rows.first_pieces[row : row + 2])].tolist():
-        (file, number), kept = window.origins[document].tolist(), at + np.flatnonzero(real[at : at + stop - start])
+        (file, number), kept = window.origins[document, :2].tolist(), at + np.flatnonzero(real[at : at + stop - start])
         at += stop - start
         spans = []
         for (loss, part), group in itertools.groupby(
@@ -163,7 +187,7 @@ def _documents(maker: WindowMaker, window: Window, row: int) -> Iterator[termina
             ids = fields[TOKENS][0, list(group)].tolist()
             text = _text(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
             spans.append({"loss": bool(loss), "ids": ids, "text": text} | ({"part": part} if part else {}))
-        origin = {"file": maker.files.listing.files[file].path, "record": maker.files.open(file).where(number)}
+        origin = {"file": redact(maker.files.listing.files[file].path), "record": maker.files.open(file).where(number)}
         columns = {each.name: fields[each.name][0, kept if each.per == "token" else ...].tolist() for each in extra}
         more = {key: value for key, value in (("columns", columns), ("images", images)) if value}
         yield origin | {"first_token": start, "tokens": len(kept), "spans": spans} | more

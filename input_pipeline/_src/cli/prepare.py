@@ -26,7 +26,7 @@ from . import cluster, terminal
 
 _PART_BYTES = 256 << 20  # of the source
 _LEAST_PARTS = 16
-_ONE_A_ROW, _ANY_LENGTH = PackingSettings("none", False, 0, False), 1 << 40
+_ONE_A_ROW, _ANY_LENGTH = PackingSettings("none", 0, False), 1 << 40
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +80,7 @@ class _Preparation:
         encoder = dataclasses.replace(data.makers[index].encoder, rules=rules)
         self._maker, self._seed = dataclasses.replace(data.makers[index], encoder=encoder), order.seed_of(seed)
         self._resources = Resources.of(data.settings)
-        identity, layout = data.sources[index].identities.now, self._maker.files.layout
+        identity, layout = data.sources[index].identity, self._maker.files.layout
         if inputs.file_class.ids_only:
             raise ConfigError(f"{inputs.spec.key} names token files, which need no preparing. Train on them.")
         self._bad, self._most_bad, self._stop = 0, data.settings.schedule.max_bad_records, threading.Event()
@@ -88,12 +88,13 @@ class _Preparation:
         tokenizer = inputs.tokenizer if inputs.tokenizes else None
         is_narrow = tokenizer and tokenizer.reference.size <= 1 << 16 and not self._has_masks
         self._dtype = np.dtype("<u2" if is_narrow else "<i4")
-        excluded = self._maker.excluded
-        chosen = filter(None, (inputs.spec.filters, excluded and int(excluded.hashes.sum())))
+        excluded = [int(values.hashes.sum()) for values in self._maker.excluded]
+        chosen = filter(None, (inputs.spec.filters, *excluded))
+        reading = _reading_in_manifest(identity.reading)
         self._manifest = {
             "version": MANIFEST_VERSION if self._has_masks else 1,
             "parts": self._parts,
-            "source": order.fingerprint(identity.files, identity.sample, identity.reading, layout.bundles, *chosen),
+            "source": order.fingerprint(identity.files, identity.sample, reading, layout.bundles, *chosen),
             "tokenizer": tokenizer.files.fingerprint if tokenizer else "",
             "tokenizer_name": os.path.basename(tokenizer.files.path.rstrip("/")) if tokenizer else "",
             "add_bos": inputs.settings.add_bos,
@@ -105,7 +106,7 @@ class _Preparation:
         hosts = self._transport
         to_do = hosts.gather(on_all_hosts(hosts, self._begin if hosts.index == 0 else list))[0]
         totals = on_all_hosts(hosts, lambda: self._work(to_do[hosts.index :: hosts.count]))
-        return np.sum(hosts.gather(totals), axis=0).tolist()
+        return [sum(each) for each in zip(*hosts.gather(totals), strict=True)]
 
     def _begin(self) -> list[int]:
         found = find_files(self._storage, join_path(self._folder, "*"))
@@ -162,6 +163,17 @@ class _Preparation:
         with _atomic(self._storage, f"{prefix}.idx") as file:
             file.write(make_index(np.array(lengths, np.int64), self._dtype))
         return [len(lengths), sum(lengths), bad]
+
+
+def _reading_in_manifest(reading: Keys) -> str:
+    """How a source is read, as the format of the manifest spells it for its fingerprint."""
+    words = [reading["format"], "text" if reading["tokenize"] else "ids", "from", reading["columns"]]
+    words += [f"{key}={reading[key]}" for key in ("slice", "holdout") if key in reading]
+    if "is_held_out" in reading:
+        words.append("(held out)")
+    if "task" in reading:
+        words += ["for", reading["task"]]
+    return " ".join(words)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             "dataset_type is not c4_mlperf",
         ),
         (
-            ("grain_packing_type", "use_truncation", "mask_document_boundaries"),
+            ("grain_packing_type", "use_truncation", "long_records", "mask_document_boundaries"),
             not fixed_type,
             f"{fixed_type} has its own rows",
         ),
@@ -65,11 +65,12 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         ),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
-            ("chat_template", "chat_template_path", "chat_template_kwargs"),
+            ("chat_template", "chat_template_path", "chat_template_kwargs", "chat_ignore"),
             (has_chats or config.use_dpo) and not config.use_multimodal,
             "use_multimodal uses no template" if config.use_multimodal else "use_sft=false",
         ),
-        (("sft_train_on_completion_only", "formatting_func_path"), has_chats, "use_sft=false"),
+        (("sft_train_on_completion_only",), has_chats, "use_sft=false"),
+        (("formatting_func_path",), has_chats or config.use_dpo, "use_sft=false and use_dpo=false"),
         (
             ("formatting_func_path",),
             not has_chats or any(each.tokenize for each in sources),

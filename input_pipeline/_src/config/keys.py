@@ -24,6 +24,7 @@ FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "csv"
 Criterion = Literal[
     "first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"
 ]
+LongRecords = Literal["auto", "split", "truncate", "whole_turns", "drop", "error"]
 PARALLELISM = re.compile(r"(ici|dcn)_(\w+)_parallelism")
 DATA_AXES = [
     *("data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive"),
@@ -108,7 +109,8 @@ class Config(pydantic.BaseModel):
     add_eos: bool = True
 
     max_target_length: Annotated[int, Field(ge=1, le=2**24)] = 2048
-    use_truncation: bool = True
+    long_records: LongRecords = "auto"
+    use_truncation: bool | None = None
     packing: bool = True
     grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = "first_fit"
     max_segments_per_seq: int = -1
@@ -121,6 +123,7 @@ class Config(pydantic.BaseModel):
     chat_template: Text = ""
     chat_template_path: Text = ""
     chat_template_kwargs: Keys = Field(default={})
+    chat_ignore: Axes = Field(default=[])
     formatting_func_path: Text = ""
     formatting_func_kwargs: Keys = Field(default={})
     use_dpo: bool = False
@@ -166,6 +169,7 @@ class Config(pydantic.BaseModel):
     eval_interval: int = -1
     eval_steps: int = -1
     eval_sets: Mixture = None
+    allow_eval_overlap: bool = False
     allow_data_restart: bool = False
 
     mesh_axes: Names = Field(default=["diloco", *DATA_AXES])

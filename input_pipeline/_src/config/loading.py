@@ -66,6 +66,14 @@ def _without_defaults(keys: Keys, *names: str) -> Keys:
     return {key: value for key, value in keys.items() if key not in names or value != Config.model_fields[key].default}
 
 
+def _without_maxtexts_defaults(keys: Keys) -> Keys:
+    """Leaves out the values that MaxText lists for every run, so that they do not count as set."""
+    keys = _without_defaults(keys, "vocab_size", "mmap_eod_id")
+    if keys.get("use_truncation") is True:
+        del keys["use_truncation"]
+    return keys
+
+
 def as_config(config: object) -> Config:
     return config if isinstance(config, Config) else Config(**_keys_of(config))
 
@@ -86,7 +94,7 @@ def _keys_of(config: Any) -> Keys:
         raise ConfigError(f"Expected an input_pipeline.Config or a MaxText config, but got a {type(config).__name__}.")
     if not isinstance(config, Config):
         keys = {key: _simplify(value) for key, value in keys.items() if value is not None}
-        keys = _without_defaults(keys, "vocab_size")
+        keys = _without_maxtexts_defaults(keys)
     return {
         key: value if key in Config.model_fields else TrainerValue(value, checked=True) for key, value in keys.items()
     }
@@ -162,7 +170,7 @@ def read_chain(path: str, children: tuple[str, ...] = ()) -> Keys:
         raise ConfigError(f"base_config goes round in a circle through {path}. Remove it from one of the files.")
     keys = {str(key): value for key, value in yaml_files.read(path, "base_config" if children else "config").items()}
     if Path(path).name == "base.yml" and not keys.get("base_config"):
-        keys = _without_defaults(keys, "vocab_size", "dataset_type")
+        keys = _without_defaults(_without_maxtexts_defaults(keys), "dataset_type", "long_records")
     base = keys.pop("base_config", None)
     if not base:
         return keys

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator
 
 from ..base import ConfigError, Json, log, suggest
 from . import yaml_files
-from .keys import Config, Data, FileType, Names, Transform
-from .selection import parse_exclusion, parse_filters, parse_share
+from .file_options import FileOptions
+from .keys import Config, Data, FileType, LongRecords, Names, Transform
+from .selection import parse_exclusions, parse_filters, parse_share
 from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import amount, nest, parse_weight
 
@@ -35,6 +36,11 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     repetitions: Json = None
     dataset_type: Literal["grain", "tfds", "hf"] = "grain"
     format: FileType = "arrayrecord"
+    compression: Json = None
+    delimiter: Json = None
+    quoting: Json = None
+    field: Json = None
+    long_records: LongRecords = "auto"
     columns: Names = []
     tokenize: bool = True
     transforms: Transform = ()
@@ -119,9 +125,11 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
         transforms=transforms_of(entry.transforms, f"{key}.transforms") if "transforms" in given else base.transforms,
         weight=parse_weight(entry.weight, f"{key}.weight", linear) if "weight" in given else None,
         repetitions=Fraction(str(amount(entry.repetitions, f"{key}.repetitions"))) if "repetitions" in given else None,
-        **entry.model_dump(include=given & {"dataset_type", "format", "tokenize"}),
+        **entry.model_dump(include=given & {"dataset_type", "format", "tokenize", "long_records"}),
         **entry.model_dump(include={"split", "hf_name", "hf_data_dir"}, exclude_defaults=True),
     )
+    own_options = entry.model_dump(include=given & set(FileOptions._fields))
+    spec = spec._replace(file_options=spec.file_options._replace(**own_options))
     if "task" in given:
         spec = spec._replace(task=task_of(entry.task, f"{key}.task"))
         if spec.task == "sft" and "columns" not in given and spec.columns == ("text",):
@@ -129,7 +137,7 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
     if "filters" in given:
         spec = spec._replace(filters=parse_filters(entry.filters, f"{key}.filters"), filters_key=f"{key}.filters")
     if "exclude" in given:
-        spec = spec._replace(exclusion=parse_exclusion(entry.exclude, f"{key}.exclude"))
+        spec = spec._replace(exclusions=spec.exclusions + parse_exclusions(entry.exclude, f"{key}.exclude"))
     if "holdout" in given:
         spec = spec._replace(holdout=parse_share(entry.holdout, f"{key}.holdout"))
     if "mixture" in given:

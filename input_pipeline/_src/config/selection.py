@@ -74,12 +74,12 @@ def _condition(entry: Json, key: str) -> Condition:
     return Condition(column, operator, tuple(sorted(values)) if takes_list else values[0])
 
 
-def parse_exclusion(value: Json, key: str) -> Exclusion | None:
+def parse_exclusions(value: Json, key: str) -> tuple[Exclusion, ...]:
     if not value:
-        return None
+        return ()
     if not isinstance(value, Mapping) or value.keys() != {"column", "values"} or _is_list(value["values"]):
         raise ConfigError(f"{key} must be {{column: NAME, values: FILE}}, where the file has one value a line.")
-    return Exclusion(str(value["column"]), str(value["values"]), key)
+    return (Exclusion(str(value["column"]), str(value["values"]), key),)
 
 
 def parse_share(value: Json, key: str) -> float:

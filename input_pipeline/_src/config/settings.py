@@ -16,7 +16,7 @@ from .task_settings import TaskSettings, task_settings
 Shuffle = Literal["block", "global"] | None
 Packing = Literal["whole", "concatenate", "none"]
 _ROW_KEYS = (
-    *("max_target_length", "packing", "use_truncation", "max_segments_per_seq", "mask_document_boundaries"),
+    *("max_target_length", "packing", "max_segments_per_seq", "mask_document_boundaries"),
     *("add_bos", "add_eos", "use_sft", "sft_train_on_completion_only", "use_dpo"),
 )
 
@@ -35,13 +35,8 @@ class ReaderSettings(NamedTuple):
 
 class PackingSettings(NamedTuple):
     method: Packing
-    truncate: bool
     max_segments: int  # 0 or less: no limit
     mask_boundaries: bool
-
-    @property
-    def one_row_each(self) -> bool:
-        return self.method == "none" and self.truncate
 
 
 class TokenFileSettings(NamedTuple):
@@ -86,9 +81,10 @@ class DataSettings(NamedTuple):
     shuffle: Shuffle
     seed: int
     new_files: str
-    vocabulary_limit: int | None  # above every id
+    vocabulary_limit: int | None  # above every id; None if vocab_size is not set
+    knows_eod_id: bool  # whether mmap_eod_id is set
+    allows_eval_overlap: bool
     token_file_unit: str  # what weights count if every source turns out to be a token file
-    format_1_unit: str  # what they counted in the first release
     fixed_keys: Keys  # those that may not change at a resume
 
     def shared(self) -> Keys:
@@ -102,6 +98,7 @@ class DataSettings(NamedTuple):
                 s.filters,
                 s.selection_text,
                 s.task_name,
+                s.long_records,
                 s.megatron and s.megatron.rows,
             )
             for s in self.sources
@@ -133,7 +130,6 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         task=task,
         packing=PackingSettings(
             method if config.packing else "none",
-            config.use_truncation,
             config.max_segments_per_seq,
             config.mask_document_boundaries,
         ),
@@ -145,9 +141,10 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         # The default vocab_size says nothing about the user's model.
         # Gemma 3's placeholder for an image is the first id past its vocabulary.
         vocabulary_limit=config.vocab_size + config.use_multimodal if "vocab_size" in config.model_fields_set else None,
+        knows_eod_id="mmap_eod_id" in config.model_fields_set,
+        allows_eval_overlap=config.allow_eval_overlap,
         # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
         token_file_unit=config.mixture_unit or ("rows" if config.packing else unit),
-        format_1_unit=config.mixture_unit or ("rows" if config.mixture else "documents"),
         fixed_keys={key: getattr(config, key) for key in _ROW_KEYS}
         | {
             "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ..base import ConfigError
+from .file_options import FileOptions
 from .keys import Config, Data, Transform
 from .selection import Exclusion, Filters
 from .weights import Weight
@@ -46,6 +47,7 @@ class SourceSpec(NamedTuple):
     paths: tuple[str, ...] = ()
     dataset: Data = None
     format: str | None = None  # None: by the files' names
+    file_options: FileOptions = FileOptions()
     hf_name: str = ""
     hf_data_dir: str = ""
     hf_files: tuple[str, ...] = ()
@@ -53,13 +55,14 @@ class SourceSpec(NamedTuple):
     weight: Weight | None = None
     repetitions: Fraction | None = None
     task: Any = None  # a name or a user's `Task`; None: the config's
+    long_records: str | None = None  # what the keys say; None if they say nothing
     image_columns: tuple[str, ...] = ()
     megatron: MegatronOrder | None = None
     olmo: OlmoIndex | None = None
     is_one_stream: bool = False  # for c4_mlperf
     filters: Filters = ()
     filters_key: str = ""
-    exclusion: Exclusion | None = None
+    exclusions: tuple[Exclusion, ...] = ()  # those of the config and its groups, then its own
     slice: tuple[Fraction, Fraction] | None = None  # of the listing
     holdout: float = 0
     is_held_out: bool = False  # whether this is the part that `holdout` keeps from training

@@ -7,8 +7,9 @@ from fractions import Fraction
 from ..base import ConfigError, redact
 from .fixed_types import MEGATRON, MLPERF, fixed_source, fixed_type_of
 from .keys import Config
+from .long_records import long_records_of
 from .mixture import mixture_of
-from .selection import parse_exclusion, parse_filters, parse_slice
+from .selection import parse_exclusions, parse_filters, parse_slice
 from .source_spec import SourceSpec, strings_of, transforms_of, with_data
 from .weights import parse_weight
 
@@ -77,7 +78,7 @@ def _held_out(config: Config) -> list[SourceSpec]:
     changes = {field: getattr(base, field) for key in differing if _is_set(config, key) for field in own[key]}
     if fixed_type_of(config) == MLPERF:
         changes["is_one_stream"] = config.is_one_stream(changes.get("tokenize", config.tokenize_train_data))
-    changes |= {"is_held_out": True, "exclusion": None, "repetitions": None, "weight": parse_weight(1, "", False)}
+    changes |= {"is_held_out": True, "exclusions": (), "repetitions": None, "weight": parse_weight(1, "", False)}
     return [source._replace(**changes) for source in sources_of(config, train=True) if source.holdout]
 
 
@@ -126,7 +127,8 @@ def _base(config: Config, train: bool) -> SourceSpec:
         transforms=transforms_of(getattr(config, f"{side}_transforms"), f"{side}_transforms"),
         filters=parse_filters(getattr(config, f"{side}_filters"), f"{side}_filters"),
         filters_key=f"{side}_filters",
-        exclusion=parse_exclusion(config.train_exclude, "train_exclude") if train else None,
+        exclusions=parse_exclusions(config.train_exclude, "train_exclude") if train else (),
+        long_records=long_records_of(config),
         holdout=config.holdout if train else 0,
         image_columns=tuple(getattr(config, f"{side}_image_column")) if config.use_multimodal else (),
     )

@@ -34,6 +34,7 @@ class TemplateSettings(NamedTuple):
     path: str
     completion_only: bool
     arguments: str = "{}"  # as JSON
+    ignored: tuple[str, ...] = ()  # the parts of a chat that the template may leave out
 
 
 class DiffusionSettings(NamedTuple):
@@ -65,7 +66,7 @@ class TaskSettings(NamedTuple):
     def of(self, source: SourceSpec) -> "TaskSettings":
         """As they hold for a source, which may have a task of its own."""
         name = source.task_name or self.name
-        return self._replace(name=name, formatter_path=self.formatter_path if name == "sft" else "")
+        return self._replace(name=name, formatter_path=self.formatter_path if name in ("sft", "dpo") else "")
 
     def shared(self) -> Keys:
         """What shapes the batch, and may yet change at a resume."""
@@ -85,7 +86,13 @@ def task_settings(config: Config) -> TaskSettings:
         add_bos=config.add_bos,
         add_eos=config.add_eos,
         tokenizer=TokenizerSettings(config.tokenizer_path, config.tokenizer_type, allow_fast, prefer_hub, default_path),
-        template=TemplateSettings(config.chat_template, config.chat_template_path, replies_only, _arguments(config)),
+        template=TemplateSettings(
+            text=config.chat_template,
+            path=config.chat_template_path,
+            completion_only=replies_only,
+            arguments=_arguments(config),
+            ignored=tuple(sorted(set(config.chat_ignore))),
+        ),
         formatter_path=config.formatting_func_path,
         formatter_arguments=config.formatting_func_kwargs,
         extra_columns=_extra_columns(config),

@@ -12,7 +12,7 @@ import grain
 import jax
 
 from ..base import Json, StateError
-from ..schedule import codec
+from ..state import codec
 from ..tokenizers import RunTokenizer
 
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from ..base import ConfigError, HostMetrics, Json, order
 from ..config import Config, batching_of, storage_settings, task_settings
 from ..host import Batch
-from ..schedule import codec
+from ..state import codec
 from ..storage import Storage
 from ..tasks import SEGMENTS, TOKENS, CausalRows, encode_segments
 from ..tokenizers import RunTokenizer, TokenizerLoader

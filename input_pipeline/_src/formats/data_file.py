@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..base import Json, Ragged
-from ..config import Filters, TokenFileSettings
+from ..config import FileOptions, Filters, TokenFileSettings
 from ..storage import Storage
 from .portions import WHOLE, Portion, Stretches, between
 from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch, join_columns
@@ -28,7 +28,7 @@ class FileInfo(NamedTuple):
     first: int = 0  # A slice of a split takes `records` records from here.
     sliced: bool = False
     generation: str = ""  # of an object on GCS
-    excluded: bool = False  # It gives no records, and stays only in the layout of a format 1 state that had it.
+    left_out: str = ""  # why it is not data. It gives no records, but a state may have it in its layout.
     portion: Portion | None = None  # of what `first` and `records` leave
     kept: int = -1  # with a portion, its records if they are counted; of a flat array, always its tokens
     details: Json = None  # what its format needs to know, and the file does not say
@@ -66,7 +66,7 @@ class ReadOptions(NamedTuple):
     token_files: TokenFileSettings
     dataset: Callable[[], Sequence[object]]  # gives the source's grain.MapDataset, if it is one
     filters: Filters = ()  # A format may pass over records that it knows to fail them.
-    format_1: bool = False  # Read as the first release did, to find what one of its states has delivered.
+    file_options: FileOptions = FileOptions()
 
 
 def text_or_bytes(value: bytes) -> str | bytes:

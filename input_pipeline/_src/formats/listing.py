@@ -1,9 +1,11 @@
 """Describes a source's files. One reader does this, and the other hosts get its result."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..base import DataError, Json, log, order, redact
+from ..base import DataError, Json, PipelineError, log, order, redact
 from ..config import SourceSpec
 from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, mmap_npy, olmo, tfds
@@ -29,15 +31,16 @@ class Listing(NamedTuple):
     revision: str = ""  # of a Hub data set; or the rows that Megatron's order is made for
     manifest: Manifest | None = None  # of prepared data
     sample: str = ""  # a fingerprint of how a few files begin, since names and sizes may be alike; "" if not taken
-    with_excluded: "Listing | None" = None  # the same with the files that were left out, if the first release read any
+    with_left_out: "Sequence[Listing]" = ()  # the same with files that are not data, which a state may have
     earlier: "Listing | None" = None  # the files that a state knows, if more have appeared since
 
     @classmethod
     def from_json(cls, value: Json) -> "Listing":
-        format, files, revision, manifest, sample, *others = value
+        format, files, revision, manifest, sample, with_left_out, earlier = value
         files = [FileInfo(*file) for file in files]
         files = [file._replace(portion=Portion(*file.portion)) if file.portion else file for file in files]
-        return cls(format, files, revision, manifest, sample, *(each and cls.from_json(each) for each in others))
+        with_left_out = [cls.from_json(each) for each in with_left_out]
+        return cls(format, files, revision, manifest, sample, with_left_out, earlier and cls.from_json(earlier))
 
     def record_counts(self, row_length: int) -> list[int]:
         """How many the source reads in each file, or -1 if they are not counted."""
@@ -53,6 +56,10 @@ class Listing(NamedTuple):
     def fingerprint(self) -> str:
         return fingerprint_of(self.files)
 
+    def checksums(self) -> str:
+        """A fingerprint of the checksums that the store gives, or "" if it gives none."""
+        return ""
+
     def probe(self, storage: Storage) -> str:
         """A fingerprint of the starts, middles and ends of some local files, by which readers compare their copies."""
         files = [] if FORMATS[self.format].is_virtual else self.files[:: -(-len(self.files) // _PROBED_FILES)]
@@ -67,29 +74,55 @@ class Listing(NamedTuple):
 
 
 def list_source(
-    spec: SourceSpec, options: ReadOptions, count: bool, revision: str, known: KnownFiles | None = None
+    spec: SourceSpec, options: ReadOptions, count: bool, revision: str, known: Sequence[KnownFiles] = ()
 ) -> Listing:
-    """With `count`, opens every file of a format that knows how many records it has."""
+    """Finds and describes the files of a source.
+
+    With `count`, it opens every file of a format that knows how many records it has.
+    `known` are sets of files that a state has. One that is among these files becomes `earlier`.
+    """
     if spec.megatron:
         file, planned = mmap_npy.describe(spec, options, revision)
         return Listing(
             "mmap_npy", [file], str(planned), sample=order.fingerprint(mmap_npy.MmapNpy(file, options).head())[:8]
         )
     found = Listing("olmo", olmo.find(spec, options)) if spec.olmo else _find(spec, options.storage, revision)
-    listing = _described(found, spec, options, count)
-    if known and (earlier := files_known(listing.files, known, options.storage)):
-        # How a file is described may depend on how many there are.
-        paths = {file.path for file in listing.files} - {file.path for file in earlier}
-        rest = found._replace(files=[file for file in found.files if file.path not in paths])
-        return listing._replace(earlier=_described(rest, spec, options, count))
+    listing = _with_variants(found, spec, options, count)
+    for known_files in known:
+        earlier = files_known(listing.files, known_files, options.storage)
+        if earlier:
+            # How a file is described may depend on how many there are.
+            added = {file.path for file in listing.files} - {file.path for file in earlier}
+            rest = found._replace(files=[file for file in found.files if file.path not in added])
+            return listing._replace(earlier=_described(rest, spec, options, count))
     return listing
 
 
-def _described(listing: Listing, spec: SourceSpec, options: ReadOptions, count: bool) -> Listing:
+def _with_variants(found: Listing, spec: SourceSpec, options: ReadOptions, count: bool) -> Listing:
+    """Describes the files that are data, and fills in `with_left_out`."""
+    listing = _described(found, spec, options, count)
+    variants = []
+    for reasons in _sets_of_reasons(found.files):
+        # A run could not have begun with files that cannot even be described.
+        with contextlib.suppress(PipelineError):
+            variants.append(_described(found, spec, options, count, reasons))
+    return listing._replace(with_left_out=variants)
+
+
+def _sets_of_reasons(files: list[FileInfo]) -> Iterator[tuple[str, ...]]:
+    reasons = sorted({file.left_out for file in files if file.left_out})
+    for size in range(1, len(reasons) + 1):
+        yield from itertools.combinations(reasons, size)
+
+
+def _described(
+    listing: Listing, spec: SourceSpec, options: ReadOptions, count: bool, reasons: Sequence[str] = ()
+) -> Listing:
+    """Fills in what is known of each file. Those that are left out for one of `reasons` stay."""
     count |= spec.slice is not None and len(listing.files) <= _FEW_FILES
     format, requests = FORMATS[listing.format], options.storage.pools.requests
     for file in listing.files:
-        if not file.size and spec.dataset is None and not file.excluded:
+        if not file.size and spec.dataset is None and not file.left_out:
             if not format.may_be_empty:
                 raise DataError(f"{file.path} is empty: it has 0 bytes. Copy it again, or leave it out of {spec.key}.")
             log.warning("%s is empty.", redact(file.path))
@@ -115,16 +148,16 @@ def _described(listing: Listing, spec: SourceSpec, options: ReadOptions, count: 
         return listing._replace(files=files, sample=order.fingerprint(heads)[:8])
 
     files = [file for file in listing.files if file.size or spec.dataset is not None]
+    files = [file for file in files if not file.left_out or file.left_out in reasons]
     files = _for_each(describe, files, options.storage)
-    kept = [file for file in files if not file.excluded]
+    kept = [file for file in files if not file.left_out]
     if not any(_has_records(file, listing.format, options) for file in kept):
         raise DataError(f"The source {spec.name!r} has no records. Remove it, or point {spec.key} at other files.")
     if spec.slice or spec.holdout:
-        return sampled(_for_each(count_kept, with_portions(kept, spec, listing.format == "npy"), options.storage))
+        return sampled(_for_each(count_kept, with_portions(files, spec, listing.format == "npy"), options.storage))
     if listing.format == "npy":
         files = _for_each(count_kept, files, options.storage)
-        kept = [file for file in files if not file.excluded]
-    return sampled(kept)._replace(with_excluded=sampled(files) if len(kept) < len(files) else None)
+    return sampled(files)
 
 
 def _for_each(function: Callable[[FileInfo], FileInfo], files: list[FileInfo], storage: Storage) -> list[FileInfo]:
@@ -175,7 +208,6 @@ def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:
     name = spec.format or infer_format(list(sizes), spec.key)
     manifest = manifest_of(list(sizes), storage) if name == "mmap" else None
     # In the Hub's cache, files that are equal by chance are links to one.
-    excluded = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else set()
-    return Listing(
-        name, [FileInfo(path, size, excluded=path in excluded) for path, size in sizes.items()], revision, manifest
-    )
+    reasons = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else {}
+    files = [FileInfo(path, size, left_out=reasons.get(path, "")) for path, size in sizes.items()]
+    return Listing(name, files, revision, manifest)

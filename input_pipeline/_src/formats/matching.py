@@ -67,8 +67,11 @@ def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
     return data
 
 
-def to_leave_out(paths: list[str], format: str, spec: SourceSpec) -> set[str]:
-    """Second ways to one file, and files that a format with no header would take for ids."""
+def to_leave_out(paths: list[str], format: str, spec: SourceSpec) -> dict[str, str]:
+    """Finds the files that are not data, each with the reason.
+
+    Those are second ways to one file, and files that a format with no header would take for ids.
+    """
     real_folder, first_ways = functools.cache(os.path.realpath), dict[str, str]()
 
     def real(path: str) -> str:
@@ -85,7 +88,7 @@ def to_leave_out(paths: list[str], format: str, spec: SourceSpec) -> set[str]:
         raise ConfigError(f"{spec.key} has no file of token ids, only such as {paths[0]}. Check grain_file_type.")
     if foreign:
         _warn_of(foreign, "that are not token ids", spec)
-    return {*twice, *foreign}
+    return dict.fromkeys(twice, "a second link") | dict.fromkeys(foreign, "not token ids")
 
 
 def _is_not_tokens(path: str) -> bool:

@@ -23,7 +23,7 @@ class _Array(NamedTuple):
     offset: int
     dtype: np.dtype
     size: int
-    hidden_bytes: int = 0  # of llm.c's header. Records are cut as if it were ids, as format 1 states expect.
+    hidden_bytes: int = 0  # of llm.c's header. Records are cut as if it were ids, and the first ones are short.
 
 
 class Npy(TokenFile):
@@ -52,7 +52,7 @@ class Npy(TokenFile):
         if compression_of(path):
             raise DataError(f"{path} is compressed, and token files are read in ranges. Unpack it.")
         magic, _, count = _LLM_C.unpack_from(head.ljust(_LLM_C.size))
-        if magic in _LLM_C_DTYPES and not self.options.format_1:
+        if magic in _LLM_C_DTYPES:
             dtype = np.dtype(_LLM_C_DTYPES[magic])
             if self.options.token_files.token_dtype and self._given_dtype().itemsize != dtype.itemsize:
                 raise ConfigError(f"{path} has llm.c's header for {dtype}. Set token_dtype to that, or remove it.")

@@ -6,6 +6,7 @@ from .loop import HostLoop
 from .opening import open_sides, open_sources
 from .probing import make_tasks
 from .restoring import restore
+from .settling import settle
 from .slab import DESTINATION, Batch, Slab, SlabLayout, SlabSize
 from .sources import ListedSource, ListedSources
 from .stats import StarvationWarning

@@ -103,11 +103,11 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
         places += [(bundle, window + 1) for (bundle, window), s in zip(batch, summaries, strict=True) if not s.last]
         executor.keep_bundles({(index, 0, scale, bundle) for bundle, window in places if window})
         seen = np.vstack([seen, [(each.rows, each.tokens, each.documents, each.span) for each in summaries]])
-        rows, _, _, spans = seen.T
-        error = np.std(rows - spans * rows.sum() / max(spans.sum(), 1)) * len(seen) ** 0.5
+        counts, _, _, spans = seen.T
+        error = np.std(counts - spans * counts.sum() / max(spans.sum(), 1)) * len(seen) ** 0.5
         # The starts of sequential files may be unlike their rest, which the error cannot show.
         enough = min(source.bundles * source.bundle_windows, _LEAST_COUNTED * (4 if is_sequential else 1))
-        if len(seen) >= enough and spans.sum() < source.span / 2 and error < _STANDARD_ERROR * rows.sum():
+        if len(seen) >= enough and spans.sum() < source.span / 2 and error < _STANDARD_ERROR * counts.sum():
             break
     rows, tokens, documents, span = seen.sum(axis=0).tolist()
     if not rows:

@@ -82,7 +82,7 @@ def _load(maker: WindowMaker, window: Window, row: int, layout: SlabLayout, targ
     except ConfigError:
         raise
     except Exception as error:
-        origin = window.origins[window.rows.pieces[window.rows.first_pieces[row], 0]].tolist()
+        origin = window.origins[window.rows.pieces[window.rows.first_pieces[row], 0], :2].tolist()
         raise DataError(
             f"{maker.files.where(*origin)}: the task's `load` failed ({describe(error)}). It is too late to skip the "
             "record there, so refuse it in `read`."

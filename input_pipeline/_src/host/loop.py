@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from ..base import HostMetrics, PipelineError, StateError, cause_of, log
 from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
 from ..windows import WindowKey
 from .late import LateLoader
-from .reader import Reader
+from .reader import Reader, tell_of_repeats
 from .slab import Batch, SlabSize, TakenRows
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
 from .transport import BatchExchange, Transport, encode_error, error_from
 
+T = TypeVar("T")
 _LOOK_EVERY = 4  # steps
 _LARGE_BATCH = 2048  # rows. Looking ahead costs in proportion to them, so it then looks less far and less often.
 _MOST_STEPS_AHEAD = 128
@@ -94,6 +96,21 @@ class HostLoop:
         if self._error:
             raise self._error
         return None
+
+    def before_first_batch(self, collective: Callable[[], T]) -> T:
+        """Runs another collective, once the hosts have seen that they start from the same state."""
+        try:
+            try:
+                if self._error is None:
+                    self._wait_for([])
+                    return collective()
+            except PipelineError as error:
+                self._error = error
+            self._status.sync_without_batch(())
+        except SomeLeaving:
+            self._error = StateError(DISAGREEMENT)
+        assert self._error
+        raise self._error
 
     def leave(self) -> None:
         """Notes that another loop has replaced this one, and stops what `hand_over` will not need."""
@@ -223,7 +240,9 @@ class HostLoop:
             np.add.at(counts, [take.source for take in own], added[:, 1] - added[:, 0])
         sent, delivered = self._exchange.send(slab, size, status.table), self.totals.delivered.copy()
         delivered[:, 0] += plan.source_rows
-        position, self._waited_s = dataclasses.replace(position, slots=position.slots + rows), 0
+        capacity = position.capacity + rows * self._exchange.layout.row_format.length
+        position = dataclasses.replace(position, capacity=capacity)
+        self._waited_s = 0
         in_flight += (SentStatus(status, sent.total),)
         self._commit(self.totals._replace(position=position, delivered=delivered, in_flight=in_flight), plan)
         if self._late and not plan.is_end:
@@ -241,6 +260,7 @@ class HostLoop:
     def _commit(self, totals: Totals, plan: StepPlan) -> None:
         self.totals = totals
         self.last_plan, self._finished = plan, plan.finished
+        tell_of_repeats(plan.repeated)
 
     def _count_oldest(self, totals: Totals) -> Totals:
         total, delivered = totals.in_flight[0].total(), totals.delivered.copy()

@@ -40,7 +40,7 @@ def slab_bytes(data: ListedSources, readers: int) -> int:
 def least_bytes(data: ListedSources, readers: int) -> int:
     """For the windows that one reader has in use at the first step, its slabs and the excluded values."""
     windows = sum(count * maker.window_bytes for count, maker in zip(open_bundles(data), data.makers, strict=True))
-    excluded = sum(values.hashes.nbytes for values in {maker.excluded for maker in data.makers} if values)
+    excluded = sum(values.hashes.nbytes for values in {each for maker in data.makers for each in maker.excluded})
     return windows // readers + slab_bytes(data, readers) + excluded
 
 

@@ -29,9 +29,7 @@ def _rows(settings: DataSettings, tasks: TaskFactory, storage: Storage) -> list[
     (spec,), length, schedule = settings.sources, settings.task.row_length, settings.schedule
     options = options_of(spec, settings, storage)
     listing = list_source(spec, options, False, "")
-    maker = WindowMaker.of(
-        tasks.make(spec, listing), files_of(spec, listing, options, settings, Geometry()), settings, None
-    )
+    maker = WindowMaker.of(tasks.make(spec, listing), files_of(spec, listing, options, settings, Geometry()), settings)
     bad_records = itertools.count(1)
 
     def documents_of(file: int) -> Iterator[np.ndarray]:

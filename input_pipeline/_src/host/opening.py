@@ -1,19 +1,20 @@
 """Lists an iterator's sources on the readers, and shares the listings with every host."""
 
-import concurrent.futures
 import contextlib
-import itertools
+import functools
 import os
 
-from ..base import ConfigError, DataError, HostMetrics, Json, StateError, order
-from ..config import DataSettings, SourceSpec
+from ..base import ConfigError, HostMetrics, Json, StateError, order
+from ..config import NO_TRUNCATION, DataSettings, SourceSpec
 from ..formats import FORMATS, IndexedFile, KnownFiles, Listing, ReadOptions, list_source
-from ..schedule import SourceIdentity, State
+from ..state import SourceIdentity, State, TokenizerFacts
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task, TaskFactory
-from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction
+from ..windows import ExcludedValues, Geometry, WindowMaker, check_fraction, choose_rule
+from .identity import identity_of, tokenizer_facts
 from .probing import make_tasks
-from .sources import Identities, ListedSource, ListedSources, files_of, identities_of, options_of, salt_of
+from .reader import wait_for
+from .sources import ListedSource, ListedSources, UsedTokenizer, files_of, options_of, salt_of
 from .transport import Transport, on_all_hosts
 
 
@@ -59,24 +60,42 @@ class SourceOpener:
             tasks = list(map(self._tasks.make, specs, listings))
             storage.pools.listers.map(self._check_columns, zip(tasks, listings, self._options, strict=True))
             for spec, options in zip(specs, self._options, strict=True):
-                if spec.exclusion and spec.exclusion.path not in self._excluded:
-                    self._excluded[spec.exclusion.path] = ExcludedValues(spec.exclusion, options)
-            return tasks, list(map(self._describe, tasks, listings))
+                for exclusion in spec.exclusions:
+                    if exclusion.path not in self._excluded:
+                        self._excluded[exclusion.path] = ExcludedValues(exclusion, options)
+            described = list(map(self._describe, tasks, listings))
+            is_first = transport.index == transport.readers[0]
+            return tasks, {"sources": described, "tokenizer": tokenizer_facts(tasks) if is_first else None}
 
         tasks, described = on_all_hosts(transport, open_here if self._reads else lambda: ([], None))
-        identities = self._compare(transport.gather(described))
-        own = tasks or itertools.repeat(None), map(self._excluded_of, specs)
-        sources = map(ListedSource, specs, self._options, listings, identities, *own)
-        return ListedSources(self._settings, list(sources), self._geometry, self._tasks.revision)
+        said = transport.gather(described)
+        identities = self._compare([each and each["sources"] for each in said])
+        facts = said[transport.readers[0]]["tokenizer"]
+        sources = [
+            ListedSource(
+                spec=spec,
+                options=self._options[i],
+                listing=listings[i],
+                identity=identities[i],
+                long_records=choose_rule(spec.long_records, spec, listings[i], self._settings),
+                task=tasks[i] if self._reads else None,
+                excluded=self._excluded_of(spec),
+            )
+            for i, spec in enumerate(specs)
+        ]
+        tokenizer = UsedTokenizer(self._tasks.revision, facts and TokenizerFacts(*facts))
+        # A reader may find only now that its tokenizer does not fit the data.
+        lay_out = functools.partial(ListedSources, self._settings, sources, self._geometry, tokenizer)
+        return on_all_hosts(transport, lay_out, quick=True)
 
-    def _excluded_of(self, spec: SourceSpec) -> ExcludedValues | None:
-        return self._excluded.get(spec.exclusion.path) if spec.exclusion else None
+    def _excluded_of(self, spec: SourceSpec) -> list[ExcludedValues]:
+        return [self._excluded[exclusion.path] for exclusion in spec.exclusions if self._reads]
 
     def _check_columns(self, source: tuple[Task, Listing, ReadOptions]) -> None:
         task, listing, options = source
-        if (spec := task.inputs.spec).filters or spec.exclusion:
+        if (spec := task.inputs.spec).filters or spec.exclusions:
             files = files_of(spec, listing, options, self._settings, self._geometry)
-            WindowMaker.of(task, files, self._settings, None).check_columns()
+            WindowMaker.of(task, files, self._settings).check_columns()
 
     def _is_mine(self, index: int) -> bool:
         return self._transport.readers[index % len(self._transport.readers)] == self._transport.index
@@ -84,12 +103,11 @@ class SourceOpener:
     def _list(self, index: int, revision: str) -> Listing:
         spec, options, settings = self._specs[index], self._options[index], self._settings
         fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
-        count = (fraction and settings.packing.one_row_each) or settings.shuffle == "global"
+        may_give_one_row_each = settings.packing.method == "none" and spec.long_records not in ("split", NO_TRUNCATION)
+        count = (fraction and may_give_one_row_each) or settings.shuffle == "global"
+        listing = list_source(spec, options, count, revision, self._known_files(spec))
         saved = self._saved.get(spec.name) if settings.new_files != "error" else None
-        listing = list_source(
-            spec, options, count, revision, saved and KnownFiles(saved.files, saved.file_count, saved.bytes)
-        )
-        if saved and len(listing.files) > saved.file_count and not listing.earlier and not listing.with_excluded:
+        if saved and len(listing.files) > saved.file_count and not listing.earlier:
             raise StateError(
                 f"The source {spec.name!r} has more files than when this state was saved, but the {saved.file_count} "
                 "that it had are not found among them. One was removed or rewritten; or the new ones are neither the "
@@ -112,38 +130,48 @@ class SourceOpener:
             self._tasks.make(spec, listing)
         return listing
 
+    def _known_files(self, spec: SourceSpec) -> list[KnownFiles]:
+        """The saved sources that this one may have grown from: its own, or else those with no successor."""
+        if spec.name in self._saved:
+            candidates = [self._saved[spec.name]] if self._settings.new_files != "error" else []
+        else:
+            names = {each.name for each in self._specs}
+            candidates = [identity for name, identity in self._saved.items() if name not in names]
+        return [KnownFiles(each.files, each.file_count, each.bytes) for each in candidates]
+
     def _await(self, index: int) -> Listing:
-        metrics, timeout_s = self._storage.metrics, self._settings.storage.stall_timeout_s
-        work = metrics.work_done()
-        while concurrent.futures.wait([self._futures[index]], timeout_s).not_done:
-            if work == (work := metrics.work_done()):
-                raise DataError(
-                    f"Opening {metrics.oldest_read() or self._specs[index].key} has made no progress for "
-                    f"data_stall_timeout_s={timeout_s:g}. Check the storage, or raise the timeout."
-                )
-        return self._futures[index].result()
+        return wait_for(self._futures[index], self._storage.metrics, self._settings, self._specs[index].key)
 
     def _describe(self, task: Task, listing: Listing) -> Json:
         probe = listing.probe(self._storage) if len(self._transport.readers) > 1 else ""
-        identities = identities_of(task, listing, self._settings.token_files, self._settings.task.name)
-        excluded = self._excluded_of(task.inputs.spec)
-        return identities._asdict() | {"probe": probe, "excluded": excluded and int(excluded.hashes.sum())}
+        identity = identity_of(task, listing, self._settings.token_files, self._settings.task.name)
+        excluded = [int(values.hashes.sum()) for values in self._excluded_of(task.inputs.spec)]
+        return {"identity": identity, "probe": probe, "excluded": excluded}
 
-    def _compare(self, described: list[Json]) -> list[Identities]:
-        processes, (first, *others) = self._transport.processes, self._transport.readers
+    def _compare(self, described: list[Json]) -> list[SourceIdentity]:
+        """Checks that all the readers see the same data. `described` has an entry for each host."""
+        first, *others = self._transport.readers
         for reader in others:
+            hosts = f"Hosts {self._transport.processes[first]} and {self._transport.processes[reader]}"
             for spec, one, other in zip(self._specs, described[first], described[reader], strict=True):
-                if one["excluded"] != other["excluded"] and spec.exclusion:
+                for exclusion, ours, theirs in zip(spec.exclusions, one["excluded"], other["excluded"], strict=True):
+                    if ours != theirs:
+                        raise ConfigError(
+                            f"{hosts} see different values in {exclusion.key}.values. Give every reader the same file."
+                        )
+                identities = [SourceIdentity(*each["identity"]) for each in (one, other)]
+                if _differ(identities[0], identities[1]) or len({one["probe"], other["probe"]} - {""}) > 1:
                     raise ConfigError(
-                        f"Hosts {processes[first]} and {processes[reader]} see different values in "
-                        f"{spec.exclusion.key}.values. Give every reader the same file."
+                        f"{hosts} see different files or tokenizers for {spec.key}. Give every reader the same ones."
                     )
-                if one["now"] != other["now"] or len({one["probe"], other["probe"]} - {""}) > 1:
-                    raise ConfigError(
-                        f"Hosts {processes[first]} and {processes[reader]} see different files or tokenizers for "
-                        f"{spec.key}. Give every reader the same ones."
-                    )
-        return [Identities(SourceIdentity(*one["now"]), SourceIdentity(*one["format_1"])) for one in described[first]]
+        return [SourceIdentity(*each["identity"]) for each in described[first]]
+
+
+def _differ(one: SourceIdentity, other: SourceIdentity) -> bool:
+    """One host may read from a store that gives checksums, and another from a copy on its disk."""
+    if not one.checksums or not other.checksums:
+        return one._replace(checksums="") != other._replace(checksums="")
+    return one != other
 
 
 def open_sources(settings: DataSettings, transport: Transport, state: State | None = None) -> ListedSources:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ..base import ConfigError, Json, log
-from ..config import MLPERF, DataSettings, SourceSpec
+from ..config import MEGATRON, MLPERF, DataSettings, SourceSpec
 from ..formats import FORMATS, BadRecord, DataFile, Record, first_records, list_source
 from ..storage import Storage
 from ..tasks import BadRecordError, TaskFactory, numbers_of, row_format_of, shape_of_teacher
 from ..tokenizers import TokenizerLoader
-from ..windows import transformed
+from ..windows import end_of_document, transformed
 from .mlperf import with_mlperf_rows
 from .sources import options_of
 from .transport import Transport, on_all_hosts
@@ -29,6 +29,10 @@ def make_tasks(
         task = task._replace(
             **transport.gather(on_all_hosts(transport, probe if transport.index == first else dict))[first]
         )
+    if task.name == MEGATRON and task.unlearnt_input is not None:  # Every host compiles this id into its program.
+        find = functools.partial(end_of_document, sides[0], tokenizer)
+        said = transport.gather(on_all_hosts(transport, find if transport.index == first else int))
+        task = task._replace(unlearnt_input=said[first])
     tasks = TaskFactory(task, tokenizer)
 
     def settled(side: DataSettings) -> DataSettings:

@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
-from ..base import DataError, HostMetrics
+from ..base import DataError, HostMetrics, log
 from ..config import DataSettings
 from ..windows import BundleKey, PlainKey, Window, WindowExecutor, WindowKey, WindowPlan, WindowSummary
 from .transport import POLL_S
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -132,6 +135,29 @@ class Reader:
     def _fail(self, key: WindowKey, message: str) -> None:
         self.drop(key)
         self.futures[key] = _failed(message)
+
+
+def wait_for(future: Future[T], metrics: HostMetrics, settings: DataSettings, what: str) -> T:
+    """Returns its result, unless all reading stalls first. `what` names the work in that error."""
+    timeout_s = settings.storage.stall_timeout_s
+    work_done = metrics.work_done()
+    while concurrent.futures.wait([future], timeout_s).not_done:
+        if work_done == metrics.work_done():
+            raise DataError(
+                f"Opening {metrics.oldest_read() or what} has made no progress for "
+                f"data_stall_timeout_s={timeout_s:g}. Check the storage, or raise the timeout."
+            )
+        work_done = metrics.work_done()
+    return future.result()
+
+
+def tell_of_repeats(rows: int) -> None:
+    if rows:
+        log.warning(
+            "Rows that this state had begun with have been corrected since it was saved: see CHANGELOG.md. "
+            "The documents of %d delivered rows come again, so that none is skipped. stats() counts them.",
+            rows,
+        )
 
 
 def _failed(message: str) -> Future[Window]:

@@ -1,140 +1,198 @@
-"""Fits a saved state to the data as it is listed now, and warns of what will differ."""
+"""Fits a saved state to the data as it is listed now, and tells the user what will differ."""
 
 import dataclasses
 import operator
+from collections.abc import Mapping
 
 from ..base import log
 from ..config import Batching
-from ..schedule import SavedSource, SourceIdentity, State, resume
-from .sources import Identities, ListedSource, ListedSources, with_files
+from ..formats import Listing
+from ..state import SavedSource, SourceIdentity, State, other_files, resume, under_recipe
+from ..windows import Recipe, choose_rule
+from .identity import with_files
+from .sources import ListedSource, ListedSources
 
 
 def needs_listing(data: ListedSources, state: State) -> bool:
     """Whether the readers must look for the state's files: at another revision of the Hub, or among new ones."""
-    known = [
-        (source, state.sources[source.spec.name].identity)
-        for source in data.sources
-        if source.spec.name in state.sources
-    ]
-    revisions = [(saved.revision, source.listing.revision) for source, saved in known]
-    revisions.append((state.tokenizer_revision, data.tokenizer_revision))
-    return any(saved and listed and saved != listed for saved, listed in revisions) or (
-        data.settings.new_files != "error"
-        and any(
-            saved.file_count < len(source.listing.files) and not _has_earlier(source, saved) for source, saved in known
-        )
-    )
+    if _differ(state.tokenizer_revision, data.tokenizer.revision):
+        return True
+    unclaimed = _unclaimed(data, state)
+    for source in data.sources:
+        if source.spec.name in state.sources:
+            saved = state.sources[source.spec.name].identity
+            if _differ(saved.revision, source.listing.revision):
+                return True
+            if data.settings.new_files != "error" and _may_have_grown(source, saved):
+                return True
+            continue
+        is_renamed = any(each.files == source.identity.files for each in unclaimed)
+        if not is_renamed and any(_may_have_grown(source, each) for each in unclaimed):
+            return True
+    return False
 
 
-def _has_earlier(source: ListedSource, saved: SourceIdentity) -> bool:
-    return source.listing.earlier is not None and source.listing.earlier.fingerprint() == saved.files
+def _differ(saved_revision: str, revision: str) -> bool:
+    return bool(saved_revision and revision) and saved_revision != revision
+
+
+def _unclaimed(data: ListedSources, state: State) -> list[SourceIdentity]:
+    """The saved sources whose names the config does not have."""
+    names = {source.spec.name for source in data.sources}
+    return [saved.identity for name, saved in state.sources.items() if name not in names]
+
+
+def _may_have_grown(source: ListedSource, saved: SourceIdentity) -> bool:
+    """Whether the saved files may be among the source's, and have not been found there yet."""
+    earlier = source.listing.earlier
+    if earlier and earlier.fingerprint() == saved.files:
+        return False
+    return saved.file_count < len(source.listing.files) and saved.reading == source.identity.reading
 
 
 def restore(listed: ListedSources, saved: State) -> tuple[ListedSources, State]:
-    """The data as the state needs it laid out, and the state to go on from."""
-    entries, sources = dict(saved.sources), list(listed.sources)
-    for i, source in enumerate(listed.sources):
-        now, format_1 = source.identities
-        entries = {
-            name: old._replace(identity=source.identities.updated(old.identity)) for name, old in entries.items()
-        }
-        # A state that began with files that are now left out keeps them in its layout, where they give nothing.
-        if source.listing.with_excluded and format_1.files in {entry.identity.files for entry in entries.values()}:
-            identities = Identities(format_1._replace(tokenizer=now.tokenizer), format_1)
-            sources[i] = source._replace(listing=source.listing.with_excluded, identities=identities)
-        elif (own := entries.get(source.spec.name)) and source.listing.earlier and _has_earlier(source, own.identity):
-            identities = Identities(with_files(now, source.listing.earlier), format_1)
-            sources[i] = source._replace(listing=source.listing.earlier, identities=identities)
+    """Returns the data as the state needs it laid out, and the state to go on from."""
 
     def laid_out(sources: list[ListedSource]) -> ListedSources:
         if saved.geometry == listed.geometry and all(map(operator.is_, sources, listed.sources)):
             return listed
-        return ListedSources(listed.settings, sources, saved.geometry, listed.tokenizer_revision)
+        return ListedSources(listed.settings, sources, saved.geometry, listed.tokenizer)
+
+    unclaimed = _unclaimed(listed, saved)
+    sources = [_with_saved_files(source, saved, unclaimed, listed.settings.new_files) for source in listed.sources]
+    state = resume(laid_out(sources).beginning(), saved)
+    entries = {}
+    for i, source in enumerate(sources):
+        sources[i], entries[source.spec.name] = _with_rules(source, state.sources[source.spec.name], listed)
+    _tell_of_kept_rules(sources, entries)
 
     data = laid_out(sources)
-    fresh = data.beginning()
-    state = resume(fresh, dataclasses.replace(saved, sources=entries))
-    entries = dict(state.sources)
-    _warn_of_other_recipes(fresh, state)
-    for i, (name, scheduled) in enumerate(zip(fresh.sources, data.scheduled, strict=True)):
-        entry = entries[name].under(fresh.sources[name].recipe, scheduled)
-        is_grown = sources[i].listing is listed.sources[i].listing.earlier
-        if is_grown:
-            _warn_of_new_files(listed.sources[i], listed.settings.new_files)
-        later = listed.sources[i] if is_grown and listed.settings.new_files == "next_epoch" else sources[i]
+    recipes = {name: source.recipe for name, source in data.beginning().sources.items()}
+    _tell_of_other_recipes({name: entry.recipe for name, entry in entries.items()}, recipes, state.position.step)
+    if any(entry.recipe != recipes[name] for name, entry in entries.items()):
+        state = dataclasses.replace(state, steering=state.steering._replace(known_from=state.position.step))
+    for i, (name, scheduled) in enumerate(zip(recipes, data.scheduled, strict=True)):
+        entry = under_recipe(entries[name], recipes[name], scheduled)
+        later = _in_later_epochs(sources[i], listed.sources[i], listed.settings.new_files)
         sources[i], entries[name] = _by_epoch(sources[i], later, entry)
-    position = dataclasses.replace(state.position, sources=tuple(entries[name].progress for name in fresh.sources))
-    data, state = laid_out(sources), dataclasses.replace(state, position=position, sources=entries)
-    _warn_of_other_batches(saved, data.settings.schedule.batching)
-    if saved.from_format_1:
-        _warn_of_corrections(listed)
-    return data, state
+    _tell_of_other_batches(saved, listed.settings.schedule.batching)
+    return laid_out(sources), state.with_sources(entries)
+
+
+def _with_saved_files(
+    source: ListedSource, saved: State, unclaimed: list[SourceIdentity], new_files: str
+) -> ListedSource:
+    """The source with the files that its saved epoch is laid out over.
+
+    Those may include files that no longer count as data, or lack files that have appeared since.
+    """
+    name = source.spec.name
+    candidates = [saved.sources[name].identity] if name in saved.sources else unclaimed
+    if any(each.files == source.identity.files for each in candidates):
+        return source
+    for listing in (*source.listing.with_left_out, source.listing.earlier):
+        known = listing and _find(listing, source, candidates)
+        if not listing or not known:
+            continue
+        if listing is source.listing.earlier and new_files == "error":
+            raise other_files(name, known, source.identity.file_count, source.identity.bytes)
+        return source._replace(listing=listing, identity=with_files(source.identity, listing))
+    return source
+
+
+def _find(listing: Listing, source: ListedSource, candidates: list[SourceIdentity]) -> SourceIdentity | None:
+    files = listing.fingerprint()
+    return next((each for each in candidates if each.files == files and each.reading == source.identity.reading), None)
+
+
+def _with_rules(source: ListedSource, entry: SavedSource, listed: ListedSources) -> tuple[ListedSource, SavedSource]:
+    """Settles the rule for long records, both of the source and of its saved recipes."""
+
+    def rule_of(said: str) -> str:
+        return choose_rule(said, source.spec, source.listing, listed.settings)
+
+    def settled(recipe: Recipe) -> Recipe:
+        return recipe._replace(long_records=rule_of(recipe.long_records))
+
+    changes = [change._replace(recipe=settled(change.recipe)) for change in entry.changes]
+    entry = entry._replace(recipe=settled(entry.recipe), changes=changes)
+    default = entry.default_long_records
+    if not default or source.spec.long_records is not None or rule_of(default) == source.long_records:
+        return source, entry._replace(default_long_records="")
+    return source._replace(long_records=rule_of(default)), entry
+
+
+def _in_later_epochs(now: ListedSource, listed: ListedSource, new_files: str) -> ListedSource:
+    """`now` has the files of the saved epoch, and `listed` all that there are."""
+    earlier = listed.listing.earlier
+    if now.listing is not earlier:
+        return now
+    count = len(listed.listing.files) - len(now.listing.files)
+    fate = "are left out" if new_files == "ignore" else "join it with its next epoch"
+    log.warning("The source %r has %d new files. By new_files=%s, they %s.", now.spec.name, count, new_files, fate)
+    if new_files == "ignore":
+        return now
+    return listed._replace(long_records=now.long_records)
 
 
 def _by_epoch(now: ListedSource, later: ListedSource, entry: SavedSource) -> tuple[ListedSource, SavedSource]:
     """An epoch keeps the files and the layout that it began with. From the next one on, the source is `later`."""
-    change = entry.changes[-1] if entry.changes else None
     if now is later and entry.layout_length == entry.recipe.row_length:
-        return now._replace(change=change) if change else now, entry
-    identity, epoch = entry.identity if now is later else later.identities.now, entry.progress.epoch + 1
+        return now, entry
+    identity = entry.identity if now is later else later.identity
     if not entry.progress.has_begun_epoch:
         progress = dataclasses.replace(entry.progress, scale=0, last_rows=0)
         return later, entry._replace(identity=identity, layout_length=entry.recipe.row_length, progress=progress)
+    next_epoch = entry.progress.epoch + 1
     options = now.options._replace(row_length=entry.layout_length)
-    now = now._replace(options=options, change=change, successor=(epoch, later))
-    return now, entry._replace(successor=(epoch, identity))
+    now = now._replace(options=options, successor=(next_epoch, later))
+    return now, entry._replace(successor=(next_epoch, identity))
 
 
-def _warn_of_other_recipes(fresh: State, state: State) -> None:
-    pairs = {name: (state.sources[name].recipe, source.recipe) for name, source in fresh.sources.items()}
-    lengths = {(old.row_length, new.row_length) for old, new in pairs.values() if old[:2] != new[:2]}
-    changes = [f"max_target_length goes from {old} to {new}" for old, new in sorted(lengths)]
-    if filtered := [name for name, (old, new) in pairs.items() if old.filters != new.filters]:
-        changes.append(f"the filters of {filtered} change")
-    if changes:
+def _tell_of_kept_rules(sources: list[ListedSource], entries: Mapping[str, SavedSource]) -> None:
+    names = [source.spec.name for source in sources if entries[source.spec.name].default_long_records]
+    if names:
         log.warning(
-            "At step %d, %s. What is left of the epoch is packed anew, and nothing is repeated.",
-            *(state.position.step, " and ".join(changes)),
+            "This run began when long records were truncated by default, and goes on truncating those of %s. "
+            "Set long_records=auto to lose none from here on, or long_records=truncate to keep it so.",
+            names,
         )
 
 
-def _warn_of_new_files(source: ListedSource, rule: str) -> None:
-    assert source.listing.earlier
-    count = len(source.listing.files) - len(source.listing.earlier.files)
-    fate = "are left out" if rule == "ignore" else "join it with its next epoch"
-    log.warning("The source %r has %d new files. By new_files=%s, they %s.", source.spec.name, count, rule, fate)
+def _tell_of_other_recipes(old: Mapping[str, Recipe], new: Mapping[str, Recipe], step: int) -> None:
+    changes = set()
+    for name, recipe in new.items():
+        before = old[name]
+        if before.row_length != recipe.row_length:
+            changes.add(f"max_target_length goes from {before.row_length} to {recipe.row_length}")
+        elif before.prompt_length != recipe.prompt_length:
+            changes.add(f"dpo.max_prompt_length goes from {before.prompt_length} to {recipe.prompt_length}")
+        if before.long_records != recipe.long_records:
+            changes.add(f"long_records goes from {before.long_records} to {recipe.long_records}")
+    filtered = [name for name, recipe in new.items() if old[name].filters != recipe.filters]
+    if filtered:
+        changes.add(f"the filters of {filtered} change")
+    if changes:
+        log.warning(
+            "At step %d, %s. That holds for what is left of the epoch, and nothing is repeated.",
+            step,
+            " and ".join(sorted(changes)),
+        )
 
 
-def _warn_of_other_batches(state: State, now: Batching) -> None:
-    rows, ramp = state.batch_rows, state.ramp
-    if rows != now.rows:
+def _tell_of_other_batches(state: State, now: Batching) -> None:
+    if state.batch_rows != now.rows:
         log.warning(
             "This state was saved with batches of %d rows, and they have %d now. No document is repeated or skipped, "
             "but the batches differ. global_batch_size=%d would keep them on any cluster.",
-            *(rows, now.rows, rows * now.per_step),
+            state.batch_rows,
+            now.rows,
+            state.batch_rows * now.per_step,
         )
-    if ramp != now.ramp and state.position.step < max(ramp + now.ramp)[0]:
+    if state.ramp != now.ramp and state.position.step < max(state.ramp + now.ramp)[0]:
         log.warning(
             "The stages of ramp-up (end step, rows) were %s and are %s now. To keep them, scale "
             "per_device_batch_size_start and per_device_batch_size_increment against the number of devices.",
-            *(ramp, now.ramp),
+            state.ramp,
+            now.ramp,
         )
-
-
-def _warn_of_corrections(data: ListedSources) -> None:
-    """The corrections that the config shows, whether or not a window's checksum does."""
-    settings, task = data.settings, data.settings.task
-    other_specials = any(s.identities.now.tokenizer != s.identities.format_1.tokenizer for s in data.sources)
-    other_specials |= task.name == "dpo" and any(spec.tokenize and spec.columns[2:] for spec in settings.sources)
-    other_unit = len(data.sources) > 1 and settings.format_1_unit != settings.schedule.unit
-    for affected, what in (
-        (task.name == "sft" and task.template.completion_only, "the loss of some chats and templates"),
-        (other_specials, "which special tokens these texts get"),
-        (other_unit, "what these weights count: rows, unless you set mixture_unit=documents"),
-    ):
-        if affected:
-            log.warning(
-                "This state is from the first release. Since then we have corrected %s. No document is repeated or "
-                "skipped, but the batches may differ: see the upgrade notes.",
-                what,
-            )

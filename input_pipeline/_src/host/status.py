@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import StateError
-from ..schedule import Delivered
+from ..state import Delivered
 from ..windows import WindowKey, WindowSummary
 from .summaries import WindowSummaries
 

@@ -1,6 +1,7 @@
 """One host's view of the stream of batches, whose position can be saved, set and rewound."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Mapping
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..base import ConfigError, Json, suggest
 from ..config import DataSettings, amount
-from ..schedule import State, codec
+from ..state import State, check_keys, codec
 from ..storage import Storage
 from ..tasks import TaskFactory
 from ..windows import Resources
@@ -16,6 +17,7 @@ from .loop import HostLoop
 from .memory import least_bytes, reserve, warn_of_poor_mixing
 from .opening import SourceOpener
 from .restoring import needs_listing, restore
+from .settling import has_changes, settle
 from .slab import Batch
 from .sources import ListedSources
 from .stats import stats_of
@@ -34,6 +36,7 @@ class HostStream:
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
         self._pinned: State | None = None  # a state that waits for `next` to list its files, or its revision of the Hub
+        self._is_unsettled = False  # whether the state has changes whose remainders `next` must find
         self._pinned_calls: list[Mapping[str, float] | None] = []  # of `set_weights` since then
 
     def open(self, exchange: BatchExchange) -> None:
@@ -58,6 +61,7 @@ class HostStream:
                     self._leaving.reader.close()
                 self._leaving = None
             self._list_anew()
+            self._settle_changes()
             return self.loop.next()
 
     def get_state(self) -> dict[str, Json]:
@@ -67,8 +71,8 @@ class HostStream:
         return codec.encode(state or start.advanced(totals.position, totals.delivered))
 
     def set_state(self, state: dict[str, Json]) -> None:
-        saved = codec.decode(state)
-        saved.check_keys(self.settings.fixed_keys)
+        saved = self._listed.decode_state(state)
+        check_keys(saved, self.settings.fixed_keys)
         with self._lock:
             restored = None if needs_listing(self._listed, saved) else restore(self._listed, saved)
             self._leave()
@@ -109,11 +113,11 @@ class HostStream:
             saved = [pinned.sources.get(name, fresh) for name, fresh in self.data.beginning().sources.items()]
             position = dataclasses.replace(pinned.position, sources=tuple(each.progress for each in saved))
             totals = totals._replace(position=position, delivered=np.array([each.delivered for each in saved]))
-        return stats_of(self.data.scheduled, totals, self._exchange.layout.row_format.length)
+        return stats_of(self.data.scheduled, totals)
 
     def start_prefetch(self) -> None:
         with self._lock:
-            if not self._pinned and not self.loop.is_heir:
+            if not self._pinned and not self._is_unsettled and not self.loop.is_heir:
                 self.loop.start()
 
     def close(self) -> None:
@@ -127,13 +131,19 @@ class HostStream:
 
     def _list_anew(self) -> None:
         # Evaluation follows training to the revision of the tokenizer that training's state has.
-        follows = not self.settings.is_training and self.data.tokenizer_revision != self.tasks.revision
+        follows = not self.settings.is_training and self.data.tokenizer.revision != self.tasks.revision
         if (saved := self._pinned) or follows:
             self._listed = SourceOpener(self.settings, self._transport, self._storage, self.tasks, saved).finish()
             data, state = restore(self._listed, saved) if saved else (self._listed, self._listed.beginning())
             if saved and self._pinned_calls:
                 _check_some_weight(data, state := _steered(state, *self._pinned_calls))
             self._start_loop(data, state)
+
+    def _settle_changes(self) -> None:
+        if self._is_unsettled:
+            state, loop = self._current
+            work = functools.partial(settle, self.data, state, self._transport, self.resources)
+            self._start_loop(self.data, loop.before_first_batch(work))
 
     def _reserve_memory(self) -> None:
         if self.data.makers and self.settings.is_training:
@@ -151,6 +161,7 @@ class HostStream:
         if not before and not (self._leaving and self._leaving.reader is self.loop.reader):
             self.loop.reader.close()
         self.data, self._pinned = data, None
+        self._is_unsettled = has_changes(state)
         self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources, before)
 
 

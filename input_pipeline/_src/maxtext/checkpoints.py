@@ -11,7 +11,7 @@ import jax
 from ..base import StateError, log
 from ..devices import CheckpointableIterator, DeviceTransport, Snapshot, read_state
 from ..host import on_all_hosts
-from ..schedule import codec
+from ..state import codec
 from .hooks import hook
 
 SIDE_FOLDER = "data_states"

@@ -1,7 +1,7 @@
 """Decides which row goes where. It is integer logic over window summaries, and runs alike on every host."""
 
+from .cursors import Cursors
 from .lookahead import LEAST_STEPS, Lookahead
 from .schedule import Position, Schedule, StepPlan
 from .source import EPOCH, FailedWindow, MissingSummaries, ScheduledSource, SourceProgress
-from .state import Delivered, SavedSource, SourceIdentity, State, resume
 from .steering import UNSTEERED, Steering

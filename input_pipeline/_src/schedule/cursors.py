@@ -41,6 +41,11 @@ class Cursors:
         ]
         return Cursors(table)
 
+    def rewound(self, lane: int) -> "Cursors":
+        table = self.table.copy()
+        table[lane, ROW] = 0
+        return Cursors(table)
+
     def without_notes(self, windows: Collection[tuple[int, int]] | None = None) -> "Cursors":
         """For windows whose summaries are forgotten: these, each as its bundle and number, or else all."""
         table = self.table.copy()

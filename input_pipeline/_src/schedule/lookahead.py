@@ -73,7 +73,7 @@ class Lookahead:
         fan_in = lanes_at(scale, schedule.fan_in(index, progress, share, 1))
         end = FOREVER if schedule.cycles else schedule.end_of(index, progress)
         epoch, next_bundle, left = progress.epoch, progress.next_bundle, self._last_step - position.step
-        if left <= 0 or progress.left_over:
+        if left <= 0 or (progress.remainders and not progress.scale):
             return False
         if epoch * EPOCH >= end:
             return True

@@ -38,7 +38,7 @@ class Position:
     pass_step: int = 0  # the step at which this pass began
     skipped: int = 0  # batches passed over by skip_steps
     padded: int = 0  # empty batches given after the end
-    slots: int = 0  # rows in the batches given, the empty ones included
+    capacity: int = 0  # tokens that the batches given had room for, the empty ones included
     dropped: int = 0  # rows of dropped last batches
 
     def without_notes(self, keys: Iterable[WindowKey] | None = None) -> "Position":
@@ -76,6 +76,7 @@ class StepPlan(NamedTuple):
     destinations: np.ndarray  # where in the batch each taken row goes; empty at the end of the data
     source_rows: list[int]
     finished: list[WindowKey]  # windows that are not needed again
+    repeated: int = 0  # rows that an older revision delivered, of windows that start again with this step
 
     @property
     def is_end(self) -> bool:
@@ -175,7 +176,8 @@ class Schedule:
             spread = moments.argsort(kind="stable").argsort()
         else:
             spread = order.permutation_at(position.step, rows, self.settings.seed)
-        step = StepPlan(Takes.of([each for draw in draws for each in draw.rounds]), spread, source_rows, finished)
+        takes = Takes.of([each for draw in draws for each in draw.rounds])
+        step = StepPlan(takes, spread, source_rows, finished, sum(draw.repeated for draw in draws))
         return dataclasses.replace(position, sources=after, step=position.step + 1), step
 
     def _fresh(self, position: Position, index: int) -> Draw:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..base import DataError, offsets_of
 from ..config import Weight
-from ..windows import Change, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
-from .cursors import BUNDLE, CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
+from ..windows import Place, Remainders, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
+from .cursors import CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
 from .scaling import choose_scale, lanes_at
 
 EPOCH = 10**9
@@ -54,16 +54,16 @@ class SourceProgress:
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    dropped: int = 0  # documents, for their length
+    dropped_tokens: int = 0
+    repeated: int = 0  # rows of windows that were started again after a correction
     done: int = 0  # of this epoch, in units of `EPOCH`, under earlier recipes. The rows above count from the last.
-    left_over: int = 0  # cursors of the last change, until the new scale says how many bundles they make
+    remainders: Remainders | None = None  # of the last change. They are opened when the scale is chosen.
+    older_windows: frozenset[Place] = frozenset()  # entered by an older revision of the stream, and not seen since
 
     @property
     def has_begun_epoch(self) -> bool:
         return self.next_bundle > 0
-
-    @property
-    def has_remainders(self) -> bool:
-        return self.left_over > 0 or bool((self.cursors.table[:, BUNDLE] < 0).any())
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class ScheduledSource:
     row_length: int = 1
     least_rows: int = 0  # Badly filled windows with fewer are joined.
     joins_eagerly: bool = False
-    change: Change | None = None  # the last one
+    may_be_empty: bool = False  # whether an epoch with no row is no fault
     successor: "tuple[int, ScheduledSource] | None" = None  # with its first epoch, if it is then laid out anew
 
     def at(self, epoch: int) -> "ScheduledSource":
@@ -90,6 +90,14 @@ class ScheduledSource:
     def epoch_share(self, progress: SourceProgress) -> int:
         """How much of its epoch the source has given, in units of `EPOCH`."""
         return min(EPOCH, progress.done - -progress.taken * EPOCH // max(self.epoch_rows(progress), 1))
+
+    def is_epoch_share_estimated(self, progress: SourceProgress) -> bool:
+        """Whether the source is in an epoch whose rows are known only from those seen so far."""
+        if progress.done:
+            return True
+        now = self.at(progress.epoch)
+        is_known = progress.seen_span >= now.span or now.exact_rows > 0 or progress.last_rows > 0
+        return progress.taken > 0 and not is_known
 
     def is_weighted_after(self, step: int) -> bool:
         weight = self.weight
@@ -139,6 +147,7 @@ class Draw:
         self.index, self.source, self.end, self._summaries = index, source.at(progress.epoch), end, summaries
         self.progress = SourceProgress(**vars(progress))
         self.rows = 0
+        self.repeated = 0  # rows that it has gone back by
         self.rounds: list[Round] = []
         self.finished: list[WindowKey] = []
         self.last_bad: WindowKey | None = None
@@ -179,10 +188,8 @@ class Draw:
         progress, source = self.progress, self.source
         if not progress.scale:
             progress.scale = source.choose_scale(self._probe)
-        if progress.left_over and source.change:
-            count, _ = source.change.grouping(progress.scale, source.bundle_windows)
-            progress.cursors = progress.cursors.opened(range(-1, -progress.left_over // count - 1, -1))
-            progress.left_over = 0
+            if progress.remainders:
+                progress.cursors = progress.cursors.opened(progress.remainders.bundles(progress.scale))
         fan_in = lanes_at(progress.scale, fan_in)
         if len(progress.cursors) < fan_in and progress.next_bundle < source.bundles:
             unopened = range(
@@ -212,9 +219,16 @@ class Draw:
         if not len(lanes := (table[:, ROWS] < 0).nonzero()[0]):
             return table
         summaries = self._look_up(keys := self._keys(lanes))
-        for key, summary, checksum in zip(keys, summaries, table[lanes, CHECKSUM].tolist(), strict=True):
-            if checksum != summary.checksum or summary.failed:
-                self._first_sight(key, summary, checksum)
+        checksums = table[lanes, CHECKSUM].tolist()
+        for lane, key, summary, checksum in zip(lanes.tolist(), keys, summaries, checksums, strict=True):
+            if summary.failed:
+                raise FailedWindow(key)
+            if not checksum:
+                self._count_window(key, summary)
+            elif checksum != summary.checksum:
+                self._start_again(lane, key, summary)
+        if self.progress.older_windows:
+            self.progress.older_windows -= {(key.bundle, key.window) for key in keys}
         self.progress.cursors = self.progress.cursors.noted(lanes, summaries)
         return self.progress.cursors.table[:count]
 
@@ -249,17 +263,31 @@ class Draw:
         shift = (self.progress.taken * 2654435761 % 2**32) * total >> 32  # It varies who gets the rounded rows.
         return np.diff((count * edges + shift) // total)
 
-    def _first_sight(self, key: WindowKey, summary: WindowSummary, checksum: int) -> None:
-        if summary.failed:
-            raise FailedWindow(key)
-        if checksum:
+    def _start_again(self, lane: int, key: WindowKey, summary: WindowSummary) -> None:
+        """Goes back to the start of a window whose rows a correction has changed, so that none is skipped."""
+        progress = self.progress
+        if (key.bundle, key.window) not in progress.older_windows:
             raise changed_rows(self.source.name)
+        delivered = int(progress.cursors.table[lane, ROW])
+        progress.cursors = progress.cursors.rewound(lane)
+        progress.taken -= delivered
+        progress.repeated += delivered
+        self.repeated += delivered
+        self._count_bad_records(key, summary)
+
+    def _count_window(self, key: WindowKey, summary: WindowSummary) -> None:
         progress = self.progress
         progress.seen_rows += summary.rows
         progress.seen_span += summary.span
         progress.empty += summary.empty
         progress.filtered += summary.filtered
         progress.without_loss += summary.without_loss
+        progress.dropped += summary.dropped
+        progress.dropped_tokens += summary.dropped_tokens
+        self._count_bad_records(key, summary)
+
+    def _count_bad_records(self, key: WindowKey, summary: WindowSummary) -> None:
+        progress = self.progress
         if summary.bad:
             progress.bad += summary.bad
             progress.bad_now += summary.bad
@@ -268,15 +296,16 @@ class Draw:
 
     def _next_epoch(self) -> None:
         progress = self.progress
-        if not progress.taken and not progress.done:
+        if not progress.taken and not progress.done and not self.source.may_be_empty:
             if self.last_bad:
                 raise FailedWindow(self.last_bad)
             raise DataError(
                 f"The source {self.source.name!r} gave no rows in a whole epoch: its records are all empty, bad, "
-                "filtered out, or with no reply within max_target_length. "
+                "filtered out, or dropped by long_records. "
                 "Remove the source, mend its data, filters or transforms, or widen its holdout or slice."
             )
         progress.epoch += 1
+        progress.remainders = None
         progress.last_rows = 0 if progress.done else progress.taken
         if self.source is not (successor := self.source.at(progress.epoch)):
             self.source, progress.scale, progress.last_rows = successor, 0, 0

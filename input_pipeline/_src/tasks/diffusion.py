@@ -24,17 +24,22 @@ class BlockDiffusion(WrappingTask):
     def read(self, record: Record, rng: Any) -> tuple[Any, np.random.Generator] | None:
         return None if (value := self.inner.read(record, rng)) is None else (value, rng)
 
-    def encode(self, values: Values) -> list[dict[str, np.ndarray]]:
-        documents, noised = self.inner.documents([value for value, _ in values]), []
-        for ids, learnt, (_, rng) in zip(documents.tokens, documents.learnt, values, strict=True):
+    def encode(self, values: Values) -> list[list[dict[str, np.ndarray]]]:
+        documents = self.inner.documents([value for value, _ in values])
+        owners = documents.owner_of_each().tolist()
+        noised: list[list[dict[str, np.ndarray]]] = [[] for _ in values]
+        for ids, learnt, owner in zip(documents.tokens, documents.learnt, owners, strict=True):
             end = len(ids) - learnt[::-1].argmax() if len(ids) else 0  # Templates write a newline after the last reply.
-            # The same generator may come here twice, when the bad records of a window are being looked for.
-            document = {
-                TOKENS: ids[:end],
-                **self._noise(learnt[:end], np.random.default_rng(rng.bit_generator.jumped())),
-            }
-            document |= {LEARNT: learnt[:end]} if LEARNT in documents.fields else {}
-            noised.append(document | ({_COMPLETION: learnt[:end]} if self._settings.marks_completions else {}))
+            # The record's own generator is left as it is. It comes here twice when the bad records
+            # of a window are being looked for.
+            _, record_rng = values[owner]
+            rng = np.random.default_rng(record_rng.bit_generator.jumped(1 + len(noised[owner])))
+            document = {TOKENS: ids[:end], **self._noise(learnt[:end], rng)}
+            if LEARNT in documents.fields:
+                document[LEARNT] = learnt[:end]
+            if self._settings.marks_completions:
+                document[_COMPLETION] = learnt[:end]
+            noised[owner].append(document)
         return noised
 
     def _noise(self, learnt: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -26,9 +26,17 @@ class MisfitError(BadRecordError):
 
 
 class Documents(NamedTuple):
+    """Many documents, field by field.
+
+    The last three entries describe them as a task gives them. Taking or joining drops those.
+    """
+
     fields: Mapping[str, Ragged]  # `TOKENS` and any others, each with as many entries for every token
     trimmed: np.ndarray | None = None  # [documents, 2]: the padding that the task added, and the tokens that it cut off
     attached: Mapping[str, Ragged] = {}  # the words of the fields for a row, and `LATE`
+    owners: np.ndarray | None = None  # the value that each comes from, in rising order; None: one each
+    reply_ends: Ragged | None = None  # the position just past each reply, for long_records=whole_turns
+    is_spoilt: np.ndarray | None = None  # marks those that the task's cut has made useless
 
     @classmethod
     def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
@@ -55,6 +63,10 @@ class Documents(NamedTuple):
         if LEARNT in self.fields:
             return self.fields[LEARNT]
         return Ragged(np.ones(len(self.tokens.values), bool), self.tokens.starts, self.tokens.stops)
+
+    def owner_of_each(self) -> np.ndarray:
+        """For each document, the index of the value that it comes from."""
+        return np.arange(len(self.tokens)) if self.owners is None else self.owners
 
     @property
     def nbytes(self) -> int:

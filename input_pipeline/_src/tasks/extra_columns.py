@@ -44,7 +44,8 @@ class WithExtraColumns(WrappingTask):
 
     def encode(self, values: Values) -> Documents:
         documents = self.inner.documents([value for value, _ in values])
-        pairs = list(zip((extras for _, extras in values), documents.tokens.lengths.tolist(), strict=True))
+        extras_of_each = [values[owner][1] for owner in documents.owner_of_each().tolist()]
+        pairs = list(zip(extras_of_each, documents.tokens.lengths.tolist(), strict=True))
         added = {
             field.name: Ragged.of([array_of(extras[i], field, (length,)) for extras, length in pairs])
             for i, field in enumerate(self.fields)

@@ -16,7 +16,6 @@ _HUGE_BYTES, _BYTES_PER_KEPT_TOKEN = 4 << 20, 32
 
 class PretrainTask(Task):
     reads_token_files, is_random, holds_the_gil = True, False, False
-    columns_type = TokenColumns
 
     def setup(self) -> None:
         inputs = self.inputs
@@ -25,7 +24,7 @@ class PretrainTask(Task):
                 f"{inputs.spec.columns_key}={list(inputs.spec.columns)}, but pre-training reads one column. "
                 "Name one, or set use_sft or use_dpo."
             )
-        self._name, self._columns = inputs.spec.columns[0], self.columns_type(inputs)
+        self._name, self._columns = inputs.spec.columns[0], TokenColumns(inputs)
 
     def read(self, record: Record, rng: Any) -> str | np.ndarray | None:
         value = self._columns.read(record, self._name)

@@ -46,14 +46,18 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def read(self, record: Record, rng: Any) -> Any:
-        """A document, or None to leave the record out. Raises `DataError` for a bad record.
+        """Returns a document, a list of documents, or None to leave the record out.
 
+        It raises `DataError` for a bad record.
         A document is a mapping with `tokens`, perhaps `learnt`, and the task's fields. `rng` is a NumPy generator that
         depends only on the seed, the epoch and the record.
         """
 
-    def encode(self, values: Values) -> Sequence[Mapping[str, Any]] | Documents:
-        """For work that is quicker in bulk: `read` may give anything, which this turns into one document each."""
+    def encode(self, values: Values) -> Sequence[Any] | Documents:
+        """For work that is quicker in bulk: `read` may give anything, which this turns into documents.
+
+        It returns a document, or a list of them, for each value.
+        """
         return values
 
     def load(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -106,8 +110,8 @@ class Task(abc.ABC):
         if inputs.file_class.ids_only and not self.reads_token_files:
             problem = f"{inputs.spec.key} is a token file, which the task {inputs.settings.name} cannot use."
             raise ConfigError(f"{problem} Give the records.")
-        if inputs.file_class.ids_only and (inputs.spec.filters or inputs.spec.exclusion):
-            key = inputs.spec.exclusion.key if inputs.spec.exclusion else inputs.spec.filters_key
+        if inputs.file_class.ids_only and (inputs.spec.filters or inputs.spec.exclusions):
+            key = inputs.spec.exclusions[0].key if inputs.spec.exclusions else inputs.spec.filters_key
             raise ConfigError(f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources.")
         task = copy.copy(self)
         private = {"inputs": inputs, "prototype": self, "rows": self.row_format(inputs.settings)}
@@ -135,11 +139,18 @@ class Task(abc.ABC):
 
     def documents(self, values: Values, kept_tokens: int | None = None) -> Documents:
         """If only so many tokens of each are kept, it may leave out later ones."""
-        encoded, name = self.encode(values), self.inputs.settings.name
-        documents = encoded if isinstance(encoded, Documents) else documents_of(list(encoded), self.rows, name)
-        if len(documents.tokens) != len(values):
-            raise ConfigError(f"`encode` of the task {name} must give one document for each value.")
-        return documents
+        encoded = self.encode(values)
+        if isinstance(encoded, Documents):
+            return encoded
+        name = self.inputs.settings.name
+        groups: list[Sequence[Any]] = [each if isinstance(each, list | tuple) else [each] for each in encoded]
+        if len(groups) != len(values):
+            raise ConfigError(
+                f"`encode` of the task {name} must give one document, or one list of them, for each value."
+            )
+        documents = documents_of([each for group in groups for each in group], self.rows, name)
+        owners = np.arange(len(groups)).repeat([len(group) for group in groups])
+        return documents._replace(owners=owners)
 
 
 class WrappingTask(Task):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from ..base import Ragged, offsets_of, order
+from ..base import ConfigError, Ragged, offsets_of, order
 from ..config import MEGATRON, MLPERF, OLMO, DataSettings, PackingSettings
 from ..formats import Listing
 from ..tasks import LEARNT, SEGMENTS, TOKENS, Documents, RowFormat, Task, encode_segments
+from ..tokenizers import TokenizerLoader
 from . import packing
 
 _CHECKED_TOKENS = 1 << 14  # at a time, so that their copy stays in the processor's cache
@@ -31,6 +32,7 @@ class RowRules(NamedTuple):
     packing: PackingSettings
     token_file: TokenFileRules | None = None
     drops_rest: bool = False  # whether a last row that is not full is left out
+    long_records: str = "split"
 
     @property
     def max_segments(self) -> int:
@@ -46,7 +48,8 @@ class Rows(NamedTuple):
     """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
 
     fields: dict[str, Ragged]  # each row's words, as uint16 if they all fit
-    counts: np.ndarray  # [rows + 1, 4], cumulative: tokens, documents, truncated tokens and excluded documents
+    # [rows + 1, 5], cumulative: tokens, documents, truncated tokens, excluded and truncated documents
+    counts: np.ndarray
     pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
     first_pieces: np.ndarray  # [rows + 1]
 
@@ -62,15 +65,6 @@ class Rows(NamedTuple):
             checksum = google_crc32c.extend(checksum, tokens[start : start + _CHECKED_TOKENS].astype(np.int32))
         return google_crc32c.extend(checksum, self.counts[:, :3].tobytes()) or 1
 
-    def after_empty_rows(self, count: int) -> "Rows":
-        fields = {
-            name: Ragged(rows.values, np.pad(rows.starts, (count, 0)), np.pad(rows.stops, (count, 0)))
-            for name, rows in self.fields.items()
-        }
-        return Rows(
-            fields, np.pad(self.counts, ((count, 0), (0, 0))), self.pieces, np.pad(self.first_pieces, (count, 0))
-        )
-
 
 class Provenance(NamedTuple):
     """What a window knows of each document, beside its fields."""
@@ -80,12 +74,14 @@ class Provenance(NamedTuple):
     is_excluded: np.ndarray | None = None
 
 
-def row_rules(settings: DataSettings, task: Task, listing: Listing, record_length: int) -> RowRules:
+def row_rules(settings: DataSettings, task: Task, listing: Listing, record_length: int, long_records: str) -> RowRules:
     row_format, chosen, keys = task.rows, settings.packing, settings.token_files
+    if listing.is_token_file:
+        keys = keys._replace(mmap_eod_id=end_of_document(settings, task.inputs.tokenizer))
     token_file, flat, name = None, listing.format == "npy", task.inputs.settings.name
     shortest = row_format.length // divisor if (divisor := keys.packing_max_segments_per_sample) > 0 else 0
     if name == MLPERF and row_format.packs:
-        joined, one_segment = PackingSettings("concatenate", False, 0, False), TokenFileRules(True, -1, False, False, 0)
+        joined, one_segment = PackingSettings("concatenate", 0, False), TokenFileRules(True, -1, False, False, 0)
         return RowRules(row_format, joined, one_segment, task.inputs.spec.is_one_stream)
     if name == OLMO:
         return RowRules(row_format, chosen)
@@ -97,9 +93,20 @@ def row_rules(settings: DataSettings, task: Task, listing: Listing, record_lengt
         token_file = token_file._replace(record_length=record_length * flat)
     elif listing.is_token_file and keys.eod_mask_loss:
         token_file = TokenFileRules(True, keys.mmap_eod_id, False, True, 0)
-    if chosen.method == "concatenate" and not task.inputs.tokenizes and listing.manifest is None:
-        chosen = chosen._replace(truncate=False)  # MaxText does not truncate stored ids either.
-    return RowRules(row_format, chosen, token_file)
+    return RowRules(row_format, chosen, token_file, long_records=long_records)
+
+
+def end_of_document(settings: DataSettings, tokenizer: TokenizerLoader) -> int:
+    """The id that ends a document in a token file: `mmap_eod_id`, or else the tokenizer's EOS."""
+    if settings.knows_eod_id or not settings.task.tokenizer.path:
+        return settings.token_files.mmap_eod_id
+    eos = tokenizer.reference.eos
+    if eos is None:
+        raise ConfigError(
+            f"The tokenizer {tokenizer.files.path} has no EOS, so the ends of the documents in the token "
+            "files are unknown. Set mmap_eod_id."
+        )
+    return eos
 
 
 def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None) -> Rows:
@@ -109,10 +116,10 @@ def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed
     if not len(lengths) or rest == lengths.sum():
         nothing, zero = np.empty(0, np.int32), np.zeros(1, np.int64)
         fields = {field.name: Ragged.cut(nothing, zero) for field in rules.row_format.fields}
-        return Rows(fields, np.zeros((1, 4), np.int64), nothing.reshape(0, 3), zero)
+        return Rows(fields, np.zeros((1, 5), np.int64), nothing.reshape(0, 3), zero)
     if recuts := rules.recuts(provenance):
-        rules = rules._replace(packing=rules.packing._replace(method="concatenate", truncate=False))
-    kept = np.minimum(lengths, rules.row_format.length) if rules.packing.truncate else lengths
+        rules = rules._replace(packing=rules.packing._replace(method="concatenate"))
+    kept = np.minimum(lengths, rules.row_format.length) if rules.long_records == "truncate" else lengths
     packed = _pack(kept, rules)
     if rest:
         packed = packing.Packed(*(each[packed.rows < packed.rows[-1]] for each in packed))
@@ -130,12 +137,12 @@ def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed
     truncated = (start == 0) * ((lengths - kept)[document] + dropped)
     pieces = np.stack([document, start + bases[document], stop + bases[document]], axis=1)
     counts = offsets_of(np.stack([stop - start - padding, pieces[:, 1] == 0, truncated], axis=1))[first_pieces]
-    counts = np.column_stack([counts, excluded])
+    counts = np.column_stack([counts, excluded, offsets_of(truncated > 0)[first_pieces]])
     counts[-1, 2] += rest
     piece_edges = offsets_of(stop - start)
     row_edges = piece_edges[first_pieces]
     if recuts and rules.token_file:  # Neighbours in a flat array are one stretch of text.
-        files, numbers = origins[document].T
+        files, numbers = origins[document, :2].T
         places = numbers * rules.token_file.record_length
         goes_on = (files[1:] == files[:-1]) & ((places + pieces[:, 1])[1:] == (places + pieces[:, 2])[:-1])
         piece_edges = np.union1d(row_edges, piece_edges[1:-1][~goes_on])

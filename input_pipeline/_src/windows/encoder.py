@@ -9,17 +9,18 @@ import numpy as np
 
 from ..base import ConfigError, DataError, HostMetrics, PipelineError, Ragged, describe, order
 from ..config import SourceSpec
-from ..formats import BadRecord, Column, ColumnMisfit, Record, RecordBatch, WantedColumns, passes, scalars_of
+from ..formats import BadRecord, Column, Record, RecordBatch, WantedColumns
 from ..tasks import LEARNT, BadRecordError, Documents, Task, generator_of
+from . import long_records
 from .assembly import Provenance, RowRules, Rows, assemble
 from .bundles import Fetched
-from .exclusions import ExcludedValues, hashes_of
+from .exclusions import ExcludedValues
 from .plan import WindowSummary
+from .selection import SelectionMisfit, select
 
 Origin = list[int]
 """A record's file, and its number in it."""
 _TOLD_PER_WINDOW = 3
-_NO_HASHES = np.empty((0, 3), np.int64)
 
 
 class RecordFault(Exception):
@@ -36,10 +37,10 @@ class BadRecords(NamedTuple):
 
 class EncodedWindow(NamedTuple):
     documents: Documents
-    origins: np.ndarray
+    origins: np.ndarray  # [documents, 3]: the record's origin, and which of its documents this is
     bad: BadRecords
     summary: WindowSummary  # `pack` fills in what it learns.
-    hashes: np.ndarray = _NO_HASHES  # [records, 3]: an origin, and the hash of the column that exclusions go by
+    hashes: np.ndarray  # for each record its origin, then the hash of its value for each exclusion
     firsts: np.ndarray | None = None  # as in `Provenance`
 
     def parts(self, parts: Sequence[tuple[int, int, int]]) -> "EncodedWindow":
@@ -91,6 +92,8 @@ class _LeftOut:
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    dropped: int = 0
+    dropped_tokens: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,13 +102,19 @@ class WindowEncoder:
     rules: RowRules
     columns: WantedColumns
     shuffles: bool
-    excluded_files: Sequence[int]
+    left_out_files: Sequence[int]
     vocabulary_limit: int | None
+    vocabulary_name: str  # what sets that limit, as it stands before the number in a message
 
     @property
     def is_random(self) -> bool:
         """Whether a record gives another document in each epoch."""
         return self.task.is_random or any(hasattr(each, "random_map") for each in self.task.inputs.spec.transforms)
+
+    @property
+    def _kept_tokens(self) -> int | None:
+        """Of each document, if the rest is truncated."""
+        return self.rules.row_format.length if self.rules.long_records == "truncate" else None
 
     def run(self, job: Job, metrics: HostMetrics) -> EncodedWindow | Window:
         encoded = self.encode(job.fetched, job.epoch_seed, metrics)
@@ -121,19 +130,19 @@ class WindowEncoder:
             origins, values = self._read(batch, epoch_seed, left_out)
         with metrics.stage("tokenize"):
             origins, documents = self._encode(origins, values, left_out)
-        if len(kept := np.flatnonzero(documents.tokens.lengths)) < len(origins):  # Some texts give no tokens.
-            left_out.empty += len(origins) - len(kept)
-            documents, origins = documents.take(kept), origins[kept]
+        origins, documents = self._fit(origins, documents, left_out)
         self._check_vocabulary(documents.tokens, origins)
         if LEARNT in documents.fields:
-            end = self.rules.row_format.length if self.rules.packing.truncate else None
+            end = self._kept_tokens
             kept = np.flatnonzero([learnt[1:end].any() for learnt in documents.fields[LEARNT]])
             left_out.without_loss, documents, origins = len(origins) - len(kept), documents.take(kept), origins[kept]
         if self.shuffles:  # Sorted, a cached window does not depend on the epoch that first read it.
             in_order = np.lexsort(origins.T[::-1])
             documents, origins = documents.take(in_order), origins[in_order]
             left_out.bad.sort(key=lambda each: each[0])
-        are_misfits = not len(origins) + left_out.without_loss and all(bad.misfit for _, bad in left_out.bad)
+        are_misfits = not len(origins) + left_out.without_loss + left_out.dropped and all(
+            bad.misfit for _, bad in left_out.bad
+        )
         summary = WindowSummary(
             span=fetched.span, last=int(fetched.last), **vars(left_out) | {"bad": len(left_out.bad)}
         )
@@ -145,44 +154,78 @@ class WindowEncoder:
         self._select(self._sound(batch, _LeftOut()), _LeftOut(), is_first=True)
 
     def pack(
-        self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics, excluded: ExcludedValues | None = None
+        self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics, excluded: Sequence[ExcludedValues] = ()
     ) -> Window:
-        """Without a seed, the documents and rows keep their order. Exclusions change the rows, but not the summary."""
-        documents, provenance = encoded.documents, Provenance(encoded.origins, encoded.firsts)
+        """Packs the documents into rows. Without a seed, the documents and rows keep their order.
+
+        Exclusions change the rows, but not the summary.
+        """
+        documents = encoded.documents
+        provenance = Provenance(encoded.origins, encoded.firsts)
         with metrics.stage("pack"):
             if seed is not None and not self.rules.recuts(provenance):
                 shuffled = order.permutation(len(encoded.origins), seed)
                 documents = documents.take(shuffled)
                 firsts = None if encoded.firsts is None else encoded.firsts[shuffled]
                 provenance = Provenance(encoded.origins[shuffled], firsts)
+            is_excluded = _are_excluded(provenance.origins, encoded.hashes, excluded)
+            if self.rules.long_records == "error":
+                self._refuse_long(documents, provenance.origins, is_excluded)
             rows = assemble(documents, provenance, self.rules, seed and seed ^ 1)
-            checksum, (tokens, count, *_) = rows.checksum(), rows.counts[-1].tolist()
-            if excluded and len(found := encoded.hashes[excluded.contains(encoded.hashes[:, 2])]):
-                is_excluded = np.isin(*(each[:, 0] * 2**42 + each[:, 1] for each in (provenance.origins, found)))
+            tokens, count = rows.counts[-1, :2].tolist()
+            summary = encoded.summary._replace(
+                rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=rows.checksum()
+            )
+            if is_excluded.any():
                 rows = assemble(documents, provenance._replace(is_excluded=is_excluded), self.rules, seed and seed ^ 1)
-        summary = encoded.summary._replace(rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=checksum)
         return Window(rows, provenance.origins, encoded.bad, summary, provenance.firsts)
+
+    def _refuse_long(self, documents: Documents, origins: np.ndarray, is_excluded: np.ndarray) -> None:
+        is_long = long_records.too_long(documents, self.rules.row_format.length) & ~is_excluded
+        if not is_long.any():
+            return
+        first = min(np.flatnonzero(is_long).tolist(), key=lambda index: origins[index].tolist())
+        message = long_records.refusal(
+            tokens=int(long_records.whole_lengths(documents)[first]),
+            long_documents=int(is_long.sum()),
+            documents=len(is_long),
+            row_length=self.task.row_length,
+            is_pair=self.task.inputs.settings.name == "dpo",
+        )
+        raise RecordFault(ConfigError, origins[first, :2].tolist(), message)
+
+    def _fit(self, origins: np.ndarray, documents: Documents, left_out: _LeftOut) -> tuple[np.ndarray, Documents]:
+        """Gives each document its origin, and leaves out the empty ones and those dropped for their length."""
+        owners = documents.owner_of_each()
+        numbers_in_record = np.arange(len(owners)) - owners.searchsorted(owners)
+        documents, is_dropped = long_records.fit(documents, self.rules.long_records, self.rules.row_format.length)
+        has_tokens = documents.tokens.lengths > 0
+        left_out.empty += len(origins) - len(np.unique(owners[has_tokens]))
+        left_out.dropped += int(is_dropped.sum())
+        left_out.dropped_tokens += int(long_records.whole_lengths(documents)[is_dropped].sum())
+        origins = np.column_stack([origins[owners], numbers_in_record])
+        kept = np.flatnonzero(has_tokens & ~is_dropped)
+        if len(kept) == len(origins):
+            return origins, documents
+        return origins[kept], documents.take(kept)
 
     def _select(self, batch: RecordBatch, left_out: _LeftOut, is_first: bool = False) -> tuple[RecordBatch, np.ndarray]:
         """The records that pass the filters, and the `hashes` of an `EncodedWindow`."""
-        spec, format, key = self.task.inputs.spec, self.task.inputs.file_class, self.task.inputs.spec.filters_key
+        spec = self.task.inputs.spec
         try:
-            if spec.filters and len(batch):
-                kept = np.flatnonzero(passes(spec.filters, batch, format, self.columns, is_first))
-                left_out.filtered += len(batch) - len(kept)
-                batch = batch.take(kept) if len(kept) < len(batch) else batch
-            if not spec.exclusion or not len(batch):
-                return batch, _NO_HASHES
-            name, _, key = spec.exclusion
-            column = scalars_of(batch, format, self.columns, {name: str}, is_first).columns[name]
-            return batch, np.column_stack([batch.origins, hashes_of(column, name)])
-        except ColumnMisfit as misfit:
-            raise RecordFault(ConfigError, batch.origins[0].tolist(), f", does not fit {key}: it {misfit}") from None
+            selection = select(batch, spec, self.task.inputs.file_class, self.columns, is_first)
+        except SelectionMisfit as misfit:
+            raise RecordFault(ConfigError, batch.origins[0].tolist(), f", {misfit}") from None
+        left_out.filtered += selection.filtered
+        left_out.bad += selection.bad
+        if not spec.exclusions:
+            return selection.records, np.empty((0, 2), np.int64)
+        return selection.records, np.column_stack([selection.records.origins, selection.hashes])
 
     def _sound(self, batch: RecordBatch, left_out: _LeftOut) -> RecordBatch:
-        """The batch without its damaged records, and without those of excluded files."""
-        if self.excluded_files:
-            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.excluded_files)))
+        """The batch without its damaged records, and without those of files that are not data."""
+        if self.left_out_files:
+            batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.left_out_files)))
         if isinstance(batch.stored, list) and BadRecord in map(type, batch.stored):
             damaged = np.array([type(item) is BadRecord for item in batch.stored])
             left_out.bad += [(batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)]
@@ -194,7 +237,9 @@ class WindowEncoder:
         if len(batch) and not self.task.inputs.spec.transforms and (column := self.task.read_all(batch)) is not None:
             return batch.origins, column
         origins, values, spec = [], [], self.task.inputs.spec
-        for origin, record in zip(batch.origins.tolist(), self._decode(batch), strict=True):
+        for origin, record in zip(
+            batch.origins.tolist(), self.task.inputs.file_class.decode(batch, self.columns), strict=True
+        ):
             try:
                 if isinstance(record, BadRecord):
                     left_out.bad.append((origin, record))
@@ -216,9 +261,6 @@ class WindowEncoder:
                 raise RecordFault(DataError, origin, f": {culprit} raised {describe(error)}") from error
         return np.array(origins, np.int64).reshape(-1, 2), values
 
-    def _decode(self, batch: RecordBatch) -> Sequence[Record | BadRecord | None]:
-        return self.task.inputs.file_class.decode(batch, self.columns)
-
     def _read_one(self, record: Record, origin: Origin, epoch_seed: int) -> object:
         rng = generator_of(order.seed_of(epoch_seed, *origin, "task")) if self.task.is_random else None
         try:
@@ -228,7 +270,7 @@ class WindowEncoder:
 
     def _documents(self, values: Column) -> Documents:
         try:
-            return self.task.documents(values, self.rules.row_format.length if self.rules.packing.truncate else None)
+            return self.task.documents(values, self._kept_tokens)
         except DataError as error:
             raise _as_bad_record(error) from None
 
@@ -256,11 +298,22 @@ class WindowEncoder:
     def _check_vocabulary(self, tokens: Ragged, origins: np.ndarray) -> None:
         """JAX would clamp a larger id without a word."""
         if self.vocabulary_limit and len(origins) and int(tokens.values.max()) >= self.vocabulary_limit:
-            for ids, origin in zip(tokens, origins.tolist(), strict=True):
+            for ids, origin in zip(tokens, origins[:, :2].tolist(), strict=True):
                 if (largest := int(ids.max())) >= self.vocabulary_limit:
-                    problem = f", has the id {largest}, but vocab_size={self.vocabulary_limit}."
+                    problem = f", has the id {largest}, but {self.vocabulary_name}{self.vocabulary_limit}."
                     advice = "Raise vocab_size, or check the tokenizer and how the ids were saved."
                     raise RecordFault(ConfigError, origin, f"{problem} {advice}")
+
+
+def _are_excluded(origins: np.ndarray, hashes: np.ndarray, excluded: Sequence[ExcludedValues]) -> np.ndarray:
+    """Marks the documents whose record is in any of the lists. `hashes` are those of an `EncodedWindow`."""
+    is_listed = np.zeros(len(hashes), bool)
+    for index, values in enumerate(excluded):
+        is_listed |= values.contains(hashes[:, 2 + index])
+    if not is_listed.any():
+        return np.zeros(len(origins), bool)
+    listed = hashes[is_listed]
+    return np.isin(origins[:, 0] * 2**42 + origins[:, 1], listed[:, 0] * 2**42 + listed[:, 1])
 
 
 def transformed(record: Record, spec: SourceSpec, origin: Origin, epoch_seed: int) -> Record | None:

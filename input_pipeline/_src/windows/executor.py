@@ -8,20 +8,25 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..base import threads
 from ..config import DataSettings
-from ..tasks import TOKENS
 from .budget import MemoryBudget
 from .bundles import Bundle
-from .carry_over import carry_over, format_1_maker
 from .encoder import EncodedWindow, Job, Window
 from .maker import WindowMaker
-from .plan import BundleKey, Cursor, DeliveredRows, WindowKey, WindowPlan, delivered_at, joined_bundles
-from .remainders import left_over
+from .plan import BundleKey, Place, Recipe, WindowKey
+from .remainders import Reading, Remainders, reading_of
 from .sequential import open_bundle
+from .undelivered import JoinedPart, Undelivered, undelivered_after
 from .worker_pool import WorkerPool
+
+
+class WindowPlan(NamedTuple):
+    """With its source's `WindowMaker`, this decides every token of a window."""
+
+    key: WindowKey
+    epoch_seed: int
+    remainders: Remainders | None = None  # for a negative bundle
 
 
 class Resources(NamedTuple):
@@ -47,10 +52,8 @@ class _Kept:
 
 
 class _OpenBundle(NamedTuple):
-    """It has the layout's bundles that it joins. A negative one has the cursors of a change instead."""
-
-    bundles: list[Bundle]
-    cursors: "list[tuple[Cursor, _OpenBundle]]"
+    reading: Reading
+    bundles: dict[int, Bundle]  # those of the layout that it joins
     turn: contextlib.AbstractContextManager  # Joined windows of sequential files are read one after another.
 
 
@@ -71,9 +74,28 @@ class WindowExecutor:
         key, maker = plan.key, self.maker_of(plan.key)
         if (opened := self._bundles.get(key.bundle_key)) is None:
             opened = self._bundles[key.bundle_key] = self._open(maker, plan)
-        if key.scale == 1 and opened.bundles:
-            opened.bundles[0].expect(key.window)
+        if not _joins_windows(key):
+            opened.bundles[key.bundle].expect(key.window)
         return self.resources.fetchers.submit(self._execute, maker, plan, opened)
+
+    def find_undelivered(
+        self, plan: WindowPlan, recipe: Recipe, row: int, checksum: int
+    ) -> Future[dict[Place, Undelivered] | None]:
+        """Makes a window under an earlier recipe, to learn what it has left from `row` on.
+
+        The result is None if the window does not have this checksum any more.
+        """
+        maker = self.maker_of(plan.key).under(recipe)
+
+        def find() -> dict[Place, Undelivered] | None:
+            parts, encoded = self._join(maker, self._open(maker, plan), plan)
+            made = self._pack(maker, encoded, plan)
+            if made.summary.checksum != checksum:
+                return None
+            places = [(part.bundle, part.window) for part in parts]
+            return dict(zip(places, undelivered_after(row, made, parts), strict=True))
+
+        return self.resources.fetchers.submit(find)
 
     def read(
         self, source: int, bundles: Sequence[int], epoch_seed: int, ahead: int = 0, scale: int = 1
@@ -103,30 +125,30 @@ class WindowExecutor:
         self._bundles, self._kept = {}, {}
 
     def _open(self, maker: WindowMaker, plan: WindowPlan) -> _OpenBundle:
-        key, layout = plan.key, maker.files.layout
+        key = plan.key
+        layout = maker.files.layout
+        reading = reading_of(key.bundle, key.scale, layout.bundles, layout.bundle_windows, plan.remainders)
+        # What is undelivered is noted for each record, so the records must not depend on the filters.
+        files = maker.files.unfiltered if key.bundle < 0 else maker.files
+        bundles = {
+            number: open_bundle(files, number, plan.epoch_seed, self.resources.memory) for number in reading.bundles
+        }
         turn = threading.Lock() if layout.sequential else contextlib.nullcontext()
-        if key.bundle >= 0:
-            numbers = range(key.bundle, layout.bundles)[: joined_bundles(key.scale, layout.bundle_windows)]
-            bundles = [open_bundle(maker.files, number, plan.epoch_seed, self.resources.memory) for number in numbers]
-            return _OpenBundle(bundles, [], turn)
-        count, _ = plan.changes[-1].grouping(key.scale, layout.bundle_windows)
-        cursors = plan.changes[-1].cursors[(-1 - key.bundle) * count :][:count]
-        return _OpenBundle([], [(each, self._open(maker, _before(plan, *each[:2]))) for each in cursors], turn)
+        return _OpenBundle(reading, bundles, turn)
 
     def _execute(self, maker: WindowMaker, plan: WindowPlan, opened: _OpenBundle) -> Window:
         key = plan.key
-        if key.scale > 1 or key.bundle < 0:
+        if _joins_windows(key):
             with opened.turn:
-                return self._pack(maker, self._join(maker, opened, plan), plan)
-        bundle = opened.bundles[0]
-        if plan.delivered:
-            return self._carry_over(maker, bundle, plan, plan.delivered)
+                _, encoded = self._join(maker, opened, plan)
+                return self._pack(maker, encoded, plan)
+        bundle = opened.bundles[key.bundle]
         if maker.files.layout.bundles == 1 and not key.window and not maker.encoder.is_random:
             return self._pack(maker, self._encode_or_reuse(maker, bundle, plan), plan)
         job = Job(bundle.fetch(key.window), plan.epoch_seed)
         if maker.excluded:  # Only this process holds the values.
             return self._pack(maker, self._run(maker, job), plan)
-        return self._run(maker, job._replace(packs=True, packing_seed=maker.seed_of(plan)))
+        return self._run(maker, job._replace(packs=True, packing_seed=maker.seed_of(key, plan.epoch_seed)))
 
     def _run(self, maker: WindowMaker, job: Job) -> Any:
         made = self.resources.workers.run(maker, job, self._is_open)
@@ -136,38 +158,42 @@ class WindowExecutor:
 
     def _pack(self, maker: WindowMaker, encoded: EncodedWindow, plan: WindowPlan) -> Window:
         pool = maker.files.options.storage.pools.compute
-        return pool.submit(maker.pack, encoded, maker.seed_of(plan)).result()
+        return pool.submit(maker.pack, encoded, maker.seed_of(plan.key, plan.epoch_seed)).result()
 
-    def _join(self, maker: WindowMaker, opened: _OpenBundle, plan: WindowPlan) -> EncodedWindow:
-        """Only one of the windows is held as records at a time, since those may be far larger than their tokens."""
-        key = plan.key
+    def _join(
+        self, maker: WindowMaker, opened: _OpenBundle, plan: WindowPlan
+    ) -> tuple[list[JoinedPart], EncodedWindow]:
+        """Encodes the layout's windows that a window joins, and returns them singly and joined.
 
-        def of_bundle(bundle: Bundle) -> Iterator[EncodedWindow]:
-            for window in range(key.window * key.scale, (key.window + 1) * key.scale):
-                yield self._run(maker, Job(bundle.fetch(window), plan.epoch_seed))
-
-        def of_cursor(cursor: Cursor, inner: _OpenBundle) -> Iterator[EncodedWindow]:
-            """The rest of the cursor's own window goes with those that follow it."""
-            change, (bundle, first, _, checksum) = plan.changes[-1], cursor
-            _, count = change.grouping(key.scale, maker.files.layout.bundle_windows)
-            for window in range(first + key.window * count + (key.window > 0), first + (key.window + 1) * count + 1):
-                encoded = self._join(maker, inner, earlier := _before(plan, bundle, window))
-                if window == first and checksum:
-                    former = maker.under(change.recipe)
-                    old = self._execute(former, earlier, self._open(former, earlier))
-                    encoded = left_over(encoded, old, cursor, maker.spec.name)
-                yield encoded
-
-        parts, ended = list[EncodedWindow](), 0
-        for windows in (*map(of_bundle, opened.bundles), *itertools.starmap(of_cursor, opened.cursors)):
-            for part in windows:
+        Only one is held as records at a time, since those may be far larger than their tokens.
+        """
+        parts = []
+        ended: set[int] = set()
+        for bundle, start, stop in opened.reading.ranges(plan.key.window):
+            for window in range(start, stop):
+                if bundle in ended:
+                    break
                 if not self._is_open.is_set():
                     raise CancelledError
-                parts.append(part)
-                if part.summary.last:
-                    ended += 1
-                    break
-        return EncodedWindow.concatenate(parts, last=ended == len(opened.bundles) + len(opened.cursors))
+                parts.append(self._encode_part(maker, opened, plan, bundle, window))
+                if parts[-1].encoded.summary.last:
+                    ended.add(bundle)
+        is_last = len(ended) == len(opened.bundles)
+        return parts, EncodedWindow.concatenate([part.encoded for part in parts], is_last)
+
+    def _encode_part(
+        self, maker: WindowMaker, opened: _OpenBundle, plan: WindowPlan, bundle: int, window: int
+    ) -> JoinedPart:
+        fetched = opened.bundles[bundle].fetch(window)
+        origins = fetched.records.origins
+        left = None
+        if plan.remainders and plan.key.bundle < 0:
+            left = plan.remainders.undelivered.get((bundle, window))
+        if left is None:
+            return JoinedPart(bundle, window, origins, self._run(maker, Job(fetched, plan.epoch_seed)))
+        encoded = self._run(maker, Job(left.select(fetched, maker.spec.name), plan.epoch_seed))
+        begun = [stretch.record for stretch in left.stretches]
+        return JoinedPart(bundle, window, origins, left.cut(encoded, origins), begun)
 
     def _encode_or_reuse(self, maker: WindowMaker, bundle: Bundle, plan: WindowPlan) -> EncodedWindow:
         kept = self._kept.setdefault(maker, _Kept())
@@ -179,27 +205,7 @@ class WindowExecutor:
                 kept.encoded = encoded
             return encoded
 
-    def _carry_over(self, maker: WindowMaker, bundle: Bundle, plan: WindowPlan, delivered: DeliveredRows) -> Window:
-        encoded = self._run(maker, Job(bundle.fetch(plan.key.window), plan.epoch_seed))
-        made = self._pack(maker, encoded, plan)
-        if made.summary.checksum == delivered.checksum:
-            return made
-        former = format_1_maker(maker)
-        fetched = open_bundle(former.files, plan.key.bundle, plan.epoch_seed, self.resources.memory).fetch(
-            plan.key.window
-        )
-        old = former.run(Job(fetched, plan.epoch_seed, True, maker.seed_of(plan)))
-        assert isinstance(old, Window)
-        if old.summary.checksum != delivered.checksum:
-            return made  # No correction explains it, so the data has changed, and the schedule will say so.
-        if np.array_equal(old.rows.fields[TOKENS].values, made.rows.fields[TOKENS].values):
-            # Only the count of truncated tokens differs, which is an estimate for a huge document.
-            return made._replace(summary=made.summary._replace(checksum=delivered.checksum))
-        return carry_over(maker, encoded, old, delivered.rows, maker.seed_of(plan))
 
-
-def _before(plan: WindowPlan, bundle: int, window: int) -> WindowPlan:
-    """Of a window as it was before the plan's last change."""
-    *changes, change = plan.changes
-    key = plan.key._replace(scale=change.scale, bundle=bundle, window=window)
-    return WindowPlan(key, plan.epoch_seed, delivered_at(change.carried, bundle, window), changes)
+def _joins_windows(key: WindowKey) -> bool:
+    """Whether it is anything but one of the layout's own windows."""
+    return key.scale > 1 or key.bundle < 0

@@ -1,5 +1,6 @@
 """The files of one source, opened as they are needed."""
 
+import functools
 import resource
 import threading
 import weakref
@@ -26,11 +27,18 @@ class SourceFiles:
     def __init__(self, listing: Listing, layout: SourceLayout, options: ReadOptions) -> None:
         self.listing, self.layout, self.options = listing, layout, options
         self.file_class = FORMATS[listing.format]
-        self.excluded = [i for i, file in enumerate(listing.files) if file.excluded]
+        self.left_out = [i for i, file in enumerate(listing.files) if file.left_out]
         self.remote = any(is_remote(file.path) for file in listing.files)
         self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
         self._opened: weakref.WeakValueDictionary[int, DataFile] = weakref.WeakValueDictionary()
         self._last_scanned: DataFile | None = None  # held, so that its next part need not fetch its footer again
+
+    @functools.cached_property
+    def unfiltered(self) -> "SourceFiles":
+        """The same files, read without passing over records that the filters would drop."""
+        if not self.options.filters:
+            return self
+        return SourceFiles(self.listing, self.layout, self.options._replace(filters=()))
 
     def open(self, file: int, holder: dict[int, DataFile] | None = None) -> DataFile:
         """A file stays open for as long as some bundle holds it."""

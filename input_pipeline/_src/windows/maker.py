@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..base import ConfigError, HostMetrics, log, order, redact
 from ..config import DataSettings, SourceSpec, TaskSettings
 from ..formats import WantedColumns, first_records, stored_names
-from ..tasks import Task, mask_of
+from ..tasks import OPTIONAL_COLUMNS, Task, mask_of
 from .assembly import row_rules
 from .bundles import Fetched
 from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
 from .exclusions import ExcludedValues
 from .files import SourceFiles
-from .plan import Recipe, WindowPlan
+from .plan import Recipe, WindowKey
 
 
 def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
@@ -22,8 +22,10 @@ def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
     needs_all = spec.transforms or settings.formatter_path or spec.has_user_task or settings.name == "distillation"
     names = None if needs_all else (*spec.columns, *spec.image_columns)
     masks = [] if spec.tokenize else list(map(mask_of, spec.columns))
-    tested = [each.column for each in (*(c for group in spec.filters for c in group), spec.exclusion) if each]
-    extra = [*masks, *settings.extra_columns, *(stored for name in tested for stored in stored_names(name))]
+    tested = [condition.column for group in spec.filters for condition in group]
+    tested += [exclusion.column for exclusion in spec.exclusions]
+    optional = OPTIONAL_COLUMNS if settings.name in ("sft", "dpo") and spec.tokenize else ()
+    extra = [*masks, *optional, *settings.extra_columns, *(stored for name in tested for stored in stored_names(name))]
     return WantedColumns(names, spec.columns[0], tuple(dict.fromkeys(extra)))
 
 
@@ -32,32 +34,52 @@ class WindowMaker:
     files: SourceFiles
     encoder: WindowEncoder
     settings: DataSettings
-    excluded: ExcludedValues | None = None
+    excluded: Sequence[ExcludedValues] = ()  # for each of the source's exclusions
     successor: "tuple[int, WindowMaker] | None" = None  # with its first epoch, if the source is then laid out anew
     _earlier: "dict[Recipe, WindowMaker]" = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, task: Task, files: SourceFiles, settings: DataSettings, excluded: ExcludedValues | None
+        cls,
+        task: Task,
+        files: SourceFiles,
+        settings: DataSettings,
+        long_records: str = "split",
+        excluded: Sequence[ExcludedValues] = (),
     ) -> "WindowMaker":
-        rules, shuffles = row_rules(settings, task, files.listing, files.options.row_length), bool(files.layout.shuffle)
-        encoder = WindowEncoder(task, rules, files.options.columns, shuffles, files.excluded, settings.vocabulary_limit)
+        limit = settings.vocabulary_limit
+        name = "vocab_size="
+        if limit is None and not task.inputs.tokenizes and settings.task.tokenizer.path:
+            limit = task.inputs.tokenizer.reference.size
+            name = "vocab_size is not set, and the tokenizer's size is "
+        encoder = WindowEncoder(
+            task=task,
+            rules=row_rules(settings, task, files.listing, files.options.row_length, long_records),
+            columns=files.options.columns,
+            shuffles=bool(files.layout.shuffle),
+            left_out_files=files.left_out,
+            vocabulary_limit=limit,
+            vocabulary_name=name,
+        )
         return cls(files, encoder, settings, excluded)
 
     def at(self, epoch: int) -> "WindowMaker":
         return self.successor[1] if self.successor and epoch >= self.successor[0] else self
 
     def under(self, recipe: Recipe) -> "WindowMaker":
-        """As it was before a change, to learn what it had delivered."""
+        """The maker as it was before a change, to learn what it had delivered."""
         if recipe not in self._earlier:
-            inputs, files = self.task.inputs, self.files
-            spec = inputs.spec._replace(filters=recipe.filters, filters_key="the state's filters", exclusion=None)
-            settings = inputs.settings._replace(row_length=recipe.row_length, prompt_length=recipe.prompt_length)
-            options = files.options._replace(columns=wanted_columns(spec, settings), filters=spec.filters)
-            task = self.task.prototype.bound(inputs._replace(spec=spec, settings=settings))
-            self._earlier[recipe] = self.of(
-                task, SourceFiles(files.listing, files.layout, options), self.settings, None
+            # Where `error` gave rows at all, it gave those of `split`.
+            rule = "split" if recipe.long_records == "error" else recipe.long_records
+            inputs = self.task.inputs
+            spec = inputs.spec._replace(
+                filters=recipe.filters, filters_key="the state's filters", exclusions=(), long_records=rule
             )
+            settings = inputs.settings._replace(row_length=recipe.row_length, prompt_length=recipe.prompt_length)
+            task = self.task.prototype.bound(inputs._replace(spec=spec, settings=settings))
+            options = self.files.options._replace(columns=wanted_columns(spec, settings), filters=())
+            files = SourceFiles(self.files.listing, self.files.layout, options)
+            self._earlier[recipe] = self.of(task, files, self.settings, rule)
         return self._earlier[recipe]
 
     @property
@@ -85,9 +107,9 @@ class WindowMaker:
         tokens = layout.window_blocks * layout.geometry.block_tokens * usual
         return round(tokens * (4.5 if vocabulary > 1 << 16 else 2.5))
 
-    def seed_of(self, plan: WindowPlan) -> int | None:
+    def seed_of(self, key: WindowKey, epoch_seed: int) -> int | None:
         """The seed that shuffles a window's documents and rows, or None if they keep their order."""
-        return order.seed_of(plan.epoch_seed, plan.key.bundle, plan.key.window) if self.files.layout.shuffle else None
+        return order.seed_of(epoch_seed, key.bundle, key.window) if self.files.layout.shuffle else None
 
     def run(self, job: Job) -> EncodedWindow | Window:
         """On this thread."""
@@ -99,7 +121,8 @@ class WindowMaker:
             return self.encoder.encode(fetched, 0, self.metrics)
 
     def pack(self, encoded: EncodedWindow, seed: int | None) -> Window:
-        return self.encoder.pack(encoded, seed, self.metrics, self.excluded)
+        with self._placing_faults():
+            return self.encoder.pack(encoded, seed, self.metrics, self.excluded)
 
     def check_columns(self) -> None:
         """Tries the filters and the exclusions on the first block."""

@@ -1,47 +1,130 @@
-"""What a window had left when its source's recipe changed."""
+"""What a source had left of its open bundles when its recipe changed.
 
-import collections
+The rest of those bundles is read as bundles of negative numbers, under the new recipe.
+"""
 
-from ..base import StateError
-from .encoder import EncodedWindow, Window
-from .plan import Cursor, WindowSummary
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-
-def left_over(new: EncodedWindow, old: Window, cursor: Cursor, source: str) -> EncodedWindow:
-    """The documents and pieces of `new` that `old`, of the same records under the old recipe, had not delivered."""
-    _, _, row, checksum = cursor
-    if old.summary.checksum != checksum:
-        raise changed_rows(source)
-    origins, border = list(map(tuple, old.origins.tolist())), old.rows.first_pieces[row]
-    begun = {origins[document] for document in old.rows.pieces[:border, 0].tolist()}
-    begun |= {origins[document] for document in (() if old.firsts is None else (old.firsts >= 0).nonzero()[0])}
-    left = collections.defaultdict[tuple[int, ...], list[list[int]]](list)
-    for document, start, stop in sorted(old.rows.pieces[border:].tolist(), key=lambda piece: piece[1]):
-        if (stretches := left[origins[document]]) and stretches[-1][1] == start:
-            stretches[-1][1] = stop
-        else:
-            stretches.append([start, stop])
-
-    parts, found = [], set()
-    firsts = [0] * len(new.origins) if new.firsts is None else new.firsts.clip(0).tolist()
-    for document, (origin, length) in enumerate(zip(new.origins.tolist(), new.documents.tokens.lengths, strict=True)):
-        if (key := tuple(origin)) in left:
-            found.add(key)
-            # One that has not begun is taken whole, since a longer row may now hold what was truncated.
-            stretches = (
-                [[at - firsts[document] for at in each] for each in left[key]] if key in begun else [[0, length]]
-            )
-            parts += [(document, max(a, 0), min(b, length)) for a, b in stretches if max(a, 0) < min(b, length)]
-    # Its bad, empty and filtered records were counted when the window was entered.
-    span = old.summary.span * (old.summary.rows - row) // max(old.summary.rows, 1)
-    gone = len(left) - len(found)
-    without_loss = min(gone, max(new.summary.without_loss - old.summary.without_loss, 0))
-    summary = WindowSummary(span=span, last=new.summary.last, filtered=gone - without_loss, without_loss=without_loss)
-    return new.parts(parts)._replace(summary=summary, bad=new.bad._replace(first=[]))
+from .plan import Cursor, Place, joined_bundles
+from .undelivered import Undelivered
 
 
-def changed_rows(source: str) -> StateError:
-    return StateError(
-        f"The rows of the source {source!r} are not those that the state was saved with: one of its files was "
-        "rewritten, or a transform has changed. Restore it, or start the data anew."
-    )
+class WindowRange(NamedTuple):
+    """Consecutive windows of one of the layout's bundles."""
+
+    bundle: int
+    start: int
+    stop: int
+
+
+class Reading(NamedTuple):
+    """Says which of the layout's windows are packed together into each window of a bundle.
+
+    Window 0 joins the ranges in `first`, and window 1 those in `second`. Each later window takes
+    as many again.
+
+    >>> Reading.of_bundles([7], scale=2).ranges(3)
+    [WindowRange(bundle=7, start=6, stop=8)]
+    """
+
+    first: Sequence[WindowRange]
+    second: Sequence[WindowRange]
+
+    @classmethod
+    def of_bundles(cls, bundles: Sequence[int], scale: int, start: int = 0) -> "Reading":
+        first = [WindowRange(bundle, start, start + scale) for bundle in bundles]
+        second = [WindowRange(bundle, start + scale, start + 2 * scale) for bundle in bundles]
+        return cls(first, second)
+
+    @classmethod
+    def side_by_side(cls, readings: Sequence["Reading"]) -> "Reading":
+        first = [each for reading in readings for each in reading.first]
+        second = [each for reading in readings for each in reading.second]
+        return cls(first, second)
+
+    @property
+    def bundles(self) -> list[int]:
+        return [each.bundle for each in self.second]
+
+    def ranges(self, window: int) -> list[WindowRange]:
+        if window == 0:
+            return list(self.first)
+        return self._joined_ranges(window, count=1)
+
+    def starts(self, window: int) -> dict[int, int]:
+        """For each of the layout's bundles, the first of its windows that `window` joins."""
+        starts: dict[int, int] = {}
+        for each in self.ranges(window):
+            starts.setdefault(each.bundle, each.start)
+        return starts
+
+    def from_window(self, window: int) -> "Reading":
+        return Reading(self.ranges(window), self.ranges(window + 1))
+
+    def joined(self, count: int) -> "Reading":
+        """Joins `count` windows into each. Window 0 also keeps its own, which may be nearly spent."""
+        following = [each for window in range(1, count + 1) for each in self.ranges(window)]
+        return Reading([*self.first, *following], self._joined_ranges(count + 1, count))
+
+    def _joined_ranges(self, window: int, count: int) -> list[WindowRange]:
+        ranges = []
+        for bundle, start, stop in self.second:
+            size = stop - start
+            begin = start + (window - 1) * size
+            ranges.append(WindowRange(bundle, begin, begin + count * size))
+        return ranges
+
+
+class Remainders(NamedTuple):
+    readings: Sequence[Reading]  # of what the open bundles had left
+    scale: int  # of the windows of those readings
+    bundle_windows: int  # of the layout
+    undelivered: Mapping[Place, Undelivered]  # of the layout's windows that had been begun
+
+    def bundles(self, scale: int) -> range:
+        """The negative numbers of the bundles that they make, if the source now has this scale."""
+        count = -(-len(self.readings) // self._readings_per_bundle(scale))
+        return range(-1, -1 - count, -1)
+
+    def reading_of(self, bundle: int, scale: int) -> Reading:
+        size = self._readings_per_bundle(scale)
+        start = (-1 - bundle) * size
+        windows = self._windows_per_window(scale)
+        return Reading.side_by_side([each.joined(windows) for each in self.readings[start : start + size]])
+
+    def still_needed(self, cursors: Iterable[Cursor], scale: int) -> "Remainders | None":
+        """Forgets the windows that these cursors have passed. Returns None if they have passed all."""
+        starts: dict[int, int] = {}
+        for bundle, window, _, _ in cursors:
+            if bundle < 0:
+                starts |= self.reading_of(bundle, scale).starts(window)
+        if not starts:
+            return None
+        return self._replace(undelivered=not_passed(self.undelivered, starts))
+
+    def _windows_per_window(self, scale: int) -> int:
+        return -(-scale // self.scale)
+
+    def _readings_per_bundle(self, scale: int) -> int:
+        """On average, an open bundle has half of its windows left."""
+        bundle_windows = -(-self.bundle_windows // self.scale)
+        return joined_bundles(2 * self._windows_per_window(scale), bundle_windows)
+
+
+def not_passed(undelivered: Mapping[Place, Undelivered], starts: Mapping[int, int]) -> dict[Place, Undelivered]:
+    """The entries of the bundles in `starts`, from those windows on."""
+    return {
+        (bundle, window): left
+        for (bundle, window), left in sorted(undelivered.items())
+        if bundle in starts and window >= starts[bundle]
+    }
+
+
+def reading_of(bundle: int, scale: int, bundles: int, bundle_windows: int, remainders: Remainders | None) -> Reading:
+    """How any bundle is read. `bundles` and `bundle_windows` are those of the layout."""
+    if bundle < 0:
+        assert remainders is not None
+        return remainders.reading_of(bundle, scale)
+    stop = min(bundle + joined_bundles(scale, bundle_windows), bundles)
+    return Reading.of_bundles(range(bundle, stop), scale)

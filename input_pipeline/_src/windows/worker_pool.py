@@ -256,7 +256,7 @@ def _end(workers: list[Worker]) -> None:
 
 
 def _checksum(maker: WindowMaker, made: EncodedWindow | Window) -> tuple[int, ...]:
-    return (made if isinstance(made, Window) else maker.encoder.pack(made, None, maker.metrics)).summary
+    return (made if isinstance(made, Window) else maker.pack(made, None)).summary
 
 
 def _lost_twice(maker: WindowMaker, job: Job, error: WorkerLost) -> str:

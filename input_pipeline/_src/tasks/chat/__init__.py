@@ -1,0 +1,1 @@
+"""Conversations, their templates and their loss masks."""

@@ -1,0 +1,115 @@
+"""What becomes of a document that is longer than a row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base import ConfigError
+from ..config import MEGATRON, MLPERF, NO_TRUNCATION, OLMO, USE_TRUNCATION, DataSettings, SourceSpec
+from ..formats import FORMATS, Listing
+from ..tasks import Documents
+
+
+def choose_rule(said: str | None, spec: SourceSpec, listing: Listing, settings: DataSettings) -> str:
+    """Returns `split`, `truncate`, `whole_turns`, `drop` or `error` for one source.
+
+    `said` is what the keys say, as in `SourceSpec.long_records`.
+    """
+    task = settings.task.of(spec).name
+    if task in (MEGATRON, OLMO, MLPERF) or listing.format == "npy":
+        return "split"  # Their rows are cut from one long run of tokens.
+    has_chats = listing.manifest is not None and bool(listing.manifest.get("chats"))
+    is_text = task == "pretrain" and not has_chats
+    if said == USE_TRUNCATION:
+        return "split" if _concatenates_stored_ids(spec, listing, settings) else "truncate"
+    if said == NO_TRUNCATION and spec.has_user_task:
+        return "split"
+    if said is None or said in ("auto", NO_TRUNCATION):
+        return "split" if is_text else "error"
+    if said == "whole_turns" and is_text:
+        return "split"
+    if said == "split" and task == "dpo":
+        raise ConfigError("long_records=split cannot split a pair. Set it to truncate, drop or error.")
+    return said
+
+
+def _concatenates_stored_ids(spec: SourceSpec, listing: Listing, settings: DataSettings) -> bool:
+    if listing.is_token_file:
+        return settings.packing.method != "none"
+    holds_ids = not spec.tokenize or FORMATS[listing.format].ids_only
+    return holds_ids and listing.manifest is None and settings.packing.method == "concatenate"
+
+
+def whole_lengths(documents: Documents) -> np.ndarray:
+    """Each document's tokens, without a task's padding and with what a task has cut off."""
+    if documents.trimmed is None:
+        return documents.tokens.lengths
+    padding, cut = documents.trimmed.T
+    return documents.tokens.lengths - padding + cut
+
+
+def too_long(documents: Documents, row_length: int) -> np.ndarray:
+    """Marks the documents that do not fit a row, and those that their task has cut to fit."""
+    is_long = documents.tokens.lengths > row_length
+    if documents.trimmed is None:
+        return is_long
+    return is_long | (documents.trimmed[:, 1] > 0)
+
+
+class Fitted(NamedTuple):
+    documents: Documents
+    is_dropped: np.ndarray
+
+
+def fit(documents: Documents, rule: str, row_length: int) -> Fitted:
+    """Applies `whole_turns` or `drop` to the documents as a task gave them.
+
+    Packing applies the other rules.
+    """
+    if rule == "whole_turns":
+        return _end_after_whole_turns(documents, row_length)
+    if rule == "drop":
+        return Fitted(documents, too_long(documents, row_length))
+    if rule == "truncate" and documents.is_spoilt is not None:
+        return Fitted(documents, documents.is_spoilt)
+    return Fitted(documents, np.zeros(len(documents.tokens), bool))
+
+
+def _end_after_whole_turns(documents: Documents, row_length: int) -> Fitted:
+    lengths = documents.tokens.lengths
+    stops = lengths.copy()
+    is_dropped = too_long(documents, row_length)
+    for index in np.flatnonzero(lengths > row_length).tolist():
+        ends = _reply_ends(documents, index)
+        fitting = ends[ends <= row_length]
+        if len(fitting):
+            stops[index] = fitting.max()
+            is_dropped[index] = False
+    shortened = documents.parts(np.arange(len(stops)), np.zeros_like(stops), stops)
+    trimmed = np.column_stack([np.zeros_like(stops), lengths - stops])
+    if documents.trimmed is not None:
+        trimmed += documents.trimmed
+    return Fitted(shortened._replace(trimmed=trimmed), is_dropped)
+
+
+def _reply_ends(documents: Documents, index: int) -> np.ndarray:
+    """Where the task does not say, a reply ends with each stretch of learnt tokens."""
+    if documents.reply_ends is not None:
+        return documents.reply_ends[index]
+    learnt = documents.learnt[index]
+    is_next_learnt = np.append(learnt[1:], False)
+    return np.flatnonzero(learnt & ~is_next_learnt) + 1
+
+
+def refusal(tokens: int, long_documents: int, documents: int, row_length: int, is_pair: bool) -> str:
+    """Explains the rule `error`, in words that go on from the place of a record."""
+    problem = f"has {tokens:,} tokens, but max_target_length={row_length}"
+    choices = "whole_turns, truncate, drop or split"
+    if is_pair:
+        problem = (
+            "has a prompt longer than dpo.max_prompt_length, or a reply longer than the rest of "
+            f"max_target_length={row_length}"
+        )
+        choices = "truncate or drop"
+    share = f"{long_documents:,} of the {documents:,} read with it ({long_documents / documents:.1%})"
+    return f", {problem}. Too long are {share}. Make the rows longer, or set long_records to {choices}."

@@ -1,0 +1,45 @@
+"""Applies a source's filters to a batch of records, and notes what its exclusions go by."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config import SourceSpec
+from ..formats import BadRecord, ColumnMisfit, DataFile, RecordBatch, WantedColumns, passes, scalars_of
+from .exclusions import hashes_of
+
+
+class SelectionMisfit(Exception):
+    """A filter or an exclusion does not fit the records. The message goes on from a file's name."""
+
+    def __init__(self, key: str, misfit: ColumnMisfit) -> None:
+        super().__init__(f"does not fit {key}: it {misfit}")
+
+
+class Selection(NamedTuple):
+    records: RecordBatch  # those that pass the filters
+    filtered: int  # how many do not
+    bad: list[tuple[list[int], BadRecord]]  # the origins of those that cannot be tested, and why
+    hashes: np.ndarray  # [records, exclusions]: of each record's value in each exclusion's column
+
+
+def select(
+    batch: RecordBatch, spec: SourceSpec, format: type[DataFile], columns: WantedColumns, is_first: bool
+) -> Selection:
+    """Filters the records. `is_first` says that they are the first of their source."""
+    count = len(batch)
+    if spec.filters and count:
+        try:
+            kept = np.flatnonzero(passes(spec.filters, batch, format, columns, is_first))
+        except ColumnMisfit as misfit:
+            raise SelectionMisfit(spec.filters_key, misfit) from None
+        if len(kept) < count:
+            batch = batch.take(kept)
+    hashes = np.zeros((len(batch), len(spec.exclusions)), np.int64)
+    for index, exclusion in enumerate(spec.exclusions if len(batch) else ()):
+        try:
+            scalars = scalars_of(batch, format, columns, {exclusion.column: str}, is_first)
+            hashes[:, index] = hashes_of(scalars.columns[exclusion.column], exclusion.column)
+        except ColumnMisfit as misfit:
+            raise SelectionMisfit(exclusion.key, misfit) from None
+    return Selection(records=batch, filtered=count - len(batch), bad=[], hashes=hashes)
