@@ -6,12 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import sentencepiece
 
 import input_pipeline as ip
-from input_pipeline._src.tokenizers import fast, loader, reference
+from input_pipeline._src.tokenizers import loader, reference
 from tests.frozen import corrected
 from tests.support import data
 from tests.support.data import text_documents, write
@@ -51,21 +50,38 @@ def test_every_backend_gives_the_reference_ids(tmp_path, sentencepiece_model, hf
         assert sorted(documents_of(load(files, tokenizer_path=path, **keys))) == sorted(tuple(encode(t)) for t in texts)
 
 
-def test_the_fast_tokenizer_is_used_until_a_spot_check_fails(tmp_path, sentencepiece_model, monkeypatch, caplog):
-    pytest.importorskip("gigatoken")
-    train = iterator(write(tmp_path / "a.txt", ["the river"]), tokenizer_path=sentencepiece_model)
-    assert isinstance(train._stream.tasks.tokenizer.fastest, fast.CheckedTokenizer)
-    monkeypatch.setattr(fast.CheckedTokenizer, "unchecked", lambda self, texts: [np.array([9])] * len(texts))
-    expected = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode("the river", add_bos=True, add_eos=True)
-    assert documents_of(take(train)) == [tuple(expected)]
-    assert "disagrees with the reference" in caplog.text
-    probed = iterator(str(tmp_path / "a.txt"), tokenizer_path=sentencepiece_model)._stream.tasks.tokenizer.fastest
-    assert isinstance(probed, reference.SentencePiece)
+def test_a_text_that_has_its_bos_or_eos_already_gets_one_of_each(tmp_path, hf_tokenizer):
+    hf = data.hf_reference(Path(hf_tokenizer))
+    bos, eos = hf.token_to_id("<s>"), hf.token_to_id("<|endoftext|>")
+    texts = ["<s>the", "the<|endoftext|>", "<s>the<|endoftext|>", "the", "<|endoftext|>the<s>", "<s>"]
+    files = write(tmp_path / "a.txt", texts)
+    the = hf.token_to_id("the")
+    expected = [(bos, the, eos)] * 4 + [(bos, eos, the, bos, eos), (bos, eos)]
+    assert sorted(documents_of(load(files, tokenizer_path=hf_tokenizer))) == sorted(expected)
+    as_written = documents_of(load(files, tokenizer_path=hf_tokenizer, add_bos=False, add_eos=False))
+    assert {(bos, the), (the, eos), (bos, the, eos)} <= set(as_written)
+
+
+def test_add_eos_is_refused_if_the_tokenizer_has_none(tmp_path):
+    files = write(tmp_path / "a.txt", ["the river"])
+    path = data.train_sentencepiece(tmp_path / "t.model", eos_id=-1)
+    with pytest.raises(ip.ConfigError, match=r"has no EOS token.*Set add_eos=false"):
+        load(files, tokenizer_path=path)
+    expected = sentencepiece.SentencePieceProcessor(path).encode("the river", add_bos=True)
+    assert documents_of(load(files, tokenizer_path=path, add_eos=False)) == [tuple(expected)]
+
+
+def test_a_tokenizer_with_no_bos_just_runs(tmp_path, caplog):
+    path = data.train_sentencepiece(tmp_path / "t.model", bos_id=-1)
+    expected = sentencepiece.SentencePieceProcessor(path).encode("the river", add_eos=True)
+    assert documents_of(load(write(tmp_path / "a.txt", ["the river"]), tokenizer_path=path)) == [tuple(expected)]
+    assert "add_bos" not in caplog.text
 
 
 def test_threads_that_ask_at_once_load_one_fast_tokenizer(tmp_path, sentencepiece_model, monkeypatch):
     loads = []
-    monkeypatch.setattr(loader, "with_fast_backend", lambda given, *_: loads.append(time.sleep(0.1)) or given)
+    pytest.importorskip("gigatoken")
+    monkeypatch.setattr(loader, "load_fast", lambda given, *_: loads.append(time.sleep(0.1)) or given)
     path = write(tmp_path / "a.jsonl", [{"text": [5, 6]}])
     tokenizer = iterator(path, tokenizer_path=sentencepiece_model, tokenize_train_data=False).tokenizer
     model = sentencepiece.SentencePieceProcessor(sentencepiece_model)
@@ -86,6 +102,13 @@ def test_tiktoken_keeps_special_strings_as_text_and_survives_a_huge_word(tmp_pat
         (257, *b"<|end_of_text|>", 258),
         (257, *[256] * 250_000, 97, 258),
     ]
+
+
+def test_a_rank_file_is_followed_by_256_special_ids(tmp_path):
+    (tmp_path / "t.tiktoken").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(bytes([i])), i) for i in range(256)))
+    tokenizer = iterator(write(tmp_path / "a.txt", ["a"]), tokenizer_path=tmp_path / "t.tiktoken").tokenizer
+    assert tokenizer.vocab_size == 512
+    assert tokenizer.decode([256 + 9, 511]) == "<|eot_id|><|reserved_special_token_247|>"
 
 
 def test_a_tokenizer_comes_from_a_bucket_or_the_hub(tmp_path, bucket, gcs, hf_tokenizer, sentencepiece_model):

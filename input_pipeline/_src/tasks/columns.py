@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Ragged, suggest, warn_once
+from ..base import ConfigError, Ragged, suggest
 from ..config import SourceSpec
 from ..formats import MAX_RECORD_BYTES, TOO_LARGE, Record
+from ..tokenizers import Tokenizer
 from .documents import BadRecordError, MisfitError
 from .task import TaskInputs, Values
 
@@ -17,15 +18,22 @@ class TokenColumns:
     """Gives the ids of a source's columns: from text by way of the tokenizer, or as they are stored."""
 
     def __init__(self, inputs: TaskInputs) -> None:
-        self._spec, self.tokenizer = inputs.spec, inputs.tokenizer.fastest if inputs.tokenizes else None
-        self._before, self._after = self._special(inputs, "bos"), self._special(inputs, "eos")
-
-    def _special(self, inputs: TaskInputs, name: str) -> list[int]:
-        if self.tokenizer is None or not getattr(inputs.settings, f"add_{name}"):
-            return []
-        if (id := getattr(self.tokenizer, name)) is None:
-            warn_once(f"add_{name}=true, but {inputs.tokenizer.files.path} has no such token, so none is added.")
-        return [] if id is None else [id]
+        self._spec = inputs.spec
+        self.tokenizer: Tokenizer | None = None
+        self._bos: int | None = None
+        self._eos: int | None = None
+        if not inputs.tokenizes:
+            return
+        self.tokenizer = inputs.tokenizer.fastest
+        if inputs.settings.add_bos:
+            self._bos = self.tokenizer.bos  # A model without one, such as Qwen, expects nothing there.
+        if inputs.settings.add_eos:
+            self._eos = self.tokenizer.eos
+            if self._eos is None:
+                raise ConfigError(
+                    f"add_eos=true, but the tokenizer {inputs.tokenizer.files.path} has no EOS token, so documents "
+                    "would have no end. Set add_eos=false, or use a tokenizer that names one."
+                )
 
     def read(self, record: Record, column: str) -> str | np.ndarray:
         if self.tokenizer:
@@ -40,7 +48,11 @@ class TokenColumns:
         return ids
 
     def encode(self, values: Values, column: str, opens: bool = True, closes: bool = True) -> Ragged:
-        """Text gets a BOS only if it `opens` a sequence, and an EOS only if it `closes` one."""
+        """Gives the ids of each value.
+
+        A text gets a BOS if it `opens` a sequence, and an EOS if it `closes` one, unless it has
+        that token there already. Stored ids stay as they are.
+        """
         if not self.tokenizer:
             ids = Ragged.of(values)
             if ids.values.dtype != np.uint16 and len(ids.values):
@@ -50,7 +62,31 @@ class TokenColumns:
             return ids
         encoded = self.tokenizer.encode(values) if values else []
         ids = encoded if isinstance(encoded, Ragged) else Ragged.of(encoded)
-        return ids.compact(self._before * opens, self._after * closes)
+        before: list[int] = []
+        after: list[int] = []
+        if opens and self._bos is not None:
+            before = [self._bos]
+            ids = _without_first(ids, self._bos)
+        if closes and self._eos is not None:
+            after = [self._eos]
+            ids = _without_last(ids, self._eos)
+        return ids.compact(before, after)
+
+
+def _without_first(ids: Ragged, token: int) -> Ragged:
+    """Drops the first id of each array that begins with `token`."""
+    filled = np.flatnonzero(ids.lengths)
+    starts = ids.starts.copy()
+    starts[filled[ids.values[starts[filled]] == token]] += 1
+    return Ragged(ids.values, starts, ids.stops)
+
+
+def _without_last(ids: Ragged, token: int) -> Ragged:
+    """Drops the last id of each array that ends with `token`."""
+    filled = np.flatnonzero(ids.lengths)
+    stops = ids.stops.copy()
+    stops[filled[ids.values[stops[filled] - 1] == token]] -= 1
+    return Ragged(ids.values, ids.starts, stops)
 
 
 def mask_of(column: str) -> str:

@@ -1,6 +1,6 @@
 """Finds and loads a tokenizer."""
 
 from .files import TokenizerFiles
-from .loader import TokenizerLoader
+from .loader import Backend, TokenizerLoader
 from .public import RunTokenizer
 from .reference import HuggingFace, Tokenizer

@@ -44,17 +44,19 @@ class TokenizerFiles:
         return hashlib.sha256(self.model).hexdigest()[:16]
 
     def json(self, name: str) -> dict[str, Json]:
-        """The keys of a file beside the model, less those that are null or empty."""
-        data = self.beside(name) or "{}"
+        """Reads the keys of a file beside the model. A file that is not there has none."""
+        data = self.beside(name) or b"{}"
         try:
-            return {key: value for key, value in json.loads(data).items() if value or value == 0}
-        except (ValueError, AttributeError):
-            raise ConfigError(f"tokenizer_path={self.path!r}: its {name} is not a JSON object.") from None
+            keys = json.loads(data)
+        except ValueError:
+            keys = None
+        if not isinstance(keys, dict):
+            raise ConfigError(f"tokenizer_path={self.path!r}: its {name} is not a JSON object. Mend or remove it.")
+        return keys
 
     def settings(self) -> dict[str, Json]:
-        """The special tokens and chat template of a Hugging Face tokenizer."""
-        merged = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
-        return {k: v["content"] if isinstance(v, dict) and "content" in v else v for k, v in merged.items()}
+        """Gives the keys of a Hugging Face tokenizer's config that are set, such as its chat template."""
+        return {key: value for key, value in self.json("tokenizer_config.json").items() if value}
 
 
 def find_tokenizer(settings: TokenizerSettings, storage: Storage, revision: str) -> TokenizerFiles:

@@ -2,25 +2,42 @@
 
 import functools
 import threading
+from dataclasses import dataclass
 
+from ..base import log
 from ..config import TokenizerSettings
 from ..storage import Storage
-from .fast import with_fast_backend
+from .coverage import Coverage, UnsupportedModel
+from .fast import FastTokenizer, coverage_of, load_fast
 from .files import Remembered, TokenizerFiles, find_tokenizer
 from .reference import Tokenizer, load_reference
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The library that tokenizes a run's text, and why it is that one."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
 
 
 class TokenizerLoader:
     """`revision` is that of a tokenizer on the Hub, or "" for the one that its name stands for."""
 
     def __init__(self, settings: TokenizerSettings, storage: Storage, revision: str = "") -> None:
-        self.settings, self.storage, self._revision = settings, storage, revision
+        self.settings = settings
+        self.storage = storage
         self.read_file = Remembered(storage.read_if_there)  # for a template
-        self.is_in_worker, self._lock = False, threading.Lock()
+        self.is_in_worker = False
+        self._revision = revision
+        self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, object]:
         """A worker loads the tokenizer from the very bytes that this process has read."""
-        left_out = "storage", "reference", "_fastest", "_lock"
+        left_out = "storage", "reference", "_choice", "_lock"
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -28,7 +45,8 @@ class TokenizerLoader:
 
     @property
     def is_faster_in_a_worker(self) -> bool:
-        return getattr(self.fastest, "is_faster_alone", False)
+        fastest = self.fastest
+        return isinstance(fastest, FastTokenizer) and fastest.is_faster_alone
 
     @property
     def revision(self) -> str:
@@ -44,11 +62,31 @@ class TokenizerLoader:
 
     @property
     def fastest(self) -> Tokenizer:
-        with self._lock:  # Many threads may be the first to ask, and a large one takes seconds and hundreds of MB.
-            return self._fastest
+        """The tokenizer for a source's text. It gives the same ids as `reference`."""
+        # Many threads may be the first to ask, and a large one takes seconds and hundreds of MB.
+        with self._lock:
+            tokenizer, _reason = self._choice
+        return tokenizer
+
+    @property
+    def backend(self) -> Backend:
+        """Says which library is behind `fastest`, and why."""
+        with self._lock:
+            tokenizer, reason = self._choice
+        return Backend(name=tokenizer.library, reason=reason)
 
     @functools.cached_property
-    def _fastest(self) -> Tokenizer:
+    def _choice(self) -> tuple[Tokenizer, str]:
         if not self.settings.allow_fast:
-            return self.reference
-        return with_fast_backend(self.reference, self.files, self.is_in_worker)
+            return self.reference, "tokenizer_backend=reference"
+        try:
+            fast = load_fast(self.reference, self.files, self._coverage, self.is_in_worker)
+        except UnsupportedModel as error:
+            log.info("Tokenizing with %s: %s.", self.reference.library, error)
+            return self.reference, str(error)
+        return fast, f"it supports this model; texts with special strings go to {self.reference.library}"
+
+    @functools.cached_property
+    def _coverage(self) -> Coverage:
+        """It goes to the workers with the loader, so that they need not study the model again."""
+        return coverage_of(self.reference, self.files)

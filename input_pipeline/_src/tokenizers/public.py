@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..base import ConfigError
-from .fast import SPOT_CHECK_BYTES
+from .fast import SHORT_TEXT_BYTES
 from .loader import TokenizerLoader
 
 
@@ -18,7 +18,7 @@ class RunTokenizer:
     def encode(self, text: str) -> np.ndarray:
         """The ids, with no BOS or EOS."""
         # The fast tokenizer would have the reference check a short text anyway.
-        tokenizer = self._loader.fastest if len(text) > SPOT_CHECK_BYTES else self._loader.reference
+        tokenizer = self._loader.fastest if len(text) > SHORT_TEXT_BYTES else self._loader.reference
         return next(iter(tokenizer.encode([text]))).astype(np.int32)
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -1,6 +1,8 @@
 """The reference libraries, which define the ids. Each adds no BOS or EOS, and runs on the calling thread."""
 
 import base64
+import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +12,19 @@ import numpy as np
 
 from ..base import Arrays, ConfigError, Strings, describe
 from .files import TokenizerFiles
+from .folder import read_folder, vocabulary_of
 
 
 class Tokenizer(Protocol):
+    library: str
     bos: int | None
     eos: int | None
     pad: int | None
     size: int  # above every id
-    specials: list[str]  # strings that name a token of their own
+
+    @property
+    def specials(self) -> list[str]:
+        """The strings that name a token of their own."""
 
     def encode(self, texts: Strings) -> Arrays: ...
 
@@ -25,17 +32,24 @@ class Tokenizer(Protocol):
 
 
 class SentencePiece:
+    """A sentencepiece model. The names of its control tokens stay text."""
+
+    library = "sentencepiece"
+
     def __init__(self, files: TokenizerFiles) -> None:
         import sentencepiece
 
-        self._model = model = sentencepiece.SentencePieceProcessor()
-        model.LoadFromSerializedProto(files.model)
-        self.bos, self.eos, self.pad = (
-            None if id < 0 else id for id in (model.bos_id(), model.eos_id(), model.pad_id())
-        )
-        self.size = model.vocab_size()
-        ids = range(self.size)
-        self.specials = [model.id_to_piece(id) for id in ids if model.is_control(id) or model.is_unknown(id)]
+        self._model = sentencepiece.SentencePieceProcessor()
+        self._model.LoadFromSerializedProto(files.model)
+        self.bos = _unless_negative(self._model.bos_id())
+        self.eos = _unless_negative(self._model.eos_id())
+        self.pad = _unless_negative(self._model.pad_id())
+        self.size = self._model.vocab_size()
+
+    @functools.cached_property
+    def specials(self) -> list[str]:
+        model = self._model
+        return [model.id_to_piece(id) for id in range(self.size) if model.is_control(id) or model.is_unknown(id)]
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
         return self._model.encode(list(texts), return_type="numpy", num_threads=1) if texts else []
@@ -44,9 +58,21 @@ class SentencePiece:
         return self._model.decode(list(ids))
 
 
+def _unless_negative(id: int) -> int | None:
+    return None if id < 0 else id
+
+
 class Tiktoken:
     """A Llama 3 vocabulary. Special strings in text stay text."""
 
+    library = "tiktoken"
+    # Llama 3 has 256 special ids after those of its file. These are the names that 3.1 gives them.
+    _SPECIALS = (
+        *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
+        *("finetune_right_pad_id", "reserved_special_token_2", "start_header_id", "end_header_id"),
+        *("eom_id", "eot_id", "python_tag"),
+        *(f"reserved_special_token_{number}" for number in range(3, 248)),
+    )
     _PATTERN = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -59,11 +85,11 @@ class Tiktoken:
 
         pairs = (line.split() for line in files.model.splitlines() if line)
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
-        self.specials = ["<|begin_of_text|>", "<|end_of_text|>"]
+        self.specials = [f"<|{name}|>" for name in self._SPECIALS]
         self.pad: int | None = None
         self.bos: int | None = len(ranks)
         self.eos: int | None = len(ranks) + 1
-        self.size = len(ranks) + 2
+        self.size = len(ranks) + len(self.specials)
         special_ids = {name: len(ranks) + i for i, name in enumerate(self.specials)}
         self._model = tiktoken.Encoding("", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=special_ids)
 
@@ -91,53 +117,82 @@ class Tiktoken:
 
 
 class HuggingFace:
+    """A `tokenizer.json`, with what the files beside it change. Special strings in text get their ids."""
+
+    library = "tokenizers"
     # For a tokenizer.json that comes without the config that names its special tokens.
-    _BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[CLS]", "[BOS]")
-    _EOS = ("</s>", "<|end_of_text|>", "<eos>", "<|endoftext|>", "[SEP]", "[EOS]")
+    _USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[CLS]", "[BOS]")
+    _USUAL_EOS = ("</s>", "<|end_of_text|>", "<eos>", "<|endoftext|>", "[SEP]", "[EOS]")
 
     def __init__(self, files: TokenizerFiles) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our own threads already fill the cores.
         import tokenizers
 
-        model: Any = tokenizers.Tokenizer.from_str(files.model.decode())
-        self.compiled = hasattr(model, "compile")  # from version 1.0 on
+        folder = read_folder(files)
+        self._files = files
+        self.settings = folder.settings
+        self.definition = json.dumps(folder.tokenizer, ensure_ascii=False, separators=(",", ":")).encode()
+        # The definition without its bulk, for those who need only its rules.
+        self.outline = folder.tokenizer | {"model": folder.tokenizer["model"] | {"vocab": None, "merges": None}}
+
+        self._model: Any = tokenizers.Tokenizer.from_str(self.definition.decode())
+        self.compiled = hasattr(self._model, "compile")  # from version 1.0 on
+        self._spells_specials = bool(self.settings.get("split_special_tokens"))
         if self.compiled:
-            model.padding = model.truncation = None
-            model = model.compile()
+            self._compile()
+            added = self._model.added_tokens
         else:
-            model.no_padding()
-            model.no_truncation()
-        self._model = model
-        added = model.added_tokens if self.compiled else model.get_added_tokens_decoder()
-        self.specials = [token.content for token in added.values()]
-        self.size = max(model.get_vocab().values()) + 1
-        self._files, self.settings = files, files.settings()
-        self.own_specials = self._special("bos_token", self._BOS), self._special("eos_token", self._EOS)
-        (self.bos, self.eos), self.pad = self.own_specials, self._special("pad_token", ())
-        if not self.settings.keys() & {"bos_token", "eos_token"} and None in self.own_specials:  # as with GPT-2
-            self.bos, self.eos = (
-                next(iter(self._ids("config.json", key)), None) if own is None else own
-                for own, key in zip(self.own_specials, ("bos_token_id", "eos_token_id"), strict=True)
-            )
+            self._model.encode_special_tokens = self._spells_specials
+            added = self._model.get_added_tokens_decoder()
+        # `token_to_id` of version 1.0 does not find an added token that the normalizer changes.
+        self._added_ids = {token.content: id for id, token in added.items()}
+        self.specials = list(self._added_ids)
+        self.size = max([*vocabulary_of(folder.tokenizer).values(), *added]) + 1
+
+        self.pad = self._named("pad_token")
+        self.bos = self._named("bos_token")
+        self.eos = self._named("eos_token")
+        if "bos_token" not in self.settings and "eos_token" not in self.settings:
+            self.bos = self._unnamed(self._USUAL_BOS, "bos_token_id")
+            self.eos = self._unnamed(self._USUAL_EOS, "eos_token_id")
+
+    def _compile(self) -> None:
+        try:
+            self._model = self._model.compile()
+        except ValueError as error:
+            raise ConfigError(
+                f"tokenizer_path={self._files.path!r} needs an older library ({error}). Install 'tokenizers<1'."
+            ) from None
 
     def stops(self) -> list[str]:
         """The tokens that end generation."""
         ids = dict.fromkeys([self.eos, *self._ids("generation_config.json", "eos_token_id")])
-        return [self.decode([id]) for id in ids if id is not None]
+        names = {id: name for name, id in self._added_ids.items()}
+        return [names.get(id) or self.decode([id]) for id in ids if id is not None]
+
+    def _named(self, key: str) -> int | None:
+        return self._added_ids.get(self.settings.get(key, ""))
+
+    def _unnamed(self, usual_names: tuple[str, ...], key: str) -> int | None:
+        """Finds a special token by its usual names, or else under `key` in the model's config."""
+        for name in usual_names:
+            if name in self._added_ids:
+                return self._added_ids[name]
+        return next(iter(self._ids("config.json", key)), None)
 
     def _ids(self, file: str, key: str) -> list[int]:
-        found = self._files.json(file).get(key, [])
-        return [id for id in (found if isinstance(found, list) else [found]) if id in range(self.size)]
-
-    def _special(self, key: str, usual: tuple[str, ...]) -> int | None:
-        named = "bos_token" in self.settings or "eos_token" in self.settings
-        name = self.settings.get(key) if named else next((name for name in usual if name in self.specials), None)
-        return None if name is None else self._model.token_to_id(name)
+        found = self._files.json(file).get(key)
+        if not isinstance(found, list):
+            found = [found]
+        return [id for id in found if isinstance(id, int) and 0 <= id < self.size]
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
         texts = list(texts)
         if self.compiled:
-            return [np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, add_special_tokens=False)]
+            encoded = self._model.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=self._spells_specials
+            )
+            return [np.from_dlpack(one.ids_dlpack) for one in encoded]
         return [np.array(one.ids, np.uint32) for one in self._model.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
