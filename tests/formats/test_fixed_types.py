@@ -67,7 +67,7 @@ def test_megatrons_order_resumes_exactly_and_stays_pinned_when_the_plan_changes(
     longer.set_state(state)
     assert digests(take(longer)) == digests(batches[5:]) and "the 160 rows that this run first planned" in caplog.text
     for changed in ({"data_shuffle_seed": 1}, {"max_target_length": 16}, {"mmap_npy_split": "9,1"}):
-        with pytest.raises(ip.StateError, match="was read as mmap_npy"):
+        with pytest.raises(ip.StateError, match=f"was read with {next(iter(changed))}="):
             iterator(**keys | changed).set_state(state)
 
 
@@ -213,6 +213,7 @@ def mlperf_keys(folder, tokenizer):
         "dataset_path": str(folder),
         "dataset_name": "sample:1.0.0",
         "tokenizer_path": tokenizer,
+        "vocab_size": 2000,  # The ids are not the tokenizer's.
     }
     return keys | {"eval_dataset_name": "sample:1.0.0", "tokenize_train_data": False, "tokenize_eval_data": False}
 

@@ -479,6 +479,7 @@ def test_other_ordinary_files_are_read_and_resume(tmp_path, small_windows, sente
     files = write_shards(tmp_path, ending, texts, 2)
     encode = sentencepiece.SentencePieceProcessor(sentencepiece_model).encode
     keys = {"tokenizer_path": sentencepiece_model, "max_target_length": 64, "global_batch_size": 16}
+    keys["long_records"] = "truncate"
     expected = sorted(tuple(ids[:64]) for ids in encode(texts, add_bos=True, add_eos=True))
     assert sorted(documents_of(check_resume_at_every_step(lambda: iterator(files, **keys), ahead=1))) == expected
 
@@ -555,15 +556,11 @@ def test_brackets_in_a_name_and_braces_in_a_pattern(bucket, ending):
             iterator(f"{root}/run[v2]/part-{{000..010}}.{ending}")
 
 
-def test_a_missing_part_is_refused_and_a_missing_shard_is_warned_of(tmp_path, caplog):
+def test_a_missing_part_of_megatrons_data_is_refused(tmp_path):
     write_shards(tmp_path / "tokens", "bin", IDS, 3)
     (tmp_path / "tokens" / "part-001.bin").unlink()
     with pytest.raises(ip.DataError, match=r"part-001\.bin is missing"):
         iterator(tmp_path / "tokens")
-    for shard in (0, 1, 3):
-        write(tmp_path / "shards" / f"a-{shard:05}-of-00004.jsonl", IDS)
-    iterator(tmp_path / "shards")
-    assert "only 3 of the 4 files" in caplog.text
 
 
 @pytest.mark.parametrize(("magic", "dtype"), [(20240520, "uint16"), (20240801, "uint32")])

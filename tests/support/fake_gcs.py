@@ -5,6 +5,7 @@ is a data set or model of the Hub: `hub/<owner>/<name>/<commit>/`, whose last co
 """
 
 import base64
+import functools
 import json
 import os
 import random
@@ -68,6 +69,12 @@ class FakeGcs:
 
 def generation(file):
     return str(file.stat().st_mtime_ns // 1000)
+
+
+@functools.cache
+def crc32c(file, modified_ns):
+    """As GCS writes it. The time only tells the cache of a new content."""
+    return base64.b64encode(google_crc32c.Checksum(file.read_bytes()).digest()).decode()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -164,6 +171,7 @@ class Handler(BaseHTTPRequestHandler):
         size, moment = str((bucket / name).stat().st_size), "2020-01-01T00:00:00.000Z"
         described = {"kind": "storage#object", "bucket": bucket.name, "name": name, "size": size}
         described["generation"] = generation(bucket / name)
+        described["crc32c"] = crc32c(bucket / name, (bucket / name).stat().st_mtime_ns)
         encoding = {"contentEncoding": "gzip"} if "transcoded" in name else {}
         return described | {"metageneration": "1", "updated": moment, "timeCreated": moment} | encoding
 

@@ -2,11 +2,53 @@
 
 from typing import NamedTuple
 
+from ..base import ConfigError, Json
+
+_COMPRESSIONS = {name: name for name in ("none", "gzip", "zlib", "zstd", "xz", "bzip2", "lz4")}
+_COMPRESSIONS |= {"gz": "gzip", "zst": "zstd", "bz2": "bzip2"}
+# The numbers are the constants of Python's `csv`, which a Hub card gives. A reader treats 0 to 2 alike.
+_QUOTINGS = dict.fromkeys(("none", "false", "3"), "none")
+_QUOTINGS |= dict.fromkeys(("minimal", "all", "nonnumeric", "true", "0", "1", "2"), "minimal")
+_TAB_NAMES = ("tab", "\\t")  # YAML keeps the backslash, unless it is within double quotes.
+
 
 class FileOptions(NamedTuple):
     """Each is None unless the source sets it."""
 
-    compression: str | None = None
-    delimiter: str | None = None
-    quoting: str | None = None
-    field: str | None = None
+    compression: str | None = None  # as in "gzip", or "none" whatever the names say
+    delimiter: str | None = None  # of CSV: one character
+    quoting: str | None = None  # of CSV: "minimal" or "none"
+    field: str | None = None  # of JSON: the key that the records are under
+
+    def given(self) -> dict[str, Json]:
+        """The options that are set."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+    def with_first(self, others: "FileOptions") -> "FileOptions":
+        """These options, with `others` in their place wherever those are set."""
+        return self._replace(**others.given())
+
+    def checked(self, owner: str) -> "FileOptions":
+        """These options, each in its one spelling. `owner` says in an error where they were set.
+
+        >>> FileOptions(compression="ZLIB", delimiter="tab", quoting=3).checked("mixture.a")
+        FileOptions(compression='zlib', delimiter='\\t', quoting='none', field=None)
+        """
+
+        def refusal(name: str, allowed: str) -> ConfigError:
+            return ConfigError(f"{owner} sets {name}={getattr(self, name)!r}, but it must be {allowed}.")
+
+        compression = _COMPRESSIONS.get(str(self.compression).lower())
+        if compression is None:
+            raise refusal("compression", "gzip, zlib, zstd, xz, bzip2, lz4 or none")
+        quoting = _QUOTINGS.get(str(self.quoting).lower().removeprefix("quote_"))
+        if quoting is None:
+            raise refusal("quoting", "minimal or none")
+        delimiter = "\t" if self.delimiter in _TAB_NAMES else self.delimiter
+        is_character = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
+        if delimiter is not None and not is_character:
+            raise refusal("delimiter", "one character in quotes, or tab")
+        if not isinstance(self.field, str | None):
+            raise refusal("field", "the name of a key")
+        spelt = {"compression": compression, "delimiter": delimiter, "quoting": quoting, "field": self.field}
+        return FileOptions(**{name: spelt[name] for name in self.given()})

@@ -107,13 +107,20 @@ class ArrayRecord(ExampleFile, IndexedFile):
         try:
             items = self._request(lambda: file.read(start, stop))
         except RuntimeError as error:
+            self._check_local_file()
             if not _DAMAGE.search(str(error)):
                 raise DataError(f"Cannot read records {start} to {stop} of {self.file.path}: {error}") from error
             if stop - start == 1 or self._large_group:  # A group is damaged as a whole.
                 self._read(self.file.size - 1, self.file.size)  # names a file that has been cut short
                 return [BadRecord(f"is damaged ({error})")] * (stop - start)
             return self._records(start, (start + stop) // 2) + self._records((start + stop) // 2, stop)
+        self._check_local_file()
         if not all(items):  # Past the end of a file that was cut after it was opened, the library gives empty records.
             self._read(self.file.size - 1, self.file.size)
         self.options.storage.metrics.add(bytes=(self.file.size - _PADDING) * (stop - start) // file.num_records())
         return items
+
+    def _check_local_file(self) -> None:
+        """Refuses a local file that was written to. The library does not lend its descriptor."""
+        if not is_remote(self.file.path):
+            self.options.storage.check_unchanged(self.file.path)

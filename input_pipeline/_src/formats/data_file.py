@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import Json, Ragged
 from ..config import FileOptions, Filters, TokenFileSettings
-from ..storage import Storage
+from ..storage import Inflater, Storage, compression_of
 from .portions import WHOLE, Portion, Stretches, between
 from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch, join_columns
 
@@ -32,6 +32,16 @@ class FileInfo(NamedTuple):
     portion: Portion | None = None  # of what `first` and `records` leave
     kept: int = -1  # with a portion, its records if they are counted; of a flat array, always its tokens
     details: Json = None  # what its format needs to know, and the file does not say
+    crc32c: str = ""  # of an object on GCS, as its listing gives it
+    file_options: FileOptions | None = None  # from its source's keys and its card, if they set any
+
+    @property
+    def compression(self) -> str | None:
+        """What the source's key says, or else the file's name."""
+        given = self.file_options.compression if self.file_options else None
+        if given == "none":
+            return None
+        return given or compression_of(self.path)
 
 
 class Block(NamedTuple):
@@ -66,7 +76,7 @@ class ReadOptions(NamedTuple):
     token_files: TokenFileSettings
     dataset: Callable[[], Sequence[object]]  # gives the source's grain.MapDataset, if it is one
     filters: Filters = ()  # A format may pass over records that it knows to fail them.
-    file_options: FileOptions = FileOptions()
+    file_options: FileOptions = FileOptions()  # The listing checks these, and gives them to each file.
 
 
 def text_or_bytes(value: bytes) -> str | bytes:
@@ -81,6 +91,7 @@ class DataFile:
     """One open file. Several threads may use it at once."""
 
     endings: ClassVar[tuple[str, ...]] = ()
+    option_names: ClassVar[tuple[str, ...]] = ()  # those of the `FileOptions` that it reads
     bytes_per_token: ClassVar[int] = 2  # a rough figure that sizes blocks, and so shapes the stream
     may_be_empty: ClassVar[bool] = False  # whether a file of no bytes is well formed
     ids_only: ClassVar[bool] = False
@@ -94,7 +105,9 @@ class DataFile:
     omits_nulls: ClassVar[bool] = False  # whether a record leaves out a column that it has no value for
 
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
-        self.file, self.options = file, options
+        self.file = file
+        self.options = options
+        self.file_options = file.file_options or FileOptions()
         if file.generation:  # Another host may have listed it.
             options.storage.generations[file.path] = file.generation
         self._lock = threading.Lock()
@@ -201,6 +214,9 @@ class DataFile:
 
     def _read(self, start: int, stop: int) -> bytes:
         return self.options.storage.read(self.file.path, start, min(stop, self.file.size))
+
+    def _inflater(self) -> Inflater:
+        return Inflater(self.file.path, self.file.size, self._read, self.file.compression)
 
 
 class IndexedFile(DataFile):

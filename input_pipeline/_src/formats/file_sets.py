@@ -33,6 +33,18 @@ def fingerprint_of(files: Sequence[FileInfo]) -> str:
     )
 
 
+def with_version(file: FileInfo, storage: Storage) -> FileInfo:
+    """Adds the generation and the checksum that the listing of an object on GCS gave."""
+    generation = storage.generations.get(file.path, "")
+    return file._replace(generation=generation, crc32c=storage.checksums.get(file.path, ""))
+
+
+def checksums_of(files: Sequence[FileInfo]) -> str:
+    """A short fingerprint of the files' checksums, or "" if any file has none."""
+    checksums = [file.crc32c for file in files]
+    return order.fingerprint(checksums)[:12] if all(checksums) else ""
+
+
 def files_known(files: list[FileInfo], known: KnownFiles, storage: Storage) -> list[FileInfo] | None:
     """A state has no names, so this guesses which files are new, and the fingerprint says if the guess is right."""
     if (new := len(files) - known.files) <= 0:

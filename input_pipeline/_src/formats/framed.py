@@ -1,11 +1,12 @@
 """Formats whose records follow one another with no index. A record belongs to the block in which it starts."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
 import numpy as np
 
 from ..base import DataError, Ragged
-from ..storage import Inflater, RangedFile, compression_of
+from ..storage import Inflater, RangedFile
 from .data_file import Block, DataFile, FileInfo, ReadOptions
 from .portions import Stretches
 from .records import STORED, Column, Numbers
@@ -56,10 +57,12 @@ def share_of_load(inflater: Inflater, file: FileInfo) -> Callable[[int], int]:
 class FramedFile(DataFile):
     bytes_per_token = 4
     may_be_empty = True
+    option_names: ClassVar[tuple[str, ...]] = ("compression",)
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
-        return file._replace(load=file.size, sequential_parts=int(file.sliced or compression_of(file.path) is not None))
+        is_sequential = file.sliced or file.compression is not None
+        return file._replace(load=file.size, sequential_parts=int(is_sequential))
 
     def _first_start(self, buffer: Buffer, stop: int) -> int:
         """Where the first record starts, from byte 1 on; `stop` if none starts before it."""
@@ -83,7 +86,7 @@ class FramedFile(DataFile):
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         """Skipped blocks must be inflated and counted all the same."""
         file = self.file
-        inflater = Inflater(file.path, file.size, self._read)
+        inflater = self._inflater()
         buffer, number, covered = Buffer(inflater.at_least, 0), 0, 0
         stored = share_of_load(inflater, file)
         end = file.first + file.records if file.sliced else 2**62

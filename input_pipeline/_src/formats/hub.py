@@ -5,13 +5,16 @@ import json
 import os
 import posixpath
 import re
+from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 
-from ..base import ConfigError, DataError, Json, log, suggest
-from ..config import SourceSpec, yaml_files
+from ..base import ConfigError, DataError, Json, log
+from ..config import FileOptions, SourceSpec
 from ..storage import Storage, file_name, find_files, is_remote, join_path, local_path
+from . import hub_card
 from .registry import format_by_name, is_stray
+from .shards import refuse_copies
 
 _SPLIT_WORDS = {
     "train": "train|training",
@@ -21,11 +24,16 @@ _SPLIT_WORDS = {
 _IGNORED = re.compile(r"(^|/)(__[^/]*/|config\.json$|dummy_data\.zip$)")
 _NOT_READ = re.compile(r"\.(zip|h5|hdf5|xml|lance)\b")  # data to `datasets`, so it decides which splits there are
 _PREFERRED = ("parquet", "lance", "arrow", "jsonl", "csv", "zip", "xml", "text", "tsv", "tar", "hdf5", "h5")
-_READING_OPTIONS = {"sample_by", "filters", "skiprows", "header", "names", "column_names"}
 
 
-def find(spec: SourceSpec, storage: Storage, revision: str) -> tuple[dict[str, int], str]:
-    """The sizes of the files, and the revision of the Hub that they belong to."""
+class HubFiles(NamedTuple):
+    sizes: dict[str, int]
+    revision: str  # of the Hub, or "" for a folder
+    file_options: FileOptions  # of the card
+
+
+def find(spec: SourceSpec, storage: Storage, revision: str) -> HubFiles:
+    """The files of the source's splits, at this revision of the Hub or else at the one it names."""
     if not spec.hf_files and not re.fullmatch(r"[\w.+-]+", spec.split):
         raise ConfigError(f"The split {spec.split!r} is not a name, a sum of names or one slice in percent.")
     root = spec.paths[0].rstrip("/")
@@ -34,8 +42,17 @@ def find(spec: SourceSpec, storage: Storage, revision: str) -> tuple[dict[str, i
         sizes = {path[len(root) + 1 :]: size for path, size in find_files(storage, root).items()}
     else:
         root, sizes, revision = _on_hub(root, storage, revision)
-    names = [name for split in spec.split.split("+") for name in _choose(spec, split, root, sizes, storage)]
-    return {join_path(root, name): sizes[name] for name in names}, revision
+
+    splits = spec.split.split("+")
+    is_saved = "state.json" in sizes or "dataset_dict.json" in sizes
+    if is_saved and not spec.hf_files:
+        config = {}
+        names = [name for split in splits for name in _saved_to_disk(split, root, sizes, storage)]
+    else:
+        config = _config(spec, root, storage)
+        names = [name for split in splits for name in _choose(spec, split, root, sizes, config)]
+    chosen = {join_path(root, name): sizes[name] for name in names}
+    return HubFiles(chosen, revision, hub_card.file_options_of(config, spec))
 
 
 def _on_hub(name: str, storage: Storage, revision: str) -> tuple[str, dict[str, int], str]:
@@ -52,27 +69,58 @@ def _on_hub(name: str, storage: Storage, revision: str) -> tuple[str, dict[str, 
     return f"{url}@{commit}", {entry.path: entry.size for entry in tree if hasattr(entry, "size")}, str(commit)
 
 
-def _choose(spec: SourceSpec, split: str, root: str, sizes: dict[str, int], storage: Storage) -> list[str]:
-    if "state.json" in sizes or "dataset_dict.json" in sizes:
-        return _saved_to_disk(split, root, sizes, storage)
-    folder = f"{spec.hf_data_dir.strip('/')}/" if spec.hf_data_dir else ""
+def _config(spec: SourceSpec, root: str, storage: Storage) -> Json:
+    """The card's config for the source. One that names its own files gets it only by `hf_name`."""
+    names_files = bool(spec.hf_files or spec.hf_data_dir)
+    if names_files and not spec.hf_name:
+        return {}
+    configs = hub_card.configs_of(storage.read_if_there(join_path(root, "README.md")) or b"")
+    if names_files:
+        return configs.get(spec.hf_name, {})
+    return hub_card.chosen_config(spec, configs)
+
+
+def _choose(spec: SourceSpec, split: str, root: str, sizes: dict[str, int], config: Json) -> list[str]:
+    """The names of the files of one split."""
     data = sorted(name for name in sizes if not is_stray(name) and not _IGNORED.search(name) and _kind(name))
     if spec.hf_files:
-        splits = {split: _matching([folder + pattern for pattern in spec.hf_files], data)}
+        return _named_files(spec, root, data)
+    folder = _as_folder(spec.hf_data_dir or config.get("data_dir"))
+    if config.get("data_files") and not spec.hf_data_dir:
+        splits = _declared(config["data_files"], folder, data)
     else:
-        card = {} if folder else _card(spec, storage.read_if_there(join_path(root, "README.md")) or b"")
-        folder = folder or (f"{card['data_dir'].strip('/')}/" if card.get("data_dir") else "")
-        splits = _declared(card["data_files"], folder, data) if card.get("data_files") else _by_names(folder, data)
-    for pattern in spec.hf_files:
-        if not _matching(folder + pattern, data):
-            raise ConfigError(f"{root} has no data file that matches {folder + pattern!r}. Check the pattern.")
+        splits = _by_names(folder, data)
     if not splits.get(split):
         known = [name for name in splits if splits[name]]
         raise ConfigError(
             f"{root} has no Parquet, JSON, CSV, text or Arrow files for the split {split!r}. It has {known}. "
             "Set train_split or hf_eval_split, or name the files in hf_train_files or hf_eval_files."
         )
-    return _of_one_format(splits[split], spec, root)
+    names = _of_one_format(splits[split], spec, root)
+    refuse_copies(names, "hf_train_files or hf_eval_files")
+    return names
+
+
+def _named_files(spec: SourceSpec, root: str, data: list[str]) -> list[str]:
+    """The files that the source's own patterns match. Each pattern must give some."""
+    patterns = [_as_folder(spec.hf_data_dir) + pattern for pattern in spec.hf_files]
+    for pattern in patterns:
+        if not _matching(pattern, data):
+            raise ConfigError(f"{root} has no data file that matches {pattern!r}. Check the pattern.")
+    names = _of_one_format(_matching(patterns, data), spec, root)
+    for pattern in patterns:
+        own = _matching(pattern, names)
+        if not own:
+            raise ConfigError(
+                f"The files that {pattern!r} matches in {root} are of another format than {names[0]}. "
+                "Make them a source of their own in `mixture`."
+            )
+        refuse_copies(own, "hf_train_files or hf_eval_files")
+    return names
+
+
+def _as_folder(name: str | None) -> str:
+    return f"{name.strip('/')}/" if name else ""
 
 
 def _kind(name: str) -> str | None:
@@ -103,20 +151,6 @@ def _saved_to_disk(split: str, root: str, sizes: dict[str, int], storage: Storag
     for name in set(names) - set(sizes):
         raise DataError(f"{join_path(root, name)} is missing, but state.json lists it. Copy it again.")
     return names
-
-
-def _card(spec: SourceSpec, readme: bytes) -> Json:
-    """The entry for `hf_name` among the `configs` in the front matter of the README."""
-    front = re.match(r"\s*---\s*\n(.*?)\n---", readme.decode("utf-8-sig", errors="replace"), re.DOTALL)
-    entries = (yaml_files.parse(front.group(1), "README.md", unique=False) or {}).get("configs") or [] if front else []
-    configs = {str(entry.get("config_name", "default")): entry for entry in entries} or {"default": {}}
-    default = next((name for name, entry in configs.items() if entry.get("default")), "default")
-    name = spec.hf_name or (next(iter(configs)) if len(configs) == 1 else default)
-    if name not in configs:
-        raise ConfigError(f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}.{suggest(name, configs)}")
-    for option in configs[name].keys() & _READING_OPTIONS:
-        raise ConfigError(f"The card of {spec.paths[0]} sets {option}, which is not supported. Convert it to Parquet.")
-    return configs[name]
 
 
 def _matching(patterns: str | list[str], names: list[str]) -> list[str]:

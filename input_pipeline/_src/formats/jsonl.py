@@ -1,6 +1,5 @@
-"""JSON Lines, and `.json` files that hold one array."""
+"""JSON Lines, and `.json` files that are parsed whole."""
 
-import codecs
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..base import Blobs, DataError, Ragged, is_utf8, offsets_of
-from ..storage import Inflater, file_name
-from .data_file import MAX_RECORD_BYTES, Block, FileInfo, ReadOptions
+from ..storage import file_name
+from . import json_document
+from .data_file import MAX_RECORD_BYTES, Block, FileInfo, ReadOptions, WantedColumns
 from .framed import in_blocks
 from .records import BadRecord, Record, RecordBatch
 from .tables import values_of, whole_column
@@ -20,45 +20,48 @@ _MOST_BRACKETS, _MOST_PARSED_BYTES = 200, 64 << 20
 _AS_LINES = "JSON Lines has one object on each line; `jq -c '.[]'` converts an array"
 
 
-def _is_array(head: bytes) -> bool:
-    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-
-
-class _HoldsArray(DataError):
+class _IsDocument(Exception):
     """Raised before the first block of a file that is to be parsed whole."""
+
+
+def _may_be_document(file: FileInfo) -> bool:
+    return "json" in file_name(file.path).split(".")[1:]
 
 
 class JsonLines(TextFile):
     endings = (".jsonl", ".json", ".ndjson")
+    option_names = ("compression", "field")
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         file = super().describe(file, options, few)
-        if not file.sequential_parts and cls._may_be_array(file):
-            return file._replace(sequential_parts=int(_is_array(cls(file, options)._read(0, HEAD_BYTES))))
+        if file.sequential_parts:
+            return file
+        opened = cls(file, options)
+        if opened.file_options.field is not None:
+            return file._replace(sequential_parts=1)
+        if _may_be_document(file) and json_document.is_document(opened._read(0, HEAD_BYTES)):
+            return file._replace(sequential_parts=1)
         return file
-
-    @staticmethod
-    def _may_be_array(file: FileInfo) -> bool:
-        return "json" in file_name(file.path).split(".")[1:]
 
     def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
         try:
             yield from super().scan(part, parts, block_bytes, seed, skip)
-        except _HoldsArray:
-            yield from itertools.islice(self._array_blocks(block_bytes), skip, None)
+        except _IsDocument:
+            yield from itertools.islice(self._document_blocks(block_bytes), skip, None)
 
-    def _array_blocks(self, block_bytes: int) -> Iterator[Block]:
+    def _document_blocks(self, block_bytes: int) -> Iterator[Block]:
         path = self.file.path
-        data = Inflater(path, self.file.size, self._read).at_least(MAX_RECORD_BYTES + 1)
+        data = self._inflater().at_least(MAX_RECORD_BYTES + 1)
         if len(data) > MAX_RECORD_BYTES:
+            kind = "array" if json_document.is_array(data[:HEAD_BYTES]) else "object"
             limit = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
-            raise DataError(f"{path} holds a JSON array that is {limit}. {_AS_LINES}.")
-        try:  # As lines, the elements take little memory and go the way of all others.
-            lines = [json.dumps(element).encode() for element in json.loads(data)]
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path} starts a JSON array, but is truncated or not valid JSON ({error}).") from None
-        total, load = sum(map(len, lines)), self.file.load
+            raise DataError(f"{path} holds a JSON {kind} that is {limit}. {_AS_LINES}.")
+        # As lines, the elements take little memory and go the way of all others.
+        elements = json_document.records_of(data, self.file_options.field, path)
+        lines = [json.dumps(element).encode() for element in elements]
+        total = sum(map(len, lines))
+        load = self.file.load
         records = ((-1 - i, line, len(line)) for i, line in enumerate(lines))
         return in_blocks(records, block_bytes, lambda size: size * load // total, load, total)
 
@@ -68,9 +71,21 @@ class JsonLines(TextFile):
 
     def _check(self, sample: bytes, first: bool) -> None:
         super()._check(sample, first)
-        if first and _is_array(sample):
-            kind = _HoldsArray if self._may_be_array(self.file) else DataError
-            raise kind(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
+        if not first:
+            return
+        if self.file_options.field is not None:
+            raise _IsDocument
+        if _may_be_document(self.file) and json_document.is_document(sample):
+            raise _IsDocument
+        if json_document.is_array(sample):
+            raise DataError(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
+
+    @classmethod
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord | None]:
+        records = super().decode(batch, wanted)
+        if not wanted.names:
+            return records
+        return [_unless_nested(record, wanted.names[0]) for record in records]
 
     @staticmethod
     def _column(lines: Blobs, name: str, ids: bool) -> Ragged | None:
@@ -101,6 +116,19 @@ class JsonLines(TextFile):
         except (ValueError, RecursionError) as error:
             return BadRecord(f"is not valid JSON ({getattr(error, 'msg', error)}). {_AS_LINES}")
         return record if isinstance(record, dict) else BadRecord(f"is not a JSON object. {_AS_LINES}")
+
+
+def _unless_nested(record: Record | BadRecord | None, column: str) -> Record | BadRecord | None:
+    """Names the `field` to set, in the place of a record that only wraps those with the column."""
+    if not isinstance(record, dict) or column in record:
+        return record
+    field = json_document.field_with_records(record, column)
+    if field is None:
+        return record
+    return BadRecord(
+        f"has no column {column!r}, but the objects in its {field!r} do. Set the source's `field` to {field}",
+        misfit=True,
+    )
 
 
 def _table(lines: Blobs, types: Mapping[str, Any]) -> Any:

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..base import DataError, Json, PipelineError, log, order, redact
-from ..config import SourceSpec
+from ..base import ConfigError, DataError, Json, PipelineError, log, order, redact
+from ..config import FileOptions, SourceSpec
 from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, mmap_npy, olmo, tfds
 from .data_file import Block, FileInfo, IndexedFile, ReadOptions
-from .file_sets import KnownFiles, files_known, fingerprint_of, with_portions
+from .file_sets import KnownFiles, checksums_of, files_known, fingerprint_of, with_portions, with_version
 from .portions import Portion
 from .prepared import Manifest, manifest_of
 from .records import STORED, RecordBatch
@@ -39,6 +39,7 @@ class Listing(NamedTuple):
         format, files, revision, manifest, sample, with_left_out, earlier = value
         files = [FileInfo(*file) for file in files]
         files = [file._replace(portion=Portion(*file.portion)) if file.portion else file for file in files]
+        files = [_with_options(file, FileOptions(*file.file_options)) if file.file_options else file for file in files]
         with_left_out = [cls.from_json(each) for each in with_left_out]
         return cls(format, files, revision, manifest, sample, with_left_out, earlier and cls.from_json(earlier))
 
@@ -57,8 +58,8 @@ class Listing(NamedTuple):
         return fingerprint_of(self.files)
 
     def checksums(self) -> str:
-        """A fingerprint of the checksums that the store gives, or "" if it gives none."""
-        return ""
+        """A fingerprint of the checksums that the store gives, or "" if any file has none."""
+        return checksums_of(self.files)
 
     def probe(self, storage: Storage) -> str:
         """A fingerprint of the starts, middles and ends of some local files, by which readers compare their copies."""
@@ -86,7 +87,7 @@ def list_source(
         return Listing(
             "mmap_npy", [file], str(planned), sample=order.fingerprint(mmap_npy.MmapNpy(file, options).head())[:8]
         )
-    found = Listing("olmo", olmo.find(spec, options)) if spec.olmo else _find(spec, options.storage, revision)
+    found = _find(spec, options, revision)
     listing = _with_variants(found, spec, options, count)
     for known_files in known:
         earlier = files_known(listing.files, known_files, options.storage)
@@ -123,12 +124,12 @@ def _described(
     format, requests = FORMATS[listing.format], options.storage.pools.requests
     for file in listing.files:
         if not file.size and spec.dataset is None and not file.left_out:
-            if not format.may_be_empty:
+            if not format.may_be_empty or file.compression:  # Even nothing takes some bytes to compress.
                 raise DataError(f"{file.path} is empty: it has 0 bytes. Copy it again, or leave it out of {spec.key}.")
             log.warning("%s is empty.", redact(file.path))
 
     def describe(file: FileInfo) -> FileInfo:
-        file = file._replace(generation=options.storage.generations.get(file.path, ""))
+        file = with_version(file, options.storage)
         if file.size in _LFS_POINTER_BYTES:
             refuse_lfs_pointer(file.path, options.storage.read(file.path, 0, file.size))
         described = format.describe(file, options, len(listing.files) <= _FEW_FILES)
@@ -196,18 +197,46 @@ def first_records(listing: Listing, options: ReadOptions) -> RecordBatch:
     return RecordBatch.of_file(0, block.numbers, block.columns)
 
 
-def _find(spec: SourceSpec, storage: Storage, revision: str) -> Listing:
-    if spec.dataset is not None:
-        return Listing("dataset", [FileInfo(f"the grain.MapDataset of {spec.name}", 0)])
-    if spec.dataset_type == "tfds":
-        return Listing(*tfds.find(spec, storage))
-    if spec.dataset_type == "hf":
-        sizes, revision = hub.find(spec, storage, revision)
+def _find(spec: SourceSpec, options: ReadOptions, revision: str) -> Listing:
+    """The source's format and files, which are not described yet."""
+    storage = options.storage
+    card_options = FileOptions()
+    if spec.olmo:
+        found = Listing("olmo", olmo.find(spec, options))
+    elif spec.dataset is not None:
+        found = Listing("dataset", [FileInfo(f"the grain.MapDataset of {spec.name}", 0)])
+    elif spec.dataset_type == "tfds":
+        found = Listing(*tfds.find(spec, storage))
+    elif spec.dataset_type == "hf":
+        sizes, revision, card_options = hub.find(spec, storage, revision)
+        found = _of_files(sizes, spec, storage, revision)
     else:
-        sizes = matching.match(spec, storage)
-    name = spec.format or infer_format(list(sizes), spec.key)
-    manifest = manifest_of(list(sizes), storage) if name == "mmap" else None
-    # In the Hub's cache, files that are equal by chance are links to one.
-    reasons = matching.to_leave_out(list(sizes), name, spec) if spec.dataset_type != "hf" else {}
+        found = _of_files(matching.match(spec, storage), spec, storage, revision)
+
+    file_options = card_options.with_first(_checked(options.file_options, spec.name, found.format))
+    if not file_options.given():
+        return found
+    return found._replace(files=[_with_options(file, file_options) for file in found.files])
+
+
+def _of_files(sizes: dict[str, int], spec: SourceSpec, storage: Storage, revision: str) -> Listing:
+    paths = list(sizes)
+    format = spec.format or infer_format(paths, spec.key)
+    manifest = manifest_of(paths, storage) if format == "mmap" else None
+    reasons = matching.to_leave_out(paths, format, spec)
     files = [FileInfo(path, size, left_out=reasons.get(path, "")) for path, size in sizes.items()]
-    return Listing(name, files, revision, manifest)
+    return Listing(format, files, revision, manifest)
+
+
+def _checked(file_options: FileOptions, source: str, format: str) -> FileOptions:
+    """A source's own file options, in their one spelling. Refuses one that its format does not read."""
+    owner = f"The source {source!r}"
+    for name in file_options.given():
+        if name not in FORMATS[format].option_names:
+            readers = ", ".join(each for each in FORMATS if name in FORMATS[each].option_names)
+            raise ConfigError(f"{owner} sets {name}, but its format is {format}. Only {readers} read that. Remove it.")
+    return file_options.checked(owner)
+
+
+def _with_options(file: FileInfo, file_options: FileOptions) -> FileInfo:
+    return file._replace(file_options=file_options)

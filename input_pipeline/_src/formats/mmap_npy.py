@@ -12,7 +12,7 @@ from ..base import ConfigError, DataError, Ragged, log, offsets_of, order
 from ..config import BlendPart, MegatronOrder, SourceSpec
 from ..storage import find_files, is_remote, join_path
 from .data_file import FileInfo, ReadOptions, TokenFile
-from .file_sets import fingerprint_of
+from .file_sets import checksums_of, fingerprint_of, with_version
 from .megatron_cache import cached_order, checksum_of, stored_blend
 from .megatron_order import Blend, Epochs, SampleOrder, normalized, part_of, rows_of_part
 from .mmap import Megatron, index_path
@@ -63,7 +63,9 @@ def describe(spec: SourceSpec, options: ReadOptions, pinned_rows: str) -> tuple[
     details |= {"blend": (plan.blend_folder, plan.is_training) if plan.blend_folder and parts[1:] else None}
     size = sum(shard.file.size for part in described for shard in part.shards)
     name = f"Megatron's order of {spec.key}"
-    return FileInfo(name, size, rows * length * MmapNpy.bytes_per_token, records=rows, details=details), planned
+    load = rows * length * MmapNpy.bytes_per_token
+    checksums = checksums_of([shard.file for part in described for shard in part.shards])
+    return FileInfo(name, size, load, records=rows, details=details, crc32c=checksums), planned
 
 
 def _shards(part: BlendPart, plan: MegatronOrder, key: str, options: ReadOptions) -> tuple[list[_Shard], int]:
@@ -77,7 +79,7 @@ def _shards(part: BlendPart, plan: MegatronOrder, key: str, options: ReadOptions
             )
         for path in find_files(storage, join_path(prefix, "*.idx")).keys() - map(index_path, found):
             raise DataError(f"{path[:-4]}.bin is missing, but its .idx file is there. Copy it, or remove both.")
-        files += [FileInfo(path, size, generation=storage.generations.get(path, "")) for path, size in found.items()]
+        files += [with_version(FileInfo(path, size), storage) for path, size in found.items()]
     opened = [Megatron(file, options) for file in sorted(files, key=lambda file: file.path[:-4])]
     firsts = offsets_of(np.array(storage.pools.requests.map(Megatron.count, opened))).tolist()
     start, stop = part_of(firsts[-1], plan.split, not plan.is_training)

@@ -12,6 +12,7 @@ from ..base import ConfigError, DataError, Ragged
 from ..storage import compression_of, refuse_compressed
 from .data_file import TokenFile
 from .portions import Stretches, between
+from .token_widths import refuse_wrong_width
 
 _HEADER_BYTES = 4096
 _LLM_C = struct.Struct("<3i")  # llm.c's header starts with a magic number, a version and the count of ids.
@@ -64,6 +65,7 @@ class Npy(TokenFile):
         dtype = self._given_dtype()
         if size % dtype.itemsize:
             raise DataError(f"{path} has {size:,} bytes, which is no whole number of {dtype}. Check token_dtype.")
+        refuse_wrong_width(self.file, dtype, head, self._read, "Set token_dtype to the type that it holds.")
         return _Array(0, dtype, size // dtype.itemsize)
 
     def _given_dtype(self) -> np.dtype:

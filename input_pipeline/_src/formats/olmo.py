@@ -8,6 +8,7 @@ from ..base import ConfigError, DataError, Ragged, describe
 from ..config import SourceSpec
 from ..storage import find_files
 from .data_file import FileInfo, ReadOptions, TokenFile
+from .token_widths import SAMPLE_BYTES, refuse_wrong_width
 
 
 def find(spec: SourceSpec, options: ReadOptions) -> list[FileInfo]:
@@ -45,7 +46,12 @@ def find(spec: SourceSpec, options: ReadOptions) -> list[FileInfo]:
             )
         return FileInfo(name, size, records=tokens // length, details=dtype.str)
 
-    return [file for file in storage.pools.requests.map(described, entries) if file.records]
+    files = [file for file in storage.pools.requests.map(described, entries) if file.records]
+    if files:  # One type holds for all of them.
+        read = Olmo(files[0], options)._read
+        fix = f"Build {path} again for that type."
+        refuse_wrong_width(files[0], dtype, read(0, SAMPLE_BYTES), read, fix)
+    return files
 
 
 class Olmo(TokenFile):

@@ -93,7 +93,10 @@ class TFRecord(ExampleFile, FramedFile):
         if buffer.offset + at == 0:
             refuse_compressed(self.file.path, buffer.data)
             if buffer.data.startswith(_ZLIB_HEADS):
-                raise DataError(f"{self.file.path} is compressed: it holds ZLIB data. End its name in .zlib.")
+                raise DataError(
+                    f"{self.file.path} is compressed: it holds ZLIB data. "
+                    "End its name in .zlib, or set the source's compression to zlib."
+                )
         return BadRecord("has a damaged header, or the file is not TFRecord")
 
     def _truncated(self, buffer: Buffer, at: int) -> DataError:

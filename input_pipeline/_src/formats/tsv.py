@@ -5,4 +5,4 @@ from .csv import Csv
 
 class Tsv(Csv):
     endings = (".tsv",)
-    delimiter = "\t"
+    usual_delimiter = "\t"

@@ -1,6 +1,6 @@
 """Finds files and reads ranges of their bytes, on disk or at a URL, through passing faults."""
 
 from .finding import find_files
-from .inflate import Inflater, compression_of, refuse_compressed
+from .inflate import Inflater, compression_of, refuse_compressed, without_compression
 from .paths import file_name, is_remote, is_web, join_path, local_path, without_query
 from .storage import CACHE_BYTES, RangedFile, Storage, refuse_lfs_pointer

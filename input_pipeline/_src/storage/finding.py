@@ -14,7 +14,7 @@ from fsspec.utils import glob_translate
 
 from ..base import DataError, Json, redact
 from .paths import is_gcs, is_remote, is_web, local_path
-from .storage import WHOLE_FILE_BYTES, Storage
+from .storage import WHOLE_FILE_BYTES, FileStamp, Storage
 
 
 def find_files(storage: Storage, pattern: str) -> dict[str, int]:
@@ -37,15 +37,16 @@ def find_files(storage: Storage, pattern: str) -> dict[str, int]:
 def _on_disk(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
     def search() -> dict[str, int]:
         found = {}
-        for path, size in _walk(os.path.abspath(root), parts or (["**"] if os.path.isdir(root) else []), ()):
-            found[path] = size
+        for path, status in _walk(os.path.abspath(root), parts or (["**"] if os.path.isdir(root) else []), ()):
+            found[path] = status.st_size
+            storage.stamps.setdefault(path, FileStamp.of(status))
             storage.metrics.add(listed=1)
         return found
 
     return storage.retry(root or ".", search, listing=True)
 
 
-def _walk(path: str, parts: list[str], folders: tuple[str, ...]) -> Iterator[tuple[str, int]]:
+def _walk(path: str, parts: list[str], folders: tuple[str, ...]) -> Iterator[tuple[str, os.stat_result]]:
     """As `glob`, which hides errors and follows links in circles. `folders` are the real paths that `**` is in."""
     if parts and not glob.has_magic(parts[0]):
         yield from _walk(os.path.normpath(os.path.join(path, parts[0])), parts[1:], folders)
@@ -58,7 +59,7 @@ def _walk(path: str, parts: list[str], folders: tuple[str, ...]) -> Iterator[tup
         return
     if not stat.S_ISDIR(status.st_mode):
         if not parts or (parts == ["**"] and folders):
-            yield path, status.st_size
+            yield path, status
     elif parts:
         deep = parts[0] == "**"
         if deep:
@@ -111,6 +112,7 @@ def _on_gcs(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
         if not path.endswith("/"):
             found[path] = int(each["size"])
             storage.generations.setdefault(path, each.get("generation", ""))
+            storage.checksums.setdefault(path, each.get("crc32c", ""))
     return found
 
 

@@ -3,6 +3,7 @@
 import bz2
 import io
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -60,8 +61,15 @@ _MOST_BYTES = 1 << 20
 
 
 def compression_of(path: str) -> str | None:
+    """The compression that a file's name says it has."""
     name = file_name(path)
     return next((kind for ending, kind in _ENDINGS.items() if name.endswith(ending) or f"{ending}-" in name), None)
+
+
+def without_compression(path: str) -> str:
+    """The name that a file would have once it is unpacked."""
+    stem, ending = os.path.splitext(path)
+    return stem if ending.lower() in _ENDINGS else path
 
 
 def refuse_compressed(path: str, head: bytes, may_be: bool = True) -> None:
@@ -69,24 +77,25 @@ def refuse_compressed(path: str, head: bytes, may_be: bool = True) -> None:
     for magic, kind in _MAGIC.items():
         if re.match(magic, head):
             ending = next((ending for ending in _ENDINGS if _ENDINGS[ending] == kind), None)
-            fix = f"End its name in {ending}" if may_be and ending and not compression_of(path) else "Unpack it"
+            fix = "Unpack it"
+            if may_be and ending and not compression_of(path):
+                fix = f"End its name in {ending}, or set the source's compression to {kind}"
             raise DataError(f"{path} is compressed: it holds {kind} data. {fix}.")
 
 
 class Inflater(io.RawIOBase):
-    """Reads a file from its start, inflating it if its name says that it is compressed.
+    """Reads a file from its start, and inflates it if it has a `compression`.
 
     `gzip.open` and PyArrow's streams do not say how much of the file they have used, which the stream depends on.
     """
 
-    def __init__(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
+    def __init__(self, path: str, size: int, read: Callable[[int, int], bytes], compression: str | None) -> None:
         self._path, self._size, self._read = path, size, read
         self._fed = self._produced = 0
         self._spare = b""  # what `readinto` had no room for
-        kind = compression_of(path)
         self._request_bytes = _REQUEST_BYTES if is_remote(path) else _REQUEST_BYTES // 8
-        self.held = self._request_bytes + _STATE_BYTES.get(kind, 0)  # about how much memory it takes
-        self._chunks = self._inflate(kind) if kind else self._feeds()
+        self.held = self._request_bytes + _STATE_BYTES.get(compression, 0)  # about how much memory it takes
+        self._chunks = self._inflate(compression) if compression else self._feeds()
 
     def at_least(self, size: int) -> bytes:
         """At least `size` bytes, or all that are left."""
@@ -130,7 +139,8 @@ class Inflater(io.RawIOBase):
                     chunk = member.decompress(data, _MOST_BYTES)
                 except Exception as error:
                     raise DataError(
-                        f"{self._path} is damaged or not {kind}, near byte {self._fed:,} ({error}). Copy it again."
+                        f"{self._path} is damaged or not {kind}, near byte {self._fed:,} ({error}). "
+                        "Copy it again, or set the source's compression to what it is."
                     ) from error
                 yield chunk
                 if member.eof:

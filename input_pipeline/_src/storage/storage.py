@@ -6,7 +6,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import cachetools
 import fsspec
@@ -31,11 +31,24 @@ def refuse_lfs_pointer(path: str, head: bytes) -> None:
         )
 
 
+class FileStamp(NamedTuple):
+    """What shows that a local file was written again."""
+
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "FileStamp":
+        return cls(status.st_size, status.st_mtime_ns)
+
+
 class Storage:
     def __init__(self, settings: StorageSettings, metrics: HostMetrics) -> None:
         self.metrics, self.hf_token, self.pools = metrics, settings.hf_token.get_secret_value() or None, threads.Pools()
         self.closed = threading.Event()
         self.generations: dict[str, str] = {}  # of objects on GCS, as first listed. Reads ask for these.
+        self.checksums: dict[str, str] = {}  # the crc32c of those generations
+        self.stamps: dict[str, FileStamp] = {}  # of local files, as first listed or read on this host
         self._patience_s = settings.stall_timeout_s
         self._filesystems: dict[str, AbstractFileSystem] = {}
         self._without_ranges: set[str] = set()
@@ -75,13 +88,17 @@ class Storage:
         except Exception as error:
             raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
 
-    def retry(self, path: str, request: Callable[[], T], listing: bool = False) -> T:
-        """Repeats `request` through passing faults. The patience counts from the first fault."""
+    def retry(self, path: str, request: Callable[[], T], listing: bool = False, counts: bool = True) -> T:
+        """Repeats `request` through passing faults. The patience counts from the first fault.
+
+        `counts` says whether an attempt is one of the `requests` in the metrics.
+        """
         remote, deadline = is_remote(path), 0.0
         limit = retries.DISK_PATIENCE_S if not remote else retries.LISTING_PATIENCE_S if listing else self._patience_s
         for attempt in itertools.count():
             try:
-                self.metrics.add(requests=1)
+                if counts:
+                    self.metrics.add(requests=1)
                 return request()
             except (ConfigError, DataError):
                 raise
@@ -109,14 +126,29 @@ class Storage:
     def read_local(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """As `read`, for many small ranges of a file on disk, which is opened once."""
 
-        def fetch() -> list[bytes]:
-            with open(path, "rb", buffering=0) as file:
-                return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
-
         with self.metrics.reading(path):
-            parts = self.retry(path, fetch)
+            parts = self.retry(path, lambda: self._read_from_disk(path, ranges))
         self._count(path, sum(map(len, parts)), sum(stop - start for start, stop in ranges))
         return parts
+
+    def _read_from_disk(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        with open(path, "rb", buffering=0) as file:
+            parts = [_read_range(file.fileno(), start, stop) for start, stop in ranges]
+            # This comes afterwards, so that it covers these bytes. A short read has an error of its own.
+            if sum(map(len, parts)) == sum(stop - start for start, stop in ranges):
+                self._check_stamp(path, os.fstat(file.fileno()))
+        return parts
+
+    def _check_stamp(self, path: str, status: os.stat_result) -> None:
+        now = FileStamp.of(status)
+        first = self.stamps.setdefault(path, now)
+        if now == first:
+            return
+        change = "was truncated" if now.size < first.size else "was written to"
+        raise DataError(
+            f"{path} {change} after it was listed: its size or time of modification has changed. "
+            "Leave the files alone while a run reads them."
+        )
 
     def _count(self, path: str, given: int, asked: int) -> None:
         if given != asked:
@@ -128,9 +160,7 @@ class Storage:
 
     def _read(self, path: str, start: int, stop: int) -> bytes:
         if not is_remote(path):
-            with open(path, "rb") as file:
-                file.seek(start)
-                return file.read(stop - start)
+            return self._read_from_disk(path, [(start, stop)])[0]
         fs, options = self.filesystem(path), dict[str, object]()
         if generation := self.generations.get(path):
             options = {"generation": generation}
@@ -146,8 +176,11 @@ class Storage:
         return self.cached(path, lambda: [fs.cat_file(path, **options)])[0][start:stop]
 
     def check_unchanged(self, path: str) -> None:
-        """For a library that opens an object by itself, and so gets its latest generation."""
-        if listed := self.generations.get(path):
+        """Refuses a file that is no longer the listed one, for a library that opens it by itself."""
+        listed = self.generations.get(path)
+        if not is_remote(path):
+            self.retry(path, lambda: self._check_stamp(path, os.stat(path)), counts=False)
+        elif listed:
             fs = self.filesystem(path)
             with self.metrics.reading(path):  # `fs.info` would also ask for a listing.
                 now = self.retry(path, lambda: fs.call("GET", "b/{}/o/{}", *fs.split_path(path)[:2], json_out=True))
@@ -168,6 +201,17 @@ class Storage:
 
         with self.metrics.reading(path):
             return self.retry(path, fetch, listing=True)
+
+
+def _read_range(descriptor: int, start: int, stop: int) -> bytes:
+    """The bytes of a range, or those up to the end of the file. A mount may give them in pieces."""
+    data = os.pread(descriptor, stop - start, start)
+    while 0 < len(data) < stop - start:
+        more = os.pread(descriptor, stop - start - len(data), start + len(data))
+        if not more:
+            break
+        data += more
+    return data
 
 
 class RangedFile(fsspec.spec.AbstractBufferedFile):

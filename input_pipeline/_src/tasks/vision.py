@@ -93,11 +93,18 @@ class MaxTextVision(Task):
         return document
 
     def _images(self, record: Record) -> list[StoredImage]:
-        names, most = self.inputs.spec.image_columns, self._config.max_num_images_per_example
-        if (missing := [name for name in names if name not in record]) and not self.inputs.file_class.omits_nulls:
+        names = self.inputs.spec.image_columns
+        missing = [name for name in names if name not in record]
+        if missing and not self.inputs.file_class.omits_nulls:
             raise MisfitError(f"has no column {missing[0]!r}. Set train_image_column and eval_image_column")
+        if len(missing) == len(names) and isinstance(record.get("image"), bytes | list):
+            raise MisfitError(
+                f"has an image, but not in {list(names)}. Set train_image_column and eval_image_column to image"
+            )
         images = self.images([record.get(name) for name in names])
-        images = images[:most] if len(names) > 1 and most > 0 else images
+        most = self._config.max_num_images_per_example
+        if len(names) > 1 and most > 0:
+            images = images[:most]
         if len(images) > self._most:
             raise BadRecordError(f"has {len(images)} images, but a row of this model and length holds {self._most}")
         return images
