@@ -47,7 +47,7 @@ class Coverage:
         return covered
 
     def _starts_of_barred_characters(self, utf8: np.ndarray) -> np.ndarray:
-        """Flags their first bytes. No such character is ASCII, so only the other bytes are decoded."""
+        """Flags their first bytes. None is ASCII, so only the other bytes are decoded."""
         places = np.flatnonzero(utf8 >= 0x80)
         high_bytes = utf8[places]
         code_points = np.frombuffer(high_bytes.tobytes().decode().encode("utf-32-le"), "<u4")
@@ -112,7 +112,7 @@ def sentencepiece_coverage(stored: bytes) -> Coverage:
     # sentencepiece spells these out, and gigatoken may give their ids. "<0x" starts a byte's piece.
     barred = {*by_type[types.CONTROL], *by_type[types.UNKNOWN], "<0x"}
     # sentencepiece looks for user-defined pieces after it has marked the spaces and added its dummy
-    # prefix. gigatoken looks first, so it misses those with a space, and repeats the prefix after any.
+    # prefix. gigatoken looks first, so it misses those with a space and repeats the prefix.
     spaced = {piece: score for piece, score in user_defined.items() if SPACE in piece or " " in piece}
     leading = {piece.piece for piece in takewhile(lambda piece: piece.type != types.NORMAL, model.pieces)}
     if normalizer.add_dummy_prefix:
@@ -128,7 +128,7 @@ def sentencepiece_coverage(stored: bytes) -> Coverage:
 
 
 def _check_merges(ordinary: dict[str, float]) -> None:
-    """Checks that a list of merges, which is what gigatoken makes of a model, can stand for its scores."""
+    """Checks that the list of merges that gigatoken makes can stand for the scores."""
     for character in set("".join(ordinary)):
         if character not in ordinary:
             raise UnsupportedModel("the model has pieces with a character that is no ordinary piece")

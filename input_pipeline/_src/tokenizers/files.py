@@ -55,7 +55,7 @@ class TokenizerFiles:
         return keys
 
     def settings(self) -> dict[str, Json]:
-        """Gives the keys of a Hugging Face tokenizer's config that are set, such as its chat template."""
+        """Gives the keys that are set in tokenizer_config.json, such as the chat template."""
         return {key: value for key, value in self.json("tokenizer_config.json").items() if value}
 
 

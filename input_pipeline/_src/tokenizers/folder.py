@@ -18,7 +18,7 @@ class Folder:
 
 
 def read_folder(files: TokenizerFiles) -> Folder:
-    """Applies the configs beside a `tokenizer.json` to it: its class, and the tokens that they add."""
+    """Applies the configs beside a `tokenizer.json` to it: its class and added tokens."""
     tokenizer = json.loads(files.model)
     config = files.json("tokenizer_config.json")
     family = family_of(tokenizer, config, files.json("config.json"))
@@ -63,7 +63,7 @@ class _AddedTokens:
         self._free_id = max(len(self._vocabulary), highest + 1)
 
     def put(self, token: Keys) -> None:
-        """Adds a token, or replaces its flags. A new one gets the next free id, whatever a file says."""
+        """Adds a token, or replaces its flags. A new one always gets the next free id."""
         content = token["content"]
         if content in self.by_content:
             id = self.by_content[content]["id"]
@@ -106,7 +106,7 @@ def _tokens_of_older_folder(files: TokenizerFiles, tokenizer: Keys, config: Keys
 
 
 def _special_tokens(config: Keys) -> list[Keys]:
-    """Lists the tokens that a config names: the usual ones, the model's own, and then the nameless."""
+    """Lists the tokens of a config: the usual ones, those of the model, and the extra ones."""
     values = [config.get(key) for key in _NAMED_TOKENS]
     values += [value for key, value in config.items() if key.endswith("_token") and key not in _NAMED_TOKENS]
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []

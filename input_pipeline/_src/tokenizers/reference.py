@@ -117,7 +117,7 @@ class Tiktoken:
 
 
 class HuggingFace:
-    """A `tokenizer.json`, with what the files beside it change. Special strings in text get their ids."""
+    """A `tokenizer.json` and the files beside it. Special strings in text get their ids."""
 
     library = "tokenizers"
     # For a tokenizer.json that comes without the config that names its special tokens.
