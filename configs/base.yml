@@ -2,14 +2,14 @@
 # Keys marked (new) are not MaxText's. docs/configuration.md says how a config is resolved.
 
 # ---- Data (docs/formats.md) ----
-dataset_type: synthetic  # synthetic, grain (files), tfds, hf, olmo_grain or c4_mlperf
+dataset_type: synthetic  # synthetic, grain (files), tfds, hf, olmo_grain or c4_mlperf. Unset, the keys that name data decide.
 grain_train_files: ""  # a file, folder or pattern, on disk or at a URL; or "a*,0.3;b*,0.7"; or a grain.MapDataset
 grain_eval_files: ""  # the same, for evaluation
 grain_file_type: arrayrecord  # or tfrecord, parquet, arrow, jsonl, csv, tsv, text, tar, mmap, mmap_npy, npy; else the names decide
 train_data_columns: [text]  # the columns to read: one for pre-training, more for SFT and DPO
-eval_data_columns: [text]  # the same, for evaluation
+eval_data_columns: [text]  # the same, for evaluation. Unset, it follows train_data_columns.
 tokenize_train_data: true  # false: the column holds ids, which get no BOS or EOS
-tokenize_eval_data: true  # the same, for evaluation
+tokenize_eval_data: true  # the same, for evaluation. Unset, it follows tokenize_train_data.
 train_transforms: []  # (new) Grain Map, RandomMap and Filter transforms or their dotted names, run before tokenizing
 eval_transforms: []  # (new) the same, for evaluation
 train_filters: []  # (new) [[column, operator, value], ...], all of which must hold; or several such lists, of which one must
@@ -40,7 +40,7 @@ hf_eval_split: ""  # empty: eval_split
 hf_access_token: ""  # empty: the variable HF_TOKEN. It never reaches a log or a checkpoint.
 
 # grain_file_type=mmap and npy
-mmap_eod_id: 0  # the id that ends a document
+mmap_eod_id: 0  # the id that ends a document. Unset, npy files take the EOS of tokenizer_path, if there is one.
 reset_attention_mask: true  # a new segment after each document
 eod_mask_loss: false  # no loss where the input is that id
 mmap_split_sentences: false  # the index lists sentences, which are joined into documents
@@ -58,15 +58,17 @@ use_stream_chunking: null  # c4_mlperf cuts one stream into rows. null: if the d
 
 # ---- Tokenizer ----
 tokenizer_path: ""  # a file, folder, URL or Hub name[@revision]. Empty: an installed MaxText's Llama 2 file.
-tokenizer_type: sentencepiece  # or tiktoken (Llama 3), huggingface. At this default, .tiktoken and .json paths decide.
+tokenizer_type: sentencepiece  # or tiktoken (Llama 3), huggingface. Unset, the path decides.
 tokenizer_backend: auto  # (new) auto: a faster library where it is installed and gives the same ids; or reference
 add_bos: true  # put the tokenizer's BOS before each text
 add_eos: true  # and its EOS after it
 
 # ---- Rows ----
 max_target_length: 2048  # tokens in a row
-use_truncation: true  # false: a long document is cut into pieces, each a segment of its own
-packing: true  # false: one document a row
+# For a record that is longer than a row (docs/long-records.md). auto splits text and ids, and refuses chats and pairs.
+long_records: auto  # (new) or split, truncate, whole_turns, drop, error
+use_truncation: null  # MaxText's key: true is long_records=truncate, and false is auto
+packing: true  # false: one document a row. Unset, it is false for DPO, images and block diffusion.
 grain_packing_type: first_fit  # first_fit and best_fit keep documents whole; concat_then_split fills every row
 max_segments_per_seq: -1  # 0 or less: no limit
 mask_document_boundaries: true  # (new) false: a document's last token learns the next one's first, as in MaxText
@@ -79,6 +81,7 @@ sft_train_on_completion_only: false  # true: only the assistant's replies carry 
 chat_template: ""  # Jinja text in the place of the tokenizer's own
 chat_template_path: ""  # or a file with it
 chat_template_kwargs: {}  # (new) variables for the template; a data column of this name overrides them for a record
+chat_ignore: []  # (new) parts of a chat that the template may leave out, such as reasoning, tools or system
 formatting_func_path: ""  # the dotted name of a function from a record to messages
 formatting_func_kwargs: {}  # more arguments for that function
 use_dpo: false  # records are pairs of a chosen and a rejected reply
@@ -88,7 +91,7 @@ dpo:
 # ---- Images, distillation and diffusion (docs/maxtext.md) ----
 use_multimodal: false  # records are a prompt, a response and images, for the installed MaxText's model_name
 train_image_column: [image]  # one column or several
-eval_image_column: [image]  # the same, for evaluation
+eval_image_column: [image]  # the same, for evaluation. Unset, it follows train_image_column.
 is_offline_distillation: false  # records are rows with a teacher's top_k_logits and top_k_indices
 training_objective: causal_lm  # or block_diffusion
 causal_block_size: 32  # tokens in a block, which share a rate of noise
@@ -116,6 +119,8 @@ data_shuffle_seed: 0  # decides the order of every epoch
 num_epoch: 1  # passes over the data
 steps: 150001  # the trainer's; `plan`, `benchmark` and `converge` read it, and the iterator does not stop at it
 skip_steps: null  # (new) [[first, last], ...]: the batches of these steps, counted from 0, are passed over
+# A source may have its own columns, tokenize, transforms, task, filters, exclude, holdout, split and long_records.
+# Its format, compression, delimiter, quoting and field say how its files are written, where their names cannot.
 mixture: null  # (new) {name: {path, weight or repetitions, ...}}, or a YAML or JSON file with that
 grain_train_mixture_config_path: ""  # MaxText's name for such a file
 mixture_unit: null  # (new) rows or documents. null: rows for `mixture` and token files; else documents.
@@ -128,6 +133,7 @@ generate_padding_batch_eval: false  # true: empty batches follow, up to eval_ste
 eval_interval: -1  # above 0: there is an evaluation iterator
 eval_steps: -1  # above 0: it ends after this many batches
 eval_sets: null  # (new) several named sets, written as `mixture` is
+allow_eval_overlap: false  # (new) true: training may read evaluation's files, or what another source holds out
 allow_data_restart: false  # (new) lets `input-pipeline maxtext` go on from a checkpoint whose data cannot resume
 
 # ---- Mesh ----

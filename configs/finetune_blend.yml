@@ -10,6 +10,7 @@ sft_train_on_completion_only: true
 train_data_columns: [messages]
 global_batch_size: 64
 max_target_length: 4096
+long_records: whole_turns  # A chat that is longer than a row ends after the last reply that fits.
 
 mixture:
   chat:

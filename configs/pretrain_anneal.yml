@@ -6,7 +6,6 @@ data_root: gs://my-bucket/data
 tokenizer_path: gs://my-bucket/tokenizer.model
 global_batch_size: 1024
 expansion_factor_real_data: 4
-use_truncation: false
 steps: 100000
 
 stop_criterion: cycle_forever

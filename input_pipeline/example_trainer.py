@@ -85,13 +85,11 @@ def means(by_source: np.ndarray, names: list[str], kind: str) -> dict[str, float
 
 
 def evaluate(parameters: Tree, evaluation: Any) -> float:
-    evaluation.reset()
     losses, counts = np.array([jax.device_get(loss_and_count(parameters, batch)) for batch in evaluation]).T
     return float(np.average(losses, weights=counts))
 
 
 def evaluate_each(parameters: Tree, evaluation: Any) -> dict[str, float]:
-    evaluation.reset()
     names = evaluation.source_names
     totals = np.sum([jax.device_get(losses_of(parameters, batch, len(names))[1]) for batch in evaluation], axis=0)
     return {"eval_loss": float(totals[0].sum() / totals[1].sum())} | means(totals, names, "eval_loss")

@@ -1,5 +1,7 @@
 """Held-out parts, slices, filters and exclusions, in every format."""
 
+import operator
+import random
 from pathlib import Path
 
 import grain
@@ -22,7 +24,7 @@ TOKENS = sorted(id for record in RECORDS for id in record["text"])
 
 
 def both(files, **keys):
-    train, evaluation = iterators(files, eval_interval=1, global_batch_size=64, use_truncation=False, **keys)
+    train, evaluation = iterators(files, eval_interval=1, global_batch_size=64, **keys)
     with train, evaluation:
         return take(train), take(evaluation)
 
@@ -64,8 +66,8 @@ def test_slices_of_plain_files_are_complements_in_the_files_order(tmp_path, endi
         in_last = sum(len(record["text"]) for record in RECORDS[666:])
         assert len(tail) == pytest.approx(in_last * sum(sizes) / 10 / sizes[-1], rel=0.15)
     assert "same data" not in caplog.text
-    iterators(files, eval_interval=1, train_split="train[:90%]", eval_split="train[80%:]")
-    assert "same data as training has, in 1 files" in caplog.text
+    with pytest.raises(ip.ConfigError, match=r"records of 1 files.*allow_eval_overlap"):
+        iterators(files, eval_interval=1, train_split="train[:90%]", eval_split="train[80%:]")
 
 
 @pytest.mark.large
@@ -115,7 +117,9 @@ def test_row_groups_that_cannot_pass_are_not_read(tmp_path):
     ids = np.random.default_rng(0).integers(1, 60_000, 4_000_000, np.int32)
     table = pa.table({"text": pa.FixedSizeListArray.from_arrays(ids, 200), "year": np.arange(20_000) // 1000})
     pq.write_table(table, tmp_path / "a.parquet", 1000, use_dictionary=False)
-    with numpy_iterator(tmp_path, train_filters=[["year", ">", 17]], global_batch_size=500) as train:
+    with numpy_iterator(
+        tmp_path, train_filters=[["year", ">", 17]], global_batch_size=500, max_target_length=200
+    ) as train:
         assert len(documents_of(take(train))) == 2000 and train.stats()["records_filtered"] == 18_000
         assert train.metrics.totals()["bytes"] < ids.nbytes / 6  # Nor does each part fetch the footer again.
 
@@ -192,3 +196,143 @@ def test_chats_and_plain_text_share_a_batch(tmp_path, hf_tokenizer):
     assert all(text.startswith("plain") for text in learnt[4:])
     with pytest.raises(ip.ConfigError, match="'chat' and 'web' make different columns"):
         iterators(mixture=mixture, use_dpo=True, packing=False, **keys)
+
+
+def banning(folder, name, *lines, column="id"):
+    (folder / name).write_text("\n".join(lines))
+    return {"column": column, "values": folder / name}
+
+
+def table_of(path, rows_per_group=None, **columns):
+    """A Parquet file of the first records, with these columns beside their text."""
+    count = len(next(iter(columns.values())))
+    pq.write_table(pa.table({"text": [each["text"] for each in RECORDS[:count]], **columns}), path, rows_per_group)
+    return path
+
+
+def test_the_filters_and_exclusions_of_the_config_a_group_and_a_source_all_hold(tmp_path):
+    files = write(tmp_path / "a.jsonl", [record | {"n": i} for i, record in enumerate(RECORDS[:40])])
+    source = {"path": files, "filters": [[["n", "<", 20]], [["n", ">", 35]]]}
+    source["exclude"] = banning(tmp_path, "own.txt", "doc-11")
+    group = {"mixture": {"a": source}, "filters": [["n", "!=", 12]]}
+    group["exclude"] = banning(tmp_path, "group.txt", "doc-13")
+    keys = {"train_filters": [[["n", ">=", 10]], [["n", "==", 1]]]}
+    keys["train_exclude"] = banning(tmp_path, "all.txt", "doc-14")
+    assert numbers_of("", mixture={"g": group}, **keys)[0] == [1, 10, 15, 16, 17, 18, 19, 36, 37, 38, 39]
+
+
+def test_a_token_file_in_a_mixture_opts_out_of_the_inherited_filters_and_exclusions(tmp_path):
+    text = write(tmp_path / "a.jsonl", RECORDS[:5])
+    tokens = write_records(tmp_path / "tokens", "bin", RECORDS[5:9], 1)
+    keys = {"train_filters": [["id", "!=", "doc-1"]], "train_exclude": banning(tmp_path, "banned.txt", "doc-2")}
+    keys |= {"stop_criterion": "all_datasets_exhausted", "packing": False}
+    with pytest.raises(ip.ConfigError, match="is a token file"):
+        numbers_of("", mixture={"a": text, "b": tokens}, **keys)
+    mixture = {"a": text, "b": {"path": tokens, "filters": [], "exclude": None}}
+    assert set(numbers_of("", mixture=mixture, **keys)[0]) == {0, 3, 4, 5, 6, 7, 8}
+
+
+def test_eval_filters_replace_those_of_training_but_not_those_of_the_source(tmp_path):
+    files = write(tmp_path / "a.jsonl", [record | {"n": i} for i, record in enumerate(RECORDS)])
+    mixture = {"a": {"path": files, "filters": [["n", "<", 600]]}}
+    _, held = both("", mixture=mixture, holdout=0.5, train_filters=[["n", "<", 200]], eval_filters=[["n", ">", 300]])
+    numbers = [document[0] // 64 for document in documents_of(held)]
+    assert min(numbers) > 300 and max(numbers) < 600
+
+
+@pytest.mark.parametrize(
+    ("ids", "lines", "kept"),
+    [
+        ([7.0, 1234567890123456.0, None, 8.0, 0.25], ["7", "1234567890123456", "0.250"], [2, 3]),
+        ([7.0, 8.0, 1e15], ["7.0", "1e+15"], [1]),
+        ([7, 8, 9, 10], ["7.0", '"8"', "009"], [3]),
+        (["a", "b c", 'd"e', "é", "f", '"g"'], ['"a"', "'b c',", '"d""e"', r'"\u00e9"', '"g"'], [4]),
+        (["2101.1", "2101.10", "7", "007"], ["2101.10", "7.0", "007"], [0, 2]),
+        ([7, "7", "x", 2**70, 8.0, 9], ["7", str(2**70), "8"], [2, 5]),
+    ],
+)
+def test_an_excluded_id_may_be_a_float_or_in_quotes_but_strings_match_by_their_letters(tmp_path, ids, lines, kept):
+    records = [{"text": record["text"], "id": id} for record, id in zip(RECORDS, ids, strict=False)]
+    is_one_type = len({type(id) for id in ids if id is not None}) == 1
+    for ending in ("jsonl", "parquet") if is_one_type else ("jsonl",):
+        files = write(tmp_path / f"a.{ending}", records)
+        assert numbers_of(files, train_exclude=banning(tmp_path, "banned.txt", *lines))[0] == kept
+
+
+def test_ids_that_a_float_has_rounded_are_refused(tmp_path):
+    files = table_of(tmp_path / "a.parquet", id=[float(2**60 + 1)])
+    with pytest.raises(ip.ConfigError, match=r"train_exclude.*lost their last digits"):
+        numbers_of(files, train_exclude=banning(tmp_path, "banned.txt", str(2**60 + 1)))
+
+
+COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt}
+COMPARISONS |= {">=": operator.ge, "in": lambda a, b: a in b, "not in": lambda a, b: a not in b}
+
+
+@pytest.mark.parametrize("kind", ["groups of one", "nested", "tfrecord"])
+def test_a_float32_compares_as_the_number_that_was_stored(tmp_path, kind):
+    scores = [tenths / 10 for tenths in range(11)]
+    column = pa.array(scores, pa.float32())
+    if kind == "tfrecord":
+        records = [{"text": record["text"], "score": [score]} for record, score in zip(RECORDS, scores, strict=False)]
+        files = write(tmp_path / "a.tfrecord", records)
+    elif kind == "nested":
+        files = table_of(tmp_path / "a.parquet", meta=pa.StructArray.from_arrays([column], ["score"]))
+    else:
+        files = table_of(tmp_path / "a.parquet", 1, score=column)
+    name = "meta.score" if kind == "nested" else "score"
+    for sign, compare in COMPARISONS.items():
+        for value in ([0.7, 0.3],) if "in" in sign else (0.7, 0.3):  # One is rounded down, and one up.
+            expected = [i for i, score in enumerate(scores) if compare(score, value)]
+            assert numbers_of(files, train_filters=[[name, sign, value]])[0] == expected, (sign, value)
+
+
+@pytest.mark.parametrize(("score", "sign"), [(0.7, ">="), (0.3, "<=")])
+def test_statistics_keep_a_row_group_whose_float32_is_on_the_threshold(tmp_path, score, sign):
+    files = table_of(tmp_path / "a.parquet", score=pa.array([score] * 3, pa.float32()))
+    assert numbers_of(files, train_filters=[["score", sign, score]])[0] == [0, 1, 2]
+
+
+def test_a_float64_compares_exactly(tmp_path):
+    files = table_of(tmp_path / "a.parquet", score=[0.7, float(np.float32(0.7))], half=[0.5, 1.0])
+    assert numbers_of(files, train_filters=[["score", ">=", 0.7]])[0] == [0]
+    assert numbers_of(files, train_filters=[["half", ">=", 0.50000001]])[0] == [1]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv"])
+@pytest.mark.parametrize("stray", [0, 17])
+def test_a_stray_value_in_a_filters_column_is_a_bad_record(tmp_path, sentencepiece_model, ending, stray):
+    records = [{"text": f"n{i}", "score": "N/A" if i == stray else i} for i in range(30)]
+    files = write(tmp_path / f"a.{ending}", records)
+    keys = {"tokenizer_path": sentencepiece_model, "train_filters": [["score", "<", 20]]}
+    stats = numbers_of(files, max_bad_records=1, **keys)[1]
+    assert (stats["documents"], stats["records_filtered"], stats["records_skipped"]) == (19, 10, 1)
+    with pytest.raises(ip.DataError, match=r"'N/A' in the column 'score'.*max_bad_records"):
+        numbers_of(files, **keys)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_record_is_bad_only_if_the_result_hangs_on_its_stray_value(tmp_path, seed):
+    rng = random.Random(seed)
+    values = [0, 1, 2, 2.5, 3, None, "N/A"]
+    records = [record | {name: rng.choice(values) for name in "xy"} for record in RECORDS[:80]]
+
+    def some_filters():
+        conditions = [[rng.choice("xy"), rng.choice(["<", ">=", "!="]), rng.randint(1, 3)] for _ in range(4)]
+        return [conditions[:1], conditions[1 : rng.randint(2, 4)]]
+
+    def passing(stray_meets):
+        def meets(value, sign, limit):
+            return stray_meets if value == "N/A" else value is not None and COMPARISONS[sign](value, limit)
+
+        def passes(record, filters):
+            return any(all(meets(record[name], *rest) for name, *rest in group) for group in filters)
+
+        return [i for i, record in enumerate(records) if passes(record, shared) and passes(record, own)]
+
+    shared = some_filters()
+    own = some_filters()
+    mixture = {"a": {"path": write(tmp_path / "a.jsonl", records), "filters": own}}
+    numbers, stats = numbers_of("", mixture=mixture, train_filters=shared, max_bad_records=80)
+    assert numbers == passing(stray_meets=False)
+    assert stats["records_skipped"] == len(passing(stray_meets=True)) - len(numbers)

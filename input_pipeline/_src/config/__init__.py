@@ -4,8 +4,8 @@ from .batch_sizes import Batching, batching_of, calculate_global_batch_sizes, pe
 from .file_options import FileOptions
 from .fixed_types import MEGATRON, MLPERF, OLMO
 from .idle_keys import warn_of_idle_keys
-from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys
-from .loading import as_config, environment_keys, load_config, merge, read_chain, split_arguments
+from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys, implied_keys
+from .loading import LISTED_DEFAULTS, as_config, environment_keys, load_config, merge, read_chain, split_arguments
 from .long_records import NO_TRUNCATION, USE_TRUNCATION
 from .other_keys import maxtext_folder
 from .selection import Condition, Exclusion, Filters, parse_filters

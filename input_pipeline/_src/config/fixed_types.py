@@ -74,8 +74,16 @@ def _olmo(config: Config, base: SourceSpec, train: bool) -> SourceSpec:
         raise ConfigError("dataset_type=olmo_grain has no data. Set olmo_index_path.")
     if bool(config.olmo_path_remap_from) != bool(config.olmo_path_remap_to):
         raise ConfigError("olmo_path_remap_from and olmo_path_remap_to go together. Set both or neither.")
-    if not train and config.eval_steps <= 0:
-        raise ConfigError("dataset_type=olmo_grain would evaluate on all its training data. Set eval_steps or holdout.")
+    if not train and "[" not in base.split:
+        if not config.allow_eval_overlap:
+            raise ConfigError(
+                "dataset_type=olmo_grain has one index, so eval_interval would evaluate on training's data. "
+                "Set holdout, such as 0.001. If that is meant, set allow_eval_overlap=true."
+            )
+        if config.eval_steps <= 0:
+            raise ConfigError(
+                "dataset_type=olmo_grain would evaluate on all its training data. Set eval_steps or holdout."
+            )
     index = OlmoIndex(config.olmo_index_path, config.olmo_path_remap_from, config.olmo_path_remap_to)
     return base._replace(key="olmo_index_path", dataset_type="grain", olmo=index, tokenize=False)
 

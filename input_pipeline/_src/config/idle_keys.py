@@ -1,6 +1,7 @@
 """Finds the keys that are set but that the rest of the config leaves without effect.
 
 They get a warning and not an error, since a base config often carries keys for data that a run replaces.
+Those that would change which data is read are refused in unread_keys.py.
 """
 
 from collections.abc import Collection, Sequence
@@ -46,7 +47,7 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         (("blend_index_dir",), not orders or any(each.parts[1:] for each in orders), "there is only one source"),
         (("enable_data_shuffling",), not orders, "Megatron's order is always shuffled"),
         (("num_epoch",), not orders or config.steps <= 0, "Megatron's order is made for `steps`"),
-        (("olmo_index_path", "olmo_path_remap_from", "olmo_apply_ngram_filter"), fixed_type == OLMO, unread),
+        (("olmo_path_remap_from", "olmo_apply_ngram_filter"), fixed_type == OLMO, unread),
         (
             ("use_stream_chunking",),
             fixed_type == MLPERF or not config.use_stream_chunking,
@@ -58,11 +59,6 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
             f"{fixed_type} has its own rows",
         ),
         (("packing",), not orders, "Megatron's samples are always whole rows"),
-        (
-            ("train_data_columns",),
-            fixed_type != MLPERF or len(sources[0].columns) < 2,
-            "c4_mlperf reads only the first of them",
-        ),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
             ("chat_template", "chat_template_path", "chat_template_kwargs", "chat_ignore"),

@@ -1,7 +1,7 @@
 """Every key, with its type and default. configs/base.yml says what each means."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -30,15 +30,15 @@ DATA_AXES = [
     *("data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive"),
     *("tensor", "tensor_sequence", "expert", "autoregressive"),
 ]
-_FILE_KEYS = (
+FILE_KEYS = (
     *("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "mixture", "eval_sets"),
     *("dataset_path", "hf_path", "hf_train_files", "hf_eval_files", "olmo_index_path"),
 )
 
 
 def _plain(value: object) -> object:
-    """Paths, and names that YAML took for numbers, as strings."""
-    return str(value) if hasattr(value, "__fspath__") or type(value) in (int, float) else value
+    """Returns paths and whole numbers as strings. A float has lost its spelling: 1.10 is not 1.1."""
+    return str(value) if hasattr(value, "__fspath__") or type(value) is int else value
 
 
 def _not_bool(value: object) -> object:
@@ -188,6 +188,8 @@ class Config(pydantic.BaseModel):
             super().__init__(**{key: other_keys.unwrap(value) for key, value in keys.items()})
         except pydantic.ValidationError as error:
             raise ConfigError(" ".join(dict.fromkeys(map(_explain, error.errors())))) from None
+        # These do not count as set, so a config that is made from this one works them out again.
+        vars(self).update(implied_keys(dict(self), self.model_fields_set))
         self._refuse_contradictions()
 
     def __setattr__(self, key: str, value: object) -> None:
@@ -210,7 +212,7 @@ class Config(pydantic.BaseModel):
             if hint := suggest(key, ["max_prompt_length"], cutoff=0.7):
                 raise ConfigError(f"dpo has the unknown key {key!r}.{hint}")
         if files and self.dataset_type == "synthetic":
-            wanted = {"hf": "hf", "dataset": "tfds", "olmo": "olmo_grain"}.get(files[0].split("_")[0], "grain")
+            wanted = _type_that_reads(files[0])
             raise ConfigError(
                 f"{files[0]} is set, but dataset_type=synthetic would not read it. Set dataset_type={wanted}."
             )
@@ -259,11 +261,30 @@ class Config(pydantic.BaseModel):
                 raise ConfigError(message)
 
 
+def implied_keys(keys: Mapping[str, Json], set_keys: Collection[str]) -> Keys:
+    """Returns the keys that the user has not set, and that the others leave only one value for."""
+    implied: Keys = {}
+    if "dataset_type" not in set_keys:
+        # MaxText's scripts pass dataset_path whatever the data is, so it implies nothing.
+        types = {_type_that_reads(key) for key in FILE_KEYS if keys.get(key) and key != "dataset_path"}
+        if len(types) == 1:
+            implied["dataset_type"] = types.pop()
+    is_diffusion = keys.get("training_objective") == "block_diffusion"
+    cannot_pack = keys.get("use_dpo") or keys.get("use_multimodal") or is_diffusion
+    if cannot_pack and "packing" not in set_keys:
+        implied["packing"] = False
+    return implied
+
+
+def _type_that_reads(key: str) -> str:
+    return {"hf": "hf", "dataset": "tfds", "olmo": "olmo_grain"}.get(key.split("_")[0], "grain")
+
+
 def data_keys(config: Config) -> list[str]:
     """The keys that are set and name data."""
     # MaxText's scripts pass dataset_path whatever the dataset_type, also where they ask for synthetic data.
     on_purpose = config.dataset_type == "synthetic" and "dataset_type" in config.model_fields_set
-    return [key for key in _FILE_KEYS if getattr(config, key) and not (on_purpose and key == "dataset_path")]
+    return [key for key in FILE_KEYS if getattr(config, key) and not (on_purpose and key == "dataset_path")]
 
 
 def _explain(problem: Mapping[str, Json]) -> str:
@@ -279,5 +300,7 @@ def _explain(problem: Mapping[str, Json]) -> str:
         return "extra_columns must be a list of names, or a mapping from names to int32 or float32."
     if key == "data_worker_processes":
         return "data_worker_processes must be auto, or a whole number from 0 to 1,024."
+    if problem["type"] == "string_type" and not isinstance(value, list | dict):
+        return f"{key} has {value!r}, but it must be text. Put it in quotes."
     choices = re.findall(r"'(\w+)'", problem.get("ctx", {}).get("expected", ""))
     return f"{key}={value!r}: {problem['msg'].replace('Input', 'it', 1)}.{suggest(str(value), choices)}"

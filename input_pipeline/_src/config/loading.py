@@ -12,14 +12,25 @@ from typing import Any
 
 import pydantic
 
-from ..base import ConfigError, Json, redact
+from ..base import ConfigError, Json, redact, warn_once
 from . import yaml_files
 from .keys import Config, Keys
 from .other_keys import REFUSED, TrainerValue, maxtext_folder, unwrap
+from .text_keys import MIXTURES, Place, none_means_null
 
 _REFERENCE = re.compile(r"\$\{([\w.]+|oc\.env:[^}]+)\}")
 _FREE_TEXT = ("chat_template", "hf_access_token")
-_MIXTURES = ("mixture", "eval_sets")
+
+LISTED_DEFAULTS: Keys = {
+    "use_truncation": True,
+    "mmap_eod_id": 0,
+    "vocab_size": 32000,
+    "tokenizer_type": "sentencepiece",
+    "eval_data_columns": ["text"],
+    "eval_image_column": "image",
+    "tokenize_eval_data": True,
+}
+"""Keys that mean more once the user has set them, with the values that MaxText lists for every run."""
 
 
 def load_config(*arguments: Any, **overrides: Any) -> Config:
@@ -34,7 +45,8 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
         path, given = split_arguments(arguments[1:])
         if path:
             raise ConfigError(f"Give a config object or the file {path}, not both.")
-        stored, given = _keys_of(arguments[0]), merge(given, overrides)
+        given = merge(given, overrides)
+        stored = _keys_of(arguments[0], given)
         _refuse_idle_batch_size(stored, given, "the config")
         trainers = {key for key, value in stored.items() if isinstance(value, TrainerValue)}
         keys = merge({key: unwrap(value) for key, value in stored.items()}, given)
@@ -48,7 +60,7 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
     keys = merge(keys, given)
     keys |= environment_keys({*keys, *Config.model_fields, *REFUSED}, given)
     references = _References(keys)
-    keys = {key: references.resolve(value, key) for key, value in keys.items()}
+    keys = {key: references.resolve(value, (key,)) for key, value in keys.items()}
     trainers = from_files - Config.model_fields.keys()
     return Config(**{key: TrainerValue(value) if key in trainers else value for key, value in keys.items()})
 
@@ -68,18 +80,28 @@ def _without_defaults(keys: Keys, *names: str) -> Keys:
 
 def _without_maxtexts_defaults(keys: Keys) -> Keys:
     """Leaves out the values that MaxText lists for every run, so that they do not count as set."""
-    keys = _without_defaults(keys, "vocab_size", "mmap_eod_id")
-    if keys.get("use_truncation") is True:
-        del keys["use_truncation"]
-    return keys
+    return {key: value for key, value in keys.items() if key not in LISTED_DEFAULTS or value != LISTED_DEFAULTS[key]}
+
+
+def _tell_of_truncation(keys: Keys) -> None:
+    """In MaxText's config object, a choice of use_truncation=true looks just like its default."""
+    is_settled = "long_records" in keys or keys.get("dataset_type") == "synthetic"
+    if keys.get("use_truncation") is True and not is_settled:
+        warn_once(
+            "use_truncation=true is taken for MaxText's default, so long text is split and none is lost. "
+            "To cut it, use load_config(config, long_records='truncate')."
+        )
 
 
 def as_config(config: object) -> Config:
-    return config if isinstance(config, Config) else Config(**_keys_of(config))
+    return config if isinstance(config, Config) else Config(**_keys_of(config, given={}))
 
 
-def _keys_of(config: Any) -> Keys:
-    """The keys of our own config, a mapping, MaxText's read-only wrapper or its pydantic model."""
+def _keys_of(config: Any, given: Keys) -> Keys:
+    """Returns the keys of our config, a mapping, MaxText's read-only wrapper or its pydantic model.
+
+    `given` are the keys that will go on top of them.
+    """
     if isinstance(config, Mapping):
         return dict(config)
     if isinstance(config, Config):
@@ -94,6 +116,8 @@ def _keys_of(config: Any) -> Keys:
         raise ConfigError(f"Expected an input_pipeline.Config or a MaxText config, but got a {type(config).__name__}.")
     if not isinstance(config, Config):
         keys = {key: _simplify(value) for key, value in keys.items() if value is not None}
+        if "use_truncation" not in given:
+            _tell_of_truncation(keys | given)
         keys = _without_maxtexts_defaults(keys)
     return {
         key: value if key in Config.model_fields else TrainerValue(value, checked=True) for key, value in keys.items()
@@ -109,7 +133,7 @@ def _simplify(value: object) -> object:
 def split_arguments(arguments: Sequence[str | os.PathLike]) -> tuple[str, Keys]:
     """The file, or "", and the keys of `[file.yml] key=value ...`."""
     words = [os.fspath(argument) for argument in arguments]
-    path = words.pop(0) if words and not re.match(r"[\w.]+=", words[0]) else ""
+    path = words.pop(0) if words and not re.match(r"\w[\w.-]*=", words[0]) else ""
     keys: Keys = {}
     for word in words:
         key, equals, text = word.partition("=")
@@ -126,8 +150,10 @@ def split_arguments(arguments: Sequence[str | os.PathLike]) -> tuple[str, Keys]:
 
 def _parse_value(key: str, text: str) -> Json:
     field = Config.model_fields.get(key)
-    is_text = key in _FREE_TEXT or (field is not None and field.annotation is str) or text.startswith("*")
-    return text if is_text and not text.startswith(("'", '"')) and text != "null" else yaml_files.parse(text, key)
+    is_string = key in _FREE_TEXT or (field is not None and field.annotation is str) or text.startswith("*")
+    if is_string and not text.startswith(("'", '"')) and text != "null":
+        return text
+    return yaml_files.parse(text, key, at=tuple(key.split(".")))
 
 
 def merge(base: Mapping[Json, Json], top: Mapping[Json, Json], parent: object = None) -> dict[Json, Json]:
@@ -140,10 +166,10 @@ def merge(base: Mapping[Json, Json], top: Mapping[Json, Json], parent: object = 
         old = base.get(key)
         if isinstance(value, Mapping) and old is not None and not isinstance(old, Mapping):
             # A source that is a bare path, and a mixture that is a file, are mappings written another way.
-            if parent in _MIXTURES and _is_partial(value):
+            if parent in MIXTURES and _is_partial(value):
                 old = {"path": old}
-            elif key in _MIXTURES and isinstance(old, str | os.PathLike) and any(map(_is_partial, value.values())):
-                old = yaml_files.read(os.fspath(old), key)
+            elif key in MIXTURES and isinstance(old, str | os.PathLike) and any(map(_is_partial, value.values())):
+                old = yaml_files.read(os.fspath(old), key, at=("mixture",))
         both = isinstance(value, Mapping) and isinstance(old, Mapping) and key != "weight"
         merged[key] = merge(old, value, key) if both and old else value
     return merged
@@ -170,7 +196,8 @@ def read_chain(path: str, children: tuple[str, ...] = ()) -> Keys:
         raise ConfigError(f"base_config goes round in a circle through {path}. Remove it from one of the files.")
     keys = {str(key): value for key, value in yaml_files.read(path, "base_config" if children else "config").items()}
     if Path(path).name == "base.yml" and not keys.get("base_config"):
-        keys = _without_defaults(_without_maxtexts_defaults(keys), "dataset_type", "long_records")
+        keys = _without_maxtexts_defaults(keys)
+        keys = _without_defaults(keys, "dataset_type", "long_records", "packing", "eval_image_column")
     base = keys.pop("base_config", None)
     if not base:
         return keys
@@ -211,29 +238,38 @@ class _References:
         self._keys = {field: info.default for field, info in Config.model_fields.items()} | keys
         self._room = yaml_files.LARGEST_FILE  # References can multiply as YAML's anchors do.
 
-    def resolve(self, value: Json, key: str, depth: int = 0) -> Json:
+    def resolve(self, value: Json, place: Place, depth: int = 0) -> Json:
+        key = place[0]
         if depth:
             self._room -= 100 + (len(value) if isinstance(value, str) else 0)
             if self._room < 0:
                 raise ConfigError(f"The ${{...}} references of {key} grow past the limit for a config. Use fewer.")
         if isinstance(value, dict):
-            return {name: self.resolve(item, key, depth) for name, item in value.items()}
+            return {name: self.resolve(item, (*place, str(name)), depth) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.resolve(item, key, depth) for item in value]
+            return [self.resolve(item, (*place, "[]"), depth) for item in value]
         if not isinstance(value, str) or key in _FREE_TEXT:
             return value
-        if whole := _REFERENCE.fullmatch(value):
-            return self._look_up(whole, key, depth)
-        if value.lower() == "none":
+        whole = _REFERENCE.fullmatch(value)
+        if whole:
+            return self._look_up(whole, place, depth)
+        if value.lower() == "none" and none_means_null(place):
             return None
-        return _REFERENCE.sub(lambda match: str(self._look_up(match, key, depth)), value)
+        return _REFERENCE.sub(lambda match: self._spell(match, place, depth), value)
 
-    def _look_up(self, match: re.Match[str], key: str, depth: int) -> Json:
+    def _spell(self, match: re.Match[str], place: Place, depth: int) -> str:
+        """Returns the text for a reference inside a longer string."""
+        value = self._look_up(match, (*place, "[]"), depth)
+        if isinstance(value, bool) and place[0] in Config.model_fields:
+            raise ConfigError(f"{place[0]} has {match.group()}, which YAML reads as {value}. Put its value in quotes.")
+        return str(value)
+
+    def _look_up(self, match: re.Match[str], place: Place, depth: int) -> Json:
         name = match.group(1)
         with contextlib.suppress(KeyError, TypeError, RecursionError):
             if name.startswith("oc.env:"):
                 variable, comma, default = name.removeprefix("oc.env:").partition(",")
                 return os.environ.get(variable, default) if comma else os.environ[variable]
             if depth < 20:
-                return self.resolve(functools.reduce(operator.getitem, name.split("."), self._keys), key, depth + 1)
-        raise ConfigError(f"{key} refers to {match.group()}, which is not set or refers back to it.")
+                return self.resolve(functools.reduce(operator.getitem, name.split("."), self._keys), place, depth + 1)
+        raise ConfigError(f"{place[0]} refers to {match.group()}, which is not set or refers back to it.")

@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Literal
 
 import pydantic
-from pydantic import BeforeValidator
 
 from ..base import ConfigError, Json, log, suggest
 from . import yaml_files
 from .file_options import FileOptions
-from .keys import Config, Data, FileType, LongRecords, Names, Transform
-from .selection import parse_exclusions, parse_filters, parse_share
+from .keys import Config, Data, FileType, LongRecords, Names, Text, Transform
+from .selection import both_of, parse_exclusions, parse_filters, parse_share
 from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import amount, nest, parse_weight
 
@@ -24,7 +23,7 @@ _NOT_READ = {  # the keys of a source that each kind of data has no use for
     "hf": (),
 }
 
-_Name = Annotated[str, BeforeValidator(lambda value: str(value or ""))]
+_RULES = {"columns": "a name or a list of names", "tokenize": "true or false"}
 
 
 class _Entry(pydantic.BaseModel, extra="forbid"):
@@ -44,9 +43,9 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     columns: Names = []
     tokenize: bool = True
     transforms: Transform = ()
-    split: _Name = ""
-    hf_name: _Name = ""
-    hf_data_dir: _Name = ""
+    split: Text = ""
+    hf_name: Text = ""
+    hf_data_dir: Text = ""
     task: Data = None
     filters: Json = None
     exclude: Json = None
@@ -57,7 +56,7 @@ def mixture_of(entries: Data, key: str, base: SourceSpec, config: Config, prefix
     if prefix.count("/") > _DEEPEST_MIXTURE:
         raise ConfigError(f"{key[:60]}... nests without end. Does a mixture file name itself?")
     if isinstance(entries, str):
-        entries = yaml_files.read(entries, key)
+        entries = yaml_files.read(entries, key, at=("mixture",))
     if isinstance(entries, Mapping):  # null removes a source that a base_config has
         entries = {name: entry for name, entry in entries.items() if entry is not None}
     if not isinstance(entries, Mapping) or not entries:
@@ -102,7 +101,7 @@ def _parse(entry: Data, key: str) -> _Entry:
             hint = suggest(name, known) or f" It takes {', '.join(known)}."
             raise ConfigError(f"{key} has the unknown key {name!r}.{hint}") from None
         rule = problem.get("ctx", {}).get("expected")
-        rule = f"one of {rule}" if rule else {"columns": "a name or a list of names", "tokenize": "true or false"}[name]
+        rule = f"one of {rule}" if rule else _RULES.get(name, "text. Put it in quotes")
         raise ConfigError(f"{key}.{name}={entry[name]!r}, but it must be {rule}.") from None
     if len({"path", "mixture"} & parsed.model_fields_set) != 1:
         raise ConfigError(f"{key} needs either a path or a mixture of its own. Is its name misspelt?")
@@ -135,9 +134,9 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
         if spec.task == "sft" and "columns" not in given and spec.columns == ("text",):
             spec = spec._replace(columns=("messages",))
     if "filters" in given:
-        spec = spec._replace(filters=parse_filters(entry.filters, f"{key}.filters"), filters_key=f"{key}.filters")
+        spec = _with_filters(spec, entry.filters, f"{key}.filters")
     if "exclude" in given:
-        spec = spec._replace(exclusions=spec.exclusions + parse_exclusions(entry.exclude, f"{key}.exclude"))
+        spec = _with_exclusions(spec, entry.exclude, f"{key}.exclude")
     if "holdout" in given:
         spec = spec._replace(holdout=parse_share(entry.holdout, f"{key}.holdout"))
     if "mixture" in given:
@@ -152,3 +151,18 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
                 )
             log.warning("%s", problem)
     return spec
+
+
+def _with_filters(spec: SourceSpec, value: Json, key: str) -> SourceSpec:
+    """Adds a source's filters to those that it inherits. An empty value says that it has none at all."""
+    own = parse_filters(value, key)
+    if not own or not spec.filters:
+        return spec._replace(filters=own, filters_key=key)
+    keys = f"{spec.filters_key} and {key}"
+    return spec._replace(filters=both_of(spec.filters, own, keys), filters_key=keys)
+
+
+def _with_exclusions(spec: SourceSpec, value: Json, key: str) -> SourceSpec:
+    """Adds a source's exclusion to those that it inherits. An empty value says that it has none at all."""
+    own = parse_exclusions(value, key)
+    return spec._replace(exclusions=spec.exclusions + own if own else ())

@@ -48,13 +48,15 @@ _TRAINERS = re.compile(
     |mtc_data_parallelism""",
     re.VERBOSE,
 )
+# If one of these were left to the trainer, the records that it bans would train.
+_CHOOSING_RECORDS = {"filter": "train_filters", "filters": "train_filters", "exclude": "train_exclude"}
 _ELSEWHERE = {  # what other pipelines call our keys
     **dict.fromkeys(("batch_size", "train_batch_size"), "global_batch_size"),
     **dict.fromkeys(("max_seq_length", "max_seq_len", "max_length", "seq_len", "sequence_length"), "max_target_length"),
     **dict.fromkeys(("epochs", "num_train_epochs"), "num_epoch"),
     "seed": "data_shuffle_seed",
     "shuffle": "enable_data_shuffling",
-    **dict.fromkeys(("filter", "filters"), "train_filters"),
+    **_CHOOSING_RECORDS,
 }
 _DATA_PREFIXES = ("grain_", "hf_", "mmap_", "mixture", "tokenizer_", "tokenize_", "dataset_", "olmo_")
 
@@ -96,7 +98,7 @@ def check(key: str, value: Json, ours: Collection[str], strict: bool) -> None:
     choices = [*ours, *TUNING, *REFUSED]
     hint = f" Did you mean {_ELSEWHERE[key]!r}?" if key in _ELSEWHERE else suggest(key, choices)
     message = f"{key!r} is not a key of input_pipeline.{hint or ' The manual lists all keys.'}"
-    if strict or key.startswith(_DATA_PREFIXES) or suggest(key, choices, cutoff=0.86):
+    if strict or key in _CHOOSING_RECORDS or key.startswith(_DATA_PREFIXES) or suggest(key, choices, cutoff=0.86):
         raise ConfigError(message)
     if key in _ELSEWHERE:
         log.warning("%s It is left to the trainer.", message)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..base import ConfigError, Json, suggest
 
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
+_MOST_GROUPS = 10_000
 _PERCENT = r"(?:(-?\d+(?:\.\d+)?)%|0)?"
 _SLICE = re.compile(rf"([\w.-]+)\[{_PERCENT}:{_PERCENT}\]")
 
@@ -48,6 +49,16 @@ def parse_filters(value: Json, key: str) -> Filters:
     return tuple(tuple(_condition(each, key) for each in group) for group in groups)
 
 
+def both_of(one: Filters, other: Filters, key: str) -> Filters:
+    """Returns the filters that keep a record only if both of these do."""
+    if not one or not other:
+        return one or other
+    if len(one) * len(other) > _MOST_GROUPS:
+        raise ConfigError(f"{key} together are over the limit of {_MOST_GROUPS:,} alternatives. Use `in` for lists.")
+    groups = (tuple(dict.fromkeys(first + second)) for first in one for second in other)
+    return tuple(dict.fromkeys(groups))
+
+
 def _is_list(value: Json) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
 
@@ -69,7 +80,7 @@ def _condition(entry: Json, key: str) -> Condition:
     values = [each.isoformat() if hasattr(each, "isoformat") else each for each in (value if takes_list else [value])]
     kinds = {float if type(each) is int and abs(each) < 2**63 else type(each) for each in values}
     if kinds not in ({float}, {str}, {bool}) or any(isinstance(each, float) and math.isnan(each) for each in values):
-        advice = "Give numbers below 2**63, strings or booleans, of one kind."
+        advice = "Give numbers below 2**63, strings or booleans, of one kind. Put text such as no in quotes."
         raise ConfigError(f"{key} compares {column!r} with {value!r}. {advice}")
     return Condition(column, operator, tuple(sorted(values)) if takes_list else values[0])
 

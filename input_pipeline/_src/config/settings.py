@@ -1,5 +1,6 @@
 """The config, resolved once into the few values that each stage needs. No stage reads a `Config`."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from .keys import Config, Keys
 from .source_spec import SourceSpec
 from .sources import sources_of
 from .task_settings import TaskSettings, task_settings
+from .unread_keys import refuse_unread_keys
 
 Shuffle = Literal["block", "global"] | None
 Packing = Literal["whole", "concatenate", "none"]
@@ -112,6 +114,7 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
     shuffled, seed = train and config.enable_data_shuffling, config.data_shuffle_seed if train else 0
     task, sources, fixed_type = task_settings(config), sources_of(config, train), fixed_type_of(config)
+    refuse_unread_keys(config, sources, train)
     if plan := sources[0].megatron:  # Its order is in the source, which is read from its start to its end.
         sources = [sources[0]._replace(megatron=plan._replace(rows=planned_rows(config, devices, train)))]
         shuffled, seed = False, 0
@@ -119,6 +122,12 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         shuffled, seed = True, config.data_shuffle_seed  # The salt of the source makes it another order.
     method: Packing = "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
     unit = config.mixture_unit or ("rows" if (config.mixture if train else config.eval_sets) else "documents")
+    # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
+    token_file_unit = config.mixture_unit or ("rows" if config.packing else unit)
+    if sources[0].is_held_out:  # By documents, a set of short ones would get hardly any rows.
+        unit = token_file_unit = "rows"
+    schedule = _schedule_settings(config, train, devices)._replace(seed=seed if shuffled else None, unit=unit)
+    _refuse_short_evaluation(schedule, sets=len(sources))
     return DataSettings(
         is_training=train,
         sources=sources,
@@ -134,7 +143,7 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
             config.mask_document_boundaries,
         ),
         token_files=TokenFileSettings(*(getattr(config, key) for key in TokenFileSettings._fields)),
-        schedule=_schedule_settings(config, train, devices)._replace(seed=seed if shuffled else None, unit=unit),
+        schedule=schedule,
         shuffle=config.data_shuffle if shuffled else None,
         seed=seed,
         new_files=config.new_files,
@@ -143,8 +152,7 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         vocabulary_limit=config.vocab_size + config.use_multimodal if "vocab_size" in config.model_fields_set else None,
         knows_eod_id="mmap_eod_id" in config.model_fields_set,
         allows_eval_overlap=config.allow_eval_overlap,
-        # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
-        token_file_unit=config.mixture_unit or ("rows" if config.packing else unit),
+        token_file_unit=token_file_unit,
         fixed_keys={key: getattr(config, key) for key in _ROW_KEYS}
         | {
             "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),
@@ -154,6 +162,16 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
             "data_shuffle_seed": seed,
         },
     )
+
+
+def _refuse_short_evaluation(schedule: ScheduleSettings, sets: int) -> None:
+    rows = schedule.max_steps * schedule.batching.rows
+    if 0 < rows < sets:
+        least = math.ceil(sets / schedule.batching.rows)
+        raise ConfigError(
+            f"eval_steps={schedule.max_steps} gives {rows} rows, so some of the {sets} evaluation sets would get none. "
+            f"Set eval_steps to at least {least}."
+        )
 
 
 def never_ends(config: Config) -> bool:

@@ -4,9 +4,9 @@ import os
 import re
 from fractions import Fraction
 
-from ..base import ConfigError, redact
+from ..base import ConfigError, Json, redact
 from .fixed_types import MEGATRON, MLPERF, fixed_source, fixed_type_of
-from .keys import Config
+from .keys import Config, Keys
 from .long_records import long_records_of
 from .mixture import mixture_of
 from .selection import parse_exclusions, parse_filters, parse_slice
@@ -23,9 +23,11 @@ def sides_of(config: Config) -> tuple[bool, ...]:
 
 def sources_of(config: Config, train: bool) -> list[SourceSpec]:
     """The sources of training or evaluation. Either all have a weight or all have repetitions."""
-    if not train and (held_out := _held_out(config)):
-        return held_out
-    base = _base(config, train)
+    held_out = [] if train else _held_out(config)
+    return held_out or _named_sources(config, _base(config, train), train)
+
+
+def _named_sources(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
     if fixed_type_of(config):
         return [_with_slice(fixed_source(config, base, train), config)._replace(weight=parse_weight(1, "", False))]
     mixture_keys = ("mixture", "grain_train_mixture_config_path") if train else ("eval_sets",)
@@ -70,16 +72,33 @@ def _held_out(config: Config) -> list[SourceSpec]:
     naming += ("hf_eval_split",) * _reads_the_hub(config)
     if any(_is_set(config, key) for key in naming) or not (config.holdout or config.mixture):
         return []
-    base = _base(config, train=False)
-    own = {"eval_data_columns": ("columns", "columns_key"), "tokenize_eval_data": ("tokenize", "tokenize_key")}
-    own |= {"eval_filters": ("filters", "filters_key"), "eval_transforms": ("transforms", "transforms")}
-    # A key that only repeats training's must not overrule what a source says for itself.
-    differing = [key for key in own if getattr(config, key) != getattr(config, key.replace("eval", "train"))]
-    changes = {field: getattr(base, field) for key in differing if _is_set(config, key) for field in own[key]}
+    evaluation = _base(config, train=False)
+    base = _base(config, train=True)
+    if _differs_from_training(config, "eval_filters"):  # They replace train_filters, but not a source's own.
+        base = base._replace(filters=evaluation.filters, filters_key=evaluation.filters_key)
+    changes: Keys = {"is_held_out": True, "exclusions": (), "repetitions": None, "weight": parse_weight(1, "", False)}
+    if _differs_from_training(config, "eval_data_columns"):
+        changes |= {"columns": evaluation.columns, "columns_key": evaluation.columns_key}
+    if _differs_from_training(config, "tokenize_eval_data"):
+        changes |= {"tokenize": evaluation.tokenize, "tokenize_key": evaluation.tokenize_key}
+    if _differs_from_training(config, "eval_transforms"):
+        changes["transforms"] = evaluation.transforms
     if fixed_type_of(config) == MLPERF:
         changes["is_one_stream"] = config.is_one_stream(changes.get("tokenize", config.tokenize_train_data))
-    changes |= {"is_held_out": True, "exclusions": (), "repetitions": None, "weight": parse_weight(1, "", False)}
-    return [source._replace(**changes) for source in sources_of(config, train=True) if source.holdout]
+    return [source._replace(**changes) for source in _named_sources(config, base, train=True) if source.holdout]
+
+
+def _differs_from_training(config: Config, key: str) -> bool:
+    """A key that only repeats training's must not overrule what a source says for itself."""
+    return _is_set(config, key) and getattr(config, key) != getattr(config, key.replace("eval", "train"))
+
+
+def _own_or_trainings(config: Config, key: str) -> Json:
+    """Returns a key's value. One of evaluation that is not set has that of training."""
+    # MLPerf's usual sets hold ids for training and text for evaluation.
+    if key in config.model_fields_set or fixed_type_of(config) == MLPERF:
+        return getattr(config, key)
+    return getattr(config, key.replace("eval", "train"))
 
 
 def _reads_the_hub(config: Config) -> bool:
@@ -118,8 +137,8 @@ def _base(config: Config, train: bool) -> SourceSpec:
         key=f"{'hf' if hf else 'grain'}_{side}_files",
         columns_key=f"{side}_data_columns",
         tokenize_key=f"tokenize_{side}_data",
-        columns=tuple(getattr(config, f"{side}_data_columns")),
-        tokenize=getattr(config, f"tokenize_{side}_data"),
+        columns=tuple(_own_or_trainings(config, f"{side}_data_columns")),
+        tokenize=_own_or_trainings(config, f"tokenize_{side}_data"),
         dataset_type=config.dataset_type,
         split=config.train_split if train else eval_split,
         # MaxText's configs always carry the default, so it cannot overrule the files' names.
@@ -130,7 +149,7 @@ def _base(config: Config, train: bool) -> SourceSpec:
         exclusions=parse_exclusions(config.train_exclude, "train_exclude") if train else (),
         long_records=long_records_of(config),
         holdout=config.holdout if train else 0,
-        image_columns=tuple(getattr(config, f"{side}_image_column")) if config.use_multimodal else (),
+        image_columns=tuple(_own_or_trainings(config, f"{side}_image_column")) if config.use_multimodal else (),
     )
 
 

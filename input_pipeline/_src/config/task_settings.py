@@ -25,7 +25,7 @@ class TokenizerSettings(NamedTuple):
     path: str
     kind: str
     allow_fast: bool
-    prefer_hub: bool  # MaxText's hf pipeline knows only Hugging Face's tokenizers.
+    prefer_hub: bool  # whether a name that is not on disk is looked for on the Hub, whatever `kind` says
     default_path: str  # among MaxText's assets
 
 
@@ -75,7 +75,8 @@ class TaskSettings(NamedTuple):
 
 def task_settings(config: Config) -> TaskSettings:
     default_path = "tokenizer.llama2" if getattr(config, "model_name", "default") == "default" else ""
-    allow_fast, prefer_hub = config.tokenizer_backend == "auto", config.dataset_type == "hf"
+    allow_fast = config.tokenizer_backend == "auto"
+    prefer_hub = config.dataset_type == "hf" or _may_name_the_hub(config)
     replies_only = config.sft_train_on_completion_only or not config.use_sft  # for a source with `task: sft`
     switches = {"vision": config.use_multimodal, "distillation": config.is_offline_distillation}
     switches |= {"sft": config.use_sft, "dpo": config.use_dpo}
@@ -101,6 +102,13 @@ def task_settings(config: Config) -> TaskSettings:
         unlearnt_input=config.mmap_eod_id if config.eod_mask_loss else None,
         masks_repeats=config.olmo_apply_ngram_filter,
     )
+
+
+def _may_name_the_hub(config: Config) -> bool:
+    """Whether tokenizer_type is left open, and the path is neither a URL nor like MaxText's assets."""
+    path = config.tokenizer_path
+    is_file_name = path.rpartition("/")[2].startswith(("tokenizer.", "tokenizer_"))
+    return "tokenizer_type" not in config.model_fields_set and bool(path) and "://" not in path and not is_file_name
 
 
 def _prompt_length(config: Config) -> int:

@@ -4,16 +4,21 @@ OmegaConf would read them too, but it takes every `${` for a reference, also in 
 the line, which may hold a token.
 """
 
+import contextlib
 import json
 from collections.abc import Iterable, ValuesView
 
 import yaml
 
 from ..base import ConfigError, Json, redact
+from .text_keys import Place, has_names_as_keys, is_text
 
 LARGEST_FILE = 16 << 20
 MOST_VALUES = 1_000_000
 DEEPEST = 64
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
+_STRING = "tag:yaml.org,2002:str"
 _TOO_DEEP = f"it nests deeper than the limit of {DEEPEST} levels. Flatten it"
 
 
@@ -59,13 +64,45 @@ def _shallow(content: Json) -> Json:
     raise ConfigError(_TOO_DEEP)
 
 
-def parse(text: str, where: str, unique: bool = True) -> Json:
-    """With `unique`, a key that is given twice is refused."""
+def _as_written(node: yaml.Node, place: Place) -> yaml.Node:
+    """Returns a copy in which the words at places for text are strings. Null still unsets a key."""
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [_as_written(item, place) for item in node.value], node.start_mark)
+    if isinstance(node, yaml.MappingNode):
+        pairs = []
+        for key, value in node.value:
+            if key.tag == _MERGE or not isinstance(key, yaml.ScalarNode):
+                pairs.append((key, _as_written(value, place)))
+                continue
+            name = _as_string(key) if has_names_as_keys(place) else key
+            pairs.append((name, _as_written(value, (*place, key.value))))
+        return yaml.MappingNode(node.tag, pairs, node.start_mark)
+    return _as_string(node) if is_text(place) and node.tag != _NULL else node
+
+
+def _as_string(node: yaml.Node) -> yaml.Node:
+    return yaml.ScalarNode(_STRING, node.value, node.start_mark)
+
+
+def _load(text: str, unique: bool, at: Place | None) -> Json:
+    is_word = at is not None and is_text(at) and not text.lstrip().startswith(("{", '"'))
+    if not is_word:  # JSON comes first, since YAML refuses JSON that is indented with tabs.
+        with contextlib.suppress(json.JSONDecodeError):
+            return json.loads(text, object_pairs_hook=_unique)
+    loader = _UniqueLoader(text) if unique else _Loader(text)
+    node = loader.get_single_node()
+    if node is None:
+        return None
+    return loader.construct_document(node if at is None else _as_written(node, at))
+
+
+def parse(text: str, where: str, unique: bool = True, at: Place | None = None) -> Json:
+    """Parses YAML or JSON. With `unique`, a key that is given twice is refused.
+
+    `at` is the place that the text has in a config, if it is part of one.
+    """
     try:
-        try:  # JSON comes first, since YAML refuses JSON that is indented with tabs.
-            return _shallow(json.loads(text, object_pairs_hook=_unique))
-        except json.JSONDecodeError:
-            return _shallow(yaml.load(text, _UniqueLoader if unique else _Loader))
+        return _shallow(_load(text, unique, at))
     except RecursionError:
         raise ConfigError(f"{where}: {_TOO_DEEP}.") from None
     except ConfigError as error:
@@ -77,8 +114,8 @@ def parse(text: str, where: str, unique: bool = True) -> Json:
         raise ConfigError(f"{where}{line} is not valid YAML: {getattr(error, 'problem', 'bad value')}.") from None
 
 
-def read(path: str, key: str) -> dict[Json, Json]:
-    """The mapping in the file that `key` names."""
+def read(path: str, key: str, at: Place = ()) -> dict[Json, Json]:
+    """The mapping in the file that `key` names. `at` is the place that it has in a config."""
     import fsspec
 
     where = redact(path)
@@ -92,7 +129,7 @@ def read(path: str, key: str) -> dict[Json, Json]:
         raise ConfigError(f"{key}: cannot read {where} ({type(error).__name__}). Check the path.") from None
     if text is None:
         raise ConfigError(f"{key}: {where} is larger than the limit of {LARGEST_FILE >> 20} MiB. Is it a config?")
-    content = parse(text, where)
+    content = parse(text, where, at=at)
     if not isinstance(content, dict | None):
         raise ConfigError(f"{key}: {where} must hold `key: value` lines, but it holds a {type(content).__name__}.")
     return content or {}

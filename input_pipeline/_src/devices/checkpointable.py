@@ -2,9 +2,9 @@
 
 import abc
 import asyncio
-import itertools
 import json
-from collections.abc import Awaitable, Mapping
+import weakref
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import grain
 import jax
 
 from ..base import Json, StateError
+from ..host import Batch
 from ..state import codec
 from ..tokenizers import RunTokenizer
 
@@ -48,32 +49,66 @@ class Snapshot:
         raise TypeError("A snapshot is only saved. Load into an iterator.")
 
 
+class EvaluationPass:
+    """What `iter(evaluation)` returns. `iter` leaves a pass where it is, so slices of it follow on.
+
+    The latest pass shares the iterator's position. An earlier one remembers where it stood, and
+    takes the iterator back there if it is read again.
+    """
+
+    def __init__(self, iterator: "CheckpointableIterator") -> None:
+        self._iterator = iterator
+        self._paused_at: dict[str, Json] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._paused_at is not None:
+            self.set_state(self._paused_at)
+        return next(self._iterator)
+
+    def get_state(self) -> dict[str, Json]:
+        return self._paused_at or self._iterator.get_state()
+
+    def set_state(self, state: dict[str, Json]) -> None:
+        self._iterator._hand_to(self)
+        self._iterator.set_state(state)
+        self._paused_at = None
+
+    def _pause(self) -> None:
+        self._paused_at = self.get_state()
+
+
 class CheckpointableIterator(grain.DatasetIterator):
     source_names: list[str]
     """The names that the `source` column counts through."""
 
-    def __init__(self, writer: int, training: "CheckpointableIterator | None") -> None:
-        """An iterator for evaluation is given that for `training`."""
+    def __init__(self, writer: int, is_training: bool) -> None:
         super().__init__()
-        self._writer, self._training = writer, training
-        self._ended, self._given = False, 0
-        self._loops: list[tuple[int, int]] = []  # at each iter() of this pass: the batches given here and in training
+        self._writer = writer
+        self._is_training = is_training
+        self._has_moved = False  # whether `next` or `set_state` was called since the last `reset`
+        self._latest_pass: weakref.ref[EvaluationPass] | None = None
 
-    def __iter__(self) -> Self:
-        """Rewinds evaluation that has ended, so that a second loop over it does not silently see nothing."""
-        if self._training is not None:
-            if self._ended:
-                in_slices, self._loops = self._was_read_in_slices(self._training._given), []
-                if not in_slices:
-                    self.reset()
-            self._loops.append((self._given, self._training._given))
-        return self
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        """Training goes on from where it is. Evaluation starts a new pass, as a list does."""
+        if self._is_training:
+            return self
+        self._assert_not_closed()
+        new_pass = EvaluationPass(self)
+        self._hand_to(new_pass)
+        # It rewinds now, since Tunix calls iter() and then reads from the iterator itself.
+        # One that is at its start keeps what it has read ahead.
+        if self._has_moved:
+            self.reset()
+        return new_pass
 
-    def _was_read_in_slices(self, trained: int) -> bool:
-        """`islice` calls iter() too. A loop that takes slices until one is empty must get an empty one."""
-        starts = [given for given, then in self._loops if then == trained]
-        sizes = [stop - start for start, stop in itertools.pairwise([*starts, self._given])]
-        return sum(map(bool, sizes)) > 1 and 0 < sizes[-1] <= next(filter(None, sizes))
+    def _hand_to(self, new_pass: EvaluationPass) -> None:
+        latest = self._latest_pass and self._latest_pass()
+        if latest and latest is not new_pass:
+            latest._pause()
+        self._latest_pass = weakref.ref(new_pass)
 
     @abc.abstractmethod
     def reset(self) -> None:

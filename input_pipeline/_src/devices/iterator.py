@@ -1,6 +1,5 @@
 """The iterators that users hold. The config is resolved here, and only synthetic data and the mesh read it too."""
 
-import collections
 import functools
 import os
 import threading
@@ -11,14 +10,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from ..base import ConfigError, HostMetrics, Json, log, redact
+from ..base import ConfigError, HostMetrics, Json
 from ..config import Config, DataSettings, Keys, as_config, never_ends, resolve, sides_of, warn_of_idle_keys
-from ..formats import overlaps
 from ..host import (
     Batch,
     BatchExchange,
     HostStream,
-    ListedSource,
+    ListedSources,
     SingleHost,
     SlabLayout,
     StarvationWarning,
@@ -28,6 +26,7 @@ from ..host import (
     require_same_config,
     steps_until_the_end,
 )
+from ..host.overlap import check_overlap
 from ..storage import Storage
 from ..tasks import row_format_of
 from ..tokenizers import RunTokenizer
@@ -84,20 +83,23 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
             resources = Resources.of(plan.settings[0])
             streams = [HostStream(each, hosts, tasks, resources) for each in sides]
 
-        def make(training: CheckpointableIterator | None) -> CheckpointableIterator:
+        def make(train: bool) -> CheckpointableIterator:
             if not streams:
-                return SyntheticIterator(plan.config, hosts, training)
-            stream = streams[training is not None]
+                return SyntheticIterator(plan.config, hosts, train)
+            stream = streams[0 if train else 1]
             layout = SlabLayout(
                 row_format_of(stream.settings.task, stream.settings.sources),
                 2 if source_of_each_token else plan.config.add_source_column,
             )
-            return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes), training)
+            return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes))
 
-        training = make(None)
-        evaluation = make(training) if plan.config.eval_interval > 0 else None
+        training = make(train=True)
+        evaluation = make(train=False) if plan.config.eval_interval > 0 else None
+        listed = [stream.data for stream in streams]
+        if listed:
+            check_overlap(listed, hosts)
     if hosts.index == 0:
-        _warn_of_likely_mistakes(plan.config, *(stream.data.sources for stream in streams))
+        _warn_of_idle_keys(plan.config, listed)
     return training, evaluation
 
 
@@ -109,6 +111,7 @@ def _plan(given: object, hosts: DeviceTransport) -> _Plan:
     axes = sharded_axes(config, hosts.mesh.shape)
     shared: Keys = {"data_sharding": axes, "add_source_column": config.add_source_column}
     shared |= {"dataset_type or eval_interval": [is_real, sides], "readers": is_real and hosts.readers}
+    shared["allow_eval_overlap"] = config.allow_eval_overlap
     return _Plan(config, settings, axes, [shared, *(each.shared() for each in settings)])
 
 
@@ -122,36 +125,21 @@ def _refuse_fork() -> None:
         )
 
 
-def _warn_of_likely_mistakes(
-    config: Config, trained: Sequence[ListedSource] = (), evaluated: Sequence[ListedSource] = ()
-) -> None:
-    token_formats = {source.listing.format for source in (*trained, *evaluated) if source.listing.is_token_file}
-    warn_of_idle_keys(config, [source.spec for source in (*trained, *evaluated)], token_formats)
-    files = collections.defaultdict(list)
-    for file in (file for source in trained if evaluated and not source.spec.megatron for file in source.listing.files):
-        files[file.path].append(file)
-    for source in evaluated:
-        if shared := [one for one in source.listing.files if any(overlaps(one, each) for each in files[one.path])]:
-            log.warning(
-                "%s gives evaluation the same data as training has, in %d files such as %s. holdout keeps them apart.",
-                *(source.spec.key, len(shared), redact(shared[0].path)),
-            )
+def _warn_of_idle_keys(config: Config, sides: Sequence[ListedSources]) -> None:
+    sources = [source for side in sides for source in side.sources]
+    token_formats = {source.listing.format for source in sources if source.listing.is_token_file}
+    warn_of_idle_keys(config, [source.spec for source in sources], token_formats)
 
 
 class DataIterator(CheckpointableIterator):
-    def __init__(
-        self,
-        stream: HostStream,
-        hosts: DeviceTransport,
-        exchange: BatchExchange,
-        training: CheckpointableIterator | None,
-    ) -> None:
-        super().__init__(hosts.processes[0], training)
+    def __init__(self, stream: HostStream, hosts: DeviceTransport, exchange: BatchExchange) -> None:
+        super().__init__(hosts.processes[0], stream.settings.is_training)
         self.source_names = [source.name for source in stream.settings.sources]
         self.metrics = stream.metrics
         self._stream, self._hosts, self._thread = stream, hosts, threading.get_ident()
         self._close_stream = weakref.finalize(self, stream.close)
-        self._watch = StarvationWarning(stream.metrics) if training is None and hosts.index in hosts.readers else None
+        feeds_training = self._is_training and hosts.index in hosts.readers
+        self._watch = StarvationWarning(stream.metrics) if feeds_training else None
         self._layout = exchange.layout
         stream.open(exchange)
 
@@ -168,12 +156,11 @@ class DataIterator(CheckpointableIterator):
                 "With several hosts, call next() on the thread that made the iterator: it runs a collective, whose "
                 "order among the trainer's must be the same on every host. It prefetches by itself."
             )
+        self._has_moved = True
         with self._hosts.exchanging():
             batch = self._stream.next()
-        self._ended = batch is None or self._stream.loop.at_limit()
         if batch is None:
             raise StopIteration
-        self._given += 1
         if self._watch:
             self._watch.tick()
         return batch
@@ -186,12 +173,12 @@ class DataIterator(CheckpointableIterator):
     def set_state(self, state: dict[str, Json]) -> None:
         """Every host must call it at the same step. If it raises, the iterator stays as it was."""
         self._stream.set_state(state)
-        self._ended, self._loops = False, []
+        self._has_moved = True
 
     def reset(self) -> None:
         with self._hosts.exchanging():
             self._stream.reset()
-        self._ended, self._loops = False, []
+        self._has_moved = False
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
         with self._hosts.exchanging():

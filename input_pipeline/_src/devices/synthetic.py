@@ -22,9 +22,8 @@ from .mesh import dividing, sharded_axes, spec_of
 class SyntheticIterator(CheckpointableIterator):
     """Training never ends. Evaluation has `eval_steps` batches, or one."""
 
-    def __init__(self, config: Config, hosts: DeviceTransport, training: CheckpointableIterator | None = None) -> None:
-        super().__init__(hosts.processes[0], training)
-        train = training is None
+    def __init__(self, config: Config, hosts: DeviceTransport, train: bool) -> None:
+        super().__init__(hosts.processes[0], is_training=train)
         if config.use_dpo:
             raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
         for key in ("extra_columns", "use_multimodal", "is_offline_distillation", "training_objective"):
@@ -46,13 +45,13 @@ class SyntheticIterator(CheckpointableIterator):
             raise StopIteration
         rows = self._batching.rows_at(self._step)
         self._step, self._rows = self._step + 1, self._rows + rows
-        self._ended, self._given = self._step == self._limit, self._given + 1
+        self._has_moved = True
         return dict(self._batches[rows])
 
     def reset(self) -> None:
         if self._limit is not None:
             self._step = self._rows = 0
-            self._ended, self._loops = False, []
+            self._has_moved = False
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
         raise ConfigError("dataset_type=synthetic has no sources for set_weights. Give real data.")
@@ -76,7 +75,7 @@ class SyntheticIterator(CheckpointableIterator):
 
     def set_state(self, state: dict[str, Json]) -> None:
         self._step, self._rows = codec.decode_synthetic(state)
-        self._ended, self._loops = self._step == self._limit, []
+        self._has_moved = True
 
 
 def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:

@@ -32,6 +32,7 @@ def install(**keys: object) -> None:
         raise ConfigError("MaxText is not installed. Run `pip install maxtext==0.2.7` with Python 3.12.")
     _adapter.keys.given, saving = keys, _adapter.checkpoints
     hooks = [
+        ("configs.pyconfig", "_resolve_or_infer_config", ("argv",), _adapter.keys.note_arguments),
         ("configs.pyconfig", "_prepare_for_pydantic", ("raw_keys", "config_class"), _adapter.keys.take),
         ("input_pipeline.input_pipeline_interface", "create_data_iterator", ("config", "mesh"), _adapter.create),
         ("utils.train_utils", "create_dataloader", ("config", "mesh", "data_iterator"), _without_ramp_up),
@@ -91,6 +92,7 @@ class _Adapter:
         if distils:  # The data has resumed already, and its own restore would only warn of a failure.
             name = "MaxTextCheckpointManager.restore_iterator"
             hook(f"{_DISTILLATION}.distillation_utils", name, ("self",), lambda *_: train)()
+            hook(f"{_DISTILLATION}.distillation_utils", "MaxTextToTunixIterator.__iter__", ("self",), _new_pass)()
         return train, evaluation
 
     def _wants_source(self, config: Any) -> bool:
@@ -150,9 +152,17 @@ def _differences(config: Config) -> Iterator[str]:
         yield "rows are packed more tightly"
         if config.mask_document_boundaries:
             yield "no loss crosses a document's end (mask_document_boundaries=false restores it)"
+    if config.long_records == "auto" and not config.use_truncation:
+        yield "long text is split, and a chat or pair that does not fit is refused (long_records=truncate cuts them)"
     yield "masks come from lengths and padding is 0"
     if config.use_sft:
         yield "a conversation is templated as a whole"
+
+
+def _new_pass(original: Callable, wrapper: Any) -> object:
+    """Distillation's wrapper does not pass iter() on, so its second evaluation would be empty."""
+    iter(wrapper._iterator)
+    return original(wrapper)
 
 
 def _without_ramp_up(

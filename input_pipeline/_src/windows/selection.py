@@ -27,19 +27,24 @@ def select(
     batch: RecordBatch, spec: SourceSpec, format: type[DataFile], columns: WantedColumns, is_first: bool
 ) -> Selection:
     """Filters the records. `is_first` says that they are the first of their source."""
-    count = len(batch)
-    if spec.filters and count:
+    filtered = 0
+    bad: list[tuple[list[int], BadRecord]] = []
+    if spec.filters and len(batch):
         try:
-            kept = np.flatnonzero(passes(spec.filters, batch, format, columns, is_first))
+            verdict = passes(spec.filters, batch, format, columns, is_first)
         except ColumnMisfit as misfit:
             raise SelectionMisfit(spec.filters_key, misfit) from None
-        if len(kept) < count:
+        bad = [(batch.origins[index].tolist(), record) for index, record in verdict.bad.items()]
+        kept = np.flatnonzero(verdict.kept)
+        filtered = len(batch) - len(kept) - len(bad)
+        if len(kept) < len(batch):
             batch = batch.take(kept)
     hashes = np.zeros((len(batch), len(spec.exclusions)), np.int64)
     for index, exclusion in enumerate(spec.exclusions if len(batch) else ()):
+        name = exclusion.column
         try:
-            scalars = scalars_of(batch, format, columns, {exclusion.column: str}, is_first)
-            hashes[:, index] = hashes_of(scalars.columns[exclusion.column], exclusion.column)
+            scalars = scalars_of(batch, format, columns, {name: str}, is_first)
+            hashes[:, index] = hashes_of(scalars.columns[name], name, format.holds_only_text)
         except ColumnMisfit as misfit:
             raise SelectionMisfit(exclusion.key, misfit) from None
-    return Selection(records=batch, filtered=count - len(batch), bad=[], hashes=hashes)
+    return Selection(records=batch, filtered=filtered, bad=bad, hashes=hashes)
