@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import input_pipeline as ip
-from input_pipeline._src.tasks import sft
+from input_pipeline._src.tasks.chat import masks
 from input_pipeline._src.tokenizers import reference
 from input_pipeline._src.tokenizers.files import TokenizerFiles
 from tests.frozen.corrected import STOPS_ON_NEXT_TURN
@@ -100,7 +100,7 @@ def test_history_and_replies_of_weight_0_carry_no_loss(learnt):
 
 def test_a_conversation_whose_replies_are_all_cut_off_is_dropped_and_counted(tmp_path, keys):
     records = [{"messages": chat("x" * size, "b")} for size in (5, 600)]
-    train = iterator(write(tmp_path / "a.jsonl", records), **keys)
+    train = iterator(write(tmp_path / "a.jsonl", records), long_records="truncate", **keys)
     assert len(documents_of(take(train))) == train.stats()["records_without_loss"] == 1
 
 
@@ -111,15 +111,6 @@ def test_a_stop_token_is_added_where_it_would_start_the_next_turn_and_its_lack_i
     Path(keys["tokenizer_path"], "generation_config.json").unlink()
     assert learnt(record) == [["b<|im_end|>", "d<|im_end|>"]]
     assert "will not learn to stop" in caplog.text
-
-
-def test_what_a_template_leaves_out_is_warned_of_once(learnt, caplog):
-    record = with_call({}, "c", [tool()])
-    record["messages"][1]["thinking"] = "d"
-    learnt(record, record, chat_template=data.CHAT_TEMPLATE)
-    assert [caplog.text.count(f"leaves out {what},") for what in ("tools", "tool_calls", "a reply's 'thinking'")] == [
-        1
-    ] * 3
 
 
 @pytest.mark.parametrize("place", ["list", "folder"])
@@ -172,18 +163,21 @@ def test_edges_found_from_nearby_text_are_those_found_from_whole_prefixes(hf_tok
     tokenizer = reference.load_reference(files)
     text, edges = "".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
     [ids] = tokenizer.encode([text])
-    assert sft.edges_from_nearby_text(tokenizer, ids, text, edges) in (
+    assert masks.edges_from_nearby_text(tokenizer, ids, text, edges) in (
         [],
-        sft.edges_from_prefixes(tokenizer, ids, text, edges),
+        masks.edges_from_prefixes(tokenizer, ids, text, edges),
     )
 
 
-def test_dpo_has_a_bos_before_the_prompt_and_an_eos_after_each_reply(tmp_path, sentencepiece_model):
-    files = write(tmp_path / "a.jsonl", [{"p": "the river", "c": "stone", "r": "light"}])
+def test_dpo_has_the_ids_of_the_joined_text_with_a_bos_before_it_and_an_eos_after(tmp_path, sentencepiece_model):
+    files = write(tmp_path / "a.jsonl", [{"p": "the river", "c": " stone", "r": " light"}])
     keys = {"use_dpo": True, "packing": False, "train_data_columns": ["p", "c", "r"], "global_batch_size": 1}
     [batch], encode = (
         load(files, tokenizer_path=sentencepiece_model, **keys),
         sentencepiece.SentencePieceProcessor(sentencepiece_model).encode,
     )
     found = [batch[f"{part}_ids"][batch[f"{part}_mask"] > 0].tolist() for part in ("prompt", "chosen", "rejected")]
-    assert found == [[1, *encode("the river")], [*encode("stone"), 2], [*encode("light"), 2]]
+    prompt, chosen, rejected = found
+    assert prompt == [1, *encode("the river")]
+    assert prompt + chosen == [1, *encode("the river stone"), 2]
+    assert prompt + rejected == [1, *encode("the river light"), 2]

@@ -149,6 +149,7 @@ def test_dpo_has_maxtexts_columns_with_masks_from_lengths(tmp_path, record):
         "use_dpo": True,
         "packing": False,
         "max_target_length": 7,
+        "long_records": "truncate",
         "global_batch_size": 1,
         "train_data_columns": list(record),
     }

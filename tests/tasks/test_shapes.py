@@ -135,6 +135,7 @@ def test_dpo_on_messages_splits_the_templated_conversation_at_the_generation_pro
 def test_dpo_reads_messages_that_are_stored_as_json(tmp_path, hf_tokenizer, shape, ending):
     records = list(pairs(shape))
     keys = {"use_dpo": True, "tokenizer_path": hf_tokenizer, "train_data_columns": list(records[0])} | IN_ORDER
+    keys["max_target_length"] = 400
     stored = [{k: v if isinstance(v, str) else json.dumps(v) for k, v in each.items()} for each in records]
     expected = digests(load(write(tmp_path / "a.jsonl", records), **keys))
     assert digests(load(write(tmp_path / f"a.{ending}", stored), **keys)) == expected
@@ -197,7 +198,7 @@ def labelled(batches):
 
 
 @pytest.mark.parametrize(
-    "rows", [{"packing": False}, {"packing": True}, {"use_truncation": False, "max_target_length": 24}]
+    "rows", [{"packing": False}, {"packing": True}, {"long_records": "split", "max_target_length": 24}]
 )
 def test_labels_and_prepared_chats_keep_their_masks_through_packing_and_cutting(tmp_path, keys, rows):
     chats = [chat(text, text[::-1], "and?", "no") for text in TEXTS]

@@ -1,1 +1,1 @@
-"""Conversations, their templates and their loss masks."""
+"""From the messages in a record to texts, and the stretches of them that are learnt."""

@@ -14,7 +14,7 @@ import jinja2.runtime
 import jinja2.sandbox
 from jinja2 import nodes
 
-from ..base import ConfigError, Json
+from ...base import ConfigError, Json
 
 MOST_STEPS = 1_000_000  # turns of loops, beyond what the length of the conversation explains
 _MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a power

@@ -1,0 +1,139 @@
+"""Checks that all that a conversation holds shows in its text, and splits it where that helps.
+
+A part shows if a mark in its place comes out of the template. Many templates show only the last
+turn's reasoning. Such a chat becomes several documents, each of which starts with the first
+message and ends with a reply whose parts a longer one would hide.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...base import ConfigError, suggest
+from ..documents import MisfitError
+from .conversations import Conversation
+from .outlines import KINDS, MARK, MarkedConversation, Outliner, Part, marked
+from .templates import ChatTemplate
+
+_KEPT_SHAPES = 4096
+
+
+class Coverage(NamedTuple):
+    """How a template covers the conversations of one shape."""
+
+    documents: list[range]  # Each has the messages before its stop, and is the first to have these.
+    missing: list[Part]  # what the template leaves out even so
+    blank: frozenset[int]  # the messages of which nothing shows, although they hold something
+
+
+def check_ignored(names: Sequence[str]) -> None:
+    """Refuses a name in `chat_ignore` that is no kind of part."""
+    for name in names:
+        if name not in KINDS:
+            raise ConfigError(f"chat_ignore has {name!r}, but knows only {', '.join(KINDS)}.{suggest(name, KINDS)}")
+
+
+def advice_on(ignored: Sequence[str], lost: Sequence[str]) -> str:
+    """How to settle a refusal. It gives the whole new value of the key."""
+    names = ", ".join(dict.fromkeys([*ignored, *lost]))
+    return f"Use a template that shows it, or set chat_ignore=[{names}] to train without it"
+
+
+class CoverageCheck:
+    """The check for one template. `ignored` are the kinds of part that it may leave out."""
+
+    def __init__(self, template: ChatTemplate, ignored: Sequence[str] = ()) -> None:
+        self._template = template
+        self._ignored = ignored
+        self._outliner = Outliner(template.source)
+        self._coverage_of = functools.lru_cache(_KEPT_SHAPES)(self._cover)
+
+    def check(self, conversation: Conversation, learnt: frozenset[int], may_split: bool = True) -> Coverage:
+        """Raises `MisfitError` if a part would be lost. `learnt` are the replies that carry loss."""
+        coverage = self._coverage_of(self._outliner.outline(conversation), learnt, may_split)
+        lost = [part for part in coverage.missing if part.kind not in self._ignored]
+        if lost:
+            raise self._refusal(conversation, lost)
+        return coverage
+
+    def _refusal(self, conversation: Conversation, lost: list[Part]) -> MisfitError:
+        first = lost[0]
+        what = KINDS[first.kind]
+        if first.message is not None:
+            what += f" (message {first.message + 1}, with the role {conversation.messages[first.message]['role']!r})"
+        advice = advice_on(self._ignored, [part.kind for part in lost])
+        return MisfitError(f"has {what} that would be lost. {self._template.name} leaves it out. {advice}")
+
+    def _cover(self, outline: str, learnt: frozenset[int], may_split: bool) -> Coverage:
+        trial = _Trial(self._template, marked(outline))
+        count = len(trial.roles)
+        documents = []
+        start = 0
+        if may_split:
+            for index in sorted(learnt):
+                if index >= start and trial.is_hidden_by_later_messages(index):
+                    documents.append(range(start, trial.best_stop(start, index, learnt)))
+                    start = documents[-1].stop
+        if start < count:
+            documents.append(range(start, count))
+
+        missing = []
+        visible = set()  # the messages of which something shows
+        for number, part in enumerate(trial.parts):
+            if part.message is None:
+                stops = [document.stop for document in documents]
+            else:
+                stops = [document.stop for document in documents if part.message in document]
+                if trial.roles[part.message] == "assistant" and part.message not in learnt:
+                    # It is only context, of which a template may hide what it hides when the model is served.
+                    stops.append(part.message + 1)
+            if any(number in trial.shown(stop) for stop in stops):
+                visible.add(part.message)
+            else:
+                missing.append(part)
+        blank = frozenset(part.message for part in missing if part.message is not None and part.message not in visible)
+        return Coverage(documents=documents, missing=missing, blank=blank)
+
+
+class _Trial:
+    """Renders the beginnings of one marked conversation, each at most once."""
+
+    def __init__(self, template: ChatTemplate, conversation: MarkedConversation) -> None:
+        self._template = template
+        self._conversation = conversation
+        self.parts = conversation.parts
+        self.roles = [message["role"] for message in conversation.messages]
+        self._numbers: list[set[int]] = [set() for _ in self.roles]  # of each message's parts
+        for number, part in enumerate(self.parts):
+            if part.message is not None:
+                self._numbers[part.message].add(number)
+        # If the template refuses the whole conversation, its error is the record's.
+        whole = template.render(template.adapt(conversation.messages), conversation.tools)
+        self._shown = {len(self.roles): _marks_in(whole)}
+
+    def shown(self, stop: int) -> set[int]:
+        """The numbers of the parts that show if the conversation ends before this message."""
+        if stop not in self._shown:
+            text = self._template.attempt(self._conversation.messages[:stop], self._conversation.tools)
+            self._shown[stop] = _marks_in(text)
+        return self._shown[stop]
+
+    def is_hidden_by_later_messages(self, index: int, stop: int | None = None) -> bool:
+        """Whether a reply shows more as the last message than in the messages before `stop`."""
+        hidden = self._numbers[index] - self.shown(stop or len(self.roles))
+        return bool(hidden) and bool(hidden & self.shown(index + 1))
+
+    def best_stop(self, start: int, index: int, learnt: frozenset[int]) -> int:
+        """Where the document for this reply ends: as late in its turn as hides nothing."""
+        turn_stop = index + 1
+        while turn_stop < len(self.roles) and self.roles[turn_stop] != "user":
+            turn_stop += 1
+        for stop in range(turn_stop, index + 1, -1):
+            replies = [each for each in range(start, stop) if each in learnt]
+            if replies[-1] == stop - 1 and not any(self.is_hidden_by_later_messages(each, stop) for each in replies):
+                return stop
+        return index + 1
+
+
+def _marks_in(text: str) -> set[int]:
+    return set(map(int, MARK.findall(text)))
