@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from ...base import ConfigError, Json
@@ -141,9 +141,11 @@ class ConversationReader:
 
 def is_blank(value: Json) -> bool:
     """Whether an optional column holds nothing."""
+    if value is None:
+        return True
     if isinstance(value, str | bytes):
         return not value.strip()
-    return value is None or (hasattr(value, "__len__") and len(value) == 0)
+    return isinstance(value, Sized) and len(value) == 0
 
 
 def with_json_chats(record: Record, columns: Sequence[str]) -> Record:

@@ -5,6 +5,7 @@ turn's reasoning. Such a chat becomes several documents, each of which starts wi
 message and ends with a reply whose parts a longer one would hide.
 """
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,10 +13,17 @@ from typing import NamedTuple
 from ...base import ConfigError, suggest
 from ..documents import MisfitError
 from .conversations import Conversation
-from .outlines import KINDS, MARK, MarkedConversation, Outliner, Part, marked
+from .outlines import KINDS, MARK, Outline, Outliner
 from .templates import ChatTemplate
 
-_KEPT_SHAPES = 4096
+_KEPT_SHAPES = 1024
+
+
+class Part(NamedTuple):
+    """One thing that a record holds."""
+
+    kind: str
+    message: int | None  # None for the conversation's tools
 
 
 class Coverage(NamedTuple):
@@ -64,9 +72,12 @@ class CoverageCheck:
         advice = advice_on(self._ignored, [part.kind for part in lost])
         return MisfitError(f"has {what} that would be lost. {self._template.name} leaves it out. {advice}")
 
-    def _cover(self, outline: str, learnt: frozenset[int], may_split: bool) -> Coverage:
-        trial = _Trial(self._template, marked(outline))
-        count = len(trial.roles)
+    def _cover(self, outline: Outline, learnt: frozenset[int], may_split: bool) -> Coverage:
+        trial = _Trial(self._template, outline)
+        count = len(outline.messages)
+        if len(trial.shown(count)) == len(outline.kinds):
+            return Coverage(documents=[range(count)], missing=[], blank=frozenset())
+
         documents = []
         start = 0
         if may_split:
@@ -79,12 +90,12 @@ class CoverageCheck:
 
         missing = []
         visible = set()  # the messages of which something shows
-        for number, part in enumerate(trial.parts):
+        for number, part in enumerate(map(Part, outline.kinds, outline.owners)):
             if part.message is None:
                 stops = [document.stop for document in documents]
             else:
                 stops = [document.stop for document in documents if part.message in document]
-                if trial.roles[part.message] == "assistant" and part.message not in learnt:
+                if outline.messages[part.message]["role"] == "assistant" and part.message not in learnt:
                     # It is only context, of which a template may hide what it hides when the model is served.
                     stops.append(part.message + 1)
             if any(number in trial.shown(stop) for stop in stops):
@@ -96,37 +107,40 @@ class CoverageCheck:
 
 
 class _Trial:
-    """Renders the beginnings of one marked conversation, each at most once."""
+    """Renders the beginnings of one outline, each at most once."""
 
-    def __init__(self, template: ChatTemplate, conversation: MarkedConversation) -> None:
+    def __init__(self, template: ChatTemplate, outline: Outline) -> None:
         self._template = template
-        self._conversation = conversation
-        self.parts = conversation.parts
-        self.roles = [message["role"] for message in conversation.messages]
-        self._numbers: list[set[int]] = [set() for _ in self.roles]  # of each message's parts
-        for number, part in enumerate(self.parts):
-            if part.message is not None:
-                self._numbers[part.message].add(number)
+        self._outline = outline
+        self._count = len(outline.messages)
         # If the template refuses the whole conversation, its error is the record's.
-        whole = template.render(template.adapt(conversation.messages), conversation.tools)
-        self._shown = {len(self.roles): _marks_in(whole)}
+        whole = template.render(template.adapt(outline.messages), outline.tools)
+        self._shown = {self._count: _marks_in(whole)}
+
+    @functools.cached_property
+    def _numbers(self) -> dict[int | None, set[int]]:
+        """The numbers of each message's parts."""
+        numbers = collections.defaultdict(set)
+        for number, owner in enumerate(self._outline.owners):
+            numbers[owner].add(number)
+        return numbers
 
     def shown(self, stop: int) -> set[int]:
         """The numbers of the parts that show if the conversation ends before this message."""
         if stop not in self._shown:
-            text = self._template.attempt(self._conversation.messages[:stop], self._conversation.tools)
+            text = self._template.attempt(self._outline.messages[:stop], self._outline.tools)
             self._shown[stop] = _marks_in(text)
         return self._shown[stop]
 
     def is_hidden_by_later_messages(self, index: int, stop: int | None = None) -> bool:
         """Whether a reply shows more as the last message than in the messages before `stop`."""
-        hidden = self._numbers[index] - self.shown(stop or len(self.roles))
+        hidden = self._numbers[index] - self.shown(stop or self._count)
         return bool(hidden) and bool(hidden & self.shown(index + 1))
 
     def best_stop(self, start: int, index: int, learnt: frozenset[int]) -> int:
         """Where the document for this reply ends: as late in its turn as hides nothing."""
         turn_stop = index + 1
-        while turn_stop < len(self.roles) and self.roles[turn_stop] != "user":
+        while turn_stop < self._count and self._outline.messages[turn_stop]["role"] != "user":
             turn_stop += 1
         for stop in range(turn_stop, index + 1, -1):
             replies = [each for each in range(start, stop) if each in learnt]

@@ -26,6 +26,7 @@ RESULT_ROLES = ("tool", "ipython")
 
 _LOSS_KEYS = ("weight", "loss", "loss_weight")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+_PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _CALL = "tool_call"  # the role of a message that holds nothing but calls
 _ROLE_ALIASES = {
     "human": "user",
@@ -53,6 +54,9 @@ def messages_of(stored: Json, has_added_nulls: bool = False) -> list[Message]:
     """
     messages: list[Message] = []
     for item in _stored_messages(stored):
+        if _is_plain(item):
+            messages.append(dict(item))
+            continue
         if has_added_nulls:
             item = without_nulls(item)
         message = _with_role_and_content(item)
@@ -81,7 +85,7 @@ def objects_of(stored: Json) -> list[Json]:
     stored = _loaded(stored)
     if isinstance(stored, dict):
         return [stored]
-    return [_loaded(item) for item in stored]
+    return [item if isinstance(item, dict) else _loaded(item) for item in stored]
 
 
 def is_message(value: Json) -> bool:
@@ -151,6 +155,11 @@ def _stored_messages(stored: Json) -> list[Json]:
     return objects_of(stored)
 
 
+def _is_plain(stored: Json) -> bool:
+    """Whether a message is in the one form already, as most are."""
+    return len(stored) == 2 and type(stored.get("content")) is str and stored.get("role") in _PLAIN_ROLES
+
+
 def _with_role_and_content(stored: Json) -> Message:
     message = {key: value for key, value in stored.items() if value is not None}
     if "role" not in message:
@@ -177,8 +186,8 @@ def _tidy(message: Message) -> list[Message]:
         if message.get(key):
             thoughts.append(_text_of(message.pop(key)))
     calls = objects_of(message.pop("tool_calls", None) or [])
-    for function in objects_of(message.pop("function_call", None) or []):
-        calls.append(_call_of(function))
+    if "function_call" in message:
+        calls.extend(map(_call_of, objects_of(message.pop("function_call") or [])))
 
     results = []
     if isinstance(message["content"], int | float):

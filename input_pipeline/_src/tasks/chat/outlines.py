@@ -1,12 +1,12 @@
-"""The outline of a conversation: its shape, with a slot in the place of each thing that it holds.
+"""The outline of a conversation: its shape, with a numbered mark in the place of each part.
 
-An outline is JSON text, so that chats of one shape can share what is found out about it. With a
-numbered mark in each slot it is a conversation again, which a template can render.
+A template can render an outline like any conversation. Chats of one shape have equal outlines, so
+they can share what is found out about one.
 """
 
-import json
+import dataclasses
 import re
-from typing import NamedTuple
+from collections.abc import Callable
 
 from ...base import Json
 from .conversations import Conversation
@@ -26,9 +26,7 @@ KINDS = {
 }
 """The kinds of part by their names in `chat_ignore`, each with what an error calls it."""
 
-_SLOTS = {kind: f"@~{kind}~@" for kind in KINDS}
-_SLOT = re.compile(f"@~({'|'.join(KINDS)})~@")
-_OUTLINED_KEYS = frozenset({"role", "content", REASONING, "tool_calls", "tool_call_id", "name"})
+_CALL_KEYS = ("name", "arguments", "parameters", "input")
 # Some templates have keys of their own for these parts.
 _KINDS_OF_KEYS = {
     "tools": "tools",
@@ -40,17 +38,15 @@ _KINDS_OF_KEYS = {
 _NOTHING = ("", "[]", "null")
 
 
-class Part(NamedTuple):
-    """One thing that a record holds."""
+@dataclasses.dataclass(unsafe_hash=True)
+class Outline:
+    """A mark's number is its place in `kinds` and `owners`."""
 
-    kind: str
-    message: int | None  # None for the conversation's tools
-
-
-class MarkedConversation(NamedTuple):
-    messages: list[Message]
-    tools: Json
-    parts: list[Part]  # A mark's number is its place here.
+    shape: str  # all the rest as text, by which outlines are compared
+    messages: list[Message] = dataclasses.field(compare=False)
+    tools: Json = dataclasses.field(compare=False)
+    kinds: list[str] = dataclasses.field(compare=False)  # of each part
+    owners: list[int | None] = dataclasses.field(compare=False)  # each part's message; None for a tool
 
 
 def mark_of(number: int) -> str:
@@ -66,45 +62,53 @@ class Outliner:
         self._tag = re.compile(f"({'|'.join(map(re.escape, sorted(tags)))})")
         self._words = frozenset(re.findall(r"\w+", source))
 
-    def outline(self, conversation: Conversation) -> str:
-        ids: dict[str, str] = {}
-        messages = [self._message(message, ids) for message in conversation.messages]
-        return json.dumps([messages, _tools(conversation.tools)], default=str)
+    def outline(self, conversation: Conversation) -> Outline:
+        marks = _Marks()
+        messages = []
+        for index, message in enumerate(conversation.messages):
+            marks.owner = index
+            messages.append(self._message(message, marks))
+        marks.owner = None
+        tools = _tools(conversation.tools, marks)
+        return Outline(repr((messages, tools)), messages=messages, tools=tools, kinds=marks.kinds, owners=marks.owners)
 
-    def _message(self, message: Message, ids: dict[str, str]) -> Message:
-        outline = {"role": message["role"], "content": self._content(message)}
+    def _message(self, message: Message, marks: "_Marks") -> Message:
+        outline = {"role": message["role"], "content": self._content(message, marks)}
         if len(message) == len(outline):
             return outline
-        if REASONING in message:
-            outline[REASONING] = self._text(message[REASONING] or "", "reasoning")
-        if "tool_calls" in message:
-            outline["tool_calls"] = [_call(call, ids) for call in message["tool_calls"]]
-        if "tool_call_id" in message:
-            outline["tool_call_id"] = _id(message["tool_call_id"], ids)
-        if "name" in message:
-            outline["name"] = FUNCTION
         for key, value in message.items():
-            if key in _KINDS_OF_KEYS:
-                outline[key] = _entries(value, _SLOTS[_KINDS_OF_KEYS[key]])
-            elif key in self._words and key not in _OUTLINED_KEYS:
+            if key == REASONING:
+                outline[key] = self._text(value or "", "reasoning", marks)
+            elif key == "tool_calls":
+                outline[key] = [_call(call, marks) for call in value]
+            elif key == "tool_call_id":
+                outline[key] = marks.call_id(value)
+            elif key == "name":
+                outline[key] = FUNCTION
+            elif key in _KINDS_OF_KEYS:
+                outline[key] = _entries(value, _KINDS_OF_KEYS[key], marks)
+            elif key in self._words and key not in outline:
                 outline[key] = value
         return outline
 
-    def _content(self, message: Message) -> Json:
+    def _content(self, message: Message, marks: "_Marks") -> Json:
         content = message["content"]
         kind = _kind_of_content(message)
+        may_reason = message["role"] == "assistant"
         if isinstance(content, str):
-            return self._text(content, kind, may_reason=message["role"] == "assistant")
+            return self._text(content, kind, marks, may_reason)
         if is_text_parts(content):
-            may_reason = message["role"] == "assistant"
-            return [{"type": "text", "text": self._text(part["text"], kind, may_reason)} for part in content]
-        return _value(content, _SLOTS[kind])
+            return [{"type": "text", "text": self._text(part["text"], kind, marks, may_reason)} for part in content]
+        return _value(content, kind, marks.new)
 
-    def _text(self, text: str, kind: str, may_reason: bool = False) -> str:
-        """The text's tags, with a slot for each stretch between them."""
+    def _text(self, text: str, kind: str, marks: "_Marks", may_reason: bool = False) -> str:
+        """The text's tags, with a mark for each stretch between them."""
+        if not text or text.isspace():
+            return text
+        has_tags = ("<" in text or "[" in text) and self._tag.search(text)  # The first two tests are quicker.
+        if not has_tags:
+            return marks.new(kind)
         pieces = self._tag.split(text)
-        if len(pieces) == 1 and text and not text.isspace():
-            return _SLOTS[kind]
         thought = range(0)
         if may_reason and "</think>" in pieces:
             stop = pieces.index("</think>")
@@ -112,27 +116,27 @@ class Outliner:
             thought = range(start, stop)
         for at in range(0, len(pieces), 2):
             if pieces[at].strip():
-                pieces[at] = _SLOTS["reasoning" if at in thought else kind]
+                pieces[at] = marks.new("reasoning" if at in thought else kind)
         return "".join(pieces)
 
 
-def marked(outline: str) -> MarkedConversation:
-    """The conversation that has a numbered mark in each of an outline's slots."""
-    parts: list[Part] = []
+class _Marks:
+    """Numbers the parts of one conversation, and the ids of its calls."""
 
-    def fill(value: Json, message: int | None) -> Json:
-        def next_mark(slot: re.Match[str]) -> str:
-            parts.append(Part(kind=slot[1], message=message))
-            return mark_of(len(parts) - 1)
+    def __init__(self) -> None:
+        self.kinds: list[str] = []
+        self.owners: list[int | None] = []
+        self.owner: int | None = None  # of the next marks
+        self._call_ids: dict[str, str] = {}
 
-        return json.loads(_SLOT.sub(next_mark, json.dumps(value)))
+    def new(self, kind: str) -> str:
+        self.kinds.append(kind)
+        self.owners.append(self.owner)
+        return mark_of(len(self.kinds) - 1)
 
-    messages, tools = json.loads(outline)
-    return MarkedConversation(
-        messages=[fill(message, index) for index, message in enumerate(messages)],
-        tools=fill(tools, None),
-        parts=parts,
-    )
+    def call_id(self, stored: Json) -> str:
+        """Templates match results to calls by their ids, and Mistral's want nine characters."""
+        return self._call_ids.setdefault(str(stored), f"call{len(self._call_ids):05}")
 
 
 def _kind_of_content(message: Message) -> str:
@@ -145,82 +149,75 @@ def _kind_of_content(message: Message) -> str:
     return "content"
 
 
-def _value(value: Json, slot: str) -> Json:
-    """A value of the same type with one slot, for the arguments of a call or for its result."""
-    if value is None or value in ("", [], {}):
+def _value(value: Json, kind: str, mark: Callable[[str], str]) -> Json:
+    """A value of the same type with one mark, such as for the arguments of a call or its result."""
+    if value is None or (isinstance(value, str | list | dict) and not value):
         return value
     if isinstance(value, dict):
-        return {"key": slot}
+        return {"key": mark(kind)}
     if isinstance(value, list):
-        return [_value(value[0], slot) or slot]
-    return slot
+        return [_value(value[0], kind, mark) or mark(kind)]
+    return mark(kind)
 
 
-def _id(stored: Json, ids: dict[str, str]) -> str:
-    """Templates match results to calls by their ids, and Mistral's want nine characters."""
-    return ids.setdefault(str(stored), f"call{len(ids):05}")
-
-
-def _call(call: Json, ids: dict[str, str]) -> Json:
-    slot = _SLOTS["tool_calls"]
+def _call(call: Json, marks: _Marks) -> Json:
     function = function_of(call)
     outline = {}
     for key, value in function.items():
         if key == "type":
             outline[key] = value
-        elif key in ("arguments", "parameters", "input") or (key == "name" and value):
-            outline[key] = _value(value, slot)
-    if "name" not in outline:  # A call of an unknown shape shows if any text in it does.
-        outline = {key: _value(value, slot) if key not in ("id", "type") else value for key, value in function.items()}
+        elif key in _CALL_KEYS or (key != "id" and "name" not in function):
+            outline[key] = _value(value, "tool_calls", marks.new)
     if function is not call:
         outline = call | {"function": outline}
     if "id" in call:
-        outline["id"] = _id(call["id"], ids)
+        outline["id"] = marks.call_id(call["id"])
     return outline
 
 
-def _tools(tools: list[Json] | None) -> list[Json] | None:
+def _tools(tools: list[Json] | None, marks: _Marks) -> list[Json] | None:
     """Two tools of each shape are enough to show a template that writes only one."""
     if not tools:
         return None
-    outlines: list[Json] = []
+    shapes: list[Json] = []
+    outlines = []
     for tool in tools:
-        outline = _tool(tool)
-        if outlines.count(outline) < 2:
-            outlines.append(outline)
+        shape = _tool(tool, mark=str)
+        if shapes.count(shape) < 2:
+            shapes.append(shape)
+            outlines.append(_tool(tool, marks.new))
     return outlines
 
 
-def _tool(tool: Json) -> Json:
-    slot = _SLOTS["tools"]
+def _tool(tool: Json, mark: Callable[[str], str]) -> Json:
     if not isinstance(tool, dict):
-        return _value(tool, slot)
+        return _value(tool, "tools", mark)
     function = function_of(tool)
     outline = {}
     for key, value in function.items():
         if key in ("name", "description"):
-            outline[key] = _value(value, slot)
+            outline[key] = _value(value, "tools", mark)
         elif key in ("parameters", "input_schema"):
-            outline[key] = _parameters(value, slot)
+            outline[key] = _parameters(value, mark)
         elif key == "type":
-            outline[key] = value if "name" in function else slot
+            outline[key] = value if "name" in function else mark("tools")  # A built-in tool has only a type.
     return outline if function is tool else tool | {"function": outline}
 
 
-def _parameters(schema: Json, slot: str) -> Json:
+def _parameters(schema: Json, mark: Callable[[str], str]) -> Json:
     if not isinstance(schema, dict):
-        return _value(schema, slot)
+        return _value(schema, "tools", mark)
     if schema.get("properties"):
-        return sample_parameters(slot) | {"required": []}
+        return sample_parameters(mark("tools"))
     if "properties" in schema or isinstance(schema.get("type"), str) or not schema:
         return {"type": "object", "properties": {}}
-    return sample_parameters(slot)["properties"]  # The parameters by name, with no schema around them.
+    return sample_parameters(mark("tools"))["properties"]  # The parameters by name, with no schema around them.
 
 
-def _entries(value: Json, slot: str) -> Json:
+def _entries(value: Json, kind: str, marks: _Marks) -> Json:
     """A text, or a list of named objects, under a key that only some templates know."""
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
-        return [with_field(entry, "name", lambda _: slot) for entry in value]
+        return [with_field(entry, "name", lambda _: marks.new(kind)) for entry in value]
     if not value or value in _NOTHING:
         return value
-    return _value(value, slot)
+    return _value(value, kind, marks.new)

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import threading
+import types
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, ClassVar, NoReturn
 
@@ -12,6 +13,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 from jinja2 import nodes
 
 from ...base import ConfigError, Json
@@ -19,6 +21,8 @@ from ...base import ConfigError, Json
 MOST_STEPS = 1_000_000  # turns of loops, beyond what the length of the conversation explains
 _MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a power
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_TYPES = (str, dict, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
+_USUAL_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _TODAY = datetime.datetime(2024, 7, 26)  # The real date would change the batches from one day to the next.
 
 
@@ -37,6 +41,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Json, ensure_ascii: bool = False, **options: Any) -> str:
+    if not ensure_ascii and not options:
+        return _USUAL_ENCODER.encode(value)  # `json.dumps` would make an encoder for each call.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -47,19 +53,32 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
         self.filters |= {"tojson": _to_json, "counted": self._counted}
         self.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}  # type: ignore[dict-item]
-        self.name, self.budget = name, threading.local()
+        self.name = name
+        self.budget = threading.local()
         self._is_safe: dict[tuple[type, str], bool] = {}
+        self._plain_attributes: set[tuple[type, str]] = set()  # those that need no further check
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja would first raise and catch an `AttributeError` for every `message.role`."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        """Takes two short cuts, which give what Jinja's own method gives."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            # Jinja would first raise and catch an `AttributeError` for every `message.role`.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind, attribute) in self._plain_attributes:
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """The answer depends only on the type, and working it out takes half of a rendering."""
-        if (key := (type(obj), attr)) not in self._is_safe:
+        key = (type(obj), attr)
+        if key not in self._is_safe:
             self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+            # The sandbox puts its own function in the place of `str.format`.
+            if self._is_safe[key] and type(obj) in _PLAIN_TYPES and not attr.startswith("format"):
+                self._plain_attributes.add(key)
         return self._is_safe[key]
 
     def _spend(self, steps: float) -> None:
@@ -75,6 +94,11 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         self._spend(10)  # A call takes about as long as ten turns of a loop.
+        if type(function) is types.BuiltinMethodType and type(function.__self__) in (str, dict):
+            # Such a method has passed `getattr`, and wants nothing of Jinja's context.
+            keywords.pop("_loop_vars", None)
+            keywords.pop("_block_vars", None)
+            return function(*arguments, **keywords)
         return super().call(context, function, *arguments, **keywords)
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
@@ -91,7 +115,9 @@ def _compiled(source: str, name: str) -> tuple[_Sandbox, jinja2.Template]:
     tree = sandbox.parse(source)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
-    return sandbox, sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a `ChainMap`.
+    return sandbox, template
 
 
 def compile_template(
