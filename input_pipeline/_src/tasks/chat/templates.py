@@ -133,7 +133,7 @@ class ChatTemplate:
 
     def _learn_results(self) -> None:
         number = 70707
-        hidden = []
+        hidden: list[type] = []
         for types, content in (((dict,), {"key": number}), ((list,), [{"key": number}]), ((int, float), number)):
             chat = [QUESTION, sample_call(), RESULT | {"content": content}, ANSWER]
             if str(number) not in self.attempt(chat, sample_tools()):
