@@ -127,6 +127,13 @@ def test_evaluation_follows_the_columns_of_training_unless_it_has_its_own(tmp_pa
         assert documents_of(take(evaluation)) == [expected]
 
 
+def test_a_held_out_part_is_read_by_evaluations_own_columns_if_it_has_them(tmp_path):
+    files = write(tmp_path / "a.jsonl", [{"content": [3, 4], "text": [5, 6]}] * 99)
+    keys = {"train_data_columns": ["content"], "holdout": 0.2, "eval_interval": 1}
+    for own, expected in (({}, (3, 4)), ({"eval_data_columns": ["text"]}, (5, 6))):
+        assert set(documents_of(take(iterators(files, **keys, **own)[1]))) == {expected}
+
+
 @pytest.fixture
 def folder(tmp_path):
     for number, name in enumerate(("train-0", "train-1", "eval-0")):

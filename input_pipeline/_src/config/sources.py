@@ -90,7 +90,12 @@ def _held_out(config: Config) -> list[SourceSpec]:
 
 def _differs_from_training(config: Config, key: str) -> bool:
     """A key that only repeats training's must not overrule what a source says for itself."""
-    return _is_set(config, key) and getattr(config, key) != getattr(config, key.replace("eval", "train"))
+    is_empty = getattr(config, key) in ([], None)  # as base.yml lists the filters and transforms
+    return (
+        key in config.model_fields_set
+        and not is_empty
+        and getattr(config, key) != getattr(config, key.replace("eval", "train"))
+    )
 
 
 def _own_or_trainings(config: Config, key: str) -> Json:

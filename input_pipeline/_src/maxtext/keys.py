@@ -84,8 +84,8 @@ class KeyKeeper:
         if getattr(theirs, "is_offline_distillation", False):  # Its trainer names the data after the config is loaded.
             taken = taken | {"dataset_type": "grain", "grain_train_files": theirs.grain_train_files, "hf_path": ""}
             taken |= {"train_data_columns": ["inputs"], "tokenize_train_data": False, "hf_train_files": ""}
-            # The teacher's rows say nothing about evaluation's data.
-            taken |= {"eval_data_columns": theirs.eval_data_columns, "tokenize_eval_data": theirs.tokenize_eval_data}
+            if not taken.get("holdout"):  # The teacher's rows say nothing about other data for evaluation.
+                taken |= {key: getattr(theirs, key) for key in ("eval_data_columns", "tokenize_eval_data")}
         return load_config(theirs, **taken | fitted)
 
 
