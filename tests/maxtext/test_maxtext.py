@@ -185,7 +185,13 @@ def compare_columns(stock_config, files, tokenizer, length):
     mesh = ip.create_mesh(config)
     theirs = by_document(take(grain_data_processing.make_grain_train_iterator(config, mesh, [0])))
     assert (
-        by_document(take(ip.create_data_iterator(ip.load_config(config, mask_document_boundaries=False), mesh)[0]))
+        by_document(
+            take(
+                ip.create_data_iterator(
+                    ip.load_config(config, mask_document_boundaries=False, long_records="truncate"), mesh
+                )[0]
+            )
+        )
         == theirs
     )
     return len(theirs)
