@@ -202,6 +202,12 @@ def test_a_part_that_a_template_leaves_out_is_refused_until_it_is_ignored(rows, 
     assert rows(record, chat_ignore=[name], **more)
 
 
+def test_a_text_that_a_template_shortens_is_refused(rows):
+    more = {"chat_template": TEMPLATE.replace("m.content", "m.content[:50]"), "sft_train_on_completion_only": False}
+    with pytest.raises(ip.DataError, match=r"line 2, .*chat_ignore=\[content\]"):
+        rows({"messages": chat("a", "b")}, {"messages": chat("a" * 51, "b")}, **more)
+
+
 def test_a_system_message_at_which_a_template_raises_is_removed_only_where_it_must_be(texts):
     found = texts(LATE_SYSTEM, chat_template=RAISES, chat_ignore=["system"])
     assert found == texts({"messages": chat("a", "b", "c", "d", system="s")})

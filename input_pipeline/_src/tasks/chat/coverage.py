@@ -13,10 +13,13 @@ from typing import NamedTuple
 from ...base import ConfigError, suggest
 from ..documents import MisfitError
 from .conversations import Conversation
+from .messages import REASONING
 from .outlines import KINDS, MARK, Outline, Outliner
+from .samples import ANSWER, PROBE, QUESTION, RESULT, sample_call
 from .templates import ChatTemplate
 
 _KEPT_SHAPES = 1024
+_LONG_TEXT_WORDS = 20_000
 
 
 class Part(NamedTuple):
@@ -53,7 +56,7 @@ class CoverageCheck:
     def __init__(self, template: ChatTemplate, ignored: Sequence[str] = ()) -> None:
         self._template = template
         self._ignored = ignored
-        self._outliner = Outliner(template.source)
+        self._outliner = Outliner(template.source, keeps_texts=_shortens_texts(template))
         self._coverage_of = functools.lru_cache(_KEPT_SHAPES)(self._cover)
 
     def check(self, conversation: Conversation, learnt: frozenset[int], may_split: bool = True) -> Coverage:
@@ -147,6 +150,22 @@ class _Trial:
             if replies[-1] == stop - 1 and not any(self.is_hidden_by_later_messages(each, stop) for each in replies):
                 return stop
         return index + 1
+
+
+def _shortens_texts(template: ChatTemplate) -> bool:
+    """Whether a template cuts long texts, so that a mark in the place of one would prove nothing."""
+
+    def probes_shown(text: str) -> int:
+        question = QUESTION | {"content": text}
+        answer = ANSWER | {"content": text, REASONING: text}
+        chats = (
+            [question, answer],
+            [{"role": "system", "content": text}, QUESTION, ANSWER],
+            [QUESTION, sample_call(), RESULT | {"content": text}, ANSWER],
+        )
+        return sum(template.attempt(chat).count(PROBE) for chat in chats)
+
+    return probes_shown(f"{PROBE} {'word ' * _LONG_TEXT_WORDS}{PROBE}") < probes_shown(f"{PROBE} {PROBE}")
 
 
 def _marks_in(text: str) -> set[int]:

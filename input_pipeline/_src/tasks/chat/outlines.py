@@ -54,9 +54,13 @@ def mark_of(number: int) -> str:
 
 
 class Outliner:
-    """Makes outlines for one template, from whose source it knows what may matter to it."""
+    """Makes outlines for one template, from whose source it knows what may matter to it.
 
-    def __init__(self, source: str) -> None:
+    With `keeps_texts`, each text stays between two marks, and so few chats have equal outlines.
+    """
+
+    def __init__(self, source: str, keeps_texts: bool = False) -> None:
+        self._keeps_texts = keeps_texts
         # A template may cut a text at a tag that it spells, so those tags are part of the shape.
         tags = {"<think>", "</think>", *re.findall(TAG, source)}
         self._tag = re.compile(f"({'|'.join(map(re.escape, sorted(tags)))})")
@@ -107,7 +111,7 @@ class Outliner:
             return text
         has_tags = ("<" in text or "[" in text) and self._tag.search(text)  # The first two tests are quicker.
         if not has_tags:
-            return marks.new(kind)
+            return self._stretch(text, kind, marks)
         pieces = self._tag.split(text)
         thought = range(0)
         if may_reason and "</think>" in pieces:
@@ -116,8 +120,13 @@ class Outliner:
             thought = range(start, stop)
         for at in range(0, len(pieces), 2):
             if pieces[at].strip():
-                pieces[at] = marks.new("reasoning" if at in thought else kind)
+                pieces[at] = self._stretch(pieces[at], "reasoning" if at in thought else kind, marks)
         return "".join(pieces)
+
+    def _stretch(self, text: str, kind: str, marks: "_Marks") -> str:
+        if self._keeps_texts:
+            return marks.new(kind) + text + marks.new(kind)
+        return marks.new(kind)
 
 
 class _Marks:
