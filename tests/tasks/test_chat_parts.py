@@ -202,6 +202,16 @@ def test_a_part_that_a_template_leaves_out_is_refused_until_it_is_ignored(rows, 
     assert rows(record, chat_ignore=[name], **more)
 
 
+def test_the_name_of_a_call_must_show_if_the_chat_has_a_choice_of_function(learnt):
+    template = TEMPLATE.replace("{{ c.function.name }} ", "")
+    one = {"messages": [ASKS, says("assistant", "", tool_calls=[CALL])]}
+    assert learnt(one, chat_template=template) == [['[{"n": "x"}]<|im_end|>']]
+    two = {"messages": [ASKS, says("assistant", "", tool_calls=[CALL, {"function": FUNCTION | {"name": "g"}}])]}
+    for record in (two, one | {"tools": [tool()]}):
+        with pytest.raises(ip.ConfigError, match=r"chat_ignore=\[tool_calls\]"):
+            learnt(record, chat_template=template)
+
+
 def test_a_text_that_a_template_shortens_is_refused(rows):
     more = {"chat_template": TEMPLATE.replace("m.content", "m.content[:50]"), "sft_train_on_completion_only": False}
     with pytest.raises(ip.DataError, match=r"line 2, .*chat_ignore=\[content\]"):

@@ -67,7 +67,7 @@ class Outliner:
         self._words = frozenset(re.findall(r"\w+", source))
 
     def outline(self, conversation: Conversation) -> Outline:
-        marks = _Marks()
+        marks = _Marks(names_calls=_has_choice_of_function(conversation))
         messages = []
         for index, message in enumerate(conversation.messages):
             marks.owner = index
@@ -132,7 +132,8 @@ class Outliner:
 class _Marks:
     """Numbers the parts of one conversation, and the ids of its calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, names_calls: bool) -> None:
+        self.names_calls = names_calls  # whether a call's name is a part beside its arguments
         self.kinds: list[str] = []
         self.owners: list[int | None] = []
         self.owner: int | None = None  # of the next marks
@@ -146,6 +147,14 @@ class _Marks:
     def call_id(self, stored: Json) -> str:
         """Templates match results to calls by their ids, and Mistral's want nine characters."""
         return self._call_ids.setdefault(str(stored), f"call{len(self._call_ids):05}")
+
+
+def _has_choice_of_function(conversation: Conversation) -> bool:
+    """A format for a single function may write only the arguments of a call."""
+    if conversation.tools:
+        return True
+    calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
+    return len({str(function_of(call).get("name")) for call in calls}) > 1
 
 
 def _kind_of_content(message: Message) -> str:
@@ -175,6 +184,8 @@ def _call(call: Json, marks: _Marks) -> Json:
     for key, value in function.items():
         if key == "type":
             outline[key] = value
+        elif key == "name" and function.get("arguments") and not marks.names_calls:
+            outline[key] = FUNCTION
         elif key in _CALL_KEYS or (key != "id" and "name" not in function):
             outline[key] = _value(value, "tool_calls", marks.new)
     if function is not call:
