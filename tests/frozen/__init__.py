@@ -13,7 +13,6 @@ import numpy as np
 from input_pipeline._src.state.codec import VERSION
 from tests.formats.test_catalogues import write_tfds
 from tests.formats.test_fixed_types import write_olmo
-from tests.frozen import corrected
 from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 
@@ -32,7 +31,6 @@ ENDINGS = [
     "npy",
 ]
 BEFORE, AFTER = 3, 12
-CARRIED = ("tool calls", "dpo", "llm.c")
 
 
 def counted_documents(count):
@@ -55,6 +53,7 @@ def resolve(keys, large):
 
 def cases():
     text, chat = {"tokenizer_path": "$DATA/tokenizer.model"}, {"tokenizer_path": "$DATA/hf", "max_target_length": 128}
+    chat |= {"long_records": "truncate"}
     found = {ending: {"files": f"$DATA/{ending}", "mmap_eod_id": data.EOD} for ending in ENDINGS}
     moving = {"a": {"path": "$DATA/jsonl", "weight": {0: 1, 9: 0.1}}, "b": {"path": "$DATA/parquet", "weight": 0.37}}
     blend = {"a": {"path": "$DATA/jsonl.gz", "repetitions": 0.7}, "b": {"path": "$DATA/tfrecord", "repetitions": 1.5}}
@@ -85,6 +84,8 @@ def _changed_cases(cases):
     return {
         "longer rows": cases["jsonl"] | {"max_target_length": 48, "before": {"max_target_length": 32}},
         "shorter rows": cases["npy"] | {"max_target_length": 24, "before": {"max_target_length": 32}},
+        "another rule": cases["parquet"]
+        | {"long_records": "drop", "max_target_length": 16, "before": {"long_records": "split"}},
         "steered": cases["mixture"] | {"weights": {"a": 1, "b": 3}},
         **{f"holdout {name}": cases[name] | {"holdout": 0.2} for name in ("jsonl", "jsonl.gz", "parquet", "npy")},
         "slice": cases["tfrecord"] | {"train_split": "train[15%:]"},
@@ -99,7 +100,7 @@ def _maxtext_cases(cases):
     return {
         "mmap_npy": {"files": blend, "grain_file_type": "mmap_npy", "mmap_eod_id": data.EOD, "steps": 90},
         "olmo_grain": olmo | {"dataset_type": "olmo_grain", "olmo_path_remap_to": "$LARGE"},
-        "c4_mlperf": mlperf | {"dataset_type": "c4_mlperf", "tokenize_train_data": False},
+        "c4_mlperf": mlperf | {"dataset_type": "c4_mlperf", "tokenize_train_data": False, "vocab_size": 50000},
         "diffusion": cases["jsonl"] | diffusion | {"packing": False},
         "prepared chats": cases["sft"] | {"files": "$DATA/../../prepared-2"},
     }
@@ -121,19 +122,7 @@ def freeze(scratch):
         take(train, 1)
         frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}
     _write(folder / "cases.json", frozen)
-    _write(folder / "carried.json", {name: _carry(name, scratch / name) for name in CARRIED})
     shutil.rmtree(scratch)
-
-
-def _carry(name, folder):
-    """A state from the middle of a window that the first release had begun with wrong rows."""
-    folder.mkdir()
-    train = iterator(**corrected.CASES[name](folder))
-    train.set_state(json.loads((corrected.V1 / "corrected.json").read_text())[name]["state"])
-    take(train, 1)
-    state = train.get_state()
-    assert any(source["carried"] for source in state["sources"].values())
-    return {"state": state, "digests": digests(take(train, AFTER))}
 
 
 def _write(path, cases):

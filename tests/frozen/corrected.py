@@ -142,7 +142,7 @@ def renamed_at_weight_0(folder, name, weight):
     return {"mixture": mixture, "stop_criterion": "all_datasets_exhausted"}
 
 
-def _is_inside_a_window(state):
+def is_inside_a_window(state):
     return any(not cursor.endswith(".0") for each in state["sources"].values() for cursor in each["cursors"].split())
 
 
@@ -154,7 +154,7 @@ def _freeze(*legs):
         if state:
             train.set_state(state)
         numbers += numbers_in(take(train, BEFORE), keys)
-        while not _is_inside_a_window(state := train.get_state()):
+        while not is_inside_a_window(state := train.get_state()):
             numbers += numbers_in(take([next(train)]), keys)
     return {"state": state, "delivered": numbers}
 

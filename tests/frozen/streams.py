@@ -129,9 +129,14 @@ CASES = {
 }
 
 
-def start(name, folders):
-    """A case's iterator, and how many batches of it are frozen."""
+def start(name, folders, as_released=False):
+    """A case's iterator, and how many batches of it are frozen.
+
+    With `as_released`, it sets the key that was then the default. A run from a state needs none.
+    """
     keys = {"max_target_length": 2048, "global_batch_size": 64} | CASES[name](folders)
+    if as_released:
+        keys.setdefault("use_truncation", True)
     steps, evaluate, second_pass = keys.pop("steps", STEPS), keys.pop("evaluate", False), keys.pop("second_pass", False)
     batches = iterators(**keys)[evaluate]
     if second_pass:

@@ -8,7 +8,7 @@ import numpy as np
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import Batching, ScheduleSettings
 from input_pipeline._src.config.weights import parse_weight
-from input_pipeline._src.host import NoExchange, SingleHost, SlabLayout
+from input_pipeline._src.host import NoExchange, SingleHost, SlabLayout, SourceChecks
 from input_pipeline._src.host.loop import HostLoop, Totals
 from input_pipeline._src.schedule import Position, Schedule, ScheduledSource, SourceProgress
 from input_pipeline._src.state import Delivered
@@ -117,6 +117,8 @@ class InstantReaders(SingleHost, NoExchange):
 def simulated_loop(world, sources, rows, readers=1, width=2048, **settings):
     cluster, metrics = InstantReaders(world, readers, width), HostMetrics()
     totals = Totals(world.start(), np.zeros((len(sources), len(Delivered._fields)), np.int64))
-    loop = HostLoop(schedule_of({}, sources, rows, **settings), totals, 0, cluster, cluster, cluster, metrics)
+    loop = HostLoop(
+        schedule_of({}, sources, rows, **settings), totals, 0, cluster, cluster, cluster, metrics, SourceChecks(cluster)
+    )
     loop.summaries.is_mine = lambda key: True
     return loop, cluster, metrics

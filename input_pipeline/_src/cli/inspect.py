@@ -12,7 +12,17 @@ from rich.text import Text
 
 from ..base import ConfigError, HostMetrics, Json, StateError, escape, log, redact
 from ..config import USE_TRUNCATION, Config, load_config, resolve, storage_settings
-from ..host import HostLoop, ListedSources, NoExchange, SingleHost, SlabLayout, open_sources, restore, settle
+from ..host import (
+    HostLoop,
+    ListedSources,
+    NoExchange,
+    SingleHost,
+    SlabLayout,
+    SourceChecks,
+    open_sources,
+    restore,
+    settle,
+)
 from ..state import State, check_keys, codec
 from ..storage import Storage, find_files, join_path
 from ..tasks import LATE, TOKENS, StoredImage, late_values
@@ -55,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     resources = Resources.of(data.settings)
     start = settle(data, start, SingleHost(), resources)
     exchange = NoExchange(SlabLayout(data.makers[0].encoder.rules.row_format))
-    loop = data.new_loop(start, SingleHost(), exchange, resources)
+    loop = data.new_loop(start, SingleHost(), exchange, resources, SourceChecks(SingleHost()))
     begin = earlier.batches if earlier else 0
     with terminal.progress_bar(not arguments.json and target - begin > 100) as bar:
         for number in bar.track(range(begin, target + 1), description="replaying"):

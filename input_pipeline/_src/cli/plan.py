@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
         data, *evaluated = open_sides([resolve(config, train, devices) for train in sides_of(config)], SingleHost())
-        samples = _samples(data)
+        samples = _samples(data.without_refusing_long_records())
         for side in evaluated:
             _samples(side)  # only to refuse here what would stop the pod
         report |= _sources(data, samples, config.steps)
@@ -102,6 +102,8 @@ def _sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal
             "epochs": rows / sample.epoch_rows,
             "runs_out_at_step": None if schedule.criterion == "cycle_forever" else runs_out,
             "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
+            "too_long_fraction": sample.too_long,
+            "long_records": source.long_records,
         }
         for source, sample, rows, runs_out in zip(data.sources, samples, outlook.rows, outlook.runs_out, strict=True)
     ]
@@ -120,10 +122,15 @@ def _warnings(report: terminal.Report, steps: int) -> list[str]:
             warnings.append(
                 f"{source['name']} is repeated {source['epochs']:,.1f} times. Lower its weight, or add data."
             )
-        if source["truncated_fraction"] > _MUCH_TRUNCATED:
+        if source["long_records"] == "error" and source["too_long_fraction"]:
+            warnings.append(
+                f"{source['too_long_fraction']:.1%} of the records of {source['name']} are longer than a row, and "
+                "the run will refuse them. Make the rows longer, or set long_records."
+            )
+        elif source["truncated_fraction"] > _MUCH_TRUNCATED:
             warnings.append(
                 f"{source['name']} loses {source['truncated_fraction']:.0%} of its tokens to truncation. "
-                "use_truncation=false keeps them."
+                "Longer rows, or long_records=split, keep them."
             )
     return warnings
 
@@ -185,11 +192,12 @@ def _show(report: terminal.Report, config: Config, slices: int) -> None:
     else:
         terminal.print_table(
             f"Sources over {config.steps:,} steps, estimated from a sample",
-            ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at"],
+            ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at", "too long"],
             [
                 [
                     *(s["name"], s["files"], terminal.short(s["bytes"]), terminal.short(s["estimated_tokens"])),
                     *(f"{s['share_of_rows']:.1%}", f"{s['epochs']:,.2f}", s["runs_out_at_step"] or "-"),
+                    f"{s['too_long_fraction']:.1%}",
                 ]
                 for s in report["sources"]
             ],

@@ -1,5 +1,6 @@
 """One host's part in the stream: it joins the schedule, the windows and the other hosts, still without JAX."""
 
+from .checks import SourceChecks
 from .footprint import predict_peak
 from .forecast import Sample, forecast, sample_source, steps_until_the_end
 from .loop import HostLoop

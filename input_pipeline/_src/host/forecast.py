@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     tokens: float
     documents: float
     truncated: float
+    too_long: float  # not for a row: the share of the documents that are longer than one
     cpu_s: float
     gil_s: float  # with the GIL held in the trainer's process
     requests: float
@@ -54,6 +55,8 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
     before, counts, rows, span, held, buffers = metrics.totals(), np.zeros(3), 0, 0, 0, 0
     load_s = 0.0
+    too_long = 0
+    all_documents = 0
     places = _SAMPLE_WINDOWS if len(data.sources) <= _MANY_SOURCES else 1
     for bundle in sorted({layout.bundles * i // places for i in range(places)}):
         # A sequential file is read several windows at a time, and a small source is read whole.
@@ -64,6 +67,8 @@ def sample_source(data: ListedSources, index: int) -> Sample:
                 rows + window.summary.rows,
                 span + window.summary.span,
             )
+            too_long += window.summary.too_long
+            all_documents += window.summary.documents + window.summary.dropped + window.summary.without_loss
             load_s = max(load_s, seconds_to_load(data.makers[index], window))
             held, buffers = held + window.nbytes, max(buffers, resources.memory.buffered())
     tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
@@ -81,7 +86,9 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     size = Size(epoch_rows, tokens, documents)
     if data.sources[index].spec.filters or not rows:  # What a filter keeps may lie in a few places.
         size = estimate_size(data, index, resources)
-    return Sample(*size, truncated, cpu_s, gil_s, *traffic, held / max(rows, 1), buffers)
+    return Sample(
+        *size, truncated, too_long / max(all_documents, 1), cpu_s, gil_s, *traffic, held / max(rows, 1), buffers
+    )
 
 
 def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:

@@ -11,6 +11,8 @@ import numpy as np
 from ..base import HostMetrics, PipelineError, StateError, cause_of, log
 from ..schedule import LEAST_STEPS, FailedWindow, Lookahead, MissingSummaries, Position, Schedule, StepPlan
 from ..windows import WindowKey
+from .checks import SourceChecks
+from .ending import explain_end
 from .late import LateLoader
 from .reader import Reader, tell_of_repeats
 from .slab import Batch, SlabSize, TakenRows
@@ -52,11 +54,13 @@ class HostLoop:
         exchange: BatchExchange,
         reader: "Reader | HostLoop",
         metrics: HostMetrics,
+        checks: SourceChecks,
     ) -> None:
         """In the place of a reader it may get the loop that it replaces, and then goes on with that one's windows."""
         self.schedule, self.is_heir = schedule, isinstance(reader, HostLoop)
         self.totals = totals._replace(position=totals.position.without_notes())
         self.last_plan: StepPlan | None = None
+        self.end_reason = ""  # why the data has ended with rows left, if it has
         self._settings, self._transport, self._exchange, self._metrics = schedule.settings, transport, exchange, metrics
         rows = self._settings.batching.rows
         ahead = steps_ahead(rows, exchange.layout.row_format.length, len(transport.readers))
@@ -67,7 +71,7 @@ class HostLoop:
         )
         self.reader, schedule.summaries = self.summaries.reader, self.summaries.known
         self._lookahead = Lookahead(schedule, ahead)
-        self._status = StatusExchange(self.summaries, len(schedule.sources), rows, digest)
+        self._status = StatusExchange(self.summaries, checks, len(schedule.sources), rows, digest)
         self._looked_at: int | None = None
         self._look_every = ahead // 3 if rows >= _LARGE_BATCH else _LOOK_EVERY
         self._agreed = transport.count == 1
@@ -273,5 +277,7 @@ class HostLoop:
             return
         if position.dropped > before.dropped:
             log.warning("drop_remainder: dropping the last %d rows.", position.dropped - before.dropped)
-        if (self.last_plan is None or not self.last_plan.is_end) and (names := self.schedule.leftovers(position)):
-            log.warning("The data ends here, since the sources with rows left have weight 0: %s.", names)
+        if self.last_plan is None or not self.last_plan.is_end:
+            self.end_reason = explain_end(self.schedule, position)
+            if self.end_reason:
+                log.warning("%s", self.end_reason)

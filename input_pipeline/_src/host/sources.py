@@ -26,6 +26,7 @@ from ..windows import (
     WindowPlan,
     wanted_columns,
 )
+from .checks import SourceChecks
 from .loop import HostLoop, Totals
 from .reader import Reader
 from .transport import BatchExchange, Transport
@@ -140,6 +141,11 @@ class ListedSources:
         sources = [s._replace(options=s.options._replace(row_length=length), successor=None) for s in self.sources]
         return ListedSources(self.settings, sources, self.geometry, self.tokenizer)
 
+    def without_refusing_long_records(self) -> "ListedSources":
+        """For counting the records that the rule `error` would refuse."""
+        sources = [s._replace(long_records="truncate") if s.long_records == "error" else s for s in self.sources]
+        return ListedSources(self.settings, sources, self.geometry, self.tokenizer)
+
     def epoch_seed(self, salt: int, epoch: int) -> int:
         return order.seed_of(self.settings.seed, salt, epoch)
 
@@ -152,6 +158,7 @@ class ListedSources:
         transport: Transport,
         exchange: BatchExchange,
         resources: Resources,
+        checks: SourceChecks,
         before: HostLoop | None = None,
     ) -> HostLoop:
         """It keeps the windows of the loop `before`, which must stand at the same place in the same data."""
@@ -169,7 +176,7 @@ class ListedSources:
         )
         digest = order.seed_of(codec.encode(state), before is not None)
         schedule = self.new_schedule(state.steering)
-        return HostLoop(schedule, totals, digest, transport, exchange, before or reader, metrics)
+        return HostLoop(schedule, totals, digest, transport, exchange, before or reader, metrics, checks)
 
     def close(self) -> None:
         for maker in self.makers:

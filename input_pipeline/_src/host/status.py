@@ -1,6 +1,6 @@
 """The table of integers that the hosts sum with every batch, and by itself while they wait for a window.
 
-It has three words about the host, then each source's counts, then the summaries of the windows that were asked for.
+It has four words about the host, then each source's counts, then the summaries of the windows that were asked for.
 """
 
 import time
@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import StateError
+from ..base import StateError, cause_of
 from ..state import Delivered
 from ..windows import WindowKey, WindowSummary
+from .checks import SourceChecks
 from .summaries import WindowSummaries
+from .transport import encode_error, error_from
 
-_DIGEST, _WAITED_US, _LEAVING, _COUNTS = range(4)
+_DIGEST, _WAITED_US, _LEAVING, _FAULT, _COUNTS = range(5)
 _COUNTED = len(Delivered._fields) - 1  # All hosts know the rows.
 _SUMMARY_WORDS = len(WindowSummary._fields)
 DISAGREEMENT = (
@@ -54,7 +56,10 @@ def status_size(sources: int, batch_rows: int) -> int:
 class StatusExchange:
     """`in_flight`, where a method takes it, is the tables that were sent with a batch and not read yet."""
 
-    def __init__(self, summaries: WindowSummaries, sources: int, batch_rows: int, digest: int) -> None:
+    def __init__(
+        self, summaries: WindowSummaries, checks: SourceChecks, sources: int, batch_rows: int, digest: int
+    ) -> None:
+        self._checks = checks
         self.leaving = False
         self._summaries, self._transport, self._reader = summaries, summaries.transport, summaries.reader
         self._digest = digest
@@ -68,7 +73,7 @@ class StatusExchange:
     def write(self, first: Iterable[WindowKey] = (), but: Iterable[WindowKey] = (), waited_s: float = 0) -> Status:
         asked = self._summaries.to_ask(self._capacity, first, but)
         digest, table = hash((self._digest, *asked)) % (1 << 31), np.zeros(self._size, np.int64)
-        table[:_COUNTS] = digest, int(waited_s * 1e6), self.leaving
+        table[:_COUNTS] = digest, int(waited_s * 1e6), self.leaving, self._checks.fault is not None
         rows = table[self._first_summary :].reshape(-1, _SUMMARY_WORDS)
         for i, key in enumerate(asked):
             if self._summaries.is_mine(key) and (summary := self._reader.summary(key)):
@@ -79,10 +84,19 @@ class StatusExchange:
         self._check_leaving(total, in_flight)
         if total[_DIGEST] != status.digest * self._transport.count:
             raise StateError(DISAGREEMENT)
+        if total[_FAULT]:
+            self._raise_fault()
         rows = total[self._first_summary :].reshape(-1, _SUMMARY_WORDS)[: len(status.asked)]
         answered = np.flatnonzero(rows[:, WindowSummary._fields.index("checksum")])
         for i, row in zip(answered.tolist(), rows[answered].tolist(), strict=True):
             self._summaries.learn(status.asked[i], row)
+
+    def _raise_fault(self) -> None:
+        """Raises on every host what a check in the background has found on one."""
+        fault = self._checks.fault
+        said = self._transport.gather(fault and encode_error(fault))
+        host = next(host for host, each in enumerate(said) if each)
+        raise error_from(self._transport, host, said[host]) from cause_of(fault)
 
     def counts(self, table: np.ndarray) -> np.ndarray:
         """A view of each source's counts: the fields of `Delivered` after the first."""

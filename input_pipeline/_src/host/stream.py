@@ -8,11 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..base import ConfigError, Json, suggest
-from ..config import DataSettings, amount
+from ..config import DataSettings, SourceSpec, amount
 from ..state import State, check_keys, codec
 from ..storage import Storage
 from ..tasks import TaskFactory
 from ..windows import Resources
+from .checks import SourceChecks
 from .loop import HostLoop
 from .memory import least_bytes, reserve, warn_of_poor_mixing
 from .opening import SourceOpener
@@ -33,6 +34,9 @@ class HostStream:
         self._storage = Storage(settings.storage, self.metrics)
         resources.workers.hold()
         self._opener = SourceOpener(settings, transport, self._storage, tasks, None)
+        self._checks = SourceChecks(transport)
+        self._has_started_checks = not settings.is_training
+        self._evaluation: HostStream | None = None
         self._lock = threading.RLock()
         self._leaving: HostLoop | None = None  # the loop that the other hosts know of, once it has been replaced
         self._pinned: State | None = None  # a state that waits for `next` to list its files, or its revision of the Hub
@@ -45,11 +49,15 @@ class HostStream:
         on_all_hosts(self._transport, self._reserve_memory, quick=True)
         state = self.data.beginning()
         # Orbax's threads read these two at any time, so they are replaced together.
-        self._current = state, self.data.new_loop(state, self._transport, exchange, self.resources)
+        self._current = state, self.data.new_loop(state, self._transport, exchange, self.resources, self._checks)
 
     @property
     def loop(self) -> HostLoop:
         return self._current[1]
+
+    def also_check(self, evaluation: "HostStream") -> None:
+        """Has the sources of evaluation checked along with those of training."""
+        self._evaluation = evaluation
 
     def next(self) -> Batch | None:
         """None at the end of the data."""
@@ -62,7 +70,10 @@ class HostStream:
                 self._leaving = None
             self._list_anew()
             self._settle_changes()
-            return self.loop.next()
+            batch = self.loop.next()
+            if batch is not None and not self._has_started_checks:
+                self._start_checks()
+            return batch
 
     def get_state(self) -> dict[str, Json]:
         start, loop = self._current
@@ -121,6 +132,7 @@ class HostStream:
                 self.loop.start()
 
     def close(self) -> None:
+        self._checks.close()
         self._storage.close()
         self.resources.workers.release()
         if hasattr(self, "_current"):  # `open` may have failed.
@@ -138,6 +150,14 @@ class HostStream:
             if saved and self._pinned_calls:
                 _check_some_weight(data, state := _steered(state, *self._pinned_calls))
             self._start_loop(data, state)
+
+    def _start_checks(self) -> None:
+        """Leaves out the sources that the first batch has drawn on, and those that the config never weighs."""
+        self._has_started_checks = True
+        assert self.loop.last_plan
+        makers = zip(self.data.makers, self.loop.last_plan.source_rows, strict=False)
+        unread = [maker for maker, rows in makers if not rows and _is_ever_read(maker.spec)]
+        self._checks.start(unread, self._evaluation.data.makers if self._evaluation else ())
 
     def _settle_changes(self) -> None:
         if self._is_unsettled:
@@ -162,7 +182,16 @@ class HostStream:
             self.loop.reader.close()
         self.data, self._pinned = data, None
         self._is_unsettled = has_changes(state)
-        self._current = state, data.new_loop(state, self._transport, self._exchange, self.resources, before)
+        self._current = (
+            state,
+            data.new_loop(state, self._transport, self._exchange, self.resources, self._checks, before),
+        )
+
+
+def _is_ever_read(spec: SourceSpec) -> bool:
+    if spec.weight is None:
+        return bool(spec.repetitions)
+    return not spec.weight.constant or spec.weight.at(0) > 0
 
 
 def _steered(state: State, *calls: Mapping[str, float] | None) -> State:

@@ -165,6 +165,8 @@ class Schedule:
                 if draw.last_bad:
                     raise FailedWindow(draw.last_bad)
         rows, finished = sum(draw.rows for draw in draws), [key for draw in draws for key in draw.finished]
+        if not rows and not position.step and all(source.may_be_empty for source in self.sources):
+            raise ConfigError("The holdout gives no row, so evaluation has no data. Raise holdout.")
         if not rows or (rows < size and self.settings.drop_remainder):
             ended = dataclasses.replace(position, sources=after, dropped=position.dropped + rows)
             return ended, StepPlan(Takes.of([]), np.empty(0, np.int64), [0] * len(draws), finished)
@@ -284,16 +286,6 @@ class Schedule:
         for draw, rows, weight in zip(live, converted, weights, strict=True):
             self.scales[draw.index] = rows / weight
         return converted
-
-    def leftovers(self, position: Position) -> list[str]:
-        """The sources that the data ended without, because their weight was 0."""
-        if not self.settings.criterion.endswith("all_datasets_exhausted"):
-            return []
-        return [
-            source.name
-            for index, (source, progress) in enumerate(zip(self.sources, position.sources, strict=True))
-            if not source.is_exhausted(progress, self.end_of(index, progress))
-        ]
 
 
 def _for_each(function: Callable[[int], int], indices: range) -> list[int]:

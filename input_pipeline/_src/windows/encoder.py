@@ -86,12 +86,13 @@ class Job(NamedTuple):
 
 @dataclass
 class _LeftOut:
-    """The records of a window that give no document."""
+    """The records of a window that give no document, and the documents that do not fit a row."""
 
     bad: list[tuple[Origin, BadRecord]] = dataclasses.field(default_factory=list)
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    too_long: int = 0
     dropped: int = 0
     dropped_tokens: int = 0
 
@@ -198,6 +199,7 @@ class WindowEncoder:
         """Gives each document its origin, and leaves out the empty ones and those dropped for their length."""
         owners = documents.owner_of_each()
         numbers_in_record = np.arange(len(owners)) - owners.searchsorted(owners)
+        left_out.too_long += int(long_records.too_long(documents, self.rules.row_format.length).sum())
         documents, is_dropped = long_records.fit(documents, self.rules.long_records, self.rules.row_format.length)
         has_tokens = documents.tokens.lengths > 0
         left_out.empty += len(origins) - len(np.unique(owners[has_tokens]))

@@ -51,6 +51,7 @@ class WindowSummary(NamedTuple):
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    too_long: int = 0  # documents that are longer than a row
     dropped: int = 0  # documents, for their length
     dropped_tokens: int = 0
     failed: int = 0  # 1 if it could not be made. Its reader knows why.
