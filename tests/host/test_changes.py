@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline._src.host.reader import Reader
+from input_pipeline._src.windows import WindowEncoder
 from tests import frozen
 from tests.support.data import write, write_shards
 from tests.support.loading import SMALL, digests, documents_of, take, through_json
@@ -112,7 +114,9 @@ def test_a_state_from_any_step_of_a_transition_resumes_to_the_same_batches(tmp_p
         for batch in train:
             batches, states = [*batches, batch], [*states, train.get_state()]
         assert "max_target_length goes from 32 to 80" in caplog.text
-        assert [each["sources"]["train"]["changes"] == "[]" for each in (states[0], states[-1])] == [False, True]
+        sources = [each["sources"]["train"] for each in (states[0], states[1], states[-1])]
+        assert [each["changes"] != "[]" for each in sources] == [True, False, False]
+        assert [each["remainders"] != "null" for each in sources] == [False, True, False]
         for step, each in enumerate(states):
             train.set_state(through_json(each))
             assert train.get_state() == each and digests(take(train, 3)) == digests(batches[step:][:3])
@@ -139,11 +143,48 @@ def test_rows_stay_full_through_a_new_length(tmp_path, monkeypatch, ending, leng
         assert max(batch["inputs_position"].max() for batch in after) > 10_000
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_the_cost_of_a_resume_and_its_state_stay_level_over_50_changes(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr("input_pipeline._src.host.opening.Geometry", lambda: SMALL(block_tokens=256))
+    records = numbered(4000)
+    keys = {"files": write_records(tmp_path, ending, records), "global_batch_size": 4}
+    encoded = []
+    encode = WindowEncoder.encode
+
+    def counting(encoder, fetched, *rest):
+        encoded.append(len(fetched.records))
+        return encode(encoder, fetched, *rest)
+
+    monkeypatch.setattr(WindowEncoder, "encode", counting)
+    monkeypatch.setattr(Reader, "start", lambda reader, needed=(): start_only_what_is_needed(reader, needed))
+    batches, state = stage(None, 3, **keys)
+    costs = []
+    sizes = []
+    for change in range(50):
+        encoded.clear()
+        more, state = stage(state, 3, max_target_length=[48, 24, 64][change % 3], **keys)
+        batches += more
+        costs.append(sum(encoded))
+        sizes.append(len(json.dumps(state)))
+    assert max(costs[25:]) <= 1.5 * max(costs[:5]) < len(records) / 2
+    assert max(sizes[25:]) <= 1.5 * max(sizes[:5])
+    batches += stage(state, None, **keys)[0]
+    assert sorted(tokens_of(batches)) == [id for record in records for id in record["text"]]
+
+
+def start_only_what_is_needed(reader, needed):
+    """Leaves out the look-ahead, whose work depends on timing."""
+    for key in needed:
+        if key not in reader.futures:
+            reader._submit(key)
+
+
 def test_a_longer_row_holds_what_a_shorter_one_would_have_truncated(tmp_path):
     records = numbered(300)
     files = write_records(tmp_path, "jsonl", records)
-    before, state = stage(None, 4, files=files, max_target_length=16)
-    after, _ = stage(state, None, files=files, max_target_length=64)
+    before, state = stage(None, 4, files=files, max_target_length=16, long_records="truncate")
+    after, _ = stage(state, None, files=files, max_target_length=64, long_records="truncate")
     firsts = {document[0] for document in documents_of(before)}
     assert sorted(documents_of(after)) == [tuple(r["text"]) for r in records if r["text"][0] not in firsts]
 
@@ -215,6 +256,21 @@ def test_the_youngest_of_many_files_are_found_from_a_small_state(tmp_path):
     assert digests(batches) == digests(expected) and len(json.dumps(after)) < 2500
 
 
+def test_a_source_that_is_named_by_its_pattern_is_known_when_the_pattern_grows(tmp_path):
+    web = numbered(300, longest=20)
+    write_records(tmp_path / "web", "jsonl", web)
+    code = write_records(tmp_path / "code", "jsonl", numbered(100, first=300, longest=20))
+    old, new = (f"{tmp_path}/web/part-00[0-{last}].jsonl,0.7;{code},0.3" for last in (1, 2))
+    keys = {"stop_criterion": "all_datasets_exhausted"}
+    _, state = stage(None, 3, files=old, **keys)
+    expected, _ = stage(state, None, files=old, **keys)
+    with pytest.raises(ip.StateError, match="added.*new_files=ignore or new_files=next_epoch"):
+        stage(state, 1, files=new, **keys)
+    batches, after = stage(state, 2, 2, files=new, new_files="ignore", **keys)
+    batches += stage(after, None, files=new, new_files="ignore", **keys)[0]
+    assert digests(batches) == digests(expected)
+
+
 def test_an_excluded_document_becomes_padding_and_every_other_keeps_its_row(tmp_path):
     records = numbered(300, longest=20)
     files = write_records(tmp_path / "data", "parquet", records)
@@ -237,7 +293,7 @@ def test_an_excluded_document_becomes_padding_and_every_other_keeps_its_row(tmp_
 
 
 def test_a_state_that_waits_for_its_files_has_its_stats_and_takes_weights(tmp_path):
-    mixture = {name: write_records(tmp_path / name, "jsonl", numbered(300, 300 * i)) for i, name in enumerate("ab")}
+    mixture = {name: write_records(tmp_path / name, "jsonl", numbered(300, 300 * i, 32)) for i, name in enumerate("ab")}
     batches, state = stage(None, 5, mixture=mixture)
     write(tmp_path / "a" / "z.jsonl", numbered(9, 900))
     mixture = {name: {"path": path, "weight": 1 + (name == "a")} for name, path in mixture.items()}
@@ -252,6 +308,7 @@ def test_chats_that_a_shorter_row_leaves_without_loss_are_counted_as_that(tmp_pa
     records = [{"input_ids": [i + 1] * 24, "labels": [-100] * 20 + [i + 1] * 4} for i in range(40)]
     records += [{"input_ids": [50] * 9, "labels": [50] * 9}] * 5
     keys = {"files": write(tmp_path / "a.jsonl", records), "use_sft": True, "train_data_columns": list(records[0])}
+    keys["long_records"] = "truncate"
     with numpy_iterator(**keys, max_target_length=16) as train:
         train.set_state(stage(None, 1, **keys)[1])
         take(train)

@@ -6,6 +6,7 @@ import threading
 
 import grain
 import jax
+import numpy as np
 import pytest
 
 import input_pipeline as ip
@@ -151,7 +152,7 @@ def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(files, tmp_pa
         ({key: good[key] for key in good if key != "step"}, "damaged"),
         (good | {"version": codec.VERSION + 1}, "Upgrade input_pipeline"),
         (state_after(1, files, data_shuffle_seed=5), "data_shuffle_seed=5"),
-        (state_after(1, files, use_truncation=False), "use_truncation=[Ff]alse"),
+        (state_after(1, files, packing=False), "packing=[Ff]alse"),
         (state_after(1, "", dataset_type="synthetic"), "synthetic"),
         (state_after(1, "", mixture={"other": write(tmp_path / "b.jsonl", DOCUMENTS)}), "has none of them"),
     ):
@@ -162,6 +163,42 @@ def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(files, tmp_pa
     other = data.train_sentencepiece(tmp_path / "other.model", vocab_size=340)
     with pytest.raises(ip.StateError, match="another tokenizer"):
         iterator(texts, tokenizer_path=other).set_state(state_after(0, texts, tokenizer_path=sentencepiece_model))
+
+
+def test_an_object_that_is_rewritten_at_the_same_size_is_refused_and_a_move_to_disk_is_not(bucket):
+    folder, url = bucket
+    data.write_shards(folder, "jsonl", [[10 + i % 80] * 9 for i in range(3000)], 5)
+    state = state_after(1, url)
+    assert state["sources"]["train"]["checksums"]
+    on_disk = iterator(str(folder))
+    on_disk.set_state(state)
+    last = folder / "part-004.jsonl"
+    last.write_text(last.read_text()[:-5] + "99]}\n")
+    for saved in (state, on_disk.get_state()):
+        with pytest.raises(ip.StateError, match="rewritten"):
+            iterator(url).set_state(saved)
+
+
+def test_arguments_for_the_template_may_not_be_added_at_a_resume(tmp_path, hf_tokenizer):
+    files = write(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}])
+    keys = {"use_sft": True, "tokenizer_path": hf_tokenizer, "train_data_columns": ["prompt", "completion"]}
+    with pytest.raises(ip.StateError, match="chat_template_kwargs"):
+        iterator(files, chat_template_kwargs={"bos_token": ""}, **keys).set_state(state_after(0, files, **keys))
+
+
+def test_the_figures_are_right_after_the_rows_have_grown(tmp_path):
+    documents = [[7] * (1 + i * i % 31) for i in range(3000)]
+    files = write(tmp_path / "a.jsonl", documents)
+    before = take(train := iterator(files), 30)
+    (longer := iterator(files, max_target_length=64)).set_state(train.get_state())
+    batches = before + take(longer, 15)
+    stats = longer.stats()
+    tokens = sum(np.count_nonzero(batch["inputs"]) for batch in batches)
+    assert stats["padding_fraction"] == pytest.approx(1 - tokens / sum(batch["inputs"].size for batch in batches))
+    assert stats["sources/train/epochs"] == pytest.approx(tokens / sum(map(len, documents)), rel=0.1)
+    assert stats["sources/train/epochs_is_estimate"] == 1
+    take(longer)
+    assert [longer.stats()[f"sources/train/epochs{ending}"] for ending in ("", "_is_estimate")] == [1, 0]
 
 
 def test_saved_sizes_of_blocks_and_windows_win_over_the_defaults(files, monkeypatch):

@@ -146,7 +146,21 @@ def test_a_new_source_with_the_names_and_sizes_of_a_removed_one_starts_anew(path
 def test_an_end_that_leaves_rows_of_weight_zero_says_so(paths, caplog):
     for criterion in ("all_datasets_exhausted", "cycle_until_all_datasets_exhausted"):
         load(mixture=mixture(paths, c=1, a=lambda step: int(step > 99)), stop_criterion=criterion)
-    assert caplog.text.count("have weight 0: ['a']") == 2
+    assert caplog.text.count("100% of 'a' left, since the sources with rows left have weight 0") == 2
+
+
+def test_an_end_by_a_small_source_names_it_and_what_is_left(tmp_path, small_windows, caplog):
+    small = write(tmp_path / "small.jsonl", [[5] * 32] * 50)
+    large = write(tmp_path / "large.jsonl", [[6] * 32] * 1000)
+    train = iterator(mixture={"small": small, "large": large})
+    take(train)
+    reason = "about 95% of 'large' left, since 'small' has run out and stop_criterion=first_dataset_exhausted"
+    assert caplog.text.count(reason) == 1
+    with pytest.raises(StopIteration, match=reason):
+        next(train)
+    caplog.clear()
+    load(small)
+    assert "The data ends" not in caplog.text
 
 
 def test_a_single_source_can_become_part_of_a_mixture(paths, small_windows):
@@ -165,7 +179,12 @@ def test_each_source_has_its_own_format_columns_and_tokenizing(tmp_path, sentenc
     (tmp_path / "b.jsonl").rename(ids := tmp_path / "b.data")
     entries = {"t": {"path": text, "columns": "body"}, "i": {"path": ids, "format": "jsonl", "tokenize": False}}
     found = documents_of(
-        load(mixture=entries, tokenizer_path=sentencepiece_model, stop_criterion="all_datasets_exhausted")
+        load(
+            mixture=entries,
+            tokenizer_path=sentencepiece_model,
+            vocab_size=2000,
+            stop_criterion="all_datasets_exhausted",
+        )
     )
     assert sorted(document[0] for document in found) == [1] * 5 + [1000, 1001, 1002, 1003, 1004]
 
@@ -242,7 +261,7 @@ def test_evaluation_sees_each_set_whole_and_the_same_each_time(paths, small_wind
 
 
 def test_stats_are_flat_exact_and_survive_a_resume(paths, small_windows):
-    keys = {"mixture": mixture(paths, a=1, c=3), "max_target_length": 16}
+    keys = {"mixture": mixture(paths, a=1, c=3), "max_target_length": 16, "long_records": "truncate"}
     train, resumed = iterator(**keys), iterator(**keys)
     batches = take(train, 2)
     resumed.set_state(train.get_state())

@@ -33,11 +33,13 @@ def check_extra_columns(batches):
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "arrow", "tfrecord"])
-@pytest.mark.parametrize("rows", [{}, {"use_truncation": False}, {"grain_packing_type": "concat_then_split"}])
+@pytest.mark.parametrize("rows", [{}, {"long_records": "truncate"}, {"grain_packing_type": "concat_then_split"}])
 def test_extra_columns_follow_their_tokens_bit_for_bit(tmp_path, ending, rows):
     records = [each | {"group": [each["group"]]} if ending == "tfrecord" else each for each in numbered()]
     batches = load(write_shards(tmp_path, ending, records, 2), extra_columns=["gain", "rank", "group"], **rows)
-    assert check_extra_columns(batches) == sum(min(len(each["text"]), 99 if rows else 32) for each in records)
+    assert check_extra_columns(batches) == sum(
+        min(len(each["text"]), 32 if "long_records" in rows else 99) for each in records
+    )
 
 
 def _extra_columns(files):

@@ -37,9 +37,9 @@ def test_very_long_rows_count_positions_and_segments(tmp_path, length):
 
 def test_a_long_document_is_cut_into_pieces_or_counted_as_truncated(tmp_path):
     files = write(tmp_path / "a.array_record", [range(100, 125)])
-    pieces = documents_of(load(files, max_target_length=8, use_truncation=False))
+    pieces = documents_of(load(files, max_target_length=8))
     assert sorted(pieces) == [tuple(range(start, min(start + 8, 125))) for start in (100, 108, 116, 124)]
-    train = iterator(files, max_target_length=8)
+    train = iterator(files, max_target_length=8, long_records="truncate")
     assert documents_of(take(train)) == [tuple(range(100, 108))]
     assert train.stats()["tokens_truncated"] == 17
 
