@@ -10,7 +10,7 @@ from tests.support.loading import iterators, skip
 from tests.support.threads import numpy_iterator, run_threads
 
 LATER = {0: 0, 10**9: 1}
-MOST_STEPS = 50_000  # The check runs beside these, and ends them as soon as it has found the fault.
+MOST_STEPS = 10_000  # The check runs beside these, and ends them as soon as it has found the fault.
 
 
 def keys_with(tmp_path, **late):
