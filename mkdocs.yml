@@ -27,13 +27,14 @@ nav:
       - maxtext.md
       - maxtext-data.md
       - tpu.md
-      - upgrading.md
   - Reference:
       - api.md
       - keys.md
       - commands.md
       - configuration.md
+      - tokenizers.md
       - formats.md
+      - long-records.md
       - selection.md
       - mixtures.md
       - fine-tuning.md

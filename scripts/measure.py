@@ -78,7 +78,7 @@ class Measurements:
                 tokens, seconds = zip(*pool.map(tokenize, [self.tokenizer] * len(shares), shares), strict=True)
             return sum(tokens) / max(seconds)
 
-        keys = self.files("text"), f"num_epoch={EPOCHS}", "use_truncation=false"
+        keys = self.files("text"), f"num_epoch={EPOCHS}"
         self.ratio("text, against the tokenizer alone", lambda: self.speed(*keys), alone)
 
     def flat(self):

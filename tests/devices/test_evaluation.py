@@ -159,6 +159,15 @@ def test_evaluation_on_exactly_the_data_of_a_source_is_only_warned_of(folder, ca
     assert caplog.text.count("the same data as training has") == 2
 
 
+def test_a_named_set_may_pick_files_that_are_called_training_data(tmp_path, caplog):
+    for name in ("train-0", "train-1", "valid"):
+        write(tmp_path / f"{name}.jsonl", [[1, 2]])
+    iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={"seen": f"{tmp_path}/train-0*"})
+    assert "eval_sets.seen.path gives evaluation the same data" in caplog.text
+    with pytest.raises(ip.ConfigError, match="allow_eval_overlap"):
+        iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={"unseen": f"{tmp_path}/valid*"})
+
+
 def test_data_sets_overlap_only_if_they_are_one_object(caplog):
     one, other = (grain.MapDataset.source(documents(9)) for _ in range(2))
     iterators(mixture={"a": one}, eval_sets={"a": other}, eval_interval=1)

@@ -16,7 +16,7 @@ from input_pipeline._src.base import threads
 from tests.frozen import generated
 from tests.support.data import id_documents, write, write_shards
 from tests.support.hosts import ROOT, outcome, run_hosts, whole
-from tests.support.loading import digests, documents_of, iterator, iterators, load, take
+from tests.support.loading import digests, documents_of, iterator, load, take
 
 IDS = id_documents(300)
 
@@ -114,19 +114,6 @@ def test_a_resume_that_makes_steady_progress_is_no_stall(bucket, gcs, monkeypatc
     monkeypatch.setattr("input_pipeline._src.storage.inflate._REQUEST_BYTES", 1000)
     gcs.set_faults({"match": "a.jsonl", "delay": 0.1, "times": 25})
     assert digests(take(resumed)) == digests(take(train))
-
-
-@pytest.mark.parametrize(("keys", "batches"), [({}, 10), ({"eval_steps": 8}, 8), ({"dataset_type": "synthetic"}, 8)])
-def test_a_loop_over_slices_of_evaluation_ends_and_later_loops_rewind(tmp_path, keys, batches):
-    files = "" if "dataset_type" in keys else write(tmp_path / "a.jsonl", IDS[:80])
-    keys = {"eval_interval": 1, "grain_eval_files": files, "packing": False, "eval_steps": batches} | keys
-    train, evaluation = iterators(files, **keys | ({"eval_steps": -1} if batches == 10 else {}))
-    for _ in range(2):
-        slices = itertools.takewhile(bool, (len(take(evaluation, 4)) for _ in range(9)))
-        assert sum(slices) == batches
-    assert len(take(evaluation)) == len(take(evaluation)) == batches
-    # A trainer that takes a few batches at each evaluation never gets none.
-    assert all(take(train, 1) and take(evaluation, 4) for _ in range(7))
 
 
 def _alone(files):

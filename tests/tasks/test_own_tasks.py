@@ -168,7 +168,7 @@ def refuse_third(ids):
     [
         (task_of(refuse_third), ip.DataError, "line 3, is refused by the task: It is too dull. Mend"),
         (task_of(lambda ids: 1 / 0), ip.DataError, "the task or a transform raised ZeroDivisionError"),
-        (task_of(lambda ids: ids), ip.ConfigError, "gave a list with no 'tokens'"),
+        (task_of(lambda ids: ids), ip.ConfigError, "gave a value of type int with no 'tokens'"),
         (
             task_of(lambda ids: {"tokens": ids, "wieght": 1}, ip.Field("weight")),
             ip.ConfigError,
@@ -193,7 +193,7 @@ def refuse_third(ids):
 )
 def test_a_faulty_task_is_told_what_is_wrong(tmp_path, task, error, message):
     with pytest.raises(error, match=message):
-        load(**with_task(task, write(tmp_path / "a.jsonl", IDS[:5])))
+        load(**with_task(task, write(tmp_path / "a.jsonl", IDS[:5]), long_records="split"))
 
 
 @pytest.mark.parametrize("held_out", [False, True])

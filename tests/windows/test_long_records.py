@@ -58,6 +58,12 @@ def test_dropping_counts_the_documents_and_the_tokens(tmp_path):
     assert counts(stats) == [2, 0, 0, 2, 33 + 70]
 
 
+def test_a_fraction_of_an_epoch_allows_for_records_that_take_several_rows(tmp_path, small_windows):
+    documents = [[i] * (70 if i % 2 else 9) for i in range(1, 1001)]
+    mixture = {"a": {"path": write(tmp_path / "a.array_record", documents), "repetitions": 0.5}}
+    assert run("", mixture=mixture, packing=False)[1]["rows"] == pytest.approx(1000, rel=0.02)
+
+
 def test_a_source_has_its_own_rule(tmp_path):
     files = write(tmp_path / "a.jsonl", DOCUMENTS)
     mixture = {"a": files, "b": {"path": files, "long_records": "split"}}

@@ -21,6 +21,7 @@ from ..host import (
     ListedSources,
     Sample,
     SingleHost,
+    check_overlap,
     choose_readers,
     forecast,
     open_sides,
@@ -71,6 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         if config.steps < 1:
             raise ConfigError(f"steps={config.steps}, but plan needs to know how long the run is. Set it.")
         data, *evaluated = open_sides([resolve(config, train, devices) for train in sides_of(config)], SingleHost())
+        check_overlap([data, *evaluated], SingleHost())
         samples = _samples(data.without_refusing_long_records())
         for side in evaluated:
             _samples(side)  # only to refuse here what would stop the pod

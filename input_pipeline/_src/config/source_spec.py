@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..base import ConfigError
 from .file_options import FileOptions
 from .keys import Config, Data, Transform
+from .long_records import NO_TRUNCATION
 from .selection import Exclusion, Filters
 from .weights import Weight
 
@@ -77,6 +78,11 @@ class SourceSpec(NamedTuple):
     @property
     def has_user_task(self) -> bool:
         return not isinstance(self.task, str | None)
+
+    @property
+    def may_count_rows_by_records(self) -> bool:
+        """Whether, without packing, the count of its records is the best guide to that of its rows."""
+        return self.long_records not in ("split", NO_TRUNCATION, "drop", "whole_turns")
 
     @property
     def task_name(self) -> str | None:

@@ -20,13 +20,13 @@ from ..host import (
     SingleHost,
     SlabLayout,
     StarvationWarning,
+    check_overlap,
     make_tasks,
     on_all_hosts,
     open_sources,
     require_same_config,
     steps_until_the_end,
 )
-from ..host.overlap import check_overlap
 from ..storage import Storage
 from ..tasks import row_format_of
 from ..tokenizers import RunTokenizer
@@ -98,6 +98,8 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
         listed = [stream.data for stream in streams]
         if listed:
             check_overlap(listed, hosts)
+        if len(streams) == 2:
+            streams[0].also_check(streams[1])
     if hosts.index == 0:
         _warn_of_idle_keys(plan.config, listed)
     return training, evaluation
@@ -160,7 +162,7 @@ class DataIterator(CheckpointableIterator):
         with self._hosts.exchanging():
             batch = self._stream.next()
         if batch is None:
-            raise StopIteration
+            raise StopIteration(self._stream.loop.end_reason or None)
         if self._watch:
             self._watch.tick()
         return batch

@@ -5,6 +5,7 @@ from .footprint import predict_peak
 from .forecast import Sample, forecast, sample_source, steps_until_the_end
 from .loop import HostLoop
 from .opening import open_sides, open_sources
+from .overlap import check_overlap
 from .probing import make_tasks
 from .restoring import restore
 from .settling import settle

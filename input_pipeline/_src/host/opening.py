@@ -5,7 +5,7 @@ import functools
 import os
 
 from ..base import ConfigError, HostMetrics, Json, StateError, order
-from ..config import NO_TRUNCATION, DataSettings, SourceSpec
+from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, IndexedFile, KnownFiles, Listing, ReadOptions, list_source
 from ..state import SourceIdentity, State, TokenizerFacts
 from ..storage import Storage, is_remote, local_path
@@ -103,7 +103,7 @@ class SourceOpener:
     def _list(self, index: int, revision: str) -> Listing:
         spec, options, settings = self._specs[index], self._options[index], self._settings
         fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
-        may_give_one_row_each = settings.packing.method == "none" and spec.long_records not in ("split", NO_TRUNCATION)
+        may_give_one_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
         count = (fraction and may_give_one_row_each) or settings.shuffle == "global"
         listing = list_source(spec, options, count, revision, self._known_files(spec))
         saved = self._saved.get(spec.name) if settings.new_files != "error" else None

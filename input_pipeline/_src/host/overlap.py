@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base import ConfigError, log, redact
 from ..config import SourceSpec
 from ..formats import FileInfo, overlaps
-from ..storage import is_remote, local_path
+from ..storage import file_name, is_remote, local_path
 from .sources import ListedSource, ListedSources
 from .transport import Transport, on_all_hosts
 
@@ -56,7 +56,7 @@ def check_overlap(sides: Sequence[ListedSources], transport: Transport) -> None:
 
 
 def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -> list[str]:
-    """Returns the keys of evaluation that name exactly the data of training, which says that it is meant."""
+    """Returns the keys of evaluation that name the data of training outright, which says that it is meant."""
     files = _TrainedFiles(trained)
     if len(trained) > 1:
         for source in trained:
@@ -69,7 +69,7 @@ def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -
         leaks = [sharing[0] for sharing in map(files.sharing, _parts_of(source)) if sharing]
         if not leaks:
             continue
-        if not _repeats_training(source, trained):
+        if not _repeats_training(source, trained) and not _is_a_set_of_training_files(source):
             raise ConfigError(
                 f"{leaks[0].spec.key} would train on the evaluation data of {source.spec.key}: they share "
                 f"records of {len(leaks)} files, such as {redact(leaks[0].file.path)}. Name separate files or "
@@ -94,6 +94,12 @@ def _repeats_training(source: ListedSource, trained: Sequence[ListedSource]) -> 
     """Whether a source reads just what one source of training does, or what all do together."""
     extents = [_extent_of(each) for each in trained]
     return _extent_of(source) in (*extents, set().union(*extents))
+
+
+def _is_a_set_of_training_files(source: ListedSource) -> bool:
+    """Whether an entry of `eval_sets` picks files that are called training data, to see the loss on them."""
+    is_entry = source.spec.key.startswith("eval_sets.")
+    return is_entry and all("train" in file_name(file.path) for file in source.listing.files)
 
 
 def _extent_of(source: ListedSource) -> set[tuple[object, ...]]:

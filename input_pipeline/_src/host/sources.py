@@ -93,8 +93,7 @@ class ListedSources:
         files = files_of(spec, listing, source.options, settings, self.geometry)
         layout, is_relaid = files.layout, source.options.row_length != settings.task.row_length
         is_flat, is_random = listing.format == "npy", spec.transforms or spec.filters or spec.has_user_task
-        is_refused_pair = source.long_records == "error" and settings.task.name == "dpo"
-        one_row_each = settings.packing.method == "none" and (source.long_records == "truncate" or is_refused_pair)
+        one_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
         counted = spec.repetitions is not None and one_row_each and not is_random
         scheduled = ScheduledSource(
             spec.name,

@@ -47,6 +47,7 @@ class SourceProgress:
     taken: int = 0  # rows of this epoch
     seen_rows: int = 0  # in the windows of this epoch that have been entered
     seen_span: int = 0
+    seen_extra_rows: int = 0
     last_rows: int = 0  # in the epoch before
     bad_now: int = 0  # bad records in this epoch
     bad_most: int = 0  # and in its worst epoch, so that meeting one again does not count against the limit
@@ -75,7 +76,7 @@ class ScheduledSource:
     span: int
     weight: Weight | None = None
     repetitions: Fraction | None = None
-    exact_rows: int = 0  # of an epoch, where the listing tells
+    exact_rows: int = 0  # of an epoch, if each record gives one row and the listing counts them
     window_rows: int = 200  # This and the next are guesses from the files' sizes.
     bundle_windows: int = 1
     row_length: int = 1
@@ -96,7 +97,8 @@ class ScheduledSource:
         if progress.done:
             return True
         now = self.at(progress.epoch)
-        is_known = progress.seen_span >= now.span or now.exact_rows > 0 or progress.last_rows > 0
+        is_counted = now.exact_rows > 0 and not progress.seen_extra_rows
+        is_known = progress.seen_span >= now.span or is_counted or progress.last_rows > 0
         return progress.taken > 0 and not is_known
 
     def is_weighted_after(self, step: int) -> bool:
@@ -117,7 +119,11 @@ class ScheduledSource:
         now = self.at(progress.epoch)
         if progress.seen_span >= now.span and not progress.done:
             return progress.seen_rows
-        return now.exact_rows or progress.last_rows or progress.seen_rows * now.span // max(progress.seen_span, 1)
+        if now.exact_rows and not progress.seen_extra_rows:
+            return now.exact_rows
+        if now.exact_rows and not progress.last_rows:
+            return now.exact_rows * progress.seen_rows // max(progress.seen_rows - progress.seen_extra_rows, 1)
+        return progress.last_rows or progress.seen_rows * now.span // max(progress.seen_span, 1)
 
     def rows_left(self, progress: SourceProgress, end: int) -> int:
         rows = self.epoch_rows(progress)
@@ -279,6 +285,7 @@ class Draw:
         progress = self.progress
         progress.seen_rows += summary.rows
         progress.seen_span += summary.span
+        progress.seen_extra_rows += summary.extra_rows
         progress.empty += summary.empty
         progress.filtered += summary.filtered
         progress.without_loss += summary.without_loss
@@ -310,4 +317,4 @@ class Draw:
         if self.source is not (successor := self.source.at(progress.epoch)):
             self.source, progress.scale, progress.last_rows = successor, 0, 0
         progress.next_bundle = progress.taken = progress.drained = progress.done = 0
-        progress.seen_rows = progress.seen_span = progress.bad_now = 0
+        progress.seen_rows = progress.seen_span = progress.seen_extra_rows = progress.bad_now = 0

@@ -29,6 +29,7 @@ def under_recipe(source: SavedSource, recipe: Recipe, scheduled: ScheduledSource
         taken=0,
         seen_rows=0,
         seen_span=0,
+        seen_extra_rows=0,
         last_rows=0,
     )
     return source._replace(progress=progress, recipe=recipe, changes=changes)

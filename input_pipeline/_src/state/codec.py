@@ -40,7 +40,7 @@ _IDENTITY = _fields("files", "sample", "checksums", "file_count", "bytes", "read
 _PROGRESS = _fields(
     *("salt", "start", "epoch", "drained", "credit", "taken", "seen_rows", "seen_span", "last_rows"),
     *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "scale", "done"),
-    *("dropped", "dropped_tokens", "repeated"),
+    *("dropped", "dropped_tokens", "repeated", "seen_extra_rows"),
     next_run="next_bundle",
 )
 _DELIVERED = _fields(

@@ -95,7 +95,7 @@ def documents_of(mappings: Sequence[Mapping[str, Any]], rows: RowFormat, task: s
     for each in mappings:
         if not isinstance(each, Mapping) or TOKENS not in each:
             raise ConfigError(
-                f"The task {task} gave a {type(each).__name__} with no 'tokens'. Return a dict with them."
+                f"The task {task} gave a value of type {type(each).__name__} with no 'tokens'. Return a dict with them."
             )
         for name in each.keys() - names:
             raise ConfigError(f"The task {task} gave {name!r}, which is not among its fields.{suggest(name, names)}")

@@ -177,6 +177,9 @@ class WindowEncoder:
             summary = encoded.summary._replace(
                 rows=len(rows.counts) - 1, tokens=tokens, documents=count, checksum=rows.checksum()
             )
+            if self.rules.packing.method == "none":
+                records = np.count_nonzero(provenance.origins[:, 2] == 0)
+                summary = summary._replace(extra_rows=max(0, summary.rows - int(records)))
             if is_excluded.any():
                 rows = assemble(documents, provenance._replace(is_excluded=is_excluded), self.rules, seed and seed ^ 1)
         return Window(rows, provenance.origins, encoded.bad, summary, provenance.firsts)

@@ -51,6 +51,7 @@ class WindowSummary(NamedTuple):
     empty: int = 0
     filtered: int = 0
     without_loss: int = 0
+    extra_rows: int = 0  # without packing: the rows beyond one for each record
     too_long: int = 0  # documents that are longer than a row
     dropped: int = 0  # documents, for their length
     dropped_tokens: int = 0
