@@ -9,9 +9,13 @@ import input_pipeline as ip
 
 PACKAGE = Path(ip.__file__).parent
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-INSIDE = {name: path for name, path in MODULES.items() if name.count(".") == 3}
+INSIDE = {name: path for name, path in MODULES.items() if name.count(".") >= 3}
 FOLDERS = ["base", "config", "storage", "formats", "tokenizers", "tasks", "windows", "schedule", "state", "host"]
 FOLDERS += ["devices", "maxtext", "cli"]
+
+
+def folder_of(module):
+    return module.split(".")[2]
 
 
 def imports_of(module):
@@ -24,9 +28,9 @@ def imports_of(module):
 
 
 def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
-    assert {path.parent.name for path in INSIDE.values()} == set(FOLDERS)
-    for module, path in INSIDE.items():
-        level = FOLDERS.index(path.parent.name)
+    assert {folder_of(module) for module in INSIDE} == set(FOLDERS)
+    for module in INSIDE:
+        level = FOLDERS.index(folder_of(module))
         for name in imports_of(module):
             top, *parts = name.split(".")
             assert top not in ("tensorflow", "torch"), module
@@ -37,8 +41,8 @@ def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
 
 
 def test_no_stage_reads_the_config():
-    for module, path in INSIDE.items():
-        if path.parent.name in FOLDERS[2 : FOLDERS.index("devices")]:
+    for module in INSIDE:
+        if folder_of(module) in FOLDERS[2 : FOLDERS.index("devices")]:
             assert not [name for name in imports_of(module) if name.endswith((".Config", "as_config"))], module
 
 

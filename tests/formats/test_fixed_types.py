@@ -169,7 +169,7 @@ def test_olmo_gives_each_row_once_an_epoch_without_end_and_masks_repeats(tmp_pat
     rows = np.random.default_rng(0).integers(0, 10**5, (48, 80))
     rows[:, 0], rows[3, 9:41], rows[4, 9:40], rows[5, 9:73] = np.arange(48), 7, 7, [7, 8] * 32
     keys = write_olmo(tmp_path, rows, 80)
-    train, evaluation = iterators(**keys, eval_interval=1, eval_steps=2)
+    train, evaluation = iterators(**keys, eval_interval=1, eval_steps=2, allow_eval_overlap=True)
     batches = take(train, 12)
     for epoch in (batches[:6], batches[6:]):
         found = {name: np.concatenate([batch[name] for batch in epoch]) for name in epoch[0]}
@@ -192,7 +192,7 @@ def test_an_olmo_index_that_does_not_fit_is_named(tmp_path):
     with pytest.raises(ip.ConfigError, match="index.json is for rows of 32"):
         iterator(**keys | {"max_target_length": 16})
     with pytest.raises(ip.ConfigError, match="Set eval_steps"):
-        iterator(**keys, eval_interval=1)
+        iterator(**keys, eval_interval=1, allow_eval_overlap=True)
     np.save(tmp_path / "1.npy", np.fromfile(tmp_path / "1.npy", "uint32"))
     with pytest.raises(ip.DataError, match="1.npy has 532 bytes, but .*index.json gives it 101 ids"):
         iterator(**keys)
@@ -240,7 +240,7 @@ def test_plan_samples_each_type_with_its_evaluation(tmp_path, sentencepiece_mode
         keys = write_blend(tmp_path) | {"dataset_type": "grain"}
         keys["grain_train_files"] = keys["grain_eval_files"] = keys.pop("files")
     elif kind == "olmo_grain":
-        keys = write_olmo(tmp_path, np.arange(9 * 32).reshape(9, 32), 32)
+        keys = write_olmo(tmp_path, np.arange(9 * 32).reshape(9, 32), 32) | {"allow_eval_overlap": True}
     else:
         keys = mlperf_keys(tmp_path, sentencepiece_model) | {"eval_split": "train"}
     keys |= {"max_target_length": 32, "global_batch_size": 2, "eval_interval": 5, "eval_steps": 2}

@@ -75,7 +75,7 @@ class _Preparation:
         if inputs.spec.has_user_task:
             raise ConfigError(f"prepare would fix one draw of the task of {inputs.spec.name!r}, and lose its fields.")
         is_chat = inputs.settings.name == "sft"
-        self._has_masks = is_chat and (inputs.settings.template.completion_only or not inputs.tokenizes)
+        self._has_masks = is_chat  # Even where prompts are learnt, some replies may carry no loss.
         rules = RowRules(RowFormat(_ANY_LENGTH, *[Field(LEARNT)] * self._has_masks), _ONE_A_ROW)
         encoder = dataclasses.replace(data.makers[index].encoder, rules=rules)
         self._maker, self._seed = dataclasses.replace(data.makers[index], encoder=encoder), order.seed_of(seed)

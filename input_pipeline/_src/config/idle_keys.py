@@ -61,10 +61,11 @@ def warn_of_idle_keys(config: Config, sources: Sequence[SourceSpec], token_forma
         (("packing",), not orders, "Megatron's samples are always whole rows"),
         (("token_dtype",), "npy" in token_formats, "no source has the format npy"),
         (
-            ("chat_template", "chat_template_path", "chat_template_kwargs", "chat_ignore"),
+            ("chat_template", "chat_template_path", "chat_template_kwargs"),
             (has_chats or config.use_dpo) and not config.use_multimodal,
             "use_multimodal uses no template" if config.use_multimodal else "use_sft=false",
         ),
+        (("chat_ignore",), has_chats or config.use_dpo, "use_sft=false and use_dpo=false"),
         (("sft_train_on_completion_only",), has_chats, "use_sft=false"),
         (("formatting_func_path",), has_chats or config.use_dpo, "use_sft=false and use_dpo=false"),
         (

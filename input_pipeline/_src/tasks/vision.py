@@ -17,6 +17,7 @@ from .images import StoredImage
 from .task import Task
 
 _POSITIONS = "inputs_position"
+_OTHER_RESPONSES = "other_responses"
 
 
 def _with_scalars(normalize: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -113,11 +114,21 @@ class MaxTextVision(Task):
         spec, (asks, answers) = self.inputs.spec, self.data_columns
         default = self._config.default_prompt
         prompt = default if default and record.get(asks) in (None, "") else column_of(record, asks, spec)
-        if not len(response := column_of(record, answers, spec)):
-            raise BadRecordError(f"has no response in the column {answers!r}")
-        return as_text(prompt, asks, spec), as_text(
-            response[0] if isinstance(response, list) else response, answers, spec
-        )
+        return as_text(prompt, asks, spec), self._response(record, answers)
+
+    def _response(self, record: Record, column: str) -> str:
+        """A list may hold the answers of several people, of which only one can be learnt."""
+        spec = self.inputs.spec
+        stored = column_of(record, column, spec)
+        if not len(stored):
+            raise BadRecordError(f"has no response in the column {column!r}")
+        responses = [as_text(each, column, spec) for each in (stored if isinstance(stored, list) else [stored])]
+        if len(set(responses)) > 1 and _OTHER_RESPONSES not in self.inputs.settings.template.ignored:
+            raise MisfitError(
+                f"has {len(set(responses))} different responses in the column {column!r}. "
+                f"To learn only the first, set chat_ignore=[{_OTHER_RESPONSES}]"
+            )
+        return responses[0]
 
     def _outline(self, images: list[StoredImage]) -> Any:
         """What the text needs of the processor's output, which is known without the pixels."""

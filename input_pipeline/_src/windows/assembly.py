@@ -111,6 +111,8 @@ def end_of_document(settings: DataSettings, tokenizer: TokenizerLoader) -> int:
 
 def assemble(documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None) -> Rows:
     """With a seed the rows are shuffled. An excluded document is packed like the others, and then taken out."""
+    if any(field.name == LEARNT for field in rules.row_format.fields):
+        documents = documents._replace(fields={**documents.fields, LEARNT: documents.learnt})
     lengths, (origins, firsts, is_excluded) = documents.tokens.lengths, provenance
     rest = int(lengths.sum()) % rules.row_format.length if rules.drops_rest else 0
     if not len(lengths) or rest == lengths.sum():
