@@ -95,7 +95,7 @@ def test_plan_foresees_tokens_epochs_and_the_end(tmp_path, call, criterion):
     small = id_documents(40, longest=90)
     mixture = {
         "[b]ig": {"path": write(tmp_path / "a.jsonl", IDS), "weight": {0: 1, 3: 3}},
-        "small": {"path": write(tmp_path / "b.parquet", small), "weight": 1},
+        "small": {"path": write(tmp_path / "b.parquet", small), "weight": 1, "long_records": "truncate"},
     }
     keys = [*KEYS, f"mixture={json.dumps(mixture)}", "global_batch_size=8", f"stop_criterion={criterion}", "steps=1000"]
     report, train = (
@@ -146,6 +146,7 @@ def test_inspect_shows_the_loss_mask_and_keeps_text_as_text(tmp_path, call, hf_t
 def test_inspect_shows_ids_that_decode_to_nothing(tmp_path, call, sentencepiece_model):
     keys = [
         f"grain_train_files={write(tmp_path / 'a.jsonl', [[1, 99999, 2]])}",
+        "vocab_size=100000",
         f"tokenizer_path={sentencepiece_model}",
     ]
     shown = call("inspect", *KEYS, *keys, "--step=0", "--devices=1")

@@ -56,7 +56,7 @@ def test_a_run_gives_the_released_batches_from_step_0_and_from_released_states(f
     with batches:
         for step, state in STREAMS[name]["states"].items():
             batches.set_state(state)
-            assert digests(take(batches, steps and steps - int(step))) == expected[int(step) :]
+            assert digests(take(iter(batches.__next__, None), steps and steps - int(step))) == expected[int(step) :]
 
 
 @pytest.mark.parametrize("name", campaigns.UNCHANGED)
@@ -66,14 +66,15 @@ def test_a_state_from_the_middle_of_a_campaign_resumes_to_the_same_batches(name)
     assert len(expected) > 2
     with campaigns.open_leg(keys) as batches:
         batches.set_state(CAMPAIGNS[name]["state"])
+        onward = iter(batches.__next__, None)  # A loop over evaluation itself would start a new pass.
         migrated = batches.get_state()
-        assert digests(take(batches, 1)) == expected[:1]
+        assert digests(take(onward, 1)) == expected[:1]
         after_one = batches.get_state()
-        assert digests(take(batches, campaigns.FROZEN_STEPS - 1)) == expected[1:]
+        assert digests(take(onward, campaigns.FROZEN_STEPS - 1)) == expected[1:]
         assert batches.stats()["rows_repeated"] == 0
         for step, state in enumerate([migrated, after_one]):
             batches.set_state(through_json(state))
-            assert digests(take(batches, 2)) == expected[step : step + 2]
+            assert digests(take(iter(batches.__next__, None), 2)) == expected[step : step + 2]
 
 
 def test_prepare_knows_the_released_folder_for_its_own(tmp_path, capsys):

@@ -26,15 +26,18 @@ def resumed(state, keys):
     return train
 
 
-def check_nothing_is_skipped(train, delivered, right, marks_in, caplog):
-    """Runs to the end. `right` are the marks of a whole new run, and `marks_in` finds those of some batches."""
+def check_nothing_is_skipped(train, delivered, right, marks_in, caplog, passed_over=()):
+    """Runs to the end. `right` are the marks of a whole new run, and `marks_in` finds those of some batches.
+
+    `passed_over` are marks that the release may have left out before it saved the state.
+    """
     states = []
     batches = []
     for batch in train:
         batches += take([batch])
         states.append(train.get_state())
     given = collections.Counter(marks_in(batches))
-    assert set(right) - set(delivered) <= set(given)
+    assert set(right) - set(delivered) - set(passed_over) <= set(given)
     assert given <= collections.Counter(right)
     repeated_rows = train.stats()["rows_repeated"]
     assert bool(repeated_rows) == ("come again" in caplog.text)
@@ -80,7 +83,12 @@ def test_a_state_of_format_2_goes_on_to_the_corrected_rows(caplog, name):
     with campaigns.open_leg(keys) as train:
         right = campaigns.marks_in(take(train), keys)
         train.set_state(state)
-        check_nothing_is_skipped(train, delivered, right, lambda batches: campaigns.marks_in(batches, keys), caplog)
+        on_the_border = [id for record in campaigns.numbered_records() if record["score"] == 7 for id in record["text"]]
+        passed_over = on_the_border if name.startswith("float32") else []
+        batches = check_nothing_is_skipped(
+            train, delivered, right, lambda batches: campaigns.marks_in(batches, keys), caplog, passed_over
+        )
+    assert not passed_over or set(passed_over) & set(campaigns.marks_in(batches, keys))
 
 
 def test_a_run_that_truncated_by_default_goes_on_so_until_a_key_says_otherwise(caplog):

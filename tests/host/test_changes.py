@@ -114,9 +114,10 @@ def test_a_state_from_any_step_of_a_transition_resumes_to_the_same_batches(tmp_p
         for batch in train:
             batches, states = [*batches, batch], [*states, train.get_state()]
         assert "max_target_length goes from 32 to 80" in caplog.text
-        sources = [each["sources"]["train"] for each in (states[0], states[1], states[-1])]
-        assert [each["changes"] != "[]" for each in sources] == [True, False, False]
-        assert [each["remainders"] != "null" for each in sources] == [False, True, False]
+        sources = [each["sources"]["train"] for each in states]
+        assert [each["changes"] != "[]" for each in sources] == [True] + [False] * len(batches)
+        assert sources[0]["remainders"] == sources[-1]["remainders"] == "null"
+        assert sources[1]["remainders"] != "null" or ending == "npy"  # There, one step drains them.
         for step, each in enumerate(states):
             train.set_state(through_json(each))
             assert train.get_state() == each and digests(take(train, 3)) == digests(batches[step:][:3])

@@ -97,6 +97,9 @@ def test_a_record_may_have_no_image_and_several_are_refused_where_they_would_los
         "enable_data_shuffling=false",
     ]
     words += ["model_name=qwen3-vl-2b", f"tokenizer_path={FAMILIES['qwen3-vl'][1]}", "tokenizer_type=huggingface"]
+    with pytest.raises(ip.ConfigError, match=r"2 different responses.*chat_ignore=\[other_responses\]"):
+        next(ip.create_data_iterator(ip.load_config(*words))[0])
+    words.append("chat_ignore=[other_responses]")
     [batch] = take(ip.create_data_iterator(ip.load_config(*words))[0])
     assert [pixels.any() for pixels in batch["images"]] == [True, False]
     assert (batch["inputs"] == 151655).sum(axis=1).tolist() == [576, 0] and batch["targets_segmentation"].any(

@@ -176,5 +176,6 @@ def test_dpo_pairs_of_text_resume_exactly(tmp_path, sentencepiece_model, small_w
         "train_data_columns": ["p", "c", "r"],
         "tokenizer_path": sentencepiece_model,
     }
-    batches = check_resume_at_every_step(lambda: iterator(write(tmp_path / "a.jsonl", records), **keys))
+    files = write(tmp_path / "a.jsonl", records)
+    batches = check_resume_at_every_step(lambda: iterator(files, **keys))
     assert len({tuple(row) for batch in batches for row in batch["prompt_ids"] if row.any()}) == 60

@@ -225,6 +225,7 @@ DIFFUSION = {
 @pytest.mark.parametrize("policy", ["all_masked", "seed_and_mask"])
 def test_block_diffusion_masks_some_of_every_block_and_resumes_exactly(tmp_path, policy):
     keys = DIFFUSION | {"files": write(tmp_path / "a.jsonl", IDS[:80]), "block_diffusion_canvas_policy": policy}
+    keys["long_records"] = "truncate"
     batches = check_resume_at_every_step(lambda: numpy_iterator(**keys))
     batch = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
     real, masked, is_seed = (

@@ -84,7 +84,7 @@ def test_blank_lines_are_counted_and_not_held(tmp_path):
 
 def test_only_the_start_of_a_huge_document_is_tokenized(tmp_path, sentencepiece_model, monkeypatch):
     files = write(tmp_path / "a.jsonl", ["é ".join(text_documents(3000)), "short"])
-    keys = {"tokenizer_path": sentencepiece_model, "data_worker_processes": 0}
+    keys = {"tokenizer_path": sentencepiece_model, "data_worker_processes": 0, "long_records": "truncate"}
     with numpy_iterator(files, **keys) as whole:
         expected, truncated = digests(take(whole)), whole.stats()["tokens_truncated"]
     sizes, encode = [], pretrain.PretrainTask.encode

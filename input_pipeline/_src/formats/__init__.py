@@ -13,7 +13,7 @@ from .data_file import (
 )
 from .dataset import LazyDataset
 from .example import serialize_example
-from .file_sets import KnownFiles, overlaps
+from .file_sets import KnownFiles, files_known, overlaps
 from .listing import Listing, first_records, list_source
 from .mmap import make_index
 from .predicates import ColumnMisfit, passes, scalars_of, stored_names

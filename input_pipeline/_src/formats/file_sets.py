@@ -22,6 +22,7 @@ class KnownFiles(NamedTuple):
     fingerprint: str
     files: int
     bytes: int
+    is_own: bool = True  # If they may be another source's, only new files that are neighbours are looked for.
 
 
 def fingerprint_of(files: Sequence[FileInfo]) -> str:
@@ -45,7 +46,7 @@ def checksums_of(files: Sequence[FileInfo]) -> str:
     return order.fingerprint(checksums)[:12] if all(checksums) else ""
 
 
-def files_known(files: list[FileInfo], known: KnownFiles, storage: Storage) -> list[FileInfo] | None:
+def files_known(files: list[FileInfo], known: KnownFiles) -> list[FileInfo] | None:
     """A state has no names, so this guesses which files are new, and the fingerprint says if the guess is right."""
     if (new := len(files) - known.files) <= 0:
         return None
@@ -55,9 +56,11 @@ def files_known(files: list[FileInfo], known: KnownFiles, storage: Storage) -> l
     def guesses() -> Iterator[Sequence[int]]:
         """The last by name, the youngest, any that follow one another, and at last any at all."""
         yield range(known.files, len(files))
-        yield np.argsort([_written_at(file) for file in files], kind="stable")[known.files :].tolist()
+        if known.is_own:
+            yield np.argsort([_written_at(file) for file in files], kind="stable")[known.files :].tolist()
         yield from (range(at, at + new) for at in np.flatnonzero(sums[new:] - sums[:-new] == surplus).tolist())
-        yield from itertools.combinations(range(len(files)), new)
+        if known.is_own:
+            yield from itertools.combinations(range(len(files)), new)
 
     for guess in itertools.islice(guesses(), 3 + _MOST_HASHED_FILES // max(len(files), 40)):
         if sizes[list(guess)].sum() == surplus:

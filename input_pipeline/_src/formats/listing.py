@@ -90,7 +90,7 @@ def list_source(
     found = _find(spec, options, revision)
     listing = _with_variants(found, spec, options, count)
     for known_files in known:
-        earlier = files_known(listing.files, known_files, options.storage)
+        earlier = files_known(listing.files, known_files)
         if earlier:
             # How a file is described may depend on how many there are.
             added = {file.path for file in listing.files} - {file.path for file in earlier}

@@ -137,7 +137,7 @@ class SourceOpener:
         else:
             names = {each.name for each in self._specs}
             candidates = [identity for name, identity in self._saved.items() if name not in names]
-        return [KnownFiles(each.files, each.file_count, each.bytes) for each in candidates]
+        return [KnownFiles(each.files, each.file_count, each.bytes, spec.name in self._saved) for each in candidates]
 
     def _await(self, index: int) -> Listing:
         return wait_for(self._futures[index], self._storage.metrics, self._settings, self._specs[index].key)

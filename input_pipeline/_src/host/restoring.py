@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..base import log
 from ..config import Batching
-from ..formats import Listing
+from ..formats import KnownFiles, Listing, files_known
 from ..state import SavedSource, SourceIdentity, State, other_files, resume, under_recipe
 from ..windows import Recipe, choose_rule
 from .identity import with_files
@@ -27,7 +27,7 @@ def needs_listing(data: ListedSources, state: State) -> bool:
                 return True
             continue
         is_renamed = any(each.files == source.identity.files for each in unclaimed)
-        if not is_renamed and any(_may_have_grown(source, each) for each in unclaimed):
+        if not is_renamed and any(_has_grown_from(source, each) for each in unclaimed):
             return True
     return False
 
@@ -48,6 +48,12 @@ def _may_have_grown(source: ListedSource, saved: SourceIdentity) -> bool:
     if earlier and earlier.fingerprint() == saved.files:
         return False
     return saved.file_count < len(source.listing.files) and saved.reading == source.identity.reading
+
+
+def _has_grown_from(source: ListedSource, saved: SourceIdentity) -> bool:
+    """Whether a source with a new name has the files of this saved one, and more."""
+    known = KnownFiles(saved.files, saved.file_count, saved.bytes, is_own=False)
+    return _may_have_grown(source, saved) and files_known(source.listing.files, known) is not None
 
 
 def restore(listed: ListedSources, saved: State) -> tuple[ListedSources, State]:
