@@ -17,7 +17,8 @@ from input_pipeline._src.config import Config, calculate_global_batch_sizes, loa
 
 if TYPE_CHECKING:
     from input_pipeline._src.devices import create_data_iterator, create_mesh, estimate_steps
-    from input_pipeline._src.tasks import Field, Task
+    from input_pipeline._src.rows import Field
+    from input_pipeline._src.tasks import Task
 
 __all__ = [
     "Config",
@@ -37,6 +38,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("create_data_iterator", "create_mesh", "estimate_steps"):  # Only these import JAX.
         return getattr(importlib.import_module("input_pipeline._src.devices"), name)
-    if name in ("Field", "Task"):
-        return getattr(importlib.import_module("input_pipeline._src.tasks"), name)
+    if name == "Field":
+        return importlib.import_module("input_pipeline._src.rows").Field
+    if name == "Task":
+        return importlib.import_module("input_pipeline._src.tasks").Task
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

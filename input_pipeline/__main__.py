@@ -1,3 +1,3 @@
-from input_pipeline._src.cli import main
+from input_pipeline._src.commands import main
 
 raise SystemExit(main())

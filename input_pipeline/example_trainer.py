@@ -41,7 +41,10 @@ def initial_parameters(seed: int, vocabulary: int, length: int, width: int, laye
         }
         for _ in range(layers)
     ]
-    embeddings = {"tokens": matrix(vocabulary, width, scale=0.1), "positions": matrix(length, width, scale=0.02)}
+    embeddings = {
+        "tokens": matrix(vocabulary, width, scale=0.1),
+        "positions": matrix(length, width, scale=0.02),
+    }
     return embeddings | {"blocks": blocks, "head": matrix(width, vocabulary, scale=0.02)}
 
 
@@ -55,8 +58,15 @@ def logits_of(parameters: Tree, batch: Batch) -> jax.Array:
     same_document = (segments[:, :, None] == segments[:, None, :])[:, None]
     x = parameters["tokens"][batch["inputs"]] + parameters["positions"][batch["inputs_position"]]
     for block in parameters["blocks"]:
-        q, k, v = jnp.moveaxis((normalize(x) @ block["qkv"]).reshape(*x.shape[:2], 3, -1, HEAD_SIZE), 2, 0)
-        x += jax.nn.dot_product_attention(q, k, v, mask=same_document, is_causal=True).reshape(x.shape) @ block["out"]
+        q, k, v = jnp.moveaxis(
+            (normalize(x) @ block["qkv"]).reshape(*x.shape[:2], 3, -1, HEAD_SIZE), 2, 0
+        )
+        x += (
+            jax.nn.dot_product_attention(q, k, v, mask=same_document, is_causal=True).reshape(
+                x.shape
+            )
+            @ block["out"]
+        )
         x += jax.nn.gelu(normalize(x) @ block["up"]) @ block["down"]
     return normalize(x) @ parameters["head"]
 
@@ -65,7 +75,9 @@ def logits_of(parameters: Tree, batch: Batch) -> jax.Array:
 def losses_of(parameters: Tree, batch: Batch, sources: int) -> tuple[jax.Array, jax.Array]:
     """The mean loss over the targets with a segment above 0, and for each source their summed loss and number."""
     counts = batch["targets_segmentation"] > 0
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits_of(parameters, batch), batch["targets"])
+    losses = optax.softmax_cross_entropy_with_integer_labels(
+        logits_of(parameters, batch), batch["targets"]
+    )
     by_row = jnp.stack([jnp.where(counts, losses, 0).sum(axis=1), counts.sum(axis=1)])
     by_source = (by_row[:, :, None] * jax.nn.one_hot(batch["source"], sources)).sum(axis=1)
     return by_row[0].sum() / jnp.maximum(counts.sum(), 1), by_source
@@ -74,7 +86,9 @@ def losses_of(parameters: Tree, batch: Batch, sources: int) -> tuple[jax.Array, 
 @jax.jit
 def loss_and_count(parameters: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The mean loss and the number of targets, for a batch that need not have the column `source`."""
-    loss, totals = losses_of(parameters, batch | {"source": jnp.zeros(len(batch["inputs"]), int)}, 1)
+    loss, totals = losses_of(
+        parameters, batch | {"source": jnp.zeros(len(batch["inputs"]), int)}, 1
+    )
     return loss, totals[1, 0].astype(int)
 
 
@@ -85,14 +99,21 @@ def means(by_source: np.ndarray, names: list[str], kind: str) -> dict[str, float
 
 
 def evaluate(parameters: Tree, evaluation: Any) -> float:
-    losses, counts = np.array([jax.device_get(loss_and_count(parameters, batch)) for batch in evaluation]).T
+    losses, counts = np.array(
+        [jax.device_get(loss_and_count(parameters, batch)) for batch in evaluation]
+    ).T
     return float(np.average(losses, weights=counts))
 
 
 def evaluate_each(parameters: Tree, evaluation: Any) -> dict[str, float]:
     names = evaluation.source_names
-    totals = np.sum([jax.device_get(losses_of(parameters, batch, len(names))[1]) for batch in evaluation], axis=0)
-    return {"eval_loss": float(totals[0].sum() / totals[1].sum())} | means(totals, names, "eval_loss")
+    totals = np.sum(
+        [jax.device_get(losses_of(parameters, batch, len(names))[1]) for batch in evaluation],
+        axis=0,
+    )
+    return {"eval_loss": float(totals[0].sum() / totals[1].sum())} | means(
+        totals, names, "eval_loss"
+    )
 
 
 def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
@@ -101,20 +122,29 @@ def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
     data, evaluation = ip.create_data_iterator(ip.load_config(config, add_source_column=True), mesh)
 
     rate = float(getattr(config, "learning_rate", 5e-3))
-    schedule = optax.warmup_cosine_decay_schedule(0, rate, config.steps // 10, config.steps, rate / 10)
+    schedule = optax.warmup_cosine_decay_schedule(
+        0, rate, config.steps // 10, config.steps, rate / 10
+    )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     shape = getattr(config, "base_emb_dim", 64), getattr(config, "base_num_decoder_layers", 2)
     seed = getattr(config, "init_weights_seed", 0)
     parameters = initial_parameters(seed, config.vocab_size, config.max_target_length, *shape)
     everywhere = NamedSharding(mesh, PartitionSpec())
-    state = jax.jit(lambda p: {"parameters": p, "optimizer": optimizer.init(p)}, out_shardings=everywhere)(parameters)
+    state = jax.jit(
+        lambda p: {"parameters": p, "optimizer": optimizer.init(p)}, out_shardings=everywhere
+    )(parameters)
 
     @jax.jit(donate_argnums=0, out_shardings=everywhere)
     def update(state: Tree, batch: Batch) -> tuple[Tree, jax.Array, jax.Array, jax.Array]:
         differentiate = jax.value_and_grad(losses_of, has_aux=True)
-        (loss, by_source), gradients = differentiate(state["parameters"], batch, len(data.source_names))
+        (loss, by_source), gradients = differentiate(
+            state["parameters"], batch, len(data.source_names)
+        )
         changes, moments = optimizer.update(gradients, state["optimizer"], state["parameters"])
-        updated = {"parameters": optax.apply_updates(state["parameters"], changes), "optimizer": moments}
+        updated = {
+            "parameters": optax.apply_updates(state["parameters"], changes),
+            "optimizer": moments,
+        }
         return updated, loss, by_source, batch["inputs"].max()
 
     root = epath.Path(getattr(config, "base_output_directory", "runs")).resolve()
@@ -124,13 +154,22 @@ def train(config: ip.Config) -> Iterator[tuple[int, Batch, dict[str, float]]]:
         if checkpoints.latest:
             # The iterator is restored in place, from one file, whatever the hosts were when it was saved.
             first = checkpoints.latest.step + 1
-            state = checkpoints.load_checkpointables(first - 1, {"state": state, "data": data})["state"]
+            state = checkpoints.load_checkpointables(first - 1, {"state": state, "data": data})[
+                "state"
+            ]
         for step, batch in zip(range(first, config.steps), data, strict=False):
             state, loss, by_source, largest_id = update(state, batch)
             if largest_id >= config.vocab_size:
-                raise ip.ConfigError(f"The data has the id {largest_id}. Raise vocab_size={config.vocab_size}.")
-            metrics, done = {"loss": float(loss)} | means(np.asarray(by_source), data.source_names, "loss"), step + 1
-            if evaluation is not None and (done % config.eval_interval == 0 or done == config.steps):
+                raise ip.ConfigError(
+                    f"The data has the id {largest_id}. Raise vocab_size={config.vocab_size}."
+                )
+            metrics, done = (
+                {"loss": float(loss)} | means(np.asarray(by_source), data.source_names, "loss"),
+                step + 1,
+            )
+            if evaluation is not None and (
+                done % config.eval_interval == 0 or done == config.steps
+            ):
                 metrics |= evaluate_each(state["parameters"], evaluation)
             if done % getattr(config, "checkpoint_period", 1000) == 0:
                 checkpoints.save_checkpointables(step, {"state": state, "data": data})

@@ -25,14 +25,32 @@ from tests.support.fake_gcs import FakeGcs
 
 COMMON = ["dataset_type=grain", "per_device_batch_size=32", "max_target_length=2048"]
 QUIET = [
-    *("enable_goodput_recording=false", "monitor_goodput=false", "enable_gcp_goodput_metrics=false"),
-    *("enable_gcp_step_deviation_metrics=false", "enable_tensorboard=false", "enable_checkpointing=false"),
+    *(
+        "enable_goodput_recording=false",
+        "monitor_goodput=false",
+        "enable_gcp_goodput_metrics=false",
+    ),
+    *(
+        "enable_gcp_step_deviation_metrics=false",
+        "enable_tensorboard=false",
+        "enable_checkpointing=false",
+    ),
     *("log_config=false", "skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"),
 ]
 MEGATRON = ["grain_file_type=mmap_npy", "tokenize_train_data=false", "mmap_eod_id=2", "steps=1500"]
 VISION = [  # One image a row, so that tokens a second are in proportion to images a second.
-    *("model_name=gemma3-4b", "use_multimodal=true", "use_sft=true", "sft_train_on_completion_only=true"),
-    *("packing=false", "grain_file_type=parquet", "train_data_columns=[query,label]", "max_num_images_per_example=1"),
+    *(
+        "model_name=gemma3-4b",
+        "use_multimodal=true",
+        "use_sft=true",
+        "sft_train_on_completion_only=true",
+    ),
+    *(
+        "packing=false",
+        "grain_file_type=parquet",
+        "train_data_columns=[query,label]",
+        "max_num_images_per_example=1",
+    ),
     *("per_device_batch_size=8", "tokenizer_path={tokenizers}/tokenizer.gemma3"),
 ]
 CASES = {  # folder, keys for both, keys for ours
@@ -56,15 +74,23 @@ def measure_maxtext(keys):
 
     # Its iterators would signal every orphaned multiprocessing process on the machine, whoever started it.
     multihost_dataloading._cleanup_orphaned_multiprocessing_processes = lambda *_, **__: None
-    config = pyconfig.initialize(["", str(maxtext_folder() / "configs" / "base.yml"), *keys, *QUIET])
+    config = pyconfig.initialize(
+        ["", str(maxtext_folder() / "configs" / "base.yml"), *keys, *QUIET]
+    )
     mesh = jax.sharding.Mesh(maxtext_utils.create_device_mesh(config), config.mesh_axes)
     start = time.perf_counter()
     train, _ = input_pipeline_interface.create_data_iterator(config, mesh)
     jax.block_until_ready(next(train))
     first = time.perf_counter()
-    segments = [jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)]
+    segments = [
+        jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)
+    ]
     seconds, filled = time.perf_counter() - first, np.array(segments) > 0
-    return {"tokens_per_second": filled.sum() / seconds, "time_to_first_batch_s": first - start, "fill": filled.mean()}
+    return {
+        "tokens_per_second": filled.sum() / seconds,
+        "time_to_first_batch_s": first - start,
+        "fill": filled.mean(),
+    }
 
 
 def run(command):
@@ -73,30 +99,47 @@ def run(command):
         process, peak = psutil.Popen([sys.executable, *command], stdout=output, stderr=errors), 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+                peak = max(
+                    peak,
+                    sum(
+                        each.memory_info().rss
+                        for each in (process, *process.children(recursive=True))
+                    ),
+                )
             time.sleep(0.25)
         output.seek(0), errors.seek(0)
         text = "\n" + output.read()
         if process.returncode:
             raise SystemExit(f"{command} failed:\n{errors.read()[-3000:]}")
     result = json.JSONDecoder().raw_decode(text[text.rindex("\n{") + 1 :])[0]
-    return result | {"memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)}
+    return result | {
+        "memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)
+    }
 
 
 def compare(corpus, scratch, name, repeats, best_workers, candidates):
     folder, both, own = CASES[name]
     tokenizers = maxtext_folder() / "assets" / "tokenizers"
-    keys = [*COMMON, f"grain_train_files={corpus / folder}/part-*", f"tokenizer_path={tokenizers}/tokenizer.llama2"]
+    keys = [
+        *COMMON,
+        f"grain_train_files={corpus / folder}/part-*",
+        f"tokenizer_path={tokenizers}/tokenizer.llama2",
+    ]
     keys += [key.format(corpus=corpus, scratch=scratch, tokenizers=tokenizers) for key in both]
 
     def theirs(workers):
-        return run(["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"])
+        return run(
+            ["-m", "scripts.compare_maxtext", "--maxtext", *keys, f"grain_worker_count={workers}"]
+        )
 
     if len(candidates) == 1:
         best_workers[folder] = candidates[0]
     elif folder not in best_workers:
         speeds = {workers: theirs(workers)["tokens_per_second"] for workers in candidates}
-        print(f"{folder}: MaxText by worker count:", {n: f"{speed / 1e6:.3f}M" for n, speed in speeds.items()})
+        print(
+            f"{folder}: MaxText by worker count:",
+            {n: f"{speed / 1e6:.3f}M" for n, speed in speeds.items()},
+        )
         best_workers[folder] = max(speeds, key=speeds.get)
     ours = [
         "-m",
@@ -107,7 +150,9 @@ def compare(corpus, scratch, name, repeats, best_workers, candidates):
         *sorted([*keys, *own], key=lambda word: word[0] != "-"),
     ]
     pairs = [(theirs(best_workers[folder]), run(ours)) for _ in range(repeats)]
-    for who, runs in zip((f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True):
+    for who, runs in zip(
+        (f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True
+    ):
         speed, first, fill, memory = (
             statistics.median(each[key] for each in runs)
             for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
@@ -118,30 +163,49 @@ def compare(corpus, scratch, name, repeats, best_workers, candidates):
         )
     ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
     print(
-        f"{name:15}{'ratio':20}{statistics.median(ratios):6.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True
+        f"{name:15}{'ratio':20}{statistics.median(ratios):6.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})",
+        flush=True,
     )
 
 
 def main():
     if sys.argv[1:2] == ["--maxtext"]:
         print("\n" + json.dumps(measure_maxtext(sys.argv[2:])), flush=True)
-        for worker in psutil.Process().children(recursive=True):  # MaxText is slow to stop them itself.
-            if "resource_tracker" not in " ".join(worker.cmdline()):  # That one frees their shared memory.
+        for worker in psutil.Process().children(
+            recursive=True
+        ):  # MaxText is slow to stop them itself.
+            if "resource_tracker" not in " ".join(
+                worker.cmdline()
+            ):  # That one frees their shared memory.
                 worker.kill()
         os._exit(0)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus", type=Path)
     parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--workers", type=int, nargs="+", default=range(os.cpu_count() + 2), help="counts to try")
+    parser.add_argument(
+        "--workers", type=int, nargs="+", default=range(os.cpu_count() + 2), help="counts to try"
+    )
     arguments = parser.parse_intermixed_args()
     if not maxtext_folder():
         raise SystemExit("MaxText is not installed here. scripts/setup_maxtext.sh installs it.")
-    with contextlib.closing(FakeGcs(arguments.corpus)) as server, tempfile.TemporaryDirectory() as scratch:
+    with (
+        contextlib.closing(FakeGcs(arguments.corpus)) as server,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         os.environ.update(server.environment())  # so that no client can reach for Google
         best_workers = {}
         for name in arguments.cases or CASES:
-            compare(arguments.corpus.resolve(), scratch, name, arguments.repeats, best_workers, arguments.workers)
+            compare(
+                arguments.corpus.resolve(),
+                scratch,
+                name,
+                arguments.repeats,
+                best_workers,
+                arguments.workers,
+            )
 
 
 if __name__ == "__main__":

@@ -21,8 +21,14 @@ from input_pipeline._src.devices.collectives import struct_over
 from input_pipeline._src.devices.exchange import DeviceExchange
 from input_pipeline._src.devices.mesh import BatchAxes
 from input_pipeline._src.devices.programs import BatchProgram
-from input_pipeline._src.host import DESTINATION, SlabLayout, SlabSize, choose_readers, status_size
-from input_pipeline._src.tasks import CausalRows
+from input_pipeline._src.rows import CausalRows
+from input_pipeline._src.stream import (
+    DESTINATION,
+    SlabLayout,
+    SlabSize,
+    choose_readers,
+    status_size,
+)
 
 WITHOUT_A_TPU = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -31,7 +37,9 @@ WITHOUT_A_TPU = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-COLLECTIVE = re.compile(r"= (.*?) (all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\(")
+COLLECTIVE = re.compile(
+    r"= (.*?) (all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\("
+)
 
 
 def devices_and_hosts(arguments):
@@ -44,8 +52,14 @@ def devices_and_hosts(arguments):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         raise SystemExit("Run --topology under `unshare -n`.")
     os.environ.update(WITHOUT_A_TPU)
-    options = {"chip_config_name": "default", "chips_per_host_bounds": (2, 2, 1), "num_slices": arguments.slices}
-    devices = topologies.get_topology_desc(platform="tpu", topology_name=arguments.topology, **options).devices
+    options = {
+        "chip_config_name": "default",
+        "chips_per_host_bounds": (2, 2, 1),
+        "num_slices": arguments.slices,
+    }
+    devices = topologies.get_topology_desc(
+        platform="tpu", topology_name=arguments.topology, **options
+    ).devices
     return devices, np.unique([device.process_index for device in devices], return_inverse=True)[1]
 
 
@@ -55,7 +69,8 @@ def collectives_of(text):
         (
             kind,
             sum(
-                4 * math.prod(map(int, filter(None, shape.split(",")))) for shape in re.findall(r"32\[(.*?)\]", result)
+                4 * math.prod(map(int, filter(None, shape.split(","))))
+                for shape in re.findall(r"32\[(.*?)\]", result)
             ),
         )
         for result, kind in COLLECTIVE.findall(text)
@@ -68,22 +83,31 @@ def check(exchange, program, hosts, status_words):
     each, compiled = exchange._routes[rows].slab_rows, exchange._compiled[rows]
 
     def put(parts):
-        return jax.device_put(parts.reshape(-1, parts.shape[-1]), struct_over(program.mesh, (1,), int).sharding)
+        return jax.device_put(
+            parts.reshape(-1, parts.shape[-1]), struct_over(program.mesh, (1,), int).sharding
+        )
 
     for readers in (hosts.readers, hosts.readers[-1:]):
         ids, shares = (
             rng.integers(1, 1000, (rows, layout.row_format.length)),
             np.array_split(rng.permutation(rows), len(readers)),
         )
-        slabs = np.zeros((-(-len(shares[0]) // (4 * each)), program.mesh.size, each, layout.words), np.int32)
+        slabs = np.zeros(
+            (-(-len(shares[0]) // (4 * each)), program.mesh.size, each, layout.words), np.int32
+        )
         for reader, destinations in zip(readers, shares, strict=True):
             slab, slots = exchange.new_slab(SlabSize(rows, 0), destinations)
-            slab[slots, : ids.shape[1]], slab[slots, -1] = ids[destinations], DESTINATION.to_words(destinations)
+            slab[slots, : ids.shape[1]], slab[slots, -1] = (
+                ids[destinations],
+                DESTINATION.to_words(destinations),
+            )
             calls = slab.reshape(-1, 4, each, layout.words)
             slabs[: len(calls), hosts.hosts_of_devices.ravel() == reader] = calls
         arrived = put(np.zeros((program.mesh.size, program.shard_rows, layout.words), np.int32))
         for call in slabs:
-            batch, arrived, _ = compiled(put(call), arrived, put(np.zeros((program.mesh.size, 2, status_words), "u4")))
+            batch, arrived, _ = compiled(
+                put(call), arrived, put(np.zeros((program.mesh.size, 2, status_words), "u4"))
+            )
             jax.block_until_ready(arrived)
         expected = np.pad(ids, ((0, program.height - rows), (0, 0)), constant_values=-1)
         results.append(np.array_equal(batch["inputs"], expected))
@@ -91,7 +115,9 @@ def check(exchange, program, hosts, status_words):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for name, default in {
         "devices": 16,
         "slices": 1,
@@ -133,9 +159,16 @@ def main():
         "own_bytes": 4 * layout.words * program.shard_rows,
         "batch_bytes": 4 * layout.words * rows,
         "held_bytes": memory.argument_size_in_bytes,
-        "peak_bytes": memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes,
+        "peak_bytes": memory.argument_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.output_size_in_bytes,
     }
-    print(json.dumps(report | ({"right": check(exchange, program, hosts, status_words)} if arguments.run else {})))
+    print(
+        json.dumps(
+            report
+            | ({"right": check(exchange, program, hosts, status_words)} if arguments.run else {})
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,12 @@ from input_pipeline._src.formats.example import serialize_example
 
 SHARDS = 16
 TOPICS = 20
-PATTERNS = ("dictd/*.dict.dz", "linux-doc*/Documentation/**/*.rst.gz", "python3*/**/*.rst.txt", "perl/**/*.pod")
+PATTERNS = (
+    "dictd/*.dict.dz",
+    "linux-doc*/Documentation/**/*.rst.gz",
+    "python3*/**/*.rst.txt",
+    "perl/**/*.pod",
+)
 
 
 def read_prose(root):
@@ -39,8 +44,12 @@ def read_prose(root):
     for pattern in PATTERNS:
         for path in sorted(root.glob(f"usr/share/**/{pattern}")):
             data = path.read_bytes()
-            text = (gzip.decompress(data) if path.suffix in (".dz", ".gz") else data).decode(errors="ignore")
-            match = re.search(r"(dictd|Documentation|_sources)/([^/]+)|perl", str(path.relative_to(root)))
+            text = (gzip.decompress(data) if path.suffix in (".dz", ".gz") else data).decode(
+                errors="ignore"
+            )
+            match = re.search(
+                r"(dictd|Documentation|_sources)/([^/]+)|perl", str(path.relative_to(root))
+            )
             for paragraph in re.split(r"\n\s*\n", text):
                 paragraph = " ".join(paragraph.split())
                 if paragraph and paragraph not in seen:
@@ -62,7 +71,11 @@ def cut(text, rng):
 def chat(text):
     """The text in four turns."""
     parts = (text[len(text) * i // 4 : len(text) * (i + 1) // 4] for i in range(4))
-    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": part} for i, part in enumerate(parts)]}
+    return {
+        "messages": [
+            {"role": ("user", "assistant")[i % 2], "content": part} for i, part in enumerate(parts)
+        ]
+    }
 
 
 def chart(text):
@@ -92,10 +105,14 @@ def write_tfrecord(path, records):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("packages", type=Path, help="folder with the unpacked packages")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--tokenizer", required=True, help="sentencepiece model for the pre-tokenized copies")
+    parser.add_argument(
+        "--tokenizer", required=True, help="sentencepiece model for the pre-tokenized copies"
+    )
     args = parser.parse_args()
 
     def place(folder, name):
@@ -116,21 +133,36 @@ def main():
         ids = [row[:2048] for row in model.encode(texts, add_bos=True, add_eos=True)]
         examples = [serialize_example({"text": text}) for text in texts]
         write_array_record(place("text", f"{name}.array_record"), examples)
-        write_array_record(place("ids", f"{name}.array_record"), [serialize_example({"text": row}) for row in ids])
+        write_array_record(
+            place("ids", f"{name}.array_record"), [serialize_example({"text": row}) for row in ids]
+        )
         write_tfrecord(place("tfrecord", f"{name}.tfrecord"), examples)
-        pq.write_table(pa.table({"text": texts}), place("parquet", f"{name}.parquet"), row_group_size=1000)
-        place("jsonl", f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        place("chat", f"{name}.jsonl").write_text("".join(json.dumps(chat(text)) + "\n" for text in texts))
+        pq.write_table(
+            pa.table({"text": texts}), place("parquet", f"{name}.parquet"), row_group_size=1000
+        )
+        place("jsonl", f"{name}.jsonl").write_text(
+            "".join(json.dumps({"text": text}) + "\n" for text in texts)
+        )
+        place("chat", f"{name}.jsonl").write_text(
+            "".join(json.dumps(chat(text)) + "\n" for text in texts)
+        )
         np.save(place("npy", f"{name}.npy"), np.concatenate(ids).astype(np.uint16))
         place("mmap", f"{name}.bin").write_bytes(np.concatenate(ids).astype("<u2").tobytes())
-        place("mmap", f"{name}.idx").write_bytes(make_index(np.array(list(map(len, ids))), np.dtype("<u2")))
-        charts = {"query": [text[:200] for text in texts[:64]], "label": [text[-50:] for text in texts[:64]]}
+        place("mmap", f"{name}.idx").write_bytes(
+            make_index(np.array(list(map(len, ids))), np.dtype("<u2"))
+        )
+        charts = {
+            "query": [text[:200] for text in texts[:64]],
+            "label": [text[-50:] for text in texts[:64]],
+        }
         charts["image"] = [{"bytes": chart(text), "path": None} for text in texts[:64]]
         pq.write_table(pa.table(charts), place("images", f"{name}.parquet"), row_group_size=32)
     for part in range(20):
         examples = [serialize_example({"text": text}) for text in documents[part::20]]
         write_array_record(place("sources", f"{part:02}.array_record"), examples)
-    print(f"{len(documents):,} documents, {sum(len(text.encode()) for text in documents) / 1e6:.1f} MB of text")
+    print(
+        f"{len(documents):,} documents, {sum(len(text.encode()) for text in documents) / 1e6:.1f} MB of text"
+    )
 
 
 if __name__ == "__main__":

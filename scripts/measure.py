@@ -34,7 +34,10 @@ def tokenize(tokenizer, paths):
     import gigatoken
 
     fast = gigatoken.Tokenizer.from_sentencepiece(tokenizer)
-    texts, start = [json.loads(line)["text"].encode() for path in paths for line in path.open()], time.perf_counter()
+    texts, start = (
+        [json.loads(line)["text"].encode() for path in paths for line in path.open()],
+        time.perf_counter(),
+    )
     return sum(len(fast.encode(text)) for text in texts * EPOCHS), time.perf_counter() - start
 
 
@@ -43,14 +46,29 @@ class Measurements:
         self.corpus, self.tokenizer, self.server, self.repeats = corpus, tokenizer, server, repeats
         self.keys = ["dataset_type=grain", "global_batch_size=32", f"tokenizer_path={tokenizer}"]
         self.qwen = Path(tokenizer).parent / "qwen3-tokenizer"
-        self.chat_keys = [self.files("chat"), f"tokenizer_path={self.qwen}", "train_data_columns=messages"]
+        self.chat_keys = [
+            self.files("chat"),
+            f"tokenizer_path={self.qwen}",
+            "train_data_columns=messages",
+        ]
         self.chat_keys += ["use_sft=true", "sft_train_on_completion_only=true"]
 
     def command(self, *arguments):
-        return [sys.executable, "-m", "input_pipeline", "benchmark", "--json", "--steps=100000", *self.keys, *arguments]
+        return [
+            sys.executable,
+            "-m",
+            "input_pipeline",
+            "benchmark",
+            "--json",
+            "--steps=100000",
+            *self.keys,
+            *arguments,
+        ]
 
     def benchmark(self, *arguments):
-        return json.loads(subprocess.run(self.command(*arguments), stdout=subprocess.PIPE, check=True).stdout)
+        return json.loads(
+            subprocess.run(self.command(*arguments), stdout=subprocess.PIPE, check=True).stdout
+        )
 
     def files(self, folder):
         return f"grain_train_files={self.corpus / folder}"
@@ -75,7 +93,9 @@ class Measurements:
         def alone():
             shares = [paths[i :: os.cpu_count()] for i in range(os.cpu_count())]
             with ProcessPoolExecutor(len(shares)) as pool:
-                tokens, seconds = zip(*pool.map(tokenize, [self.tokenizer] * len(shares), shares), strict=True)
+                tokens, seconds = zip(
+                    *pool.map(tokenize, [self.tokenizer] * len(shares), shares), strict=True
+                )
             return sum(tokens) / max(seconds)
 
         keys = self.files("text"), f"num_epoch={EPOCHS}"
@@ -90,8 +110,13 @@ class Measurements:
         def columns(ids):
             ids, places = ids.astype(jnp.int32), jnp.arange(ids.shape[1])
             starts = jnp.pad(ids[:, :-1] == 2, ((0, 0), (1, 0)), constant_values=True)
-            segments, positions = starts.cumsum(axis=1), places - jax.lax.cummax(places * starts, axis=1)
-            targets, learnt = (jnp.pad(each[:, 1:], ((0, 0), (0, 1))) for each in (ids, segments * ~starts))
+            segments, positions = (
+                starts.cumsum(axis=1),
+                places - jax.lax.cummax(places * starts, axis=1),
+            )
+            targets, learnt = (
+                jnp.pad(each[:, 1:], ((0, 0), (0, 1))) for each in (ids, segments * ~starts)
+            )
             return ids, positions, segments, targets, positions, learnt
 
         def gathered(rows):
@@ -99,13 +124,19 @@ class Measurements:
             for path in [*(self.corpus / "npy").iterdir()] * 8:
                 ids = np.load(path, mmap_mode="r")
                 ids = ids[: len(ids) // 2048 * 2048].reshape(-1, 2048)
-                for chosen in np.random.permutation(len(ids))[: len(ids) // rows * rows].reshape(-1, rows):
+                for chosen in np.random.permutation(len(ids))[: len(ids) // rows * rows].reshape(
+                    -1, rows
+                ):
                     tokens += jax.block_until_ready(columns(ids[chosen]))[0].size
             return tokens / (time.perf_counter() - start)
 
         for rows in (32, 256):
             keys = self.files("npy"), "mmap_eod_id=2", "num_epoch=8", f"global_batch_size={rows}"
-            self.ratio(f"npy, batch {rows}", lambda keys=keys: self.speed(*keys), lambda rows=rows: gathered(rows))
+            self.ratio(
+                f"npy, batch {rows}",
+                lambda keys=keys: self.speed(*keys),
+                lambda rows=rows: gathered(rows),
+            )
 
     def zephon(self):
         """A Hugging Face tokenizer, beside Zephon at its best. ZEPHON_PYTHON names the Python that has it."""
@@ -116,10 +147,17 @@ class Measurements:
             output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
             return json.loads(output.splitlines()[-1])["tokens_per_second"]
 
-        speeds = {way: theirs(*way) for way in itertools.product(("threads", "process"), (1, os.cpu_count()))}
+        speeds = {
+            way: theirs(*way)
+            for way in itertools.product(("threads", "process"), (1, os.cpu_count()))
+        }
         print("Zephon:", {way: f"{speed / 1e6:.2f}M" for way, speed in speeds.items()})
         keys = self.files("jsonl"), f"tokenizer_path={self.qwen}", "num_epoch=2"
-        self.ratio("Qwen 3, against Zephon", lambda: self.speed(*keys), lambda: theirs(*max(speeds, key=speeds.get)))
+        self.ratio(
+            "Qwen 3, against Zephon",
+            lambda: self.speed(*keys),
+            lambda: theirs(*max(speeds, key=speeds.get)),
+        )
 
     def chats(self):
         """On two cores beside one."""
@@ -147,10 +185,17 @@ class Measurements:
                 return (time.process_time() - start) / (train.stats()["tokens"] - tokens) * 1e9
 
         cases = {"text": (600, self.files("text")), "chats": (150, *self.chat_keys)}
-        cases |= {"ids": (1000, self.files("ids"), IDS), "npy": (1000, self.files("npy"), "mmap_eod_id=2")}
+        cases |= {
+            "ids": (1000, self.files("ids"), IDS),
+            "npy": (1000, self.files("npy"), "mmap_eod_id=2"),
+        }
         for name, keys in cases.items():
-            workers, threads = (cost(*keys, f"data_worker_processes={count}") for count in (os.cpu_count(), 0))
-            print(f"{name}: {workers:.0f} ns a token with workers, {threads:.0f} with threads: {workers / threads:.2f}")
+            workers, threads = (
+                cost(*keys, f"data_worker_processes={count}") for count in (os.cpu_count(), 0)
+            )
+            print(
+                f"{name}: {workers:.0f} ns a token with workers, {threads:.0f} with threads: {workers / threads:.2f}"
+            )
 
     def inflating(self):
         """A resume near the end of one large compressed file."""
@@ -159,7 +204,10 @@ class Measurements:
         import input_pipeline as ip
 
         text = b"".join(path.read_bytes() for path in (self.corpus / "jsonl").iterdir())
-        for ending, member in (("gz", gzip.compress(text, 1)), ("zst", pa.compress(text, "zstd", asbytes=True))):
+        for ending, member in (
+            ("gz", gzip.compress(text, 1)),
+            ("zst", pa.compress(text, "zstd", asbytes=True)),
+        ):
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, f"a.jsonl.{ending}").write_bytes(member * 3)
                 config = ip.load_config(*self.keys, f"grain_train_files={folder}")
@@ -168,32 +216,52 @@ class Measurements:
                     start = time.perf_counter()
                     train.set_state(state)
                     next(train)
-                    print(f"{ending}: {time.perf_counter() - start:.1f} s at {3 * len(text) / 1e6:.0f} MB inflated")
+                    print(
+                        f"{ending}: {time.perf_counter() - start:.1f} s at {3 * len(text) / 1e6:.0f} MB inflated"
+                    )
 
     def sources(self):
         """Twenty sources beside one, on the same documents."""
-        mixture = {path.stem: {"path": str(path), "weight": 1} for path in (self.corpus / "sources").iterdir()}
+        mixture = {
+            path.stem: {"path": str(path), "weight": 1}
+            for path in (self.corpus / "sources").iterdir()
+        }
         common = "stop_criterion=cycle_forever", "--steps=800"
         runs = [
-            (self.benchmark(f"mixture={json.dumps(mixture)}", *common), self.benchmark(self.files("sources"), *common))
+            (
+                self.benchmark(f"mixture={json.dumps(mixture)}", *common),
+                self.benchmark(self.files("sources"), *common),
+            )
             for _ in range(self.repeats)
         ]
         for key in ("tokens_per_second", "time_to_first_batch_s"):
-            print(f"20 sources over 1, {key}: {statistics.median(many[key] / one[key] for many, one in runs):.2f}")
-        print(f"20 sources, peak memory: {max(many['hosts'][0]['peak_memory_bytes'] for many, _ in runs) / 1e6:.0f} MB")
+            print(
+                f"20 sources over 1, {key}: {statistics.median(many[key] / one[key] for many, one in runs):.2f}"
+            )
+        print(
+            f"20 sources, peak memory: {max(many['hosts'][0]['peak_memory_bytes'] for many, _ in runs) / 1e6:.0f} MB"
+        )
 
     def hosts(self):
         """Two and four hosts beside a simulated trainer, across epochs, a jump in weight and a tiny cycling source."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "tiny.txt").write_text("One short document.\nAnd another.\n")
             first, second = sorted((self.corpus / "sources").iterdir())[:2]
-            mixture = {"a": {"path": str(first), "weight": 1}, "b": {"path": str(second), "weight": {0: 0, 200: 9}}}
+            mixture = {
+                "a": {"path": str(first), "weight": 1},
+                "b": {"path": str(second), "weight": {0: 0, 200: 9}},
+            }
             mixture["tiny"] = {"path": f"{folder}/tiny.txt", "weight": 0.1}
             for hosts in (1, 2, 4):
-                keys = f"mixture={json.dumps(mixture)}", "stop_criterion=cycle_forever", "expansion_factor_real_data=2"
+                keys = (
+                    f"mixture={json.dumps(mixture)}",
+                    "stop_criterion=cycle_forever",
+                    "expansion_factor_real_data=2",
+                )
                 report = self.benchmark(*keys, f"--hosts={hosts}", "--step-time=0.1", "--steps=300")
                 times = {
-                    key: {k: round(v, 1) for k, v in report[key].items()} for key in ("next_call_ms", "step_time_ms")
+                    key: {k: round(v, 1) for k, v in report[key].items()}
+                    for key in ("next_call_ms", "step_time_ms")
                 }
                 print(
                     f"{hosts} hosts: {times}, {report['synchronous_exchanges_after_warm_up']} synchronous after step 20"
@@ -205,7 +273,10 @@ class Measurements:
             remote = f"grain_train_files=gs://{self.corpus.name}/{folder}"
             self.server.set_faults()
             self.benchmark(remote)
-            log, size = self.server.take_log(), sum(path.stat().st_size for path in (self.corpus / folder).iterdir())
+            log, size = (
+                self.server.take_log(),
+                sum(path.stat().st_size for path in (self.corpus / folder).iterdir()),
+            )
             records = sum(1 for path in (self.corpus / "jsonl").iterdir() for _ in path.open())
             print(
                 f"{folder}: {records / len(log):.0f} records a request, "
@@ -232,7 +303,9 @@ class Measurements:
                     start = time.perf_counter()
                     train.set_state(state)
                     next(train)
-                    results.append(f"{time.perf_counter() - start:.2f} s, {len(json.dumps(state)):,} bytes")
+                    results.append(
+                        f"{time.perf_counter() - start:.2f} s, {len(json.dumps(state)):,} bytes"
+                    )
             print(f"{folder}: at 1% {results[0]}; at 95% {results[1]}")
 
     def scale(self):
@@ -240,9 +313,14 @@ class Measurements:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        ids = np.concatenate([np.load(path) for path in sorted((self.corpus / "npy").iterdir())])[:25_000_000]
+        ids = np.concatenate([np.load(path) for path in sorted((self.corpus / "npy").iterdir())])[
+            :25_000_000
+        ]
         rows = ids.astype("i4").reshape(-1, 500)
-        lines = [json.dumps({"text": row}, separators=(",", ":")).encode() + b"\n" for row in rows[:42000].tolist()]
+        lines = [
+            json.dumps({"text": row}, separators=(",", ":")).encode() + b"\n"
+            for row in rows[:42000].tolist()
+        ]
         member = gzip.compress(b"".join(lines), 1)
         column = pa.FixedSizeListArray.from_arrays(rows.ravel(), 500).cast(pa.list_(pa.int32()))
 
@@ -251,7 +329,9 @@ class Measurements:
                 (folder / "a.jsonl.gz").write_bytes(member * times)
             elif name == "row group":
                 table = pa.table({"text": pa.chunked_array([column] * times)})
-                pq.write_table(table, folder / "a.parquet", row_group_size=len(table), use_dictionary=False)
+                pq.write_table(
+                    table, folder / "a.parquet", row_group_size=len(table), use_dictionary=False
+                )
             else:
                 for i in range(1000 * times):
                     (folder / f"{i}.jsonl").write_bytes(b"".join(lines[i % 1000 * 40 :][:40]))
@@ -261,13 +341,18 @@ class Measurements:
                 folder = Path(tempfile.mkdtemp())
                 write(name, folder, times)
                 process, opened = (
-                    psutil.Popen(self.command(f"grain_train_files={folder}", IDS), stdout=subprocess.PIPE),
+                    psutil.Popen(
+                        self.command(f"grain_train_files={folder}", IDS), stdout=subprocess.PIPE
+                    ),
                     0,
                 )
                 memory = 0
                 while process.poll() is None:
                     with contextlib.suppress(psutil.Error):
-                        opened, memory = max(opened, process.num_fds()), max(memory, process.memory_info().rss)
+                        opened, memory = (
+                            max(opened, process.num_fds()),
+                            max(memory, process.memory_info().rss),
+                        )
                     time.sleep(0.1)
                 report = json.load(process.stdout)
                 print(
@@ -278,8 +363,22 @@ class Measurements:
 
 
 def main():
-    names = ["limits", "flat", "zephon", "chats", "serial", "sources", "hosts", "gcs", "resume", "inflating", "scale"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    names = [
+        "limits",
+        "flat",
+        "zephon",
+        "chats",
+        "serial",
+        "sources",
+        "hosts",
+        "gcs",
+        "resume",
+        "inflating",
+        "scale",
+    ]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus", type=Path)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(names))
     parser.add_argument("--tokenizer", required=True)

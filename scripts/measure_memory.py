@@ -40,7 +40,10 @@ class Captions(ip.Task):
     fields = (ip.Field("image", (448, 448, 3), np.uint8, late=True),)
 
     def read(self, record, rng):
-        return {"tokens": self.tokenizer.encode(record["query"]), "image": self.images(record["image"])[0]}
+        return {
+            "tokens": self.tokenizer.encode(record["query"]),
+            "image": self.images(record["image"])[0],
+        }
 
     def load(self, stored):
         return {"image": stored["image"].pixels((448, 448))}
@@ -58,19 +61,25 @@ def lines(records):
 def documents(ids, count, **other_columns):
     edges = np.cumsum([0, *(20 + i * 7919 % 900 for i in range(count))], dtype=np.int32)
     column = pa.ListArray.from_arrays(edges, ids[: edges[-1]].astype("i4"))
-    return pa.table({"text": column} | {name: [value] * count for name, value in other_columns.items()})
+    return pa.table(
+        {"text": column} | {name: [value] * count for name, value in other_columns.items()}
+    )
 
 
 def cases(folder, texts, ids, corpus=None):
     """Each writes its files, and gives the steps to run and its keys."""
 
     def zstd(rows):
-        (folder / "a.jsonl.zst").write_bytes(pa.compress(lines({"text": t} for t in texts), "zstd", asbytes=True))
+        (folder / "a.jsonl.zst").write_bytes(
+            pa.compress(lines({"text": t} for t in texts), "zstd", asbytes=True)
+        )
         copies(folder / "a.jsonl.zst", 1000)
         return 60_000 // rows + 10, f"global_batch_size={rows}"
 
     def parquet(rows):
-        pq.write_table(pa.table({"text": texts[:38_000]}), folder / "a.parquet", row_group_size=19_000)
+        pq.write_table(
+            pa.table({"text": texts[:38_000]}), folder / "a.parquet", row_group_size=19_000
+        )
         copies(folder / "a.parquet", 500)
         return 60_000 // rows + 10, f"global_batch_size={rows}"
 
@@ -112,21 +121,36 @@ def cases(folder, texts, ids, corpus=None):
         return 1000, IDS, "max_target_length=1000000", "global_batch_size=1"
 
     def long_text_rows():
-        (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines({"text": text} for text in texts[:500]), 1))
+        (folder / "a.jsonl.gz").write_bytes(
+            gzip.compress(lines({"text": text} for text in texts[:500]), 1)
+        )
         copies(folder / "a.jsonl.gz", 1000)
         return 1000, "max_target_length=1000000", "global_batch_size=1"
 
     def excluded():
-        table = documents(ids, 50_000).append_column("id", pa.array(f"doc-{i * 20_000}" for i in range(50_000)))
+        table = documents(ids, 50_000).append_column(
+            "id", pa.array(f"doc-{i * 20_000}" for i in range(50_000))
+        )
         pq.write_table(table, folder / "a.parquet", 5000)
         with (folder / "banned").open("w") as banned:
             banned.writelines(f"doc-{i}\n" for i in range(10_000_000))
-        return 1000, IDS, f"grain_train_files={folder}/a.*", f"train_exclude={{column: id, values: {folder}/banned}}"
+        return (
+            1000,
+            IDS,
+            f"grain_train_files={folder}/a.*",
+            f"train_exclude={{column: id, values: {folder}/banned}}",
+        )
 
     def images():
         copies(Path(shutil.copy(corpus / "images" / "part-00000.parquet", folder)), 200)
         mixture = f"mixture={{a: {{path: {folder}, task: scripts.measure_memory.Captions}}}}"
-        return 12, "grain_train_files=", mixture, "global_batch_size=256", "data_memory_budget_mb=1000"
+        return (
+            12,
+            "grain_train_files=",
+            mixture,
+            "global_batch_size=256",
+            "data_memory_budget_mb=1000",
+        )
 
     return {
         "images-256": images,
@@ -153,7 +177,9 @@ def report_of(*arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus", type=Path)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(cases(None, None, None)))
     parser.add_argument("--tokenizer", required=True)
@@ -164,7 +190,11 @@ def main():
     for name in arguments.names or cases(None, None, None):
         with tempfile.TemporaryDirectory() as folder:
             steps, *own = cases(Path(folder), texts, ids, arguments.corpus)[name]()
-            keys = ["dataset_type=grain", f"grain_train_files={folder}", f"tokenizer_path={arguments.tokenizer}"]
+            keys = [
+                "dataset_type=grain",
+                f"grain_train_files={folder}",
+                f"tokenizer_path={arguments.tokenizer}",
+            ]
             keys += ["global_batch_size=32", *own]
             run = report_of("benchmark", *keys, f"--steps={steps}")
             plan = report_of("plan", *keys, "--step-time=1", f"--cores-per-host={os.cpu_count()}")

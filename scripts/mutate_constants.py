@@ -17,9 +17,13 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("slices: int = 4096", "slices: int = 2048", "many large files"),
     ("slice_bytes: int = 64 << 20", "slice_bytes: int = 63 << 20", "huge files"),
     ("strata: int = 48", "strata: int = 47", "many large files"),
-    ("sequential_lanes: int = 4", "sequential_lanes: int = 5", "many compressed files"),
-    ("chapter_windows: int = 24", "chapter_windows: int = 23", "one compressed file"),
-    ("open_bundles: int = 16  # at least", "open_bundles: int = 17  # at least", "many large files"),
+    ("sequential_streams: int = 4", "sequential_streams: int = 5", "many compressed files"),
+    ("buffer_windows: int = 24", "buffer_windows: int = 23", "one compressed file"),
+    (
+        "open_bundles: int = 16  # at least",
+        "open_bundles: int = 17  # at least",
+        "many large files",
+    ),
     ("_FEW_FILES = 256", "_FEW_FILES = 255", "256 parquet files"),
     ("_FEW_FILES = 256", "_FEW_FILES = 257", "257 parquet files"),
     ("_SAMPLED_FILES = 2", "_SAMPLED_FILES = 3", "bin"),
@@ -51,7 +55,9 @@ def is_noticed(old: str, new: str, case: str) -> bool:
         for folder in ("input_pipeline", "tests"):
             shutil.copytree(ROOT / folder, Path(copy, folder))
         shutil.copy(ROOT / "pyproject.toml", copy)
-        [path] = (path for path in Path(copy, "input_pipeline").rglob("*.py") if old in path.read_text())
+        [path] = (
+            path for path in Path(copy, "input_pipeline").rglob("*.py") if old in path.read_text()
+        )
         path.write_text(path.read_text().replace(old, new))
         result = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", f"{TEST}[{case}]"], cwd=copy, capture_output=True

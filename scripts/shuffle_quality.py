@@ -21,7 +21,11 @@ from input_pipeline._src.formats.example import serialize_example
 from input_pipeline.example_trainer import train
 from scripts.make_corpus import write_array_record
 
-ORDERS = {"block": {}, "global": {"data_shuffle": "global"}, "unshuffled": {"enable_data_shuffling": False}}
+ORDERS = {
+    "block": {},
+    "global": {"data_shuffle": "global"},
+    "unshuffled": {"enable_data_shuffling": False},
+}
 MARK = 40000  # above every id
 
 
@@ -29,7 +33,9 @@ def write(folder, documents):
     folder.mkdir()
     for i in range(8):
         part = documents[len(documents) * i // 8 : len(documents) * (i + 1) // 8]
-        write_array_record(folder / f"{i}.array_record", [serialize_example({"text": value}) for value in part])
+        write_array_record(
+            folder / f"{i}.array_record", [serialize_example({"text": value}) for value in part]
+        )
     return str(folder)
 
 
@@ -38,7 +44,11 @@ def variation(topics, tokenizer, folder):
     model = sentencepiece.SentencePieceProcessor(model_file=tokenizer)
     encoded = [model.encode(texts[:2400]) for texts in topics]
     for count in (200, 2400):
-        documents = [[MARK + topic, *ids[i % len(ids)]] for topic, ids in enumerate(encoded) for i in range(count)]
+        documents = [
+            [MARK + topic, *ids[i % len(ids)]]
+            for topic, ids in enumerate(encoded)
+            for i in range(count)
+        ]
         keys = {
             "dataset_type": "grain",
             "grain_train_files": write(folder / f"{count}", documents),
@@ -46,10 +56,16 @@ def variation(topics, tokenizer, folder):
         }
         distances = {}
         for name, more in ORDERS.items():
-            config, found = ip.Config(tokenize_train_data=False, drop_remainder=True, **keys | more), []
+            config, found = (
+                ip.Config(tokenize_train_data=False, drop_remainder=True, **keys | more),
+                [],
+            )
             for batch in ip.create_data_iterator(config, ip.create_mesh(config))[0]:
                 ids = np.asarray(batch["inputs"])
-                shares = np.bincount(ids[ids >= MARK] - MARK, minlength=len(topics)) / (ids >= MARK).sum()
+                shares = (
+                    np.bincount(ids[ids >= MARK] - MARK, minlength=len(topics))
+                    / (ids >= MARK).sum()
+                )
                 found.append(np.abs(shares - 1 / len(topics)).sum() / 2)
             distances[name] = round(float(np.mean(found)), 3)
         print(f"total variation, {len(documents):,} documents: {distances}", flush=True)
@@ -78,8 +94,17 @@ def losses(topics, folder, characters):
         "grain_train_files": write(folder / "train", kept),
         "tokenizer_path": folder / "model",
     }
-    keys |= {"grain_eval_files": write(folder / "eval", pieces[::50]), "vocab_size": 512, "max_target_length": 128}
-    keys |= {"global_batch_size": 32, "packing": False, "steps": len(kept) // 32, "eval_interval": 10**6}
+    keys |= {
+        "grain_eval_files": write(folder / "eval", pieces[::50]),
+        "vocab_size": 512,
+        "max_target_length": 128,
+    }
+    keys |= {
+        "global_batch_size": 32,
+        "packing": False,
+        "steps": len(kept) // 32,
+        "eval_interval": 10**6,
+    }
     keys |= {
         "base_output_directory": str(folder),
         "checkpoint_period": 10**6,
@@ -87,19 +112,34 @@ def losses(topics, folder, characters):
         "base_num_decoder_layers": 1,
     }
     for name, more in ORDERS.items():
-        configs = [ip.Config(data_shuffle_seed=seed, init_weights_seed=seed, **keys | more) for seed in range(3)]
-        found = [round([metrics for _, _, metrics in train(config)].pop()["eval_loss"], 4) for config in configs]
-        print(f"evaluation loss after {keys['steps']} steps, {name}: {found}, mean {np.mean(found):.4f}", flush=True)
+        configs = [
+            ip.Config(data_shuffle_seed=seed, init_weights_seed=seed, **keys | more)
+            for seed in range(3)
+        ]
+        found = [
+            round([metrics for _, _, metrics in train(config)].pop()["eval_loss"], 4)
+            for config in configs
+        ]
+        print(
+            f"evaluation loss after {keys['steps']} steps, {name}: {found}, mean {np.mean(found):.4f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--tokenizer", required=True)
-    parser.add_argument("--characters", type=int, default=400_000, help="of each topic, to train on")
+    parser.add_argument(
+        "--characters", type=int, default=400_000, help="of each topic, to train on"
+    )
     arguments = parser.parse_args()
     logging.getLogger("input_pipeline").setLevel(logging.ERROR)
-    all_topics = [json.loads(path.read_text()) for path in sorted((arguments.corpus / "topics").iterdir())]
+    all_topics = [
+        json.loads(path.read_text()) for path in sorted((arguments.corpus / "topics").iterdir())
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         variation(all_topics, arguments.tokenizer, Path(scratch))
         losses(all_topics, Path(scratch), arguments.characters)

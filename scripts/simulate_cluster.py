@@ -11,12 +11,13 @@ import json
 
 import numpy as np
 
-from input_pipeline._src.cli.terminal import print_table
+from input_pipeline._src.commands.terminal import print_table
 from input_pipeline._src.config.weights import nest, parse_weight
 from input_pipeline._src.devices.routes import Cluster, plan_routes
-from input_pipeline._src.host import choose_readers
-from input_pipeline._src.state import Delivered, SavedSource, SourceIdentity, State, codec
-from input_pipeline._src.windows import Geometry, Recipe
+from input_pipeline._src.sources import LayoutSizes, SourceIdentity
+from input_pipeline._src.state import Delivered, SavedSource, State, codec
+from input_pipeline._src.stream import choose_readers
+from input_pipeline._src.windows import Recipe
 from tests.support.simulation import World, realistic, simulated_loop
 
 STEPS, DEVICES, LENGTH = 300, 4, 2048
@@ -35,7 +36,11 @@ def moving_weights(sources):
     def ramp(i):
         return parse_weight({0: 1 / (1 + i), 10 * STEPS: 1 + i % 3}, "weight", linear=True)
 
-    return [weight for first in range(0, sources, 5) for weight in nest(ramp(first), [ramp(i) for i in range(5)])]
+    return [
+        weight
+        for first in range(0, sources, 5)
+        for weight in nest(ramp(first), [ramp(i) for i in range(5)])
+    ]
 
 
 def simulate(hosts, expansion, rows, sources, moving):
@@ -44,15 +49,22 @@ def simulate(hosts, expansion, rows, sources, moving):
     world = World([realistic(20000 // sources + 200, 8, seed) for seed in range(sources)])
     scheduled = world.scheduled([1 / (1 + i) for i in range(sources)])
     if moving:
-        scheduled = [dataclasses.replace(s, weight=w) for s, w in zip(scheduled, moving_weights(sources), strict=True)]
-    loop, cluster, metrics = simulated_loop(world, scheduled, rows, len(readers), LENGTH, criterion="cycle_forever")
+        scheduled = [
+            dataclasses.replace(s, weight=w)
+            for s, w in zip(scheduled, moving_weights(sources), strict=True)
+        ]
+    loop, cluster, metrics = simulated_loop(
+        world, scheduled, rows, len(readers), LENGTH, criterion="cycle_forever"
+    )
     loop.next()
     at_first, start_s = loop.totals.synchronous_exchanges, metrics.totals()["cpu/schedule"]
     for _ in range(STEPS):
         loop.next()
 
     row_bytes, devices = 4 * cluster.layout.words, np.arange(hosts).repeat(DEVICES)[:, None]
-    stages = plan_routes(Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes).stages
+    stages = plan_routes(
+        Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes
+    ).stages
     exchanged = sum(stage.peers * stage.capacity for stage in stages) or rows
     identity = SourceIdentity(
         files="f" * 16,
@@ -67,13 +79,21 @@ def simulate(hosts, expansion, rows, sources, moving):
     )
     position, delivered = loop.totals.position, Delivered(10**9, 10**12, 10**10, 10**10)
     saved = {
-        f"source_number_{i}": SavedSource(identity, progress, Recipe(LENGTH, 0, (), "split"), LENGTH, delivered)
+        f"source_number_{i}": SavedSource(
+            identity, progress, Recipe(LENGTH, 0, (), "split"), LENGTH, delivered
+        )
         for i, progress in enumerate(position.sources)
     }
-    state = codec.encode(State(position, {}, Geometry(), rows, (), "", saved))
+    state = codec.encode(State(position, {}, LayoutSizes(), rows, (), "", saved))
     balance = np.array(cluster.fullest) * len(readers) / rows
     return [
-        *(hosts, len(readers), rows, f"{sources}{', moving' * moving}", f"{balance.mean():.2f} / {balance.max():.2f}"),
+        *(
+            hosts,
+            len(readers),
+            rows,
+            f"{sources}{', moving' * moving}",
+            f"{balance.mean():.2f} / {balance.max():.2f}",
+        ),
         f"{exchanged * row_bytes / 1e6:.1f}",
         f"{(metrics.totals()['cpu/schedule'] - start_s) / STEPS * 1e3:.1f}",
         loop.totals.synchronous_exchanges - at_first,
@@ -82,6 +102,13 @@ def simulate(hosts, expansion, rows, sources, moving):
 
 
 if __name__ == "__main__":
-    header = ["hosts", "readers", "batch", "sources", "balance, mean / worst", "MB of rows through a device"]
+    header = [
+        "hosts",
+        "readers",
+        "batch",
+        "sources",
+        "balance, mean / worst",
+        "MB of rows through a device",
+    ]
     header += ["scheduling, ms", "synchronous", "state, KB"]
     print_table("", header, [simulate(*cluster) for cluster in CLUSTERS])

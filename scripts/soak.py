@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from input_pipeline._src.cli import cluster
+from input_pipeline._src.commands import cluster
 from tests.support.fake_gcs import FakeGcs
 
 SAVE_EVERY = 7
@@ -33,11 +33,24 @@ def write_data(folder):
     from tests.support import data
 
     for i, ending in enumerate(("array_record", "jsonl.gz", "parquet", "tfrecord")):
-        data.write_shards(folder / ending, ending, data.id_documents(4000, 4000 * i, 20, 600), 4, row_group=200)
-    data.write(folder / "tiny" / "a.jsonl", [{"text": text, "id": i} for i, text in enumerate(data.text_documents(50))])
+        data.write_shards(
+            folder / ending, ending, data.id_documents(4000, 4000 * i, 20, 600), 4, row_group=200
+        )
+    data.write(
+        folder / "tiny" / "a.jsonl",
+        [{"text": text, "id": i} for i, text in enumerate(data.text_documents(50))],
+    )
     (folder / "banned.txt").write_text("3\n14\n15\n")
-    weights = {"array_record": {0: 4, 500: 1}, "jsonl.gz": 1, "parquet": {0: 0, 100: 2}, "tfrecord": 1, "tiny": 0.05}
-    mixture = {name: {"weight": weight, "tokenize": name == "tiny"} for name, weight in weights.items()}
+    weights = {
+        "array_record": {0: 4, 500: 1},
+        "jsonl.gz": 1,
+        "parquet": {0: 0, 100: 2},
+        "tfrecord": 1,
+        "tiny": 0.05,
+    }
+    mixture = {
+        name: {"weight": weight, "tokenize": name == "tiny"} for name, weight in weights.items()
+    }
     tokenizer = data.train_sentencepiece(folder / "tokenizer.model")
     return {"mixture": mixture, "tokenizer_path": tokenizer, "max_target_length": 512}
 
@@ -46,12 +59,18 @@ def changed(keys, rng, folder):
     keys = json.loads(json.dumps(keys))
     match rng.choice(["length", "weight", "exclusions"]):
         case "length":
-            keys["max_target_length"] = rng.choice([n for n in (256, 512, 1024) if n != keys["max_target_length"]])
+            keys["max_target_length"] = rng.choice(
+                [n for n in (256, 512, 1024) if n != keys["max_target_length"]]
+            )
         case "weight":
             keys["mixture"]["tfrecord"]["weight"] = rng.uniform(0.2, 3)
         case "exclusions":
             tiny = keys["mixture"]["tiny"]
-            tiny["exclude"] = None if tiny.get("exclude") else {"column": "id", "values": str(folder / "banned.txt")}
+            tiny["exclude"] = (
+                None
+                if tiny.get("exclude")
+                else {"column": "id", "values": str(folder / "banned.txt")}
+            )
     return keys
 
 
@@ -72,7 +91,10 @@ def host(folder, expansion):
 
     keys = json.loads((folder / "keys.json").read_text())
     train, first = (
-        open_sources(keys | {"expansion_factor_real_data": expansion, "data_worker_processes": 1}, "gs://data"),
+        open_sources(
+            keys | {"expansion_factor_real_data": expansion, "data_worker_processes": 1},
+            "gs://data",
+        ),
         0,
     )
     if (folder / "state.json").exists():
@@ -80,7 +102,9 @@ def host(folder, expansion):
         first = state["step"]
     with (folder / f"log-{jax.process_index()}").open("a", buffering=1) as log:
         for step in itertools.count(first):
-            log.write(f"{step} {digests(whole(train, 1))[0]} {psutil.Process().memory_info().rss}\n")
+            log.write(
+                f"{step} {digests(whole(train, 1))[0]} {psutil.Process().memory_info().rss}\n"
+            )
             if step % SAVE_EVERY == 0 and jax.process_index() == 0:
                 (folder / "draft.json").write_text(json.dumps(train.get_state()))
                 (folder / "draft.json").replace(folder / "state.json")
@@ -93,15 +117,21 @@ def lines_of(path):
 
 def leg(folder, hosts, rng, deadline):
     """Runs until a deadline that counts from its first batch. Returns each host's lines, and the workers it killed."""
-    processes = cluster.start(["-m", "scripts.soak", "--host", str(folder), str(rng.choice([1, 2]))], hosts)
+    processes = cluster.start(
+        ["-m", "scripts.soak", "--host", str(folder), str(rng.choice([1, 2]))], hosts
+    )
     try:
         start = time.monotonic()
         while not lines_of(folder / "log-0"):
-            if time.monotonic() > start + 300 or any(process.poll() is not None for process in processes):
+            if time.monotonic() > start + 300 or any(
+                process.poll() is not None for process in processes
+            ):
                 raise SystemExit("A leg gave no batch.")
             time.sleep(0.1)
         time.sleep((seconds := deadline(time.monotonic() - start)) / 2)
-        workers = [worker for process in processes for worker in psutil.Process(process.pid).children()]
+        workers = [
+            worker for process in processes for worker in psutil.Process(process.pid).children()
+        ]
         if workers:
             rng.choice(workers).kill()
         time.sleep(seconds / 2)
@@ -130,7 +160,9 @@ def count_wrong(phases, root):
                 unbroken.set_state(state)
             expected = {}
             for step in range(first, max(int(line[0]) for line in lines) + 2):
-                if step == handover and step > first:  # Otherwise no state was saved under these keys.
+                if (
+                    step == handover and step > first
+                ):  # Otherwise no state was saved under these keys.
                     state = unbroken.get_state()
                 [expected[step]] = digests(take(unbroken, 1))
         wrong += sum(digest != expected[int(step)] for step, digest, _ in lines)
@@ -143,25 +175,40 @@ def soak(minutes, kills, seed=0):
         folder = Path(name)
         os.environ.update(server.environment())
         phases, killed_workers = [(write_data(folder / "data"), [])], 0
-        server.set_faults({"status": 429, "rate": 0.025}, {"status": 503, "rate": 0.025}, {"cut": True, "rate": 0.005})
+        server.set_faults(
+            {"status": 429, "rate": 0.025},
+            {"status": 503, "rate": 0.025},
+            {"cut": True, "rate": 0.005},
+        )
         end = time.monotonic() + 0.75 * seconds
         for kill in range(kills + 1):
             if kill % 2:
                 phases.append((changed(phases[-1][0], rng, folder / "data"), []))
             (folder / "keys.json").write_text(json.dumps(phases[-1][0]))
             if kill < kills:
-                hosts, share = rng.randint(1, 4) if kill else 4, (end - time.monotonic()) / (kills - kill)
+                hosts, share = (
+                    rng.randint(1, 4) if kill else 4,
+                    (end - time.monotonic()) / (kills - kill),
+                )
                 lines, killed = leg(
-                    folder, hosts, rng, lambda spent, share=share: rng.uniform(0.2, 1.8) * max(1, share - spent)
+                    folder,
+                    hosts,
+                    rng,
+                    lambda spent, share=share: rng.uniform(0.2, 1.8) * max(1, share - spent),
                 )
             else:
                 lines, killed = leg(folder, 4, rng, lambda spent: max(3, seconds / 4))
-            print(f"leg {kill + 1}: {len(lines)} hosts gave steps {lines[0][0][0]} to {lines[0][-1][0]}", flush=True)
+            print(
+                f"leg {kill + 1}: {len(lines)} hosts gave steps {lines[0][0][0]} to {lines[0][-1][0]}",
+                flush=True,
+            )
             phases[-1][1].extend(line for each in lines for line in each)
             killed_workers += killed
         wrong = count_wrong(phases, folder / "data")
     steps = [int(line[0]) for _, each in phases for line in each]
-    _, early, _, late = (float(np.median(part)) for part in np.array_split([int(line[2]) for line in lines[0]], 4))
+    _, early, _, late = (
+        float(np.median(part)) for part in np.array_split([int(line[2]) for line in lines[0]], 4)
+    )
     return {
         "steps": max(steps) + 1,
         "changes": len(phases) - 1,
@@ -176,7 +223,9 @@ def soak(minutes, kills, seed=0):
 def main():
     if sys.argv[1:2] == ["--host"]:
         return host(Path(sys.argv[2]), int(sys.argv[3]))
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)

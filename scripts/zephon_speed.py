@@ -18,7 +18,9 @@ BATCHES, ROWS, LENGTH = 80, 32, 2048
 
 if __name__ == "__main__":
     folder, tokenizer, runner, parallelism = sys.argv[1:]
-    work = StaticMixtureWorkSource(datasets=[Dataset.from_path("a", folder)], mixture=MixtureSpec({"a": 1.0}), seed=0)
+    work = StaticMixtureWorkSource(
+        datasets=[Dataset.from_path("a", folder)], mixture=MixtureSpec({"a": 1.0}), seed=0
+    )
     pipeline = Pipeline(work).decode_text()
     pipeline = pipeline.tokenize(
         tokenizer_id=tokenizer,
@@ -27,8 +29,13 @@ if __name__ == "__main__":
         special_tokens="eos",
         parallelism=int(parallelism),
     )
-    batches = iter(pipeline.pack_flat(LENGTH, algorithm="wrap").batch(ROWS).options(runner=runner))  # Rows are full.
+    batches = iter(
+        pipeline.pack_flat(LENGTH, algorithm="wrap").batch(ROWS).options(runner=runner)
+    )  # Rows are full.
     next(batches)
     start = time.perf_counter()
     count = sum(1 for _ in itertools.islice(batches, BATCHES))
-    print(json.dumps({"tokens_per_second": count * ROWS * LENGTH / (time.perf_counter() - start)}), flush=True)
+    print(
+        json.dumps({"tokens_per_second": count * ROWS * LENGTH / (time.perf_counter() - start)}),
+        flush=True,
+    )

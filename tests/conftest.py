@@ -11,7 +11,9 @@ import pytest
 
 from tests.support.fake_gcs import FakeGcs
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -19,9 +21,15 @@ def pytest_configure(config):
     """Starts the fake server, and points every client at it, before any test module is imported."""
     root = Path(tempfile.mkdtemp(prefix="input_pipeline_tests_"))
     config.gcs = FakeGcs(root)
-    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", *(name for name in os.environ if name.startswith("M_"))):
+    for name in (
+        "HF_TOKEN",
+        "HF_HUB_OFFLINE",
+        *(name for name in os.environ if name.startswith("M_")),
+    ):
         os.environ.pop(name, None)
-    os.environ.update(config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4")
+    os.environ.update(
+        config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,7 +37,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not any(map(item.get_closest_marker, ("large", "processes", "slow"))):
             item.add_marker("quick")
-    items.sort(key=lambda item: item.path.name != "test_docs.py")  # The longest test must not start last.
+    items.sort(
+        key=lambda item: item.path.name != "test_docs.py"
+    )  # The longest test must not start last.
 
 
 def pytest_collection_finish():
@@ -88,7 +98,7 @@ def bucket(gcs):
 def small_windows(monkeypatch):
     from tests.support.loading import SMALL
 
-    monkeypatch.setattr("input_pipeline._src.host.opening.Geometry", SMALL)
+    monkeypatch.setattr("input_pipeline._src.stream.opening.LayoutSizes", SMALL)
 
 
 @pytest.fixture(scope="session")

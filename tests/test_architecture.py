@@ -8,10 +8,23 @@ import pytest
 import input_pipeline as ip
 
 PACKAGE = Path(ip.__file__).parent
-MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+}
 INSIDE = {name: path for name, path in MODULES.items() if name.count(".") >= 3}
-FOLDERS = ["base", "config", "storage", "formats", "tokenizers", "tasks", "windows", "schedule", "state", "host"]
-FOLDERS += ["devices", "maxtext", "cli"]
+FOLDERS = [
+    "base",
+    "config",
+    "storage",
+    "tokenizers",
+    "formats",
+    "rows",
+    "tasks",
+    "sources",
+    "windows",
+]
+FOLDERS += ["workers", "schedule", "state", "stream", "devices", "maxtext", "commands"]
 
 
 def folder_of(module):
@@ -23,7 +36,9 @@ def imports_of(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            base = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module.rpartition(".")[0]
+            )
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
@@ -35,7 +50,10 @@ def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
             top, *parts = name.split(".")
             assert top not in ("tensorflow", "torch"), module
             if top == "input_pipeline":
-                assert level >= FOLDERS.index(parts[1] if parts[:1] == ["_src"] else "cli"), (module, name)
+                assert level >= FOLDERS.index(parts[1] if parts[:1] == ["_src"] else "commands"), (
+                    module,
+                    name,
+                )
             if top in ("jax", "grain"):
                 assert level >= FOLDERS.index("devices"), (module, name)
 
@@ -43,13 +61,22 @@ def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
 def test_no_stage_reads_the_config():
     for module in INSIDE:
         if folder_of(module) in FOLDERS[2 : FOLDERS.index("devices")]:
-            assert not [name for name in imports_of(module) if name.endswith((".Config", "as_config"))], module
+            assert not [
+                name for name in imports_of(module) if name.endswith((".Config", "as_config"))
+            ], module
 
 
 def test_the_schedule_and_the_devices_know_no_format_and_no_task():
     for module, path in INSIDE.items():
-        if path.parent.name == "schedule" or path.stem in ("exchange", "collectives", "loop", "status"):
-            assert not [name for name in imports_of(module) if ".formats." in name or ".tasks." in name], module
+        if path.parent.name == "schedule" or path.stem in (
+            "exchange",
+            "collectives",
+            "loop",
+            "status",
+        ):
+            assert not [
+                name for name in imports_of(module) if ".formats." in name or ".tasks." in name
+            ], module
 
 
 def test_the_public_surface():
@@ -60,14 +87,24 @@ def test_the_public_surface():
         "maxtext.py",
     ]
     assert sorted(ip.__all__) == [
-        *("Config", "ConfigError", "DataError", "Field", "StateError", "Task", "calculate_global_batch_sizes"),
+        *(
+            "Config",
+            "ConfigError",
+            "DataError",
+            "Field",
+            "StateError",
+            "Task",
+            "calculate_global_batch_sizes",
+        ),
         *("create_data_iterator", "create_mesh", "estimate_steps", "load_config"),
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)
     assert callable(importlib.import_module("input_pipeline.maxtext").install)
 
 
-@pytest.mark.parametrize("module", [name for name, path in sorted(MODULES.items()) if ">>>" in path.read_text()])
+@pytest.mark.parametrize(
+    "module", [name for name, path in sorted(MODULES.items()) if ">>>" in path.read_text()]
+)
 def test_examples_in_docstrings(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted and not failed

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.cli import COMMANDS, main, sample_data
+from input_pipeline._src.commands import COMMANDS, main, sample_data
 from input_pipeline._src.config import maxtext_folder, other_keys
 from input_pipeline._src.config.sources import sources_of
 from input_pipeline._src.formats import FORMATS
@@ -56,7 +56,10 @@ def run_examples(page):
 @pytest.mark.slow
 def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch, gcs):
     demo = subprocess.run(
-        [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert demo.returncode == 0, demo.stderr
     assert "WARNING" not in demo.stderr
@@ -64,7 +67,9 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     assert len(re.findall(r"receives +0 ", demo.stdout)) == 3
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
-    data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
+    data.write_hf_tokenizer(
+        gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
+    )
     data.write_hf_tokenizer(qwen := gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40))
     (qwen / "chat_template.jinja").write_text(WITH_TOOLS)
     monkeypatch.chdir(tmp_path)
@@ -81,16 +86,24 @@ def _phase(folder, keys, state, steps):
 
 @pytest.mark.processes
 @pytest.mark.slow
-def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_twice(tmp_path, monkeypatch, gcs):
-    data.write_hf_tokenizer(gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40))
+def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_twice(
+    tmp_path, monkeypatch, gcs
+):
+    data.write_hf_tokenizer(
+        gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
+    )
     monkeypatch.chdir(tmp_path)
-    first, _, *later = run_examples(CAMPAIGN)[1]["history"]  # The recipe goes back on its second phase.
+    first, _, *later = run_examples(CAMPAIGN)[1][
+        "history"
+    ]  # The recipe goes back on its second phase.
     Path("crawl/2.jsonl").rename("2.jsonl")
     documents = []
     for hosts, steps, keys, before, after in (first, *later):
         if keys[-1:] == ["new_files=next_epoch"]:
             Path("2.jsonl").rename("crawl/2.jsonl")
-        results = run_hosts(_phase, hosts, small=False, folder=str(tmp_path), keys=keys, state=before, steps=steps)
+        results = run_hosts(
+            _phase, hosts, small=False, folder=str(tmp_path), keys=keys, state=before, steps=steps
+        )
         assert results == [[results[0][0], after]] * hosts
         documents += map(tuple, results[0][0])
     assert len(set(documents)) == len(documents) > 1000
@@ -105,15 +118,25 @@ def test_the_flax_recipe_resumes_to_the_same_loss(tmp_path, monkeypatch):
     assert run_examples(FLAX)[1]["fit"]("longer", 40) < math.log(1024) - 0.5
 
 
-def test_the_format_of_the_contributors_guide_reaches_the_batch(tmp_path, monkeypatch, hf_tokenizer):
+def test_the_format_of_the_contributors_guide_reaches_the_batch(
+    tmp_path, monkeypatch, hf_tokenizer
+):
     _, names = run_examples(ROOT / "CONTRIBUTING.md")
     texts = data.text_documents(60, longest=5)
     expected = digests(
-        load(data.write(tmp_path / "a.txt", texts), tokenizer_path=hf_tokenizer, enable_data_shuffling=False)
+        load(
+            data.write(tmp_path / "a.txt", texts),
+            tokenizer_path=hf_tokenizer,
+            enable_data_shuffling=False,
+        )
     )
     (tmp_path / "a.fixed").write_bytes(b"".join(text.encode().ljust(64, b"\0") for text in texts))
     monkeypatch.setitem(FORMATS, "tsv", names["FixedWidth"])  # any name that the config knows
-    keys = {"grain_file_type": "tsv", "tokenizer_path": hf_tokenizer, "enable_data_shuffling": False}
+    keys = {
+        "grain_file_type": "tsv",
+        "tokenizer_path": hf_tokenizer,
+        "enable_data_shuffling": False,
+    }
     assert digests(load(tmp_path / "a.fixed", **keys)) == expected
 
 
@@ -122,16 +145,20 @@ def test_the_reference_has_every_public_name_key_and_flag():
     api, commands = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "commands"))
     assert [name for name in ip.__all__ if f"`ip.{name}" not in api] == []
     for name in COMMANDS:
-        importlib.import_module(f"input_pipeline._src.cli.{name}").configure(
+        importlib.import_module(f"input_pipeline._src.commands.{name}").configure(
             parser := argparse.ArgumentParser(add_help=False)
         )
         assert [
-            flag for flag in (name, *re.findall(r"--[\w-]+", parser.format_usage())) if f"`{flag}" not in commands
+            flag
+            for flag in (name, *re.findall(r"--[\w-]+", parser.format_usage()))
+            if f"`{flag}" not in commands
         ] == []
 
 
 def test_inside_words_stay_in_the_design():
-    found = {page.name: re.findall(r"\b(?:window|bundle|slab)s?\b", page.read_text()) for page in PAGES}
+    found = {
+        page.name: re.findall(r"\b(?:window|bundle|slab)s?\b", page.read_text()) for page in PAGES
+    }
     assert {name for name, words in found.items() if words} == {"design.md"}
 
 
@@ -146,13 +173,17 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]
 
 
 def test_the_page_for_maxtext_users_names_every_key_that_is_not_honoured():
     text = (ROOT / "docs" / "maxtext.md").read_text()
     assert [
-        key for key in (*other_keys.TUNING, *other_keys.REFUSED) if f"`{key.removesuffix('_eval')}`" not in text
+        key
+        for key in (*other_keys.TUNING, *other_keys.REFUSED)
+        if f"`{key.removesuffix('_eval')}`" not in text
     ] == []
 
 
@@ -171,7 +202,9 @@ def test_the_example_configs_run(tmp_path, sentencepiece_model, hf_tokenizer):
     data.write(tmp_path / "math.jsonl", [{"question": text, "answer": "7"} for text in texts])
     keys = {"data_root": str(tmp_path), "global_batch_size": 10, "max_target_length": 256}
 
-    config = ip.load_config(ROOT / "configs" / "pretrain_anneal.yml", tokenizer_path=sentencepiece_model, **keys)
+    config = ip.load_config(
+        ROOT / "configs" / "pretrain_anneal.yml", tokenizer_path=sentencepiece_model, **keys
+    )
     assert [source.weight.at(95000) for source in sources_of(config, True)] == pytest.approx(
         [0.55, 0.2, 0.1875, 0.0625]
     )
@@ -179,7 +212,9 @@ def test_the_example_configs_run(tmp_path, sentencepiece_model, hf_tokenizer):
     take(train, 1), take(evaluation)
     assert (train.stats()["sources/web/rows"], evaluation.stats()["documents"]) == (8, 80)
 
-    config = ip.load_config(ROOT / "configs" / "finetune_blend.yml", tokenizer_path=hf_tokenizer, packing=False, **keys)
+    config = ip.load_config(
+        ROOT / "configs" / "finetune_blend.yml", tokenizer_path=hf_tokenizer, packing=False, **keys
+    )
     train, _ = ip.create_data_iterator(config, ip.create_mesh(config))
     take(train)
     assert [train.stats()[f"sources/{name}/documents"] for name in ("chat", "math")] == [20, 120]

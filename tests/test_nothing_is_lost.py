@@ -36,8 +36,16 @@ POOR_TEMPLATE = (  # It shows no tools, calls or reasoning, and only a system me
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("words")
-    vocabulary = {word: id for id, word in enumerate([*(f"m{i}" for i in range(MARKS)), *WORDS, *SPECIALS])}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    vocabulary = {
+        word: id for id, word in enumerate([*(f"m{i}" for i in range(MARKS)), *WORDS, *SPECIALS])
+    }
+    flags = {
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+        "special": True,
+    }
     content = {
         "version": "1.0",
         "added_tokens": [{"id": vocabulary[name], "content": name, **flags} for name in SPECIALS],
@@ -45,7 +53,9 @@ def tokenizer(tmp_path_factory):
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
     }
     (folder / "tokenizer.json").write_text(json.dumps(content))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": "<s>", "eos_token": "</s>"})
+    )
     return str(folder)
 
 
@@ -69,7 +79,9 @@ class Marks:
         is_long = self.may_be_long and self.rng.random() < 0.1
         self.has_long_part |= is_long
         fillers = self.rng.randint(ROW, 3 * ROW) if is_long else self.rng.randint(0, 3)
-        return " ".join(["filler", self.word(is_learnt), *["filler"] * fillers, self.word(is_learnt)])
+        return " ".join(
+            ["filler", self.word(is_learnt), *["filler"] * fillers, self.word(is_learnt)]
+        )
 
     def ids(self, is_learnt):
         words = self.text(is_learnt).split()
@@ -90,7 +102,11 @@ def labelled_ids(marks):
 
 
 def prompt_and_completion(marks):
-    return {"prompt": marks.text(False), "completion": marks.text(True), "system": marks.text(False)}
+    return {
+        "prompt": marks.text(False),
+        "completion": marks.text(True),
+        "system": marks.text(False),
+    }
 
 
 def alpaca(marks):
@@ -109,7 +125,14 @@ def _call(marks):
 
 
 def _tools(marks):
-    return json.dumps([{"type": "function", "function": {"name": marks.word(False), "description": marks.word(False)}}])
+    return json.dumps(
+        [
+            {
+                "type": "function",
+                "function": {"name": marks.word(False), "description": marks.word(False)},
+            }
+        ]
+    )
 
 
 def _reasoning(marks):
@@ -128,12 +151,19 @@ def plain_messages(marks):
 
 def system_in_mid_chat(marks):
     marks.needs_full_template = True
-    return {"messages": [_said(role, marks) for role in ("user", "assistant", "system", "user", "assistant")]}
+    return {
+        "messages": [
+            _said(role, marks) for role in ("user", "assistant", "system", "user", "assistant")
+        ]
+    }
 
 
 def reasoning_in_every_turn(marks):
     key = marks.rng.choice(["reasoning_content", "thinking", "reasoning"])
-    turns = [[_said("user", marks), _said("assistant", marks) | {key: _reasoning(marks)}] for _ in range(3)]
+    turns = [
+        [_said("user", marks), _said("assistant", marks) | {key: _reasoning(marks)}]
+        for _ in range(3)
+    ]
     return {"messages": [message for turn in turns for message in turn]}
 
 
@@ -144,21 +174,42 @@ def typed_parts(marks):
         {"type": "text", "value": marks.text(True)},
         {"type": "tool_use", "id": "1", "name": call["name"], "input": call["arguments"]},
     ]
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": marks.text(False)}]}
-    messages = [_said("user", marks), {"role": "assistant", "content": parts}, result, _said("assistant", marks)]
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "1", "content": marks.text(False)}],
+    }
+    messages = [
+        _said("user", marks),
+        {"role": "assistant", "content": parts},
+        result,
+        _said("assistant", marks),
+    ]
     return {"messages": json.dumps(messages), "tools": _tools(marks)}
 
 
 def tool_calls(marks):
     calls = [{"type": "function", "function": _call(marks)} for _ in range(2)]
     calling = {"role": "assistant", "content": None, "tool_calls": calls}
-    messages = [_said("user", marks), calling, _said("tool", marks), _said("tool", marks), _said("assistant", marks)]
+    messages = [
+        _said("user", marks),
+        calling,
+        _said("tool", marks),
+        _said("tool", marks),
+        _said("assistant", marks),
+    ]
     return {"messages": messages, "tools": _tools(marks)}
 
 
 def older_function_call(marks):
     calling = {"role": "assistant", "content": "", "function_call": _call(marks)}
-    return {"messages": [_said("user", marks), calling, _said("tool_response", marks), _said("assistant", marks)]}
+    return {
+        "messages": [
+            _said("user", marks),
+            calling,
+            _said("tool_response", marks),
+            _said("assistant", marks),
+        ]
+    }
 
 
 def sharegpt(marks):
@@ -168,15 +219,27 @@ def sharegpt(marks):
         ("observation", marks.text(False)),
         ("gpt", marks.text(True)),
     ]
-    return {"messages": [{"from": speaker, "value": value} for speaker, value in said], "tools": _tools(marks)}
+    return {
+        "messages": [{"from": speaker, "value": value} for speaker, value in said],
+        "tools": _tools(marks),
+    }
 
 
 def struct_of_lists(marks):
-    return {"messages": {"role": ["user", "assistant"], "content": [marks.text(False), marks.text(True)]}}
+    return {
+        "messages": {
+            "role": ["user", "assistant"],
+            "content": [marks.text(False), marks.text(True)],
+        }
+    }
 
 
 def pair_of_texts(marks):
-    return {"chosen": " " + marks.text(True), "rejected": " " + marks.text(True), "prompt": marks.text(False)}
+    return {
+        "chosen": " " + marks.text(True),
+        "rejected": " " + marks.text(True),
+        "prompt": marks.text(False),
+    }
 
 
 def pair_of_messages(marks):
@@ -199,8 +262,14 @@ NESTED = ["jsonl", "parquet", "jsonl.gz", "arrow"]
 SHAPES = {
     plain_text: ({}, [*NESTED, "csv", "txt", "tfrecord", "array_record"]),
     stored_ids: ({"tokenize_train_data": False}, [*NESTED, "tfrecord"]),
-    labelled_ids: (CHAT | {"tokenize_train_data": False, "train_data_columns": ["input_ids", "labels"]}, NESTED),
-    prompt_and_completion: (CHAT | {"train_data_columns": ["prompt", "completion"]}, [*NESTED, "csv", "tfrecord"]),
+    labelled_ids: (
+        CHAT | {"tokenize_train_data": False, "train_data_columns": ["input_ids", "labels"]},
+        NESTED,
+    ),
+    prompt_and_completion: (
+        CHAT | {"train_data_columns": ["prompt", "completion"]},
+        [*NESTED, "csv", "tfrecord"],
+    ),
     alpaca: (CHAT | {"train_data_columns": ["instruction", "input", "output"]}, NESTED),
     plain_messages: (CHAT, NESTED),
     system_in_mid_chat: (CHAT, NESTED),
@@ -233,20 +302,32 @@ def given_and_learnt(batches):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
-def test_every_mark_arrives_and_is_learnt_once_or_the_run_is_refused_by_name(tmp_path, tokenizer, shape):
+def test_every_mark_arrives_and_is_learnt_once_or_the_run_is_refused_by_name(
+    tmp_path, tokenizer, shape
+):
     outcomes = collections.Counter()
     for seed in range(12):
         marks = Marks(f"{shape.__name__} {seed}")
         keys, endings = SHAPES[shape]
-        keys = keys | {"tokenizer_path": tokenizer, "max_target_length": ROW, "global_batch_size": 4}
-        files = write(tmp_path / f"{seed}.{marks.rng.choice(endings)}", [shape(marks) for _ in range(12)])
+        keys = keys | {
+            "tokenizer_path": tokenizer,
+            "max_target_length": ROW,
+            "global_batch_size": 4,
+        }
+        files = write(
+            tmp_path / f"{seed}.{marks.rng.choice(endings)}", [shape(marks) for _ in range(12)]
+        )
         is_text = shape in (plain_text, stored_ids)
         is_poor = marks.rng.random() < 0.3
         if is_text:
             keys["grain_packing_type"] = marks.rng.choice(["first_fit", "concat_then_split"])
         else:
             keys["chat_template"] = POOR_TEMPLATE if is_poor else FULL_TEMPLATE
-        keys |= {"mixture": {"a": {"path": files, "task": keys.pop("task")}}} if "task" in keys else {"files": files}
+        keys |= (
+            {"mixture": {"a": {"path": files, "task": keys.pop("task")}}}
+            if "task" in keys
+            else {"files": files}
+        )
         due = []
         if marks.has_long_part and not is_text:
             due.append("long_records")
@@ -254,7 +335,10 @@ def test_every_mark_arrives_and_is_learnt_once_or_the_run_is_refused_by_name(tmp
             due.append("chat_ignore")
 
         if due:
-            with pytest.raises((ip.ConfigError, ip.DataError), match="|".join(due)), numpy_iterator(**keys) as train:
+            with (
+                pytest.raises((ip.ConfigError, ip.DataError), match="|".join(due)),
+                numpy_iterator(**keys) as train,
+            ):
                 take(train)
             outcomes["refused"] += 1
             continue
@@ -263,7 +347,11 @@ def test_every_mark_arrives_and_is_learnt_once_or_the_run_is_refused_by_name(tmp
         given, learnt = given_and_learnt(batches)
         if is_text:  # The first token of a row follows nothing, and so is no target.
             assert [given[mark] for mark in marks.learnt] == [1] * len(marks.learnt), seed
-            learnt.update(id for batch in batches for id in batch["inputs"][batch["inputs_position"] == 0].tolist())
+            learnt.update(
+                id
+                for batch in batches
+                for id in batch["inputs"][batch["inputs_position"] == 0].tolist()
+            )
         assert [mark for mark in marks.context if not given[mark] or learnt[mark]] == [], seed
         assert [learnt[mark] for mark in marks.learnt] == [1] * len(marks.learnt), seed
         outcomes["delivered"] += 1

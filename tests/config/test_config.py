@@ -8,7 +8,7 @@ import yaml
 import input_pipeline as ip
 from input_pipeline._src.config.batch_sizes import batching_of, sizes_of
 from input_pipeline._src.config.sources import sources_of
-from input_pipeline._src.host import choose_readers
+from input_pipeline._src.stream import choose_readers
 from tests.support.data import write
 from tests.support.loading import DEFAULTS, config_for, documents_of, iterator, take
 
@@ -23,16 +23,24 @@ def test_base_yml_has_every_key_with_its_default():
 def test_later_layers_win_and_mappings_merge(tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     (tmp_path / "models" / "tiny.yml").write_text("packing: false\nbase_emb_dim: 64")
-    (tmp_path / "parent.yml").write_text("base_config: base.yml\nnum_epoch: 2\nsteps: 5\ndpo: {algo: dpo}\nroot: /a")
+    (tmp_path / "parent.yml").write_text(
+        "base_config: base.yml\nnum_epoch: 2\nsteps: 5\ndpo: {algo: dpo}\nroot: /a"
+    )
     (tmp_path / "child.yml").write_text(
         "base_config: parent.yml\nsteps: 6\nmodel_name: tiny\npacking: true\nweight_dtype: float32\n"
         "tokenizer_path: ${root}/t.model\nhf_name: None\ntrain_data_columns: body"
     )
     monkeypatch.setenv("M_ADD_BOS", "no")
-    config = ip.load_config(tmp_path / "child.yml", "dpo.max_prompt_length=9", "root=/b", data_shuffle_seed=4)
+    config = ip.load_config(
+        tmp_path / "child.yml", "dpo.max_prompt_length=9", "root=/b", data_shuffle_seed=4
+    )
     assert (config.num_epoch, config.steps, config.packing, config.add_bos) == (2, 6, False, False)
     assert config.dpo == {"algo": "dpo", "max_prompt_length": 9}
-    assert (config.tokenizer_path, config.hf_name, config.train_data_columns) == ("/b/t.model", "", ["body"])
+    assert (config.tokenizer_path, config.hf_name, config.train_data_columns) == (
+        "/b/t.model",
+        "",
+        ["body"],
+    )
     assert (config.base_emb_dim, config.data_shuffle_seed) == (64, 4)
     with pytest.raises(ip.ConfigError, match="override_model_config"):
         ip.load_config(tmp_path / "child.yml", "packing=true")
@@ -43,7 +51,9 @@ def test_later_layers_win_and_mappings_merge(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_load(tmp_path, encoding):
     (tmp_path / "a.yml").write_bytes("num_epoch: 3\r\n\r\nsteps: 4".encode(encoding))
-    (tmp_path / "m.json").write_bytes('{\r\n\t"é": {"path": "x", "weight": 1e-5}\r\n}'.encode(encoding))
+    (tmp_path / "m.json").write_bytes(
+        '{\r\n\t"é": {"path": "x", "weight": 1e-5}\r\n}'.encode(encoding)
+    )
     config = ip.load_config(tmp_path / "a.yml", dataset_type="grain", mixture=tmp_path / "m.json")
     [source] = sources_of(config, train=True)
     assert (config.num_epoch, source.name, source.weight.at(0)) == (3, "é", 1e-5)
@@ -87,7 +97,10 @@ def test_a_bad_file_is_refused_with_the_key_and_the_fix(tmp_path, text, message)
 
 
 def test_an_argument_must_be_a_known_key():
-    assert ip.load_config("run_name=a", "grain_worker_count=4", "ici_model_parallelism=2").run_name == "a"
+    assert (
+        ip.load_config("run_name=a", "grain_worker_count=4", "ici_model_parallelism=2").run_name
+        == "a"
+    )
     with pytest.raises(ip.ConfigError, match="'shuffle' is not a key"):
         ip.Config(shuffle=False)
     with pytest.raises(ip.ConfigError, match="not key=value"):
@@ -116,11 +129,16 @@ def test_a_token_is_in_no_text(tmp_path):
 
 
 def weights(step=0, **keys):
-    return {source.name: source.weight.at(step) for source in sources_of(config_for(**keys), train=True)}
+    return {
+        source.name: source.weight.at(step) for source in sources_of(config_for(**keys), train=True)
+    }
 
 
 def test_maxtexts_mixture_keys_name_their_sources(tmp_path):
-    assert weights(files="gs://b/web/*.ar,0.3; gs://b/code/*.ar,0.7") == {"web/*.ar": 0.3, "code/*.ar": 0.7}
+    assert weights(files="gs://b/web/*.ar,0.3; gs://b/code/*.ar,0.7") == {
+        "web/*.ar": 0.3,
+        "code/*.ar": 0.7,
+    }
     (tmp_path / "m.json").write_text('{"a": {"path": "x", "weight": 2}}')
     assert weights(files="unused", grain_train_mixture_config_path=tmp_path / "m.json") == {"a": 2}
 
@@ -128,15 +146,22 @@ def test_maxtexts_mixture_keys_name_their_sources(tmp_path):
 def test_weights_move_in_steps_or_lines():
     mixture = {"a": {"path": "x", "weight": {10: 1, 20: 3}}}
     assert [weights(step, mixture=mixture)["a"] for step in (0, 19, 20, 99)] == [1, 1, 3, 3]
-    assert [weights(step, mixture=mixture, mixture_interpolation="linear")["a"] for step in (10, 15, 20)] == [1, 2, 3]
+    assert [
+        weights(step, mixture=mixture, mixture_interpolation="linear")["a"] for step in (10, 15, 20)
+    ] == [1, 2, 3]
 
 
 def test_nested_weights_and_repetitions_multiply():
     inner = {"x": {"path": "x", "weight": 3}, "y": {"path": "y", "weight": 1}}
     mixture = {"a": {"path": "a", "weight": 0.5}, "g": {"weight": 0.5, "mixture": inner}}
     assert weights(mixture=mixture) == {"a": 0.5, "g/x": 0.375, "g/y": 0.125}
-    mixture = {"a": "a", "g": {"repetitions": 2, "mixture": {"x": {"path": "x", "repetitions": 0.7}, "y": "y"}}}
-    assert [float(source.repetitions) for source in sources_of(config_for(mixture=mixture), True)] == [1, 1.4, 2]
+    mixture = {
+        "a": "a",
+        "g": {"repetitions": 2, "mixture": {"x": {"path": "x", "repetitions": 0.7}, "y": "y"}},
+    }
+    assert [
+        float(source.repetitions) for source in sources_of(config_for(mixture=mixture), True)
+    ] == [1, 1.4, 2]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +181,10 @@ def test_nested_weights_and_repetitions_multiply():
         ({"repetitions": 2}, "both weights and repetitions"),
         ({"wieght": 1}, "Did you mean 'weight'"),
         ({"weight": 1, "format": "xml"}, "must be one of"),
-        ({"weight": 1, "columns": ["a", 1]}, r"columns=\['a', 1\], but it must be a name or a list of names"),
+        (
+            {"weight": 1, "columns": ["a", 1]},
+            r"columns=\['a', 1\], but it must be a name or a list of names",
+        ),
         ({}, "mixture.b has no weight"),
     ],
 )
@@ -171,8 +199,14 @@ def test_a_bad_mixture_is_refused(entry, message):
         ({"files": "a,1;a,2"}, "same name"),
         ({"files": "a,1;b"}, "pattern,weight"),
         ({"files": "a", "mixture": {"b": "b"}}, "both name the data"),
-        ({"mixture": {"a": {"path": "a", "repetitions": 2}}, "num_epoch": 2}, "num_epoch=2 is for weights"),
-        ({"mixture": {"a": {"path": "a", "repetitions": 2}}, "stop_criterion": "cycle_forever"}, "is for weights"),
+        (
+            {"mixture": {"a": {"path": "a", "repetitions": 2}}, "num_epoch": 2},
+            "num_epoch=2 is for weights",
+        ),
+        (
+            {"mixture": {"a": {"path": "a", "repetitions": 2}}, "stop_criterion": "cycle_forever"},
+            "is for weights",
+        ),
         ({"mixture": {"a": None}}, "at least one source"),
         ({}, "Set grain_train_files"),
     ],
@@ -210,7 +244,11 @@ def test_global_batch_size_holds_on_any_number_of_devices():
 
 
 def test_ramp_up_stages_each_use_their_share_of_the_samples():
-    keys = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 2, "global_rampup_samples": 50}
+    keys = {
+        "enable_rampup_batch_size": True,
+        "per_device_batch_size_start": 2,
+        "global_rampup_samples": 50,
+    }
     batching = batching_of(ip.Config(per_device_batch_size=6, **keys), devices=4, train=True)
     assert [batching.rows_at(step) for step in range(8)] == [8, 8, 8, 8, 16, 16, 24, 24]
     with pytest.raises(ip.ConfigError, match="whole steps"):
@@ -234,19 +272,25 @@ def test_an_override_merges_into_a_config_however_its_mixture_is_written(tmp_pat
             "a": (("x",), 2),
             "b": (("y",), 1),
         }
-    assert ip.load_config(ip.Config(dpo={"algo": "dpo"}), dpo={"max_prompt_length": 4}).dpo["algo"] == "dpo"
+    assert (
+        ip.load_config(ip.Config(dpo={"algo": "dpo"}), dpo={"max_prompt_length": 4}).dpo["algo"]
+        == "dpo"
+    )
     with pytest.raises(ip.ConfigError, match="global_batch_size=null"):
         ip.load_config(config, per_device_batch_size=2)
 
 
 BOMBS = {
-    "anchors": "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
-    "merges": "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)),
+    "anchors": "a0: &a0 [x, x]\n"
+    + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
+    "merges": "a0: &a0 {x: 1}\n"
+    + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)),
     "a circle": "a: &a [*a, *a]",
     "deep yaml": "a: " + "[" * 5000 + "]" * 5000,
     "deep json": '{"a": ' + "[" * 500 + "]" * 500 + "}",
     "deep anchors": "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(900)),
-    "references": "a0: xxxx\n" + "".join(f"a{i + 1}: " + f"${{a{i}}}" * 10 + "\n" for i in range(18)),
+    "references": "a0: xxxx\n"
+    + "".join(f"a{i + 1}: " + f"${{a{i}}}" * 10 + "\n" for i in range(18)),
     "size": "#" * (17 << 20),
 }
 
@@ -261,14 +305,34 @@ def test_a_config_past_a_limit_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"mixture": {"a": {"path": "a.jsonl", "split": "dev[:90%]"}}}, r"mixture\.a\.split=.*no effect on files"),
+        (
+            {"mixture": {"a": {"path": "a.jsonl", "split": "dev[:90%]"}}},
+            r"mixture\.a\.split=.*no effect on files",
+        ),
         ({"mixture": {"a": {"path": "a", "split": "test"}}}, "no effect on files"),
         ({"mixture": {"a": {"path": "a", "hf_name": "en"}}}, r"mixture\.a\.hf_name"),
-        ({"mixture": {"a": {"path": "a", "dataset_type": "tfds", "format": "jsonl"}}}, "no effect on tfds"),
+        (
+            {"mixture": {"a": {"path": "a", "dataset_type": "tfds", "format": "jsonl"}}},
+            "no effect on tfds",
+        ),
         ({"mixture": {"a": {"path": ["a", "b"], "dataset_type": "hf"}}}, "is a list"),
-        ({"mixture": {"g": {"mixture": {"a": "a"}, "split": "train[:9]"}}}, "not one slice in percent"),
-        ({"files": "a.jsonl", "train_split": "train[:10%]+train[90%:]"}, "not one slice in percent"),
-        ({"dataset_type": "hf", "hf_path": "json", "hf_train_files": "a", "train_split": "train[5:]"}, "not one slice"),
+        (
+            {"mixture": {"g": {"mixture": {"a": "a"}, "split": "train[:9]"}}},
+            "not one slice in percent",
+        ),
+        (
+            {"files": "a.jsonl", "train_split": "train[:10%]+train[90%:]"},
+            "not one slice in percent",
+        ),
+        (
+            {
+                "dataset_type": "hf",
+                "hf_path": "json",
+                "hf_train_files": "a",
+                "train_split": "train[5:]",
+            },
+            "not one slice",
+        ),
         ({"files": "a", "dpo": {"max_prompt_len": 5}}, "Did you mean 'max_prompt_length'"),
     ],
 )
@@ -291,9 +355,15 @@ def test_keys_that_the_rest_of_the_config_leaves_idle_are_warned_of(tmp_path, ca
 
 def test_synthetic_data_that_is_asked_for_runs_beside_a_dataset_path():
     config = ip.load_config(
-        CONFIGS / "base.yml", "dataset_type=synthetic", "dataset_path=gs://data", "max_target_length=8"
+        CONFIGS / "base.yml",
+        "dataset_type=synthetic",
+        "dataset_path=gs://data",
+        "max_target_length=8",
     )
-    assert next(ip.create_data_iterator(config, ip.create_mesh(config))[0])["inputs"].shape == (48, 8)
+    assert next(ip.create_data_iterator(config, ip.create_mesh(config))[0])["inputs"].shape == (
+        48,
+        8,
+    )
     with pytest.raises(ip.ConfigError, match="Set dataset_type=tfds"):
         ip.load_config(CONFIGS / "base.yml", "dataset_path=gs://data")
 
@@ -302,17 +372,25 @@ def test_only_a_vocab_size_that_the_user_set_binds_the_ids(tmp_path):
     keys = DEFAULTS | {"grain_train_files": write(tmp_path / "a.jsonl", [[1, 2], [3, 40000]])}
 
     def documents(config):
-        return sorted(documents_of(take(ip.create_data_iterator(config, ip.create_mesh(config))[0])))
+        return sorted(
+            documents_of(take(ip.create_data_iterator(config, ip.create_mesh(config))[0]))
+        )
 
     unset = ip.load_config(CONFIGS / "base.yml", **keys)
     for config in (unset, ip.load_config(unset, steps=1), ip.load_config(unset, vocab_size=40001)):
         assert documents(config) == [(1, 2), (3, 40000)]
     for size in (32000, 40000):
-        with pytest.raises(ip.ConfigError, match=f"a.jsonl, line 2, has the id 40000, but vocab_size={size}"):
-            documents(ip.load_config(CONFIGS / "base.yml", vocab_size=size, max_bad_records=5, **keys))
+        with pytest.raises(
+            ip.ConfigError, match=f"a.jsonl, line 2, has the id 40000, but vocab_size={size}"
+        ):
+            documents(
+                ip.load_config(CONFIGS / "base.yml", vocab_size=size, max_bad_records=5, **keys)
+            )
 
 
-@pytest.mark.parametrize("default", ["~/x.jsonl", "part-[0-3]", "gs://b/date=2024/*", "a,0.3;b,0.7", "1.10", ""])
+@pytest.mark.parametrize(
+    "default", ["~/x.jsonl", "part-[0-3]", "gs://b/date=2024/*", "a,0.3;b,0.7", "1.10", ""]
+)
 def test_the_default_of_a_variable_is_taken_as_it_is_written(default):
     assert ip.load_config(run_name=f"${{oc.env:NOT_SET,{default}}}").run_name == default
 
@@ -320,7 +398,9 @@ def test_the_default_of_a_variable_is_taken_as_it_is_written(default):
 def test_a_reference_leaves_the_objects_beside_it_alone():
     transform = dataclasses.make_dataclass("Scale", ["by"], namespace={"map": print})(2)
     mixture = {"a": {"path": "${run_name}/a", "transforms": [transform]}}
-    [source] = sources_of(ip.load_config(dataset_type="grain", run_name="x", mixture=mixture), train=True)
+    [source] = sources_of(
+        ip.load_config(dataset_type="grain", run_name="x", mixture=mixture), train=True
+    )
     assert (source.paths, source.transforms) == (("x/a",), (transform,))
 
 

@@ -11,14 +11,32 @@ from tests.support import data
 from tests.support.loading import config_for, documents_of, load
 
 BASE = Path(__file__).parents[2] / "configs" / "base.yml"
-WORDS = ["no", "Off", "true", "1.10", "010", "0x1f", "1_000", "1e3", "2024-01-02", "12:30", ".inf", "0"]
+WORDS = [
+    "no",
+    "Off",
+    "true",
+    "1.10",
+    "010",
+    "0x1f",
+    "1_000",
+    "1e3",
+    "2024-01-02",
+    "12:30",
+    ".inf",
+    "0",
+]
 
 
 @pytest.mark.parametrize("word", WORDS)
 def test_a_word_in_a_key_for_text_stays_as_it_is_written(tmp_path, word):
     lines = [f"{key}: {word}" for key in ("hf_path", "hf_data_dir", "hf_train_files")]
-    (tmp_path / "a.yml").write_text("\n".join([*lines, f"train_data_columns: [{word}]", "add_bos: no"]))
-    arguments = [line.replace(": ", "=") for line in lines] + [f"train_data_columns={word}", "add_bos=no"]
+    (tmp_path / "a.yml").write_text(
+        "\n".join([*lines, f"train_data_columns: [{word}]", "add_bos: no"])
+    )
+    arguments = [line.replace(": ", "=") for line in lines] + [
+        f"train_data_columns={word}",
+        "add_bos=no",
+    ]
     for config in (ip.load_config(tmp_path / "a.yml"), ip.load_config(*arguments)):
         [source] = sources_of(config, train=True)
         assert source.paths == source.hf_files == source.columns == (word,)
@@ -27,16 +45,24 @@ def test_a_word_in_a_key_for_text_stays_as_it_is_written(tmp_path, word):
 
 @pytest.mark.parametrize("word", WORDS)
 def test_a_word_in_a_source_stays_as_it_is_written(tmp_path, word):
-    keys = dict.fromkeys(("path", "hf_name", "hf_data_dir", "split", "columns", "exclude.column"), word)
+    keys = dict.fromkeys(
+        ("path", "hf_name", "hf_data_dir", "split", "columns", "exclude.column"), word
+    )
     keys |= {"exclude.values": word, "dataset_type": "hf", "tokenize": "no"}
     plain = ", ".join(f"{key}: {value}" for key, value in keys.items() if "." not in key)
-    mixture = f"{{g: {{mixture: {{{word}: {{{plain}, exclude: {{column: {word}, values: {word}}}}}}}}}}}"
+    mixture = (
+        f"{{g: {{mixture: {{{word}: {{{plain}, exclude: {{column: {word}, values: {word}}}}}}}}}}}"
+    )
     (tmp_path / "mixture.yml").write_text(mixture)
     (tmp_path / "a.yml").write_text(f"mixture: {mixture}")
     configs = [ip.load_config(tmp_path / "a.yml"), ip.Config(mixture=tmp_path / "mixture.yml")]
     configs.append(ip.load_config(f"mixture={mixture}"))
     if not set(word) & set(".:"):  # An argument cannot name such a source.
-        configs.append(ip.load_config(*(f"mixture.g.mixture.{word}.{key}={value}" for key, value in keys.items())))
+        configs.append(
+            ip.load_config(
+                *(f"mixture.g.mixture.{word}.{key}={value}" for key, value in keys.items())
+            )
+        )
     for config in configs:
         [source] = sources_of(config, train=True)
         assert (source.name, source.tokenize) == (f"g/{word}", False)
@@ -45,7 +71,9 @@ def test_a_word_in_a_source_stays_as_it_is_written(tmp_path, word):
 
 
 def test_an_anchor_is_text_only_where_text_belongs(tmp_path):
-    (tmp_path / "a.yml").write_text("add_bos: &a no\nhf_name: *a\nb: &b {path: 010}\nmixture: {x: {<<: *b}}")
+    (tmp_path / "a.yml").write_text(
+        "add_bos: &a no\nhf_name: *a\nb: &b {path: 010}\nmixture: {x: {<<: *b}}"
+    )
     config = ip.load_config(tmp_path / "a.yml")
     assert (config.add_bos, config.hf_name, config.mixture) == (False, "no", {"x": {"path": "010"}})
 
@@ -66,7 +94,10 @@ def test_a_word_whose_spelling_is_lost_is_refused(tmp_path, text):
 
 
 def test_none_is_null_only_as_the_whole_value_of_a_key_or_source():
-    kept = {"chat_template_kwargs": {"reasoning_effort": "none"}, "formatting_func_kwargs": {"a": ["None"]}}
+    kept = {
+        "chat_template_kwargs": {"reasoning_effort": "none"},
+        "formatting_func_kwargs": {"a": ["None"]},
+    }
     kept |= {"train_filters": [["license", "!=", "none"]], "train_data_columns": ["none"]}
     mixture = {"a": {"path": "a", "compression": "none", "exclude": "none"}, "b": "none"}
     config = ip.load_config("hf_name=none", "dpo.max_prompt_length=none", mixture=mixture, **kept)
@@ -92,7 +123,9 @@ def test_a_key_that_has_only_one_possible_value_need_not_be_set(first, argument,
 
 
 def test_an_implied_key_is_worked_out_again_when_the_config_changes():
-    config = ip.load_config(ip.Config(grain_train_files="a", use_dpo=True), grain_train_files="", hf_path="a/b")
+    config = ip.load_config(
+        ip.Config(grain_train_files="a", use_dpo=True), grain_train_files="", hf_path="a/b"
+    )
     assert (config.dataset_type, config.packing) == ("hf", False)
     assert ip.load_config(config, use_dpo=False).packing
 
@@ -106,7 +139,12 @@ def test_a_name_on_the_hub_needs_no_tokenizer_type(tmp_path, gcs):
 
 
 def test_the_defaults_in_maxtexts_config_object_do_not_count_as_set(caplog):
-    listed = {"use_truncation": True, "mmap_eod_id": 0, "eval_data_columns": ["text"], "tokenize_eval_data": True}
+    listed = {
+        "use_truncation": True,
+        "mmap_eod_id": 0,
+        "eval_data_columns": ["text"],
+        "tokenize_eval_data": True,
+    }
     own = {"grain_train_files": "a", "grain_eval_files": "b", "train_data_columns": ["ids"]}
     theirs = types.SimpleNamespace(dataset_type="grain", tokenize_train_data=False, **listed, **own)
     assert ip.load_config(theirs, long_records="drop").long_records == "drop" and not caplog.text
@@ -119,15 +157,30 @@ def test_the_defaults_in_maxtexts_config_object_do_not_count_as_set(caplog):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"files": "a", "dataset_type": "hf", "hf_path": "a/b"}, "grain_train_files is set.*read hf_path"),
+        (
+            {"files": "a", "dataset_type": "hf", "hf_path": "a/b"},
+            "grain_train_files is set.*read hf_path",
+        ),
         ({"files": "a", "hf_train_files": "b"}, "hf_train_files is set.*dataset_type=hf"),
-        ({"dataset_type": "hf", "hf_path": "a/b", "grain_eval_files": "a"}, "grain_eval_files is set"),
+        (
+            {"dataset_type": "hf", "hf_path": "a/b", "grain_eval_files": "a"},
+            "grain_eval_files is set",
+        ),
         ({"files": "a", "olmo_index_path": "b"}, "olmo_index_path is set"),
         ({"files": "data/*", "train_split": "test"}, "train_split .* all of grain_train_files"),
-        ({"mixture": {"g": {"split": "test[:5%]", "mixture": {"a": "a"}}}}, "plain files have no splits"),
-        ({"dataset_type": "hf", "mixture": {"a": "a/b"}, "hf_data_dir": "en"}, "hf_data_dir .* Move it"),
+        (
+            {"mixture": {"g": {"split": "test[:5%]", "mixture": {"a": "a"}}}},
+            "plain files have no splits",
+        ),
+        (
+            {"dataset_type": "hf", "mixture": {"a": "a/b"}, "hf_data_dir": "en"},
+            "hf_data_dir .* Move it",
+        ),
         ({"files": "a.bin", "mmap_npy_split": "99,1"}, "all of it would train"),
-        ({"dataset_type": "c4_mlperf", "dataset_path": "a", "train_data_columns": ["a", "b"]}, "reads one column"),
+        (
+            {"dataset_type": "c4_mlperf", "dataset_path": "a", "train_data_columns": ["a", "b"]},
+            "reads one column",
+        ),
     ],
 )
 def test_a_key_is_refused_if_other_data_would_be_read_than_it_names(keys, message):
@@ -136,7 +189,11 @@ def test_a_key_is_refused_if_other_data_would_be_read_than_it_names(keys, messag
 
 
 @pytest.mark.parametrize(
-    "keys", [{"files": "data/test-*", "train_split": "test"}, {"files": "a", "hf_path": "a/b", "train_split": "sft"}]
+    "keys",
+    [
+        {"files": "data/test-*", "train_split": "test"},
+        {"files": "a", "hf_path": "a/b", "train_split": "sft"},
+    ],
 )
 def test_a_split_that_the_paths_choose_or_that_belongs_to_a_replaced_data_set_is_harmless(keys):
     assert resolve(config_for(**keys), train=True, devices=1).sources[0].paths == (keys["files"],)

@@ -14,10 +14,17 @@ from tests.support.loading import config_for, digests, iterator, iterators, load
 def test_loaded_rows_follow_the_real_ones_as_minus_one(tmp_path):
     files = write(tmp_path / "a.jsonl", id_documents(50))
     trained, loaded = (
-        load(files, batch_layout=layout, expansion_factor_real_data=2) for layout in ("trained", "loaded")
+        load(files, batch_layout=layout, expansion_factor_real_data=2)
+        for layout in ("trained", "loaded")
     )
-    assert digests({name: column[:8] for name, column in batch.items()} for batch in loaded) == digests(trained)
-    assert all(column.shape == (16, 32) and (column[8:] == -1).all() for batch in loaded for column in batch.values())
+    assert digests(
+        {name: column[:8] for name, column in batch.items()} for batch in loaded
+    ) == digests(trained)
+    assert all(
+        column.shape == (16, 32) and (column[8:] == -1).all()
+        for batch in loaded
+        for column in batch.values()
+    )
 
 
 @pytest.mark.parametrize(("rows", "shard"), [(8, (2, 32)), (6, (3, 32)), (3, (3, 32))])
@@ -29,7 +36,9 @@ def test_trailing_axes_are_left_out_until_the_batch_divides(tmp_path, rows, shar
 
 def test_create_mesh_follows_maxtexts_keys():
     def shape(**keys):
-        return {axis: size for axis, size in ip.create_mesh(ip.Config(**keys)).shape.items() if size > 1}
+        return {
+            axis: size for axis, size in ip.create_mesh(ip.Config(**keys)).shape.items() if size > 1
+        }
 
     assert shape() == {"fsdp": 4}
     assert shape(ici_pipeline_parallelism=2) == {"stage": 2, "fsdp": 2}
@@ -58,8 +67,14 @@ def test_synthetic_data_is_one_fixed_batch_that_resumes():
 
 
 def test_next_compiles_nothing_also_in_another_mesh_context(tmp_path, small_windows, caplog):
-    keys = {"enable_rampup_batch_size": True, "per_device_batch_size_start": 1, "per_device_batch_size_increment": 1}
-    config = config_for(write(tmp_path / "a.jsonl", id_documents(300)), global_rampup_samples=20, **keys)
+    keys = {
+        "enable_rampup_batch_size": True,
+        "per_device_batch_size_start": 1,
+        "per_device_batch_size_increment": 1,
+    }
+    config = config_for(
+        write(tmp_path / "a.jsonl", id_documents(300)), global_rampup_samples=20, **keys
+    )
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))):
         train, _ = ip.create_data_iterator(config, jax.make_mesh((4,), ("x",)))
         with jax.log_compiles(), caplog.at_level(logging.WARNING):

@@ -8,8 +8,8 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.config import resolve
-from input_pipeline._src.host import open_sides
-from input_pipeline._src.host.overlap import check_overlap
+from input_pipeline._src.stream import open_sides
+from input_pipeline._src.stream.overlap import check_overlap
 from tests.formats.test_fixed_types import write_olmo
 from tests.support.data import write
 from tests.support.loading import config_for, digests, documents_of, iterators, take
@@ -90,28 +90,55 @@ def test_a_pass_over_evaluation_that_is_at_its_start_keeps_what_was_read_ahead(t
 def test_held_out_sets_of_short_and_long_documents_share_the_first_batch(tmp_path, unit):
     short = write(tmp_path / "a.jsonl", documents(9000, length=2))
     long = write(tmp_path / "b.jsonl", documents(200, length=256))
-    keys = {"holdout": 0.2, "eval_interval": 1, "eval_steps": 4, "max_target_length": 256, "add_source_column": True}
+    keys = {
+        "holdout": 0.2,
+        "eval_interval": 1,
+        "eval_steps": 4,
+        "max_target_length": 256,
+        "add_source_column": True,
+    }
     _, evaluation = iterators(mixture={"short": short, "long": long}, mixture_unit=unit, **keys)
     assert np.bincount(next(evaluation)["source"]).tolist() == [4, 4]
 
 
 def test_eval_steps_must_have_a_row_for_every_set(tmp_path):
     mixture = {f"s{i}": write(tmp_path / f"{i}.jsonl", documents(60, length=32)) for i in range(9)}
-    keys = {"mixture": mixture, "holdout": 0.2, "eval_interval": 1, "global_batch_size": 4, "add_source_column": True}
+    keys = {
+        "mixture": mixture,
+        "holdout": 0.2,
+        "eval_interval": 1,
+        "global_batch_size": 4,
+        "add_source_column": True,
+    }
     with pytest.raises(ip.ConfigError, match="Set eval_steps to at least 3"):
         iterators(eval_steps=2, **keys)
     batches = take(iterators(eval_steps=3, **keys)[1])
     assert set(np.concatenate([batch["source"] for batch in batches])) == set(range(9))
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "parquet", "array_record", "tfrecord", "bin", "dataset"])
+@pytest.mark.parametrize(
+    "ending", ["jsonl", "jsonl.gz", "parquet", "array_record", "tfrecord", "bin", "dataset"]
+)
 def test_a_source_too_small_for_its_holdout_lets_the_others_evaluate(tmp_path, ending):
     few = documents(2, first=5000)
-    small = grain.MapDataset.source(few) if ending == "dataset" else write(tmp_path / f"small.{ending}", few)
+    small = (
+        grain.MapDataset.source(few)
+        if ending == "dataset"
+        else write(tmp_path / f"small.{ending}", few)
+    )
     large = write(tmp_path / "large.jsonl", documents(3000))
-    keys = {"holdout": 0.01, "eval_interval": 1, "packing": False, "stop_criterion": "all_datasets_exhausted"}
-    train, evaluation = iterators(mixture={"large": large, "small": small}, global_batch_size=512, **keys)
-    trained, held = ([document[0] for document in documents_of(take(each))] for each in (train, evaluation))
+    keys = {
+        "holdout": 0.01,
+        "eval_interval": 1,
+        "packing": False,
+        "stop_criterion": "all_datasets_exhausted",
+    }
+    train, evaluation = iterators(
+        mixture={"large": large, "small": small}, global_batch_size=512, **keys
+    )
+    trained, held = (
+        [document[0] for document in documents_of(take(each))] for each in (train, evaluation)
+    )
     assert sorted(trained + held) == [*range(1, 3001), 5000, 5001]
     assert len(held) == pytest.approx(30, rel=0.3)
 
@@ -143,11 +170,17 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("trained", "evaluated"), [("*", "eval-*"), ("train-*", "*"), ("*", "../link/eval-0.jsonl"), ("*-0*", "train-*")]
+    ("trained", "evaluated"),
+    [("*", "eval-*"), ("train-*", "*"), ("*", "../link/eval-0.jsonl"), ("*-0*", "train-*")],
 )
-def test_training_on_some_of_evaluations_files_is_refused_unless_it_is_allowed(folder, trained, evaluated, caplog):
+def test_training_on_some_of_evaluations_files_is_refused_unless_it_is_allowed(
+    folder, trained, evaluated, caplog
+):
     keys = {"grain_eval_files": f"{folder}/{evaluated}", "eval_interval": 1}
-    with pytest.raises(ip.ConfigError, match=r"grain_train_files would train .* grain_eval_files.*allow_eval_overlap"):
+    with pytest.raises(
+        ip.ConfigError,
+        match=r"grain_train_files would train .* grain_eval_files.*allow_eval_overlap",
+    ):
         iterators(f"{folder}/{trained}", **keys)
     assert take(iterators(f"{folder}/{trained}", allow_eval_overlap=True, **keys)[1])
     assert "same data" not in caplog.text
@@ -155,7 +188,11 @@ def test_training_on_some_of_evaluations_files_is_refused_unless_it_is_allowed(f
 
 def test_evaluation_on_exactly_the_data_of_a_source_is_only_warned_of(folder, caplog):
     mixture = {name: f"{folder}/{name}-*" for name in ("train", "eval")}
-    iterators(mixture=mixture, eval_sets={"seen": f"{folder}/train-*", "all": f"{folder}/*"}, eval_interval=1)
+    iterators(
+        mixture=mixture,
+        eval_sets={"seen": f"{folder}/train-*", "all": f"{folder}/*"},
+        eval_interval=1,
+    )
     assert caplog.text.count("the same data as training has") == 2
 
 
@@ -179,8 +216,13 @@ def test_data_sets_overlap_only_if_they_are_one_object(caplog):
 @pytest.mark.parametrize("holdout", [0, 0.1])
 @pytest.mark.parametrize("eval_interval", [1, -1])
 def test_a_second_source_may_not_read_what_the_first_holds_out(folder, holdout, eval_interval):
-    mixture = {"a": {"path": f"{folder}/train-*", "holdout": 0.2}, "b": {"path": f"{folder}/*", "holdout": holdout}}
-    with pytest.raises(ip.ConfigError, match=r"'b' would train on what holdout=0\.2 of 'a'.*allow_eval_overlap"):
+    mixture = {
+        "a": {"path": f"{folder}/train-*", "holdout": 0.2},
+        "b": {"path": f"{folder}/*", "holdout": holdout},
+    }
+    with pytest.raises(
+        ip.ConfigError, match=r"'b' would train on what holdout=0\.2 of 'a'.*allow_eval_overlap"
+    ):
         iterators(mixture=mixture, eval_interval=eval_interval)
 
 
@@ -203,7 +245,9 @@ def test_every_host_refuses_an_overlap_whether_or_not_it_reads(folder):
     assert len(set(run_threads(refusal, 2))) == 1
 
 
-@pytest.mark.parametrize("apart", [{"holdout": 0.25}, {"train_split": "train[:75%]", "eval_split": "train[75%:]"}])
+@pytest.mark.parametrize(
+    "apart", [{"holdout": 0.25}, {"train_split": "train[:75%]", "eval_split": "train[75%:]"}]
+)
 def test_olmo_evaluates_on_held_out_rows_or_is_refused(tmp_path, apart):
     keys = write_olmo(tmp_path, np.arange(48 * 16).reshape(48, 16), 16) | {"eval_interval": 1}
     with pytest.raises(ip.ConfigError, match=r"holdout.*allow_eval_overlap"):

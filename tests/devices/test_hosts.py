@@ -16,7 +16,16 @@ import pytest
 import input_pipeline as ip
 from tests.support.data import id_documents, write, write_shards
 from tests.support.hosts import ROOT, outcome, run_hosts, whole
-from tests.support.loading import config_for, digests, documents_of, iterator, iterators, load, rows_of, take
+from tests.support.loading import (
+    config_for,
+    digests,
+    documents_of,
+    iterator,
+    iterators,
+    load,
+    rows_of,
+    take,
+)
 
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("small_windows")]
 IDS = id_documents(900)
@@ -34,8 +43,16 @@ def test_a_mixture_resumes_from_4_to_2_to_3_hosts_and_only_readers_make_requests
     folder, url = bucket
     write_shards(folder / "a", "array_record", IDS[:600], 3)
     write_shards(folder / "b", "jsonl", IDS[600:], 2)
-    entries = {"a": {"path": f"{url}/a", "weight": {0: 3, 12: 1}}, "b": {"path": f"{url}/b/*", "weight": 1}}
-    keys = {"mixture": entries, "stop_criterion": "all_datasets_exhausted", "global_batch_size": 12, "num_epoch": 2}
+    entries = {
+        "a": {"path": f"{url}/a", "weight": {0: 3, 12: 1}},
+        "b": {"path": f"{url}/b/*", "weight": 1},
+    }
+    keys = {
+        "mixture": entries,
+        "stop_criterion": "all_datasets_exhausted",
+        "global_batch_size": 12,
+        "num_epoch": 2,
+    }
     unbroken = iterator(**keys)
     expected = digests(take(unbroken))
     found, state = [], None
@@ -46,7 +63,11 @@ def test_a_mixture_resumes_from_4_to_2_to_3_hosts_and_only_readers_make_requests
     ):
         gcs.take_log()
         environments = [gcs.environment(str(host)) for host in range(hosts)]
-        arguments = {"keys": keys | {"expansion_factor_real_data": expansion}, "state": state, "steps": steps}
+        arguments = {
+            "keys": keys | {"expansion_factor_real_data": expansion},
+            "state": state,
+            "steps": steps,
+        }
         first, *others = run_hosts(_leg, hosts, devices, environments, **arguments)
         assert all(other == first for other in others)
         assert {entry["client"] for entry in gcs.take_log()} - {""} == readers
@@ -58,19 +79,36 @@ def test_a_mixture_resumes_from_4_to_2_to_3_hosts_and_only_readers_make_requests
 def _meshes(files):
     from input_pipeline._src.devices import routes
 
-    devices, auto, explicit = np.array(jax.devices()), jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+    devices, auto, explicit = (
+        np.array(jax.devices()),
+        jax.sharding.AxisType.Auto,
+        jax.sharding.AxisType.Explicit,
+    )
     scrambled = devices[[3, 0, 2, 1]]
     meshes = [
         (scrambled, ("data",), auto, {}, (2, 32)),
         (scrambled.reshape(2, 2), ("fsdp", "data"), explicit, {}, (2, 32)),
-        (devices.reshape(2, 2), ("model", "data"), explicit, {"expansion_factor_real_data": 2}, (4, 32)),
+        (
+            devices.reshape(2, 2),
+            ("model", "data"),
+            explicit,
+            {"expansion_factor_real_data": 2},
+            (4, 32),
+        ),
         (devices.reshape(2, 2), ("seq", "x"), auto, {"data_sharding": [["x"], ["seq"]]}, (4, 16)),
         (devices[1:], ("data",), auto, {}, (8, 32)),
     ]
     results = []
     for i, (grid, axes, kind, keys, shard) in enumerate(meshes + meshes[1:3]):
-        if i == len(meshes):  # From here on, as in a pod: several stages, and too little room for some steps.
-            routes.STAGE_BYTES, routes.LEAST_SLAB_BYTES, routes._SLAB_LOAD, routes._REPEATED_SHARE = -(10**9), 0, 0.6, 9
+        if i == len(
+            meshes
+        ):  # From here on, as in a pod: several stages, and too little room for some steps.
+            (
+                routes.STAGE_BYTES,
+                routes.LEAST_SLAB_BYTES,
+                routes._SLAB_LOAD,
+                routes._REPEATED_SHARE,
+            ) = -(10**9), 0, 0.6, 9
         mesh = jax.sharding.Mesh(grid, axes, axis_types=(kind,) * len(axes))
         with jax.set_mesh(mesh):
             batches = list(ip.create_data_iterator(config_for(files, **keys), mesh)[0])
@@ -78,7 +116,10 @@ def _meshes(files):
         gather = jax.jit(lambda batch: batch, out_shardings=jax.NamedSharding(mesh, jax.P()))
         results.append(digests(take(map(gather, batches))))
     config = config_for(files, num_slices=2)
-    assert {axis: size for axis, size in ip.create_mesh(config).shape.items() if size > 1} == {"data": 2, "fsdp": 2}
+    assert {axis: size for axis, size in ip.create_mesh(config).shape.items() if size > 1} == {
+        "data": 2,
+        "fsdp": 2,
+    }
     return results
 
 
@@ -109,7 +150,8 @@ def _four_hosts(one, three, pairs):
     handler.emit = compiled.append
     logging.getLogger("jax").addHandler(handler)
     trains = [
-        iterator(one, global_batch_size=64, num_epoch=2, enable_data_shuffling=shuffle) for shuffle in (True, False)
+        iterator(one, global_batch_size=64, num_epoch=2, enable_data_shuffling=shuffle)
+        for shuffle in (True, False)
     ]
     with jax.log_compiles():
         result["steps"] = [len(list(train)) for train in trains]
@@ -126,8 +168,15 @@ def test_four_hosts_share_few_files_keep_placeholders_out_and_compile_nothing_la
         write(tmp_path / "one.jsonl", documents),
         write_shards(tmp_path / "three", "array_record", documents, 3),
     )
-    pairs = {"files": write(tmp_path / "pairs.jsonl", [{"a": ids, "b": ids[:2]} for ids in IDS[:30]])}
-    pairs |= {"use_dpo": True, "packing": False, "train_data_columns": ["a", "b"], "add_source_column": True}
+    pairs = {
+        "files": write(tmp_path / "pairs.jsonl", [{"a": ids, "b": ids[:2]} for ids in IDS[:30]])
+    }
+    pairs |= {
+        "use_dpo": True,
+        "packing": False,
+        "train_data_columns": ["a", "b"],
+        "add_source_column": True,
+    }
     for result in run_hosts(_four_hosts, 4, one=one, three=three, pairs=pairs):
         assert result["trained"] == result["loaded"]
         assert len({first for micro in result["loaded"] for first in micro if first >= 1000}) == 16
@@ -142,7 +191,12 @@ def _evaluate_and_save(files, eval_files, folder):
     import orbax.checkpoint as v0
     from orbax.checkpoint import v1
 
-    keys = {"global_batch_size": 4, "packing": False, "eval_interval": 1, "grain_eval_files": eval_files}
+    keys = {
+        "global_batch_size": 4,
+        "packing": False,
+        "eval_interval": 1,
+        "grain_eval_files": eval_files,
+    }
     train, evaluation = iterators(files, **keys)
     rounds = []
     for _ in range(2):
@@ -164,13 +218,19 @@ def test_two_hosts_evaluate_alike_and_orbax_saves_one_file_that_restores_on_one(
     files = write(tmp_path / "train.jsonl", IDS)
     write(tmp_path / "eval" / "a.jsonl", IDS[:10])
     write(tmp_path / "eval" / "b.jsonl", IDS[10:17])
-    results = run_hosts(_evaluate_and_save, 2, files=files, eval_files=str(tmp_path / "eval"), folder=str(tmp_path))
+    results = run_hosts(
+        _evaluate_and_save, 2, files=files, eval_files=str(tmp_path / "eval"), folder=str(tmp_path)
+    )
     batches, rows = results[0][0]
     assert results == [[[batches, 17]] * 2] * 2 and (len(batches), rows) == (5, 17)
     assert [path.name for path in (tmp_path / "v1" / "data").iterdir()] == ["input_pipeline.json"]
-    unbroken, first, second = (iterator(files, global_batch_size=4, packing=False) for _ in range(3))
+    unbroken, first, second = (
+        iterator(files, global_batch_size=4, packing=False) for _ in range(3)
+    )
     with v0.CheckpointManager(tmp_path / "v0") as manager:
-        first.set_state(manager.restore(3, args=v0.args.Composite(data=v0.args.JsonRestore()))["data"])
+        first.set_state(
+            manager.restore(3, args=v0.args.Composite(data=v0.args.JsonRestore()))["data"]
+        )
     v1.load_checkpointables(tmp_path / "v1", {"data": second})
     assert digests(take(first, 5)) == digests(take(second, 5)) == digests(take(unbroken, 8))[3:]
 
@@ -189,7 +249,9 @@ def _failures(folder):
     results["column"] = drain(good, train_data_columns="txt", expansion_factor_real_data=2)
     results["pattern"] = outcome(lambda: iterator(f"{folder}/none-*", expansion_factor_real_data=2))
     results["empty"] = outcome(lambda: iterator(f"{folder}/empty", expansion_factor_real_data=2))
-    results["batch"] = outcome(lambda: iterator(good, global_batch_size=None, per_device_batch_size=0.1))
+    results["batch"] = outcome(
+        lambda: iterator(good, global_batch_size=None, per_device_batch_size=0.1)
+    )
     results["config"] = outcome(lambda: iterator(good, global_batch_size=8 + 8 * me))
     results["one host's config"] = outcome(lambda: iterator(mixture=f"{folder}/mixture{me}.yml"))
     results["files"] = outcome(lambda: iterator([good, f"{folder}/damaged/part-000*"][me]))
@@ -203,7 +265,11 @@ def _failures(folder):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         results["thread"] = pool.submit(outcome, lambda: next(train)).result()
     results["weights"] = drain(
-        "", mixture={n: {"path": good, "weight": lambda s, n=n: 1 + 3 * (me and s > 3 and n == "a")} for n in "ab"}
+        "",
+        mixture={
+            n: {"path": good, "weight": lambda s, n=n: 1 + 3 * (me and s > 3 and n == "a")}
+            for n in "ab"
+        },
     )[:2]
     return results
 
@@ -235,12 +301,17 @@ def test_every_host_raises_the_same_error_at_the_same_step(tmp_path):
         "weights": ("StateError", "hosts disagree"),
     }
     for name, (kind, words) in expected.items():
-        assert first[name][0] == kind and words in first[name][1] and first[name][2:3] in ([], [True]), first[name]
+        assert (
+            first[name][0] == kind and words in first[name][1] and first[name][2:3] in ([], [True])
+        ), first[name]
 
 
 def _stall(urls):
     slow = [digests(whole(iterator(f"{url}/slow", data_stall_timeout_s=30))) for url in urls]
-    return slow, [outcome(lambda url=url: whole(iterator(f"{url}/stuck", data_stall_timeout_s=3))) for url in urls]
+    return slow, [
+        outcome(lambda url=url: whole(iterator(f"{url}/stuck", data_stall_timeout_s=3)))
+        for url in urls
+    ]
 
 
 @pytest.mark.slow
@@ -251,11 +322,17 @@ def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(
     slow = [{"match": f"^1 .*{ending}/slow/part", "delay": 2.5, "times": 2} for ending in endings]
     gcs.set_faults(*slow, {"match": "^1 .*stuck/part", "delay": 60})
     urls = [f"{root}/{ending}" for ending in endings]
-    first, second = run_hosts(_stall, 2, environments=[gcs.environment("0"), gcs.environment("1")], urls=urls)
+    first, second = run_hosts(
+        _stall, 2, environments=[gcs.environment("0"), gcs.environment("1")], urls=urls
+    )
     assert first == second
     assert first[0] == [digests(load(folder / ending / "slow")) for ending in endings]
     for url, (kind, message) in zip(urls, first[1], strict=True):
-        assert kind == "DataError" and "reader on host 1 has stalled" in message and f"{url}/stuck/part-" in message
+        assert (
+            kind == "DataError"
+            and "reader on host 1 has stalled" in message
+            and f"{url}/stuck/part-" in message
+        )
 
 
 RUNNER = """
@@ -271,12 +348,16 @@ while sys.argv[2] != "None":
 """
 
 
-@pytest.mark.parametrize("workers", [0, 2])  # Whether `auto` has started any depends on the machine's load.
+@pytest.mark.parametrize(
+    "workers", [0, 2]
+)  # Whether `auto` has started any depends on the machine's load.
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
 def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent, workers):
     import psutil
 
-    files = write_shards(tmp_path / "data", "array_record", id_documents(3000, shortest=500, longest=900), 2)
+    files = write_shards(
+        tmp_path / "data", "array_record", id_documents(3000, shortest=500, longest=900), 2
+    )
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     command = [sys.executable, "-c", RUNNER, files, str(sent), str(workers)]
@@ -286,7 +367,9 @@ def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent, 
             if sent:
                 assert len(psutil.Process(process.pid).children()) == workers
                 process.send_signal(sent)
-            process.communicate(timeout=60)  # It returns once the workers, which share the pipe, are gone too.
+            process.communicate(
+                timeout=60
+            )  # It returns once the workers, which share the pipe, are gone too.
             assert process.returncode == (-sent if sent else 0)
         finally:
             process.kill()
@@ -303,7 +386,9 @@ def _steered(keys):
     return digests(batches), state, outcome(lambda: whole(train, 3))
 
 
-def test_weights_from_the_running_job_hold_on_all_hosts_and_hosts_that_disagree_fail_together(tmp_path):
+def test_weights_from_the_running_job_hold_on_all_hosts_and_hosts_that_disagree_fail_together(
+    tmp_path,
+):
     mixture = {name: write(tmp_path / f"{name}.jsonl", IDS[i::2]) for i, name in enumerate("ab")}
     keys = {"mixture": mixture, "expansion_factor_real_data": 2}
     first, second = run_hosts(_steered, 2, keys=keys)

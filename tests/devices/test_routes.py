@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from input_pipeline._src.devices.routes import Cluster, plan_routes
-from input_pipeline._src.host import choose_readers
+from input_pipeline._src.stream import choose_readers
 from tests.support.hosts import ROOT
 
 ROW_BYTES = 4 * (4096 + 512 + 2)
@@ -35,8 +35,14 @@ def cluster_of(devices, expansion, slices=1, seed=None):
         (4096, 16, 16, 4096, 4),
     ],
 )
-def test_the_stages_bring_every_row_home_and_are_seldom_repeated(devices, expansion, slices, rows, seed):
-    cluster, rng, repeats = cluster_of(devices, expansion, slices, seed), np.random.default_rng(0), 0
+def test_the_stages_bring_every_row_home_and_are_seldom_repeated(
+    devices, expansion, slices, rows, seed
+):
+    cluster, rng, repeats = (
+        cluster_of(devices, expansion, slices, seed),
+        np.random.default_rng(0),
+        0,
+    )
     stages = plan_routes(cluster, rows, rows // devices, ROW_BYTES).stages
     own_devices = np.argsort(cluster.hosts.ravel(), kind="stable").reshape(-1, 4)[cluster.readers]
     for _ in range(20):
@@ -55,9 +61,10 @@ def test_the_stages_bring_every_row_home_and_are_seldom_repeated(devices, expans
 def test_only_one_stage_leaves_a_slice():
     cluster = cluster_of(512, 4, slices=2, seed=0)
     stages = plan_routes(cluster, 16384, 32, ROW_BYTES).stages
-    assert [any(len({device // 256 for device in group}) > 1 for group in each.groups(512)) for each in stages].count(
-        True
-    ) == 1
+    assert [
+        any(len({device // 256 for device in group}) > 1 for group in each.groups(512))
+        for each in stages
+    ].count(True) == 1
 
 
 def test_a_small_batch_keeps_the_all_reduce():
@@ -73,7 +80,8 @@ def compiled(*arguments, before=()):
 def check_pod(report):
     """For 16,384 rows of 4,096 on 256 devices. A device's own rows are 2.1 MB as tokens and marks."""
     sizes = {
-        kind: max(size for each, size in report["collectives"] if each == kind) for kind, _ in report["collectives"]
+        kind: max(size for each, size in report["collectives"] if each == kind)
+        for kind, _ in report["collectives"]
     }
     assert sizes.keys() == {"all-to-all", "all-reduce"} and sizes["all-reduce"] < 300_000
     assert report["bytes"] < 8 * 64 * 4096 * 8
@@ -87,19 +95,26 @@ def test_a_pod_moves_a_few_times_its_own_rows():
 
 @pytest.mark.processes
 def test_two_slices_with_placeholders_get_every_row_and_send_only_the_real_ones():
-    report = compiled("--devices=32", "--slices=2", "--rows=1024", "--length=2048", "--loaded", "--run")
+    report = compiled(
+        "--devices=32", "--slices=2", "--rows=1024", "--length=2048", "--loaded", "--run"
+    )
     assert report["right"] and len(report["stages"]) > 1
-    assert report["bytes"] < report["batch_bytes"]  # With the placeholders, the batch is four times that.
+    assert (
+        report["bytes"] < report["batch_bytes"]
+    )  # With the placeholders, the batch is four times that.
 
 
 @pytest.mark.processes
 @pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu") or not shutil.which("unshare"), reason="it needs libtpu, and unshare for it"
+    not importlib.util.find_spec("libtpu") or not shutil.which("unshare"),
+    reason="it needs libtpu, and unshare for it",
 )
 @pytest.mark.parametrize(("topology", "slices"), [("v5e:4x4", 1), ("v5e:4x4", 2), ("v5e:16x16", 1)])
 def test_the_tpu_compiler_keeps_the_all_to_alls(topology, slices):
     rows = 16384 if topology == "v5e:16x16" else 1024 * slices
-    report = compiled(f"--topology={topology}", f"--slices={slices}", f"--rows={rows}", before=("unshare", "-n"))
+    report = compiled(
+        f"--topology={topology}", f"--slices={slices}", f"--rows={rows}", before=("unshare", "-n")
+    )
     assert report["bytes"] < 8 * 64 * 4096 * 8 and "all-to-all" in dict(report["collectives"])
     if rows == 16384:
         check_pod(report)

@@ -9,7 +9,15 @@ import pytest
 import input_pipeline as ip
 from tests.support import data
 from tests.support.data import id_documents, write
-from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, iterators, load, take
+from tests.support.loading import (
+    check_resume_at_every_step,
+    digests,
+    documents_of,
+    iterator,
+    iterators,
+    load,
+    take,
+)
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 IDS = id_documents(330)
@@ -20,14 +28,21 @@ def write_tfds(root, stored, version="1.0.0"):
     import tensorflow_datasets as tfds
 
     folder, splits = root / "sample" / version, []
-    for split, shards in {"train": [IDS[:100], IDS[100:170], IDS[170:300]], "validation": [IDS[300:]]}.items():
+    for split, shards in {
+        "train": [IDS[:100], IDS[100:170], IDS[170:300]],
+        "validation": [IDS[300:]],
+    }.items():
         for i, shard in enumerate(shards):
             write(folder / f"a.{stored}", shard)
-            (folder / f"a.{stored}").rename(folder / f"sample-{split}.{stored}-{i:05}-of-{len(shards):05}")
+            (folder / f"a.{stored}").rename(
+                folder / f"sample-{split}.{stored}-{i:05}-of-{len(shards):05}"
+            )
         splits.append({"name": split, "shardLengths": [len(shard) for shard in shards]})
     info = {"name": "sample", "version": version, "fileFormat": stored, "splits": splits}
     (folder / "dataset_info.json").write_text(json.dumps(info))
-    tfds.features.FeaturesDict({"text": tfds.features.Tensor(shape=(None,), dtype=np.int64)}).save_config(folder)
+    tfds.features.FeaturesDict(
+        {"text": tfds.features.Tensor(shape=(None,), dtype=np.int64)}
+    ).save_config(folder)
     return folder
 
 
@@ -48,14 +63,26 @@ def test_tfds_splits_and_slices(bucket, stored, split, expected):
     write_tfds(folder, stored)
     keys = {"dataset_type": "tfds", "dataset_name": "sample:1.0.0", "train_split": split}
     assert documents_of(load(dataset_path=url, **keys, **IN_ORDER)) == expected
-    assert sorted(documents_of(check_resume_at_every_step(lambda: iterator(dataset_path=folder, **keys)))) == expected
+    assert (
+        sorted(
+            documents_of(check_resume_at_every_step(lambda: iterator(dataset_path=folder, **keys)))
+        )
+        == expected
+    )
 
 
 def test_tfds_slices_equal_its_own_data_source(tmp_path):
     import tensorflow_datasets as tfds
 
-    source = tfds.builder_from_directory(write_tfds(tmp_path, "array_record")).as_data_source("train[33%:67%]")
-    keys = {"dataset_type": "tfds", "dataset_path": tmp_path, "dataset_name": "sample", "train_split": "train[33%:67%]"}
+    source = tfds.builder_from_directory(write_tfds(tmp_path, "array_record")).as_data_source(
+        "train[33%:67%]"
+    )
+    keys = {
+        "dataset_type": "tfds",
+        "dataset_path": tmp_path,
+        "dataset_name": "sample",
+        "train_split": "train[33%:67%]",
+    }
     expected = [tuple(source[i]["text"]) for i in range(len(source))]
     assert documents_of(load(**keys, **IN_ORDER)) == expected
     assert sorted(documents_of(load(data_shuffle="global", **keys))) == expected
@@ -63,10 +90,21 @@ def test_tfds_slices_equal_its_own_data_source(tmp_path):
 
 def test_tfds_evaluation_mixtures_and_mistakes(tmp_path):
     folder = write_tfds(tmp_path, "tfrecord")
-    keys = {"dataset_type": "tfds", "dataset_path": tmp_path, "dataset_name": "sample", "eval_dataset_name": "sample"}
+    keys = {
+        "dataset_type": "tfds",
+        "dataset_path": tmp_path,
+        "dataset_name": "sample",
+        "eval_dataset_name": "sample",
+    }
     assert sorted(documents_of(take(iterators(eval_interval=1, **keys)[1]))) == IDS[300:]
-    entries = {"a": {"path": "sample", "split": "train[:7]"}, "b": {"path": "sample", "split": "validation"}}
-    assert len(documents_of(load(mixture=entries, stop_criterion="all_datasets_exhausted", **keys))) == 37
+    entries = {
+        "a": {"path": "sample", "split": "train[:7]"},
+        "b": {"path": "sample", "split": "validation"},
+    }
+    assert (
+        len(documents_of(load(mixture=entries, stop_criterion="all_datasets_exhausted", **keys)))
+        == 37
+    )
     with pytest.raises(ip.ConfigError, match=r"'tran'.*train, validation"):
         iterator(train_split="tran", **keys)
     with pytest.raises(ip.ConfigError, match="no prepared TFDS"):
@@ -89,14 +127,21 @@ configs:
 """
 LAYOUTS = {
     "shard names": (
-        ["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet", "data/test-00000-of-00001.parquet"],
+        [
+            "data/train-00000-of-00002.parquet",
+            "data/train-00001-of-00002.parquet",
+            "data/test-00000-of-00001.parquet",
+        ],
         {},
     ),
     "folder names": (["train/a.arrow", "train/b.arrow", "test/a.arrow"], {}),
     "file names": (["my_training_1.jsonl.gz", "my_training_2.jsonl.gz", "eval.jsonl.gz"], {}),
     "a named config": (["s/a-1.parquet", "s/a-2.parquet", "s/b.parquet"], {"hf_name": "small"}),
     "the default config": (["l/train.0.parquet", "l/train.1.parquet", "l/test.parquet"], {}),
-    "a data folder": (["en/c4-train.0.json.gz", "en/c4-train.1.json.gz", "en/c4-test.json.gz"], {"hf_data_dir": "en"}),
+    "a data folder": (
+        ["en/c4-train.0.json.gz", "en/c4-train.1.json.gz", "en/c4-test.json.gz"],
+        {"hf_data_dir": "en"},
+    ),
 }
 
 
@@ -119,14 +164,24 @@ def test_a_hub_data_set_has_the_rows_that_datasets_finds(gcs, layout):
     datasets = pytest.importorskip("datasets")
     names, keys = LAYOUTS[layout]
     repo, folder = publish(gcs, names)
-    theirs = datasets.load_dataset(str(folder), keys.get("hf_name"), data_dir=keys.get("hf_data_dir"), streaming=True)
+    theirs = datasets.load_dataset(
+        str(folder), keys.get("hf_name"), data_dir=keys.get("hf_data_dir"), streaming=True
+    )
     expected = {split: [tuple(row["text"]) for row in theirs[split]] for split in ("train", "test")}
     assert expected == {"train": IDS[:220], "test": IDS[220:]}
     for path in (repo, folder):
         train, evaluation = iterators(
-            dataset_type="hf", hf_path=path, hf_eval_split="test", eval_interval=1, **keys, **IN_ORDER
+            dataset_type="hf",
+            hf_path=path,
+            hf_eval_split="test",
+            eval_interval=1,
+            **keys,
+            **IN_ORDER,
         )
-        assert {"train": documents_of(take(train)), "test": documents_of(take(evaluation))} == expected
+        assert {
+            "train": documents_of(take(train)),
+            "test": documents_of(take(evaluation)),
+        } == expected
 
 
 def test_a_resume_reads_the_revision_in_the_state(gcs):
@@ -172,8 +227,15 @@ def test_builders_with_files_and_saved_folders(tmp_path):
         {"hf_path": tmp_path / "one"},
         {"hf_path": tmp_path / "both"},
         {"hf_path": "json", "hf_data_dir": tmp_path / "splits"},
-        {"hf_path": "parquet", "hf_train_files": data.write_shards(tmp_path / "p", "parquet", IDS, 2) + "/*.parquet"},
-        {"hf_path": "json", "hf_data_dir": tmp_path, "hf_train_files": [write(tmp_path / "a.jsonl", IDS)]},
+        {
+            "hf_path": "parquet",
+            "hf_train_files": data.write_shards(tmp_path / "p", "parquet", IDS, 2) + "/*.parquet",
+        },
+        {
+            "hf_path": "json",
+            "hf_data_dir": tmp_path,
+            "hf_train_files": [write(tmp_path / "a.jsonl", IDS)],
+        },
     ):
         assert documents_of(load(dataset_type="hf", **keys, **IN_ORDER)) == IDS
 
@@ -184,7 +246,11 @@ ODD_LAYOUTS = [
     ["a.jsonl", "b.jsonl", "c.parquet"],
     ["a.jsonl", "b.parquet"],
     ["data/train-00000-of-00001-abc.parquet", "train/a.parquet", "extra.parquet"],
-    ["data/train-00000-of-00001/a.parquet", "data/train-00000-of-00001/b.parquet", "train/c.parquet"],
+    [
+        "data/train-00000-of-00001/a.parquet",
+        "data/train-00000-of-00001/b.parquet",
+        "train/c.parquet",
+    ],
     ["pretrain.jsonl", "train2.jsonl", "latest.jsonl"],
     ["x_train/a.jsonl", "x_test/train.jsonl", "train.jsonl"],
     ["train.csv", "test.csv", "other.csv"],
@@ -196,11 +262,14 @@ def test_a_split_has_the_files_that_datasets_chooses(tmp_path, sentencepiece_mod
     datasets = pytest.importorskip("datasets")
     for i, name in enumerate(names):
         write(tmp_path / "repo" / name, [f"river {i}"])
-    texts = [row["text"] for row in datasets.load_dataset(str(tmp_path / "repo"), streaming=True)["train"]]
+    texts = [
+        row["text"]
+        for row in datasets.load_dataset(str(tmp_path / "repo"), streaming=True)["train"]
+    ]
     keys = {"tokenizer_path": sentencepiece_model}
-    assert sorted(documents_of(load(dataset_type="hf", hf_path=tmp_path / "repo", **keys))) == sorted(
-        documents_of(load(write(tmp_path / "a.txt", texts), **keys))
-    )
+    assert sorted(
+        documents_of(load(dataset_type="hf", hf_path=tmp_path / "repo", **keys))
+    ) == sorted(documents_of(load(write(tmp_path / "a.txt", texts), **keys)))
 
 
 def test_the_hub_is_asked_for_no_more_than_each_range(gcs, monkeypatch):
@@ -208,7 +277,10 @@ def test_the_hub_is_asked_for_no_more_than_each_range(gcs, monkeypatch):
     repo, folder = publish(gcs, ["train.jsonl"])
     write(folder / "train.jsonl", [{"text": ids, "unused": "x" * 9000} for ids in IDS])
     assert sorted(documents_of(load(dataset_type="hf", hf_path=repo))) == IDS
-    assert sum(entry["bytes"] for entry in gcs.take_log()) < 1.3 * (folder / "train.jsonl").stat().st_size
+    assert (
+        sum(entry["bytes"] for entry in gcs.take_log())
+        < 1.3 * (folder / "train.jsonl").stat().st_size
+    )
 
 
 def test_a_tfrecord_shard_that_is_cut_between_records_is_refused(tmp_path):
@@ -218,6 +290,8 @@ def test_a_tfrecord_shard_that_is_cut_between_records_is_refused(tmp_path):
     (folder / "dataset_info.json").write_text(json.dumps(info))
     keys = {"dataset_type": "tfds", "dataset_path": tmp_path, "dataset_name": "sample"}
     iterator(**keys)
-    next(folder.glob("*-00002-of-00003")).write_bytes(data.tfrecord_bytes([data.example({"text": IDS[170]})]))
+    next(folder.glob("*-00002-of-00003")).write_bytes(
+        data.tfrecord_bytes([data.example({"text": IDS[170]})])
+    )
     with pytest.raises(ip.DataError, match="truncated, by dataset_info.json"):
         iterator(**keys)

@@ -20,7 +20,12 @@ TEXTS = ["the river, a stone", "seven; light", "quiet march"]
 
 def keys_for(path, model, **source):
     mixture = {"a": {"path": str(path), **source}}
-    return {"mixture": mixture, "tokenizer_path": model, "max_target_length": 128, "enable_data_shuffling": False}
+    return {
+        "mixture": mixture,
+        "tokenizer_path": model,
+        "max_target_length": 128,
+        "enable_data_shuffling": False,
+    }
 
 
 def texts_of(batches, model):
@@ -47,7 +52,9 @@ def table(rows, **dialect):
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ";"), ("a.csv", "\t"), ("a.csv", "|"), ("a.tsv", ",")])
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ";"), ("a.csv", "\t"), ("a.csv", "|"), ("a.tsv", ",")]
+)
 def test_the_header_shows_the_delimiter(read, name, delimiter, quoting):
     content = table([("id", "text"), *enumerate(TEXTS)], delimiter=delimiter, quoting=quoting)
     assert read(name, content) == sorted(TEXTS)
@@ -76,7 +83,8 @@ def test_a_delimiter_that_no_header_shows_is_given_by_its_key(read):
 
 
 @pytest.mark.parametrize(
-    "title", ["Report of May", "Report of May,,", "Details,,Values", "Made by Ann, in May\n\nsecond line"]
+    "title",
+    ["Report of May", "Report of May,,", "Details,,Values", "Made by Ann, in May\n\nsecond line"],
 )
 def test_a_title_above_the_header_is_named_as_the_cause(read, title):
     with pytest.raises(ip.DataError, match="a.csv has a title above its header.*'id,text,score'"):
@@ -114,7 +122,9 @@ def test_a_tsv_file_that_may_be_quoted_is_read_so_by_its_key(read):
 def test_tsv_files_of_either_kind_need_no_key_where_they_show_it(read, seed):
     rng = random.Random(seed)
     quoted = ["a" + "".join(rng.choices('ab"\n,', k=9)) for _ in range(40)]
-    assert read("a.tsv", table([("id", "text"), *enumerate(quoted)], delimiter="\t")) == sorted(quoted)
+    assert read("a.tsv", table([("id", "text"), *enumerate(quoted)], delimiter="\t")) == sorted(
+        quoted
+    )
     bare = [text.replace("\n", "") for text in quoted]
     assert read("b.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in bare)) == sorted(bare)
 
@@ -124,7 +134,11 @@ RECORDS = [{"text": text, "n": 1} for text in TEXTS]
 
 @pytest.mark.parametrize(
     ("name", "pack", "compression"),
-    [("a.tfrecord", zlib.compress, "ZLIB"), ("a.tfrecord", gzip.compress, "gzip"), ("a.tfrecord.gz", bytes, "none")],
+    [
+        ("a.tfrecord", zlib.compress, "ZLIB"),
+        ("a.tfrecord", gzip.compress, "gzip"),
+        ("a.tfrecord.gz", bytes, "none"),
+    ],
 )
 def test_the_key_compression_overrules_the_name(read, name, pack, compression):
     content = pack(data.tfrecord_bytes([data.example({"text": text}) for text in TEXTS]))
@@ -136,7 +150,9 @@ def test_the_key_compression_overrules_the_name(read, name, pack, compression):
 def test_a_list_of_exclusions_is_not_compressed_like_its_source(read, tmp_path):
     (tmp_path / "banned.txt").write_text("1\n")
     exclude = {"column": "id", "values": str(tmp_path / "banned.txt")}
-    assert read("a.csv", gzip.compress(b"id,text\n1,a\n2,b\n"), compression="gzip", exclude=exclude) == ["b"]
+    assert read(
+        "a.csv", gzip.compress(b"id,text\n1,a\n2,b\n"), compression="gzip", exclude=exclude
+    ) == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -196,12 +212,19 @@ UNQUOTED = 'id:text\n1:"a\n2:b"\n'
     ],
     ids=["unquoted", "quoted", "records", "texts", "columns", "indented"],
 )
-def test_a_card_is_followed_as_datasets_follows_it(tmp_path, sentencepiece_model, name, content, options):
+def test_a_card_is_followed_as_datasets_follows_it(
+    tmp_path, sentencepiece_model, name, content, options
+):
     datasets = pytest.importorskip("datasets")
     folder = repository(tmp_path / "repo", name, content, options)
-    expected = sorted(row["text"] for row in datasets.load_dataset(str(folder), streaming=True)["train"])
+    expected = sorted(
+        row["text"] for row in datasets.load_dataset(str(folder), streaming=True)["train"]
+    )
     keys = keys_for(folder, sentencepiece_model, dataset_type="hf")
-    assert texts_of(check_resume_at_every_step(lambda: numpy_iterator(**keys)), sentencepiece_model) == expected
+    assert (
+        texts_of(check_resume_at_every_step(lambda: numpy_iterator(**keys)), sentencepiece_model)
+        == expected
+    )
 
 
 def _texts_on_a_host(host, keys):
@@ -214,7 +237,9 @@ def test_every_host_reads_by_the_sources_keys_and_then_the_cards(tmp_path, sente
     assert run_threads(_texts_on_a_host, 2, keys=keys) == [['"a', 'b"']] * 2
 
 
-@pytest.mark.parametrize("option", [{"quotechar": "'"}, {"comment": "#"}, {"encoding": "latin-1"}, {"header": None}])
+@pytest.mark.parametrize(
+    "option", [{"quotechar": "'"}, {"comment": "#"}, {"encoding": "latin-1"}, {"header": None}]
+)
 def test_a_card_that_asks_for_another_reading_is_refused(tmp_path, sentencepiece_model, option):
     folder = repository(tmp_path / "repo", "a.csv", "text\na\n", option)
     with pytest.raises(ip.ConfigError, match=f"sets {next(iter(option))}"):

@@ -12,18 +12,26 @@ from input_pipeline._src.formats.example import ExampleFile
 from input_pipeline._src.formats.records import STORED, RecordBatch
 from tests.support.data import example
 
-OTHERS = st.dictionaries(st.sampled_from(["url", "tex", "text2"]), st.text(max_size=150), max_size=2)
-IDS = st.lists(st.sampled_from([7, 14, 21, 28]).flatmap(lambda bits: st.integers(0, 2**bits - 1)), min_size=1)
+OTHERS = st.dictionaries(
+    st.sampled_from(["url", "tex", "text2"]), st.text(max_size=150), max_size=2
+)
+IDS = st.lists(
+    st.sampled_from([7, 14, 21, 28]).flatmap(lambda bits: st.integers(0, 2**bits - 1)), min_size=1
+)
 
 
 def column(items, ids):
-    found = ExampleFile.column(RecordBatch.of_file(0, range(len(items)), {STORED: items}), "text", ids)
+    found = ExampleFile.column(
+        RecordBatch.of_file(0, range(len(items)), {STORED: items}), "text", ids
+    )
     return found and [value.tolist() if ids else value for value in found]
 
 
 @given(st.lists(st.tuples(IDS, OTHERS), min_size=1, max_size=5))
 def test_ids_of_up_to_28_bits_are_taken_beside_any_other_features(records):
-    assert column([example(others | {"text": ids}) for ids, others in records], True) == [ids for ids, _ in records]
+    assert column([example(others | {"text": ids}) for ids, others in records], True) == [
+        ids for ids, _ in records
+    ]
 
 
 def test_megabytes_of_ids_are_taken_in_parts():
@@ -34,14 +42,25 @@ def test_megabytes_of_ids_are_taken_in_parts():
 
 def test_a_second_entry_for_the_column_with_its_key_last_is_left_to_protobuf():
     first, second = example({"text": "a"})[2:], b"\x12\x05\x0a\x03\x0a\x01b" + b"\x0a\x04text"
-    item = b"\x0a" + bytes([len(first) + 2 + len(second)]) + first + b"\x0a" + bytes([len(second)]) + second
-    assert tf_example_pb2.Example.FromString(item).features.feature["text"].bytes_list.value == [b"b"]
+    item = (
+        b"\x0a"
+        + bytes([len(first) + 2 + len(second)])
+        + first
+        + b"\x0a"
+        + bytes([len(second)])
+        + second
+    )
+    assert tf_example_pb2.Example.FromString(item).features.feature["text"].bytes_list.value == [
+        b"b"
+    ]
     assert column([item], False) is None
 
 
 @pytest.mark.parametrize("others", [{}, {"url": "x"}])
 def test_texts_are_taken_at_every_size_where_a_length_grows_by_a_byte(others):
-    texts = ["x" * size for size in (*range(1, 140), *range(2**14 - 40, 2**14 + 4), 2**21 - 9, 2**21)]
+    texts = [
+        "x" * size for size in (*range(1, 140), *range(2**14 - 40, 2**14 + 4), 2**21 - 9, 2**21)
+    ]
     assert column([example(others | {"text": text}) for text in texts], False) == texts
 
 
@@ -68,7 +87,9 @@ def test_whatever_is_taken_from_a_damaged_example_is_what_protobuf_reads(value):
             except DecodeError:
                 pytest.fail(f"{item} is no example")
             assert found == (
-                [list(feature.int64_list.value)] if ids else [v.decode() for v in feature.bytes_list.value]
+                [list(feature.int64_list.value)]
+                if ids
+                else [v.decode() for v in feature.bytes_list.value]
             )
             taken += found != [value]
     assert taken > 20

@@ -14,10 +14,10 @@ import pytest
 import input_pipeline as ip
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
-from input_pipeline._src.formats import list_source
 from input_pipeline._src.formats.token_widths import likely_width
-from input_pipeline._src.host.sources import options_of
+from input_pipeline._src.sources import list_source
 from input_pipeline._src.storage import Storage
+from input_pipeline._src.stream.sources import options_of
 from tests.support.data import id_documents, image, write, write_shards
 from tests.support.loading import config_for, documents_of, take
 from tests.support.threads import numpy_iterator
@@ -77,7 +77,9 @@ def test_a_missing_shard_is_refused_with_a_pattern_for_the_rest(tmp_path, name, 
     write_numbered(tmp_path, IDS, 12, name)
     (tmp_path / name.format(lost, 12)).unlink()
     for pattern in (tmp_path, f"{tmp_path}/a-*"):
-        with pytest.raises(ip.DataError, match=f"a-0*{lost}-of-.* is missing.*11 of its 12") as error:
+        with pytest.raises(
+            ip.DataError, match=f"a-0*{lost}-of-.* is missing.*11 of its 12"
+        ) as error:
             read(pattern)
     rest = re.search(r"set grain_train_files to (\S+)", str(error.value)).group(1)
     assert read(rest) == sorted(set(IDS) - set(IDS[lost::12]))
@@ -125,8 +127,12 @@ def write_tar(path, names):
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
 def test_a_tar_sorted_by_ending_is_refused_before_any_fragment(tmp_path, small_windows, name):
-    path = write_tar(tmp_path / name, [f"{i}.{ending}" for ending in ("json", "png") for i in range(500)])
-    with pytest.raises(ip.DataError, match=r"0\.json and 0\.png are one sample, but are not neighbours"):
+    path = write_tar(
+        tmp_path / name, [f"{i}.{ending}" for ending in ("json", "png") for i in range(500)]
+    )
+    with pytest.raises(
+        ip.DataError, match=r"0\.json and 0\.png are one sample, but are not neighbours"
+    ):
         take(numpy_iterator(path, enable_data_shuffling=False), 1)
 
 
@@ -143,17 +149,26 @@ def test_a_tar_whose_samples_are_not_whole_is_refused(tmp_path, names, message):
 
 
 def test_whole_samples_of_a_tar_may_share_a_name(tmp_path):
-    assert read(write_tar(tmp_path / "a.tar", ["0.json", "1.json", "1.png", "0.json"])) == [(5, 6)] * 3
+    assert (
+        read(write_tar(tmp_path / "a.tar", ["0.json", "1.json", "1.png", "0.json"])) == [(5, 6)] * 3
+    )
 
 
 @pytest.mark.parametrize(
     ("stored", "given", "vocabulary"),
-    [("uint32", "uint16", 50_000), ("uint32", "uint16", 260_000), ("uint16", "uint32", 65), ("int64", "int32", 999)],
+    [
+        ("uint32", "uint16", 50_000),
+        ("uint32", "uint16", 260_000),
+        ("uint16", "uint32", 65),
+        ("int64", "int32", 999),
+    ],
 )
 def test_ids_of_another_width_than_token_dtype_are_refused(tmp_path, stored, given, vocabulary):
     ids = np.random.default_rng(0).integers(1, vocabulary, 6400)
     ids.astype(stored).tofile(tmp_path / "a.npy")
-    with pytest.raises(ip.ConfigError, match=f"holds u?{stored.removeprefix('u')}, and not {given}.*token_dtype"):
+    with pytest.raises(
+        ip.ConfigError, match=f"holds u?{stored.removeprefix('u')}, and not {given}.*token_dtype"
+    ):
         read(tmp_path, token_dtype=given)
     assert sorted(np.concatenate(read(tmp_path, token_dtype=stored))) == sorted(ids)
 
@@ -161,26 +176,36 @@ def test_ids_of_another_width_than_token_dtype_are_refused(tmp_path, stored, giv
 def test_a_file_that_only_starts_like_wider_ids_is_read(tmp_path):
     ids = np.concatenate([np.tile([300, 0], 2000), np.arange(1, 9000)])
     ids.astype("uint16").tofile(tmp_path / "a.npy")
-    assert sorted(np.concatenate(read(tmp_path, token_dtype="uint16", mmap_eod_id=9999))) == sorted(ids)
+    assert sorted(np.concatenate(read(tmp_path, token_dtype="uint16", mmap_eod_id=9999))) == sorted(
+        ids
+    )
 
 
-@pytest.mark.parametrize("vocabulary", [4, 16, 65, 256, 32_000, 65_536, 128_256, 262_144, 50_000_000])
+@pytest.mark.parametrize(
+    "vocabulary", [4, 16, 65, 256, 32_000, 65_536, 128_256, 262_144, 50_000_000]
+)
 def test_the_width_of_ids_shows_whatever_the_vocabulary(vocabulary):
     rng = np.random.default_rng(vocabulary)
     for _ in range(30):
         frequent_first = (vocabulary ** rng.random(1024)).astype(np.int64) - 1
-        padded = np.where(np.arange(1024) % 256 < 40, frequent_first, rng.choice([0, vocabulary - 1]))
+        padded = np.where(
+            np.arange(1024) % 256 < 40, frequent_first, rng.choice([0, vocabulary - 1])
+        )
         for ids in (frequent_first, rng.integers(0, vocabulary, 1024), padded):
             widths = [width for width in (2, 4, 8) if vocabulary <= 256**width]
             for width in widths:
                 sample = ids.astype(f"<u{width}").tobytes()
                 assert likely_width(sample, width) == width
                 if ids is not padded and 16 < vocabulary < 1 << 20:
-                    assert all(likely_width(sample, given) != given for given in {2, 4, 8} - {width})
+                    assert all(
+                        likely_width(sample, given) != given for given in {2, 4, 8} - {width}
+                    )
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "array_record", "bin"])
-def test_a_local_file_that_is_rewritten_at_its_size_during_a_run_is_refused(tmp_path, small_windows, ending):
+def test_a_local_file_that_is_rewritten_at_its_size_during_a_run_is_refused(
+    tmp_path, small_windows, ending
+):
     path = Path(write(tmp_path / f"a.{ending}", id_documents(4000), row_group=50))
     with numpy_iterator(path, enable_data_shuffling=False) as train:
         take(train, 1)

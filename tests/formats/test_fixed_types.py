@@ -8,13 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import input_pipeline as ip
-from input_pipeline._src.cli import main
+from input_pipeline._src.commands import main
 from input_pipeline._src.formats import megatron_order
 from tests.formats.test_catalogues import IDS as TFDS_IDS
 from tests.formats.test_catalogues import write_tfds
 from tests.support.data import EOD, id_documents, write
 from tests.support.hosts import run_hosts, whole
-from tests.support.loading import check_resume_at_every_step, digests, iterator, iterators, load, take
+from tests.support.loading import (
+    check_resume_at_every_step,
+    digests,
+    iterator,
+    iterators,
+    load,
+    take,
+)
 from tests.support.threads import numpy_iterator
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -29,16 +36,24 @@ def write_blend(folder, url=None):
     return {"files": blend, "grain_file_type": "mmap_npy", "mmap_eod_id": EOD, "steps": 20}
 
 
-@given(st.lists(st.sampled_from([1, 1, 2, 3, 0.1, 0.004, 7.3]), min_size=1, max_size=6), st.integers(0, 900))
+@given(
+    st.lists(st.sampled_from([1, 1, 2, 3, 0.1, 0.004, 7.3]), min_size=1, max_size=6),
+    st.integers(0, 900),
+)
 def test_a_blend_made_side_by_side_is_that_of_the_serial_rule(weights, start):
     weights, counts, expected = megatron_order.normalized(weights), np.zeros(len(weights), int), []
     for row in range(1000):
-        expected.append([source := int(np.argmax(weights * max(row, 1) - counts)), int(counts[source])])
+        expected.append(
+            [source := int(np.argmax(weights * max(row, 1) - counts)), int(counts[source])]
+        )
         counts[source] += 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(megatron_order, "_LANES", 32), patch.setattr(megatron_order, "_LANE_ROWS", 8)
         blend = megatron_order.Blend(weights)
-        assert blend.rows(start, 1000).tolist() == expected[start:] and blend.rows(0, 300).tolist() == expected[:300]
+        assert (
+            blend.rows(start, 1000).tolist() == expected[start:]
+            and blend.rows(0, 300).tolist() == expected[:300]
+        )
 
 
 def test_megatrons_order_resumes_exactly_and_stays_pinned_when_the_plan_changes(tmp_path, caplog):
@@ -58,14 +73,20 @@ def test_megatrons_order_resumes_exactly_and_stays_pinned_when_the_plan_changes(
             )
         )
     )
-    assert all((b["targets"][:, :-1] == b["inputs"][:, 1:]).all() and b["targets_segmentation"].all() for b in batches)
+    assert all(
+        (b["targets"][:, :-1] == b["inputs"][:, 1:]).all() and b["targets_segmentation"].all()
+        for b in batches
+    )
     take(train := iterator(**keys), 5)
     state = train.get_state()
     assert len(json.dumps(state)) < 2000
     longer = iterator(**keys | {"steps": 300})
     assert digests(take(longer, 5)) != digests(batches[:5])
     longer.set_state(state)
-    assert digests(take(longer)) == digests(batches[5:]) and "the 160 rows that this run first planned" in caplog.text
+    assert (
+        digests(take(longer)) == digests(batches[5:])
+        and "the 160 rows that this run first planned" in caplog.text
+    )
     for changed in ({"data_shuffle_seed": 1}, {"max_target_length": 16}, {"mmap_npy_split": "9,1"}):
         with pytest.raises(ip.StateError, match=f"was read with {next(iter(changed))}="):
             iterator(**keys | changed).set_state(state)
@@ -76,12 +97,30 @@ def test_inspect_marks_the_loss_that_megatrons_samples_carry(tmp_path, capsys, c
     batch = take(train := iterator(**keys, packing=False), 1)[0]
     assert "packing is set, but has no effect" in caplog.text and (batch["inputs"] == EOD).any()
     (tmp_path / "state.json").write_text(json.dumps(train.get_state()))
-    words = [f"{key}={value}" for key, value in keys.items()] + ["dataset_type=grain", "max_target_length=32"]
+    words = [f"{key}={value}" for key, value in keys.items()] + [
+        "dataset_type=grain",
+        "max_target_length=32",
+    ]
     words[0] = f"grain_train_{words[0]}"
-    assert main(["inspect", *words, "packing=false", "--step=0", "--json", f"--checkpoint={tmp_path}/state.json"]) == 0
+    assert (
+        main(
+            [
+                "inspect",
+                *words,
+                "packing=false",
+                "--step=0",
+                "--json",
+                f"--checkpoint={tmp_path}/state.json",
+            ]
+        )
+        == 0
+    )
     for row in json.loads(capsys.readouterr().out)["rows"]:
         [document] = row["documents"]
-        assert [(each["loss"], len(each["ids"])) for each in document["spans"]] == [(False, 1), (True, 31)]
+        assert [(each["loss"], len(each["ids"])) for each in document["spans"]] == [
+            (False, 1),
+            (True, 31),
+        ]
         assert "columns" not in document
     assert "first planned" not in caplog.text
 
@@ -94,7 +133,10 @@ def _megatron(keys):
 @pytest.mark.processes
 def test_megatrons_order_is_the_same_from_gcs_with_one_of_two_hosts_reading(tmp_path, bucket, gcs):
     keys, environments = write_blend(*bucket), [gcs.environment(str(host)) for host in range(2)]
-    assert run_hosts(_megatron, 2, 1, environments, keys=keys) == [digests(load(**write_blend(tmp_path)))] * 2
+    assert (
+        run_hosts(_megatron, 2, 1, environments, keys=keys)
+        == [digests(load(**write_blend(tmp_path)))] * 2
+    )
     assert {entry["client"] for entry in gcs.take_log()} == {"0"}
 
 
@@ -110,7 +152,12 @@ def test_a_stored_blend_is_followed_and_a_damaged_index_is_named(tmp_path):
         return load(**keys, blend_index_dir=tmp_path)
 
     sources, samples = np.repeat([1, 0], [40, 120]), np.r_[:40, :120]
-    firsts = {id for batch in stored(sources, samples)[:5] for id in batch["inputs"].ravel().tolist() if id >= 1000}
+    firsts = {
+        id
+        for batch in stored(sources, samples)[:5]
+        for id in batch["inputs"].ravel().tolist()
+        if id >= 1000
+    }
     assert firsts and min(firsts) >= 1200
     for arrays, message in (
         ((sources[1:], samples[1:]), "dataset_index.npy has 159 entries"),
@@ -158,10 +205,24 @@ def write_olmo(folder, rows, length, dtype="uint32"):
             }
         )
         offset += len(part)
-    index = {"format_version": "1", "sequence_length": length, "dtype": dtype, "tokenizer": "t", "files": files}
-    index |= {"total_instances": offset, "total_tokens": sum(file["n_tokens"] for file in files), "fingerprint": "f"}
+    index = {
+        "format_version": "1",
+        "sequence_length": length,
+        "dtype": dtype,
+        "tokenizer": "t",
+        "files": files,
+    }
+    index |= {
+        "total_instances": offset,
+        "total_tokens": sum(file["n_tokens"] for file in files),
+        "fingerprint": "f",
+    }
     (folder / "index.json").write_text(json.dumps(index))
-    keys = {"dataset_type": "olmo_grain", "olmo_index_path": str(folder / "index.json"), "max_target_length": length}
+    keys = {
+        "dataset_type": "olmo_grain",
+        "olmo_index_path": str(folder / "index.json"),
+        "max_target_length": length,
+    }
     return keys | {"olmo_path_remap_from": "gs://elsewhere", "olmo_path_remap_to": str(folder)}
 
 
@@ -183,7 +244,8 @@ def test_olmo_gives_each_row_once_an_epoch_without_end_and_masks_repeats(tmp_pat
     (resumed := iterator(**keys)).set_state(train.get_state())
     assert digests(take(resumed, 9)) == digests(take(train, 9))
     assert all(
-        b["targets_segmentation"][:, :-1].all() for b in load(**keys, olmo_apply_ngram_filter=False, num_epoch=2)
+        b["targets_segmentation"][:, :-1].all()
+        for b in load(**keys, olmo_apply_ngram_filter=False, num_epoch=2)
     )
 
 
@@ -194,13 +256,17 @@ def test_an_olmo_index_that_does_not_fit_is_named(tmp_path):
     with pytest.raises(ip.ConfigError, match="Set eval_steps"):
         iterator(**keys, eval_interval=1, allow_eval_overlap=True)
     np.save(tmp_path / "1.npy", np.fromfile(tmp_path / "1.npy", "uint32"))
-    with pytest.raises(ip.DataError, match="1.npy has 532 bytes, but .*index.json gives it 101 ids"):
+    with pytest.raises(
+        ip.DataError, match="1.npy has 532 bytes, but .*index.json gives it 101 ids"
+    ):
         iterator(**keys)
     (tmp_path / "0.npy").unlink()
     with pytest.raises(ip.DataError, match="0.npy is missing"):
         iterator(**keys)
     (tmp_path / "index.json").write_text(
-        (tmp_path / "index.json").read_text().replace('"instance_offset": 3', '"instance_offset": 4')
+        (tmp_path / "index.json")
+        .read_text()
+        .replace('"instance_offset": 3', '"instance_offset": 4')
     )
     with pytest.raises(ip.DataError, match="index.json is damaged.*do not add up"):
         iterator(**keys)
@@ -215,10 +281,16 @@ def mlperf_keys(folder, tokenizer):
         "tokenizer_path": tokenizer,
         "vocab_size": 2000,  # The ids are not the tokenizer's.
     }
-    return keys | {"eval_dataset_name": "sample:1.0.0", "tokenize_train_data": False, "tokenize_eval_data": False}
+    return keys | {
+        "eval_dataset_name": "sample:1.0.0",
+        "tokenize_train_data": False,
+        "tokenize_eval_data": False,
+    }
 
 
-def test_mlperf_cuts_a_stream_into_full_rows_and_counts_what_it_drops(tmp_path, sentencepiece_model):
+def test_mlperf_cuts_a_stream_into_full_rows_and_counts_what_it_drops(
+    tmp_path, sentencepiece_model
+):
     keys = mlperf_keys(tmp_path, sentencepiece_model) | {"global_batch_size": 1}
     batches = check_resume_at_every_step(lambda: numpy_iterator(**keys))
     take(train := iterator(**keys))
@@ -240,7 +312,9 @@ def test_plan_samples_each_type_with_its_evaluation(tmp_path, sentencepiece_mode
         keys = write_blend(tmp_path) | {"dataset_type": "grain"}
         keys["grain_train_files"] = keys["grain_eval_files"] = keys.pop("files")
     elif kind == "olmo_grain":
-        keys = write_olmo(tmp_path, np.arange(9 * 32).reshape(9, 32), 32) | {"allow_eval_overlap": True}
+        keys = write_olmo(tmp_path, np.arange(9 * 32).reshape(9, 32), 32) | {
+            "allow_eval_overlap": True
+        }
     else:
         keys = mlperf_keys(tmp_path, sentencepiece_model) | {"eval_split": "train"}
     keys |= {"max_target_length": 32, "global_batch_size": 2, "eval_interval": 5, "eval_steps": 2}
@@ -254,8 +328,18 @@ def _mlperf(keys):
 
 
 @pytest.mark.processes
-def test_mlperfs_evaluation_set_is_the_streams_first_rows_on_any_cluster(tmp_path, sentencepiece_model):
-    keys = mlperf_keys(tmp_path, sentencepiece_model) | {"eval_interval": 1, "eval_steps": 4, "eval_split": "train"}
-    in_turn = [ids for at in (0, 16) for first in (0, 100, 170) for ids in TFDS_IDS[first + at :][:16]]
-    expected = np.array([id for ids in in_turn for id in (*ids, 2)][:1024]).reshape(4, 8, 32).tolist()
+def test_mlperfs_evaluation_set_is_the_streams_first_rows_on_any_cluster(
+    tmp_path, sentencepiece_model
+):
+    keys = mlperf_keys(tmp_path, sentencepiece_model) | {
+        "eval_interval": 1,
+        "eval_steps": 4,
+        "eval_split": "train",
+    }
+    in_turn = [
+        ids for at in (0, 16) for first in (0, 100, 170) for ids in TFDS_IDS[first + at :][:16]
+    ]
+    expected = (
+        np.array([id for ids in in_turn for id in (*ids, 2)][:1024]).reshape(4, 8, 32).tolist()
+    )
     assert run_hosts(_mlperf, 2, keys=keys) == [[expected] * 2] * 2

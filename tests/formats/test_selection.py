@@ -12,7 +12,7 @@ import pytest
 
 import input_pipeline as ip
 from tests import frozen
-from tests.host.test_changes import WITH_COLUMNS, numbered, tokens_of, write_records
+from tests.stream.test_changes import WITH_COLUMNS, numbered, tokens_of, write_records
 from tests.support.data import text_documents, write, write_shards
 from tests.support.loading import documents_of, iterators, take
 from tests.support.threads import numpy_iterator
@@ -38,18 +38,29 @@ def numbers_of(files, **keys):
 def test_a_held_out_share_comes_from_all_over_the_source_and_never_moves(tmp_path, ending, caplog):
     files = write_records(tmp_path, ending, RECORDS, 4)
     trained, held = map(tokens_of, both(files, holdout=0.1))
-    assert sorted(trained + held) == TOKENS and len(held) == pytest.approx(len(TOKENS) / 10, rel=0.2)
+    assert sorted(trained + held) == TOKENS and len(held) == pytest.approx(
+        len(TOKENS) / 10, rel=0.2
+    )
     assert {id // 64 // 250 for id in held} == {0, 1, 2, 3} and "same data" not in caplog.text
     write_records(tmp_path / "later", ending, numbered(20, first=1000), 1)
     others = {"data_shuffle": "global"} if ending in ("array_record", "bin", "npy") else {}
-    again = map(tokens_of, both(files, holdout=0.1, data_shuffle_seed=5, max_target_length=48, **others))
-    assert [sorted(id for id in ids if id < 64_000) for ids in again] == [sorted(trained), sorted(held)]
+    again = map(
+        tokens_of, both(files, holdout=0.1, data_shuffle_seed=5, max_target_length=48, **others)
+    )
+    assert [sorted(id for id in ids if id < 64_000) for ids in again] == [
+        sorted(trained),
+        sorted(held),
+    ]
 
 
 @pytest.mark.parametrize("ending", ["txt", "csv", "csv.gz", "dataset"])
 def test_text_is_held_out_too(tmp_path, sentencepiece_model, ending):
     texts = text_documents(1000, longest=4)
-    files = grain.MapDataset.source(texts) if ending == "dataset" else write_shards(tmp_path, ending, texts, 40)
+    files = (
+        grain.MapDataset.source(texts)
+        if ending == "dataset"
+        else write_shards(tmp_path, ending, texts, 40)
+    )
     trained, held = map(documents_of, both(files, holdout=0.1, tokenizer_path=sentencepiece_model))
     assert len(set(trained + held)) == len(trained + held) == 1000 and 80 <= len(held) <= 120
 
@@ -73,7 +84,11 @@ def test_slices_of_plain_files_are_complements_in_the_files_order(tmp_path, endi
 @pytest.mark.large
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "jsonl.zst"])
 def test_reading_the_held_out_part_costs_in_proportion_to_it(tmp_path, ending):
-    write(tmp_path / f"a.{ending}", np.random.default_rng(0).integers(1, 2**31, (6000, 500)).tolist(), 50)
+    write(
+        tmp_path / f"a.{ending}",
+        np.random.default_rng(0).integers(1, 2**31, (6000, 500)).tolist(),
+        50,
+    )
     train, evaluation = iterators(tmp_path, holdout=0.02, eval_interval=1)
     assert len(documents_of(take(evaluation))) == pytest.approx(120, rel=0.2)
     assert train.metrics.totals()["bytes"] < 0.15 * (tmp_path / f"a.{ending}").stat().st_size
@@ -81,7 +96,10 @@ def test_reading_the_held_out_part_costs_in_proportion_to_it(tmp_path, ending):
 
 FILTERS = [
     ([["score", ">=", 6]], lambda r: r["score"] >= 6),
-    ([["score", "<", 2.5], ["id", "!=", "doc-0"]], lambda r: r["score"] < 2.5 and r["id"] != "doc-0"),
+    (
+        [["score", "<", 2.5], ["id", "!=", "doc-0"]],
+        lambda r: r["score"] < 2.5 and r["id"] != "doc-0",
+    ),
     (
         [[["score", "==", 3]], [["id", "in", ["doc-1", "doc-2"]]]],
         lambda r: r["score"] == 3 or r["id"][4:] in ["1", "2"],
@@ -115,38 +133,65 @@ def test_numbers_in_csv_are_compared_as_numbers(tmp_path, sentencepiece_model):
 
 def test_row_groups_that_cannot_pass_are_not_read(tmp_path):
     ids = np.random.default_rng(0).integers(1, 60_000, 4_000_000, np.int32)
-    table = pa.table({"text": pa.FixedSizeListArray.from_arrays(ids, 200), "year": np.arange(20_000) // 1000})
+    table = pa.table(
+        {"text": pa.FixedSizeListArray.from_arrays(ids, 200), "year": np.arange(20_000) // 1000}
+    )
     pq.write_table(table, tmp_path / "a.parquet", 1000, use_dictionary=False)
     with numpy_iterator(
         tmp_path, train_filters=[["year", ">", 17]], global_batch_size=500, max_target_length=200
     ) as train:
-        assert len(documents_of(take(train))) == 2000 and train.stats()["records_filtered"] == 18_000
-        assert train.metrics.totals()["bytes"] < ids.nbytes / 6  # Nor does each part fetch the footer again.
+        assert (
+            len(documents_of(take(train))) == 2000 and train.stats()["records_filtered"] == 18_000
+        )
+        assert (
+            train.metrics.totals()["bytes"] < ids.nbytes / 6
+        )  # Nor does each part fetch the footer again.
 
 
 @pytest.mark.parametrize("ending", WITH_COLUMNS)
 def test_exclusions_go_by_strings_or_whole_numbers(tmp_path, ending):
     stored = [r | {"number": [i] if "record" in ending else i} for i, r in enumerate(RECORDS[:50])]
-    files = write_shards(tmp_path / "data", ending, [{k: r[k] for k in ("text", "id", "number")} for r in stored], 2)
+    files = write_shards(
+        tmp_path / "data", ending, [{k: r[k] for k in ("text", "id", "number")} for r in stored], 2
+    )
     (tmp_path / "banned.txt").write_text("doc-3\n7\ndoc-30\n70")
     for column, banned in (("id", {3, 30}), ("number", {7})):
-        numbers, stats = numbers_of(files, train_exclude={"column": column, "values": tmp_path / "banned.txt"})
-        assert set(range(50)) - set(numbers) == banned and stats["documents_excluded"] == len(banned)
+        numbers, stats = numbers_of(
+            files, train_exclude={"column": column, "values": tmp_path / "banned.txt"}
+        )
+        assert set(range(50)) - set(numbers) == banned and stats["documents_excluded"] == len(
+            banned
+        )
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"train_filters": [["scor", ">", 1]]}, "train_filters: it has no column 'scor'. Did you mean 'score'"),
-        ({"train_filters": [["score", ">", "1"]]}, "train_filters: it has int64 in the column 'score'"),
+        (
+            {"train_filters": [["scor", ">", 1]]},
+            "train_filters: it has no column 'scor'. Did you mean 'score'",
+        ),
+        (
+            {"train_filters": [["score", ">", "1"]]},
+            "train_filters: it has int64 in the column 'score'",
+        ),
         ({"train_filters": [["id", "in", [1]]]}, "train_filters: it has string in the column 'id'"),
         ({"train_filters": [["score", "=>", 1]]}, "train_filters has the operator '=>'"),
         ({"train_filters": ["score", ">", 1]}, "train_filters must be a list of"),
         ({"train_filters": [["score", "in", 1]]}, "takes a list"),
         ({"train_filters": [["score", "==", None]]}, "train_filters compares 'score' with None"),
-        ({"train_exclude": {"column": "id", "values": "nowhere.txt"}}, "train_exclude.values='nowhere.txt' does not"),
-        ({"train_exclude": {"column": "url", "values": __file__}}, "train_exclude: it has no column 'url'"),
-        ({"train_exclude": {"column": "id", "values": TABLES}}, "Give a text file with one value a line"),
+        (
+            {"train_exclude": {"column": "id", "values": "nowhere.txt"}},
+            "train_exclude.values='nowhere.txt' does not",
+        ),
+        (
+            {"train_exclude": {"column": "url", "values": __file__}},
+            "train_exclude: it has no column 'url'",
+        ),
+        (
+            {"train_exclude": {"column": "id", "values": TABLES}},
+            "Give a text file with one value a line",
+        ),
         ({"train_exclude": "banned.txt"}, "train_exclude must be"),
         ({"holdout": 1}, "holdout=1, but it must be a share"),
         ({"holdout": -0.1}, "holdout=-0.1"),
@@ -162,11 +207,17 @@ def test_a_bad_key_is_an_error_at_the_start(tmp_path, ending, keys, message):
 
 def test_later_lines_may_leave_a_column_out_but_a_table_may_not(tmp_path, small_windows, caplog):
     records = [
-        r | ({"meta": {"lang": "en"}} if i < 9 else {"meta": None} if i < 500 else {}) for i, r in enumerate(RECORDS)
+        r | ({"meta": {"lang": "en"}} if i < 9 else {"meta": None} if i < 500 else {})
+        for i, r in enumerate(RECORDS)
     ]
     filters = [["meta.lang", "==", "en"]]
-    assert numbers_of(write(tmp_path / "a.jsonl", records), train_filters=filters)[0] == list(range(9))
-    write(tmp_path / "tables" / "a.parquet", records[:9]), write(tmp_path / "tables" / "b.parquet", records[500:])
+    assert numbers_of(write(tmp_path / "a.jsonl", records), train_filters=filters)[0] == list(
+        range(9)
+    )
+    (
+        write(tmp_path / "tables" / "a.parquet", records[:9]),
+        write(tmp_path / "tables" / "b.parquet", records[500:]),
+    )
     with pytest.raises(ip.ConfigError, match="no column 'meta"):
         numbers_of(tmp_path / "tables", train_filters=filters)
 
@@ -174,17 +225,27 @@ def test_later_lines_may_leave_a_column_out_but_a_table_may_not(tmp_path, small_
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 def test_ids_of_64_unsigned_bits_are_filtered_and_excluded(tmp_path, ending):
     hashes = [7, 2**63, 2**64 - 2, 2**64 - 1]
-    records, path = [r | {"id": id} for r, id in zip(RECORDS, hashes, strict=False)], tmp_path / f"a.{ending}"
-    table = pa.table({"text": [each["text"] for each in records], "id": pa.array(hashes, pa.uint64())})
+    records, path = (
+        [r | {"id": id} for r, id in zip(RECORDS, hashes, strict=False)],
+        tmp_path / f"a.{ending}",
+    )
+    table = pa.table(
+        {"text": [each["text"] for each in records], "id": pa.array(hashes, pa.uint64())}
+    )
     pq.write_table(table, path) if ending == "parquet" else write(path, records)
     (tmp_path / "banned.txt").write_text(str(hashes[2]))
     assert numbers_of(path, train_filters=[["id", ">", 7], ["id", "not in", [8]]])[0] == [1, 2, 3]
-    assert numbers_of(path, train_exclude={"column": "id", "values": tmp_path / "banned.txt"})[0] == [0, 1, 3]
+    assert numbers_of(path, train_exclude={"column": "id", "values": tmp_path / "banned.txt"})[
+        0
+    ] == [0, 1, 3]
 
 
 def test_chats_and_plain_text_share_a_batch(tmp_path, hf_tokenizer):
     chats = write(tmp_path / "a.jsonl", [{"messages": chat("question", "reply")}] * 40)
-    mixture = {"chat": {"path": chats, "task": "sft"}, "web": write(tmp_path / "b.txt", ["plain"] * 400)}
+    mixture = {
+        "chat": {"path": chats, "task": "sft"},
+        "web": write(tmp_path / "b.txt", ["plain"] * 400),
+    }
     keys = {"tokenizer_path": hf_tokenizer, "max_target_length": 64, "add_source_column": True}
     train, _ = iterators(mixture=mixture, **keys)
     batch = take(train, 1)[0]
@@ -206,25 +267,46 @@ def banning(folder, name, *lines, column="id"):
 def table_of(path, rows_per_group=None, **columns):
     """A Parquet file of the first records, with these columns beside their text."""
     count = len(next(iter(columns.values())))
-    pq.write_table(pa.table({"text": [each["text"] for each in RECORDS[:count]], **columns}), path, rows_per_group)
+    pq.write_table(
+        pa.table({"text": [each["text"] for each in RECORDS[:count]], **columns}),
+        path,
+        rows_per_group,
+    )
     return path
 
 
 def test_the_filters_and_exclusions_of_the_config_a_group_and_a_source_all_hold(tmp_path):
-    files = write(tmp_path / "a.jsonl", [record | {"n": i} for i, record in enumerate(RECORDS[:40])])
+    files = write(
+        tmp_path / "a.jsonl", [record | {"n": i} for i, record in enumerate(RECORDS[:40])]
+    )
     source = {"path": files, "filters": [[["n", "<", 20]], [["n", ">", 35]]]}
     source["exclude"] = banning(tmp_path, "own.txt", "doc-11")
     group = {"mixture": {"a": source}, "filters": [["n", "!=", 12]]}
     group["exclude"] = banning(tmp_path, "group.txt", "doc-13")
     keys = {"train_filters": [[["n", ">=", 10]], [["n", "==", 1]]]}
     keys["train_exclude"] = banning(tmp_path, "all.txt", "doc-14")
-    assert numbers_of("", mixture={"g": group}, **keys)[0] == [1, 10, 15, 16, 17, 18, 19, 36, 37, 38, 39]
+    assert numbers_of("", mixture={"g": group}, **keys)[0] == [
+        1,
+        10,
+        15,
+        16,
+        17,
+        18,
+        19,
+        36,
+        37,
+        38,
+        39,
+    ]
 
 
 def test_a_token_file_in_a_mixture_opts_out_of_the_inherited_filters_and_exclusions(tmp_path):
     text = write(tmp_path / "a.jsonl", RECORDS[:5])
     tokens = write_records(tmp_path / "tokens", "bin", RECORDS[5:9], 1)
-    keys = {"train_filters": [["id", "!=", "doc-1"]], "train_exclude": banning(tmp_path, "banned.txt", "doc-2")}
+    keys = {
+        "train_filters": [["id", "!=", "doc-1"]],
+        "train_exclude": banning(tmp_path, "banned.txt", "doc-2"),
+    }
     keys |= {"stop_criterion": "all_datasets_exhausted", "packing": False}
     with pytest.raises(ip.ConfigError, match="is a token file"):
         numbers_of("", mixture={"a": text, "b": tokens}, **keys)
@@ -235,7 +317,13 @@ def test_a_token_file_in_a_mixture_opts_out_of_the_inherited_filters_and_exclusi
 def test_eval_filters_replace_those_of_training_but_not_those_of_the_source(tmp_path):
     files = write(tmp_path / "a.jsonl", [record | {"n": i} for i, record in enumerate(RECORDS)])
     mixture = {"a": {"path": files, "filters": [["n", "<", 600]]}}
-    _, held = both("", mixture=mixture, holdout=0.5, train_filters=[["n", "<", 200]], eval_filters=[["n", ">", 300]])
+    _, held = both(
+        "",
+        mixture=mixture,
+        holdout=0.5,
+        train_filters=[["n", "<", 200]],
+        eval_filters=[["n", ">", 300]],
+    )
     numbers = [document[0] // 64 for document in documents_of(held)]
     assert min(numbers) > 300 and max(numbers) < 600
 
@@ -246,12 +334,18 @@ def test_eval_filters_replace_those_of_training_but_not_those_of_the_source(tmp_
         ([7.0, 1234567890123456.0, None, 8.0, 0.25], ["7", "1234567890123456", "0.250"], [2, 3]),
         ([7.0, 8.0, 1e15], ["7.0", "1e+15"], [1]),
         ([7, 8, 9, 10], ["7.0", '"8"', "009"], [3]),
-        (["a", "b c", 'd"e', "é", "f", '"g"'], ['"a"', "'b c',", '"d""e"', r'"\u00e9"', '"g"'], [4]),
+        (
+            ["a", "b c", 'd"e', "é", "f", '"g"'],
+            ['"a"', "'b c',", '"d""e"', r'"\u00e9"', '"g"'],
+            [4],
+        ),
         (["2101.1", "2101.10", "7", "007"], ["2101.10", "7.0", "007"], [0, 2]),
         ([7, "7", "x", 2**70, 8.0, 9], ["7", str(2**70), "8"], [2, 5]),
     ],
 )
-def test_an_excluded_id_may_be_a_float_or_in_quotes_but_strings_match_by_their_letters(tmp_path, ids, lines, kept):
+def test_an_excluded_id_may_be_a_float_or_in_quotes_but_strings_match_by_their_letters(
+    tmp_path, ids, lines, kept
+):
     records = [{"text": record["text"], "id": id} for record, id in zip(RECORDS, ids, strict=False)]
     is_one_type = len({type(id) for id in ids if id is not None}) == 1
     for ending in ("jsonl", "parquet") if is_one_type else ("jsonl",):
@@ -265,7 +359,13 @@ def test_ids_that_a_float_has_rounded_are_refused(tmp_path):
         numbers_of(files, train_exclude=banning(tmp_path, "banned.txt", str(2**60 + 1)))
 
 
-COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt}
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+}
 COMPARISONS |= {">=": operator.ge, "in": lambda a, b: a in b, "not in": lambda a, b: a not in b}
 
 
@@ -274,17 +374,27 @@ def test_a_float32_compares_as_the_number_that_was_stored(tmp_path, kind):
     scores = [tenths / 10 for tenths in range(11)]
     column = pa.array(scores, pa.float32())
     if kind == "tfrecord":
-        records = [{"text": record["text"], "score": [score]} for record, score in zip(RECORDS, scores, strict=False)]
+        records = [
+            {"text": record["text"], "score": [score]}
+            for record, score in zip(RECORDS, scores, strict=False)
+        ]
         files = write(tmp_path / "a.tfrecord", records)
     elif kind == "nested":
-        files = table_of(tmp_path / "a.parquet", meta=pa.StructArray.from_arrays([column], ["score"]))
+        files = table_of(
+            tmp_path / "a.parquet", meta=pa.StructArray.from_arrays([column], ["score"])
+        )
     else:
         files = table_of(tmp_path / "a.parquet", 1, score=column)
     name = "meta.score" if kind == "nested" else "score"
     for sign, compare in COMPARISONS.items():
-        for value in ([0.7, 0.3],) if "in" in sign else (0.7, 0.3):  # One is rounded down, and one up.
+        for value in (
+            ([0.7, 0.3],) if "in" in sign else (0.7, 0.3)
+        ):  # One is rounded down, and one up.
             expected = [i for i, score in enumerate(scores) if compare(score, value)]
-            assert numbers_of(files, train_filters=[[name, sign, value]])[0] == expected, (sign, value)
+            assert numbers_of(files, train_filters=[[name, sign, value]])[0] == expected, (
+                sign,
+                value,
+            )
 
 
 @pytest.mark.parametrize(("score", "sign"), [(0.7, ">="), (0.3, "<=")])
@@ -301,7 +411,9 @@ def test_a_float64_compares_exactly(tmp_path):
 
 @pytest.mark.parametrize("ending", ["jsonl", "csv"])
 @pytest.mark.parametrize("stray", [0, 17])
-def test_a_stray_value_in_a_filters_column_is_a_bad_record(tmp_path, sentencepiece_model, ending, stray):
+def test_a_stray_value_in_a_filters_column_is_a_bad_record(
+    tmp_path, sentencepiece_model, ending, stray
+):
     records = [{"text": f"n{i}", "score": "N/A" if i == stray else i} for i in range(30)]
     files = write(tmp_path / f"a.{ending}", records)
     keys = {"tokenizer_path": sentencepiece_model, "train_filters": [["score", "<", 20]]}
@@ -318,17 +430,27 @@ def test_a_record_is_bad_only_if_the_result_hangs_on_its_stray_value(tmp_path, s
     records = [record | {name: rng.choice(values) for name in "xy"} for record in RECORDS[:80]]
 
     def some_filters():
-        conditions = [[rng.choice("xy"), rng.choice(["<", ">=", "!="]), rng.randint(1, 3)] for _ in range(4)]
+        conditions = [
+            [rng.choice("xy"), rng.choice(["<", ">=", "!="]), rng.randint(1, 3)] for _ in range(4)
+        ]
         return [conditions[:1], conditions[1 : rng.randint(2, 4)]]
 
     def passing(stray_meets):
         def meets(value, sign, limit):
-            return stray_meets if value == "N/A" else value is not None and COMPARISONS[sign](value, limit)
+            return (
+                stray_meets
+                if value == "N/A"
+                else value is not None and COMPARISONS[sign](value, limit)
+            )
 
         def passes(record, filters):
-            return any(all(meets(record[name], *rest) for name, *rest in group) for group in filters)
+            return any(
+                all(meets(record[name], *rest) for name, *rest in group) for group in filters
+            )
 
-        return [i for i, record in enumerate(records) if passes(record, shared) and passes(record, own)]
+        return [
+            i for i, record in enumerate(records) if passes(record, shared) and passes(record, own)
+        ]
 
     shared = some_filters()
     own = some_filters()

@@ -17,7 +17,9 @@ from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 
 HERE = Path(__file__).parent
-DATA = HERE / "v1" / "data"  # Prepared data has its fixtures in `prepared` there, and in `prepared-2` here.
+DATA = (
+    HERE / "v1" / "data"
+)  # Prepared data has its fixtures in `prepared` there, and in `prepared-2` here.
 ENDINGS = [
     "array_record",
     "tfrecord",
@@ -35,7 +37,9 @@ BEFORE, AFTER = 3, 12
 
 def counted_documents(count):
     """Ids from arithmetic alone, so that a large data set need not be stored."""
-    return [[(i * 7919 + j * j * 31) % 50000 for j in range(20 + i * i % 613)] for i in range(count)]
+    return [
+        [(i * 7919 + j * j * 31) % 50000 for j in range(20 + i * i % 613)] for i in range(count)
+    ]
 
 
 def write_large(folder):
@@ -52,11 +56,20 @@ def resolve(keys, large):
 
 
 def cases():
-    text, chat = {"tokenizer_path": "$DATA/tokenizer.model"}, {"tokenizer_path": "$DATA/hf", "max_target_length": 128}
+    text, chat = (
+        {"tokenizer_path": "$DATA/tokenizer.model"},
+        {"tokenizer_path": "$DATA/hf", "max_target_length": 128},
+    )
     chat |= {"long_records": "truncate"}
     found = {ending: {"files": f"$DATA/{ending}", "mmap_eod_id": data.EOD} for ending in ENDINGS}
-    moving = {"a": {"path": "$DATA/jsonl", "weight": {0: 1, 9: 0.1}}, "b": {"path": "$DATA/parquet", "weight": 0.37}}
-    blend = {"a": {"path": "$DATA/jsonl.gz", "repetitions": 0.7}, "b": {"path": "$DATA/tfrecord", "repetitions": 1.5}}
+    moving = {
+        "a": {"path": "$DATA/jsonl", "weight": {0: 1, 9: 0.1}},
+        "b": {"path": "$DATA/parquet", "weight": 0.37},
+    }
+    blend = {
+        "a": {"path": "$DATA/jsonl.gz", "repetitions": 0.7},
+        "b": {"path": "$DATA/tfrecord", "repetitions": 1.5},
+    }
     found |= {
         "txt": {"files": "$DATA/txt", "use_truncation": False, **text},
         "prepared": {"files": "$DATA/prepared", **text},
@@ -66,28 +79,49 @@ def cases():
             "enable_data_shuffling": False,
             "grain_packing_type": "concat_then_split",
         },
-        "mixture": {"mixture": moving, "mixture_interpolation": "linear", "stop_criterion": "cycle_forever"},
+        "mixture": {
+            "mixture": moving,
+            "mixture_interpolation": "linear",
+            "stop_criterion": "cycle_forever",
+        },
         "documents": {"files": "$DATA/jsonl,0.3;$DATA/bin,0.7"},
         "blend": {"mixture": blend},
-        "sft": {"files": "$DATA/chat.jsonl", "train_data_columns": ["prompt", "completion"], "use_sft": True, **chat}
+        "sft": {
+            "files": "$DATA/chat.jsonl",
+            "train_data_columns": ["prompt", "completion"],
+            "use_sft": True,
+            **chat,
+        }
         | {"sft_train_on_completion_only": True},
-        "dpo": {"files": "$DATA/chat.jsonl", "train_data_columns": ["prompt", "completion"], "use_dpo": True, **chat}
+        "dpo": {
+            "files": "$DATA/chat.jsonl",
+            "train_data_columns": ["prompt", "completion"],
+            "use_dpo": True,
+            **chat,
+        }
         | {"packing": False},
     }
     large = {"max_target_length": 2048, "global_batch_size": 96}
     found |= _changed_cases(found) | _maxtext_cases(found)
-    return found | {f"large {ending}": {"files": f"$LARGE/{ending}", **large} for ending in ("jsonl", "bin")}
+    return found | {
+        f"large {ending}": {"files": f"$LARGE/{ending}", **large} for ending in ("jsonl", "bin")
+    }
 
 
 def _changed_cases(cases):
     """`before` has the keys of an earlier part of the run, and `weights` goes to `set_weights`."""
     return {
-        "longer rows": cases["jsonl"] | {"max_target_length": 48, "before": {"max_target_length": 32}},
-        "shorter rows": cases["npy"] | {"max_target_length": 24, "before": {"max_target_length": 32}},
+        "longer rows": cases["jsonl"]
+        | {"max_target_length": 48, "before": {"max_target_length": 32}},
+        "shorter rows": cases["npy"]
+        | {"max_target_length": 24, "before": {"max_target_length": 32}},
         "another rule": cases["parquet"]
         | {"long_records": "drop", "max_target_length": 16, "before": {"long_records": "split"}},
         "steered": cases["mixture"] | {"weights": {"a": 1, "b": 3}},
-        **{f"holdout {name}": cases[name] | {"holdout": 0.2} for name in ("jsonl", "jsonl.gz", "parquet", "npy")},
+        **{
+            f"holdout {name}": cases[name] | {"holdout": 0.2}
+            for name in ("jsonl", "jsonl.gz", "parquet", "npy")
+        },
         "slice": cases["tfrecord"] | {"train_split": "train[15%:]"},
     }
 
@@ -95,12 +129,26 @@ def _changed_cases(cases):
 def _maxtext_cases(cases):
     blend = "$LARGE/cache|$DATA/bin,0.6;$LARGE/cache|$LARGE/bin,0.4"
     olmo = {"olmo_index_path": "$LARGE/index.json", "olmo_path_remap_from": "gs://elsewhere"}
-    mlperf = {"dataset_path": "$LARGE", "dataset_name": "sample:1.0.0", "tokenizer_path": "$DATA/tokenizer.model"}
-    diffusion = {"training_objective": "block_diffusion", "block_diffusion_mask_id": 9, "causal_block_size": 8}
+    mlperf = {
+        "dataset_path": "$LARGE",
+        "dataset_name": "sample:1.0.0",
+        "tokenizer_path": "$DATA/tokenizer.model",
+    }
+    diffusion = {
+        "training_objective": "block_diffusion",
+        "block_diffusion_mask_id": 9,
+        "causal_block_size": 8,
+    }
     return {
-        "mmap_npy": {"files": blend, "grain_file_type": "mmap_npy", "mmap_eod_id": data.EOD, "steps": 90},
+        "mmap_npy": {
+            "files": blend,
+            "grain_file_type": "mmap_npy",
+            "mmap_eod_id": data.EOD,
+            "steps": 90,
+        },
         "olmo_grain": olmo | {"dataset_type": "olmo_grain", "olmo_path_remap_to": "$LARGE"},
-        "c4_mlperf": mlperf | {"dataset_type": "c4_mlperf", "tokenize_train_data": False, "vocab_size": 50000},
+        "c4_mlperf": mlperf
+        | {"dataset_type": "c4_mlperf", "tokenize_train_data": False, "vocab_size": 50000},
         "diffusion": cases["jsonl"] | diffusion | {"packing": False},
         "prepared chats": cases["sft"] | {"files": "$DATA/../../prepared-2"},
     }
@@ -113,17 +161,28 @@ def freeze(scratch):
     for name, keys in cases().items():
         before, weights = keys.pop("before", {}), keys.pop("weights", None)
         # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
-        with mock.patch("input_pipeline._src.host.opening.Geometry", SMALL.func if name.startswith("large") else SMALL):
+        with mock.patch(
+            "input_pipeline._src.stream.opening.LayoutSizes",
+            SMALL.func if name.startswith("large") else SMALL,
+        ):
             earlier, train = (iterator(**resolve(keys | more, scratch)) for more in (before, {}))
         take(earlier, BEFORE - 1)
         train.set_state(earlier.get_state())
         if weights:
             train.set_weights(weights)
         take(train, 1)
-        frozen[name] = {"keys": keys, "state": train.get_state(), "digests": digests(take(train, AFTER))}
+        frozen[name] = {
+            "keys": keys,
+            "state": train.get_state(),
+            "digests": digests(take(train, AFTER)),
+        }
     _write(folder / "cases.json", frozen)
     shutil.rmtree(scratch)
 
 
 def _write(path, cases):
-    path.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in cases.items()) + "\n}\n")
+    path.write_text(
+        "{\n"
+        + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in cases.items())
+        + "\n}\n"
+    )

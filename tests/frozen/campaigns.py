@@ -42,7 +42,11 @@ class Doubled(ip.Task):
 def numbered_records():
     """The tokens of record i are 64 * i + 1, 64 * i + 2 and so on."""
     return [
-        {"text": [64 * i + 1 + j for j in range(2 + i * i % 41)], "id": f"doc-{i}", "score": i * 7 % 10}
+        {
+            "text": [64 * i + 1 + j for j in range(2 + i * i % 41)],
+            "id": f"doc-{i}",
+            "score": i * 7 % 10,
+        }
         for i in range(RECORDS)
     ]
 
@@ -50,7 +54,12 @@ def numbered_records():
 def _chat(i):
     first = {"role": "assistant", "content": "yes", "reasoning_content": "since"}
     second = {"role": "assistant", "content": "x" * (i % 9 + 1), "reasoning_content": "so"}
-    return [{"role": "user", "content": f"#{i}#"}, first, {"role": "user", "content": "and"}, second]
+    return [
+        {"role": "user", "content": f"#{i}#"},
+        first,
+        {"role": "user", "content": "and"},
+        second,
+    ]
 
 
 def _write_data():
@@ -70,7 +79,9 @@ def _write_data():
     saved = DATA / "saved_to_disk"
     data.write(saved / "data-00000-of-00001.arrow", records[:150])
     shutil.copy(saved / "data-00000-of-00001.arrow", saved / "cache-0123456789abcdef.arrow")
-    (saved / "state.json").write_text(json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}))
+    (saved / "state.json").write_text(
+        json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]})
+    )
     (saved / "dataset_info.json").write_text("{}")
     (DATA / "banned.txt").write_text("".join(f"doc-{i}\n" for i in range(0, RECORDS, 11)))
 
@@ -122,27 +133,43 @@ _EXCLUDED = {"train_exclude": {"column": "id", "values": str(DATA / "banned.txt"
 UNCHANGED = {
     **{f"random changes {seed}": _random_campaign(seed) for seed in range(16)},
     "saved before the first step of a change": _legs(_files("jsonl"), (3, {}), (0, _length(50))),
-    "a change at weight 0": _legs(_two_sources(1), (3, {}), (3, _two_sources({0: 0, 9: 1}) | _length(20))),
+    "a change at weight 0": _legs(
+        _two_sources(1), (3, {}), (3, _two_sources({0: 0, 9: 1}) | _length(20))
+    ),
     "a change of filters": _legs(_files("parquet"), (3, _least(5)), (1, _least(2))),
     "a change with exclusions": _legs(_files("jsonl", **_EXCLUDED), (3, {}), (1, _length(64))),
     "a change in a fraction of an epoch": _legs(
-        {"mixture": {"a": {"path": str(DATA / "jsonl"), "repetitions": 0.6}}}, (3, {}), (2, _length(48))
+        {"mixture": {"a": {"path": str(DATA / "jsonl"), "repetitions": 0.6}}},
+        (3, {}),
+        (2, _length(48)),
     ),
     **{
         f"holdout {ending}": _legs(_files(ending, holdout=0.2), (2, {}))
         for ending in ("jsonl.gz", "jsonl.zst", "tfrecord.gz")
     },
-    **{f"holdout {ending}": _legs(_files(ending, holdout=0.2, **_TEXT), (2, {})) for ending in ("csv", "tar")},
-    "the held-out part": _legs(_files("jsonl.zst", holdout=0.4, eval_interval=1, evaluate=True), (2, {})),
+    **{
+        f"holdout {ending}": _legs(_files(ending, holdout=0.2, **_TEXT), (2, {}))
+        for ending in ("csv", "tar")
+    },
+    "the held-out part": _legs(
+        _files("jsonl.zst", holdout=0.4, eval_interval=1, evaluate=True), (2, {})
+    ),
     "truncated ids": _legs(_files("jsonl", **_length(16)), (3, {})),
     "truncated text": _legs(_files("csv", **_TEXT, **_length(16)), (3, {})),
-    "truncated concatenated text": _legs(_files("csv", grain_packing_type="concat_then_split", **_TEXT), (3, {})),
+    "truncated concatenated text": _legs(
+        _files("csv", grain_packing_type="concat_then_split", **_TEXT), (3, {})
+    ),
     "truncated rows of one document": _legs(
-        {"mixture": {"a": {"path": str(DATA / "parquet"), "repetitions": 0.5}}, "packing": False}, (3, {})
+        {"mixture": {"a": {"path": str(DATA / "parquet"), "repetitions": 0.5}}, "packing": False},
+        (3, {}),
     ),
     "truncated chats": _legs(_CHATS | _REPLIES_ONLY | _length(64), (2, {})),
-    "truncated documents of a task": _legs({"mixture": {"a": {"path": str(DATA / "jsonl"), "task": Doubled}}}, (3, {})),
-    "whole chats": _legs(_CHATS | _REPLIES_ONLY | _length(256) | {"use_truncation": False}, (1, {})),
+    "truncated documents of a task": _legs(
+        {"mixture": {"a": {"path": str(DATA / "jsonl"), "task": Doubled}}}, (3, {})
+    ),
+    "whole chats": _legs(
+        _CHATS | _REPLIES_ONLY | _length(256) | {"use_truncation": False}, (1, {})
+    ),
     "prepared text": _legs(_files("prepared", **_TEXT), (2, {})),
 }
 """Later releases go on from these states to the same batches."""
@@ -156,7 +183,12 @@ CORRECTED = {
     "a cache file": _legs(_files("saved_to_disk", use_truncation=False), (3, {})),
     "two BOS": _legs(_files("bos.jsonl", **_TEXT), (2, {})),
     "reasoning": _legs(
-        _files("reasoning.jsonl", train_data_columns="messages", chat_template=REASONING_TEMPLATE, global_batch_size=2)
+        _files(
+            "reasoning.jsonl",
+            train_data_columns="messages",
+            chat_template=REASONING_TEMPLATE,
+            global_batch_size=2,
+        )
         | _TEXT
         | _REPLIES_ONLY
         | _length(256),
@@ -177,15 +209,17 @@ PREPARE = [
 def open_leg(keys):
     """`joins` asks for windows that are joined when the rows grow, and `evaluate` for evaluation."""
     keys = dict(keys)
-    geometry = functools.partial(SMALL, window_rows=24) if keys.pop("joins", False) else SMALL
+    layout_sizes = functools.partial(SMALL, window_rows=24) if keys.pop("joins", False) else SMALL
     evaluate = keys.pop("evaluate", False)
-    with mock.patch("input_pipeline._src.host.opening.Geometry", geometry):
+    with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", layout_sizes):
         return iterators(**keys)[evaluate]
 
 
 def marks_in(batches, keys):
     """Every id, or in text the number of every document."""
-    ids = [id for batch in batches for id in batch["inputs"][batch["inputs_segmentation"] > 0].tolist()]
+    ids = [
+        id for batch in batches for id in batch["inputs"][batch["inputs_segmentation"] > 0].tolist()
+    ]
     if "tokenizer_path" not in keys:
         return ids
     text = data.hf_reference(Path(keys["tokenizer_path"])).decode(ids)
@@ -219,11 +253,17 @@ def _left_by_carried_states():
 
 
 if __name__ == "__main__":
-    from input_pipeline._src.cli import main
+    from input_pipeline._src.commands import main
 
     with (V2 / "campaigns.json").open("x") as file:
         _write_data()
         assert main(["prepare", *PREPARE, "--output", str(DATA / "prepared")]) == 0
-        frozen = {name: _freeze(legs, name in CORRECTED) for name, legs in (UNCHANGED | CORRECTED).items()}
+        frozen = {
+            name: _freeze(legs, name in CORRECTED) for name, legs in (UNCHANGED | CORRECTED).items()
+        }
         frozen["carried"] = _left_by_carried_states()
-        file.write("{\n" + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items()) + "\n}\n")
+        file.write(
+            "{\n"
+            + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items())
+            + "\n}\n"
+        )

@@ -30,7 +30,9 @@ STOPS_ON_NEXT_TURN = (
 
 
 def _texts(folder, record, **keys):
-    files = data.write(folder / "a.jsonl", [record(f"#{i}#", "x" * (i * i % 23)) for i in range(COUNT)])
+    files = data.write(
+        folder / "a.jsonl", [record(f"#{i}#", "x" * (i * i % 23)) for i in range(COUNT)]
+    )
     return {
         "files": files,
         "tokenizer_path": str(V1 / "data" / "hf"),
@@ -41,7 +43,12 @@ def _texts(folder, record, **keys):
 
 def _chats(folder, reply, template=WITH_CALLS, question=lambda number, text: number):
     def record(number, text):
-        return {"messages": [{"role": "user", "content": question(number, text)}, {"role": "assistant", **reply(text)}]}
+        return {
+            "messages": [
+                {"role": "user", "content": question(number, text)},
+                {"role": "assistant", **reply(text)},
+            ]
+        }
 
     keys = {
         "use_sft": True,
@@ -53,7 +60,10 @@ def _chats(folder, reply, template=WITH_CALLS, question=lambda number, text: num
 
 
 def _call(text):
-    return {"content": None, "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"a": text})}}]}
+    return {
+        "content": None,
+        "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"a": text})}}],
+    }
 
 
 def _without_named_specials(folder):
@@ -73,22 +83,37 @@ def _padded(folder, **keys):
         ids = [*range(first, first + size), *[0] * (24 - size)]
         records.append({"input_ids": ids, "attention_mask": [int(id > 0) for id in ids]})
         first += size
-    return {"files": data.write(folder / "a.jsonl", records), "train_data_columns": "input_ids"} | keys
+    return {
+        "files": data.write(folder / "a.jsonl", records),
+        "train_data_columns": "input_ids",
+    } | keys
 
 
 def _flat(folder, head=b"", beside=b""):
-    (folder / "train.bin").write_bytes(head + np.arange(1000, 1000 + COUNT * 4, dtype="<u2").tobytes())
+    (folder / "train.bin").write_bytes(
+        head + np.arange(1000, 1000 + COUNT * 4, dtype="<u2").tobytes()
+    )
     if beside:
         (folder / "meta.pkl").write_bytes(beside)
-    return {"files": str(folder), "grain_file_type": "npy", "token_dtype": "uint16", "global_batch_size": 1}
+    return {
+        "files": str(folder),
+        "grain_file_type": "npy",
+        "token_dtype": "uint16",
+        "global_batch_size": 1,
+    }
 
 
 def _two_token_files(folder):
     ids = np.arange(1000, 1000 + COUNT * 4)
     short, long = (
-        data.write(folder / f"{n}.bin", part.reshape(-1, n)) for part, n in ((ids[:240], 4), (ids[240:], 40))
+        data.write(folder / f"{n}.bin", part.reshape(-1, n))
+        for part, n in ((ids[:240], 4), (ids[240:], 40))
     )
-    return {"files": f"{short},1;{long},1", "stop_criterion": "all_datasets_exhausted", "global_batch_size": 1}
+    return {
+        "files": f"{short},1;{long},1",
+        "stop_criterion": "all_datasets_exhausted",
+        "global_batch_size": 1,
+    }
 
 
 class Measure(grain.transforms.Map):
@@ -109,7 +134,9 @@ def _blobs(folder):
 CASES = {
     "tool calls": lambda f: _chats(f, _call),
     "no stop token": lambda f: _chats(f, lambda text: {"content": f"{text}."}, STOPS_ON_NEXT_TURN),
-    "prompts longer than a row": lambda f: _chats(f, lambda text: {"content": "a"}, question=lambda n, t: n + t * 9),
+    "prompts longer than a row": lambda f: _chats(
+        f, lambda text: {"content": "a"}, question=lambda n, t: n + t * 9
+    ),
     "dpo": lambda f: _texts(
         f,
         lambda number, text: {"p": number, "c": text, "r": "no"},
@@ -120,8 +147,12 @@ CASES = {
     "bos in config.json": _without_named_specials,
     "padding": _padded,
     "padding, cut": lambda f: _padded(f, max_target_length=10, use_truncation=False),
-    "padding, concatenated": lambda f: _padded(f, grain_packing_type="concat_then_split", global_batch_size=3),
-    "llm.c": lambda f: _flat(f, head=np.array([20240520, 1, COUNT * 4, *[0] * 253], "<i4").tobytes()),
+    "padding, concatenated": lambda f: _padded(
+        f, grain_packing_type="concat_then_split", global_batch_size=3
+    ),
+    "llm.c": lambda f: _flat(
+        f, head=np.array([20240520, 1, COUNT * 4, *[0] * 253], "<i4").tobytes()
+    ),
     "meta.pkl": lambda f: _flat(f, beside=b"\1\0" * 200),
     "weights over token files": _two_token_files,
     "bytes": _blobs,
@@ -130,26 +161,37 @@ CASES = {
 
 def numbers_in(batches, keys):
     if "tokenizer_path" not in keys:
-        return [id for batch in batches for id in batch["inputs"].ravel().tolist() if 1000 <= id < 1000 + COUNT * 4]
+        return [
+            id
+            for batch in batches
+            for id in batch["inputs"].ravel().tolist()
+            if 1000 <= id < 1000 + COUNT * 4
+        ]
     decode = data.hf_reference(Path(keys["tokenizer_path"])).decode
     rows = (row for batch in batches for row in batch.get("inputs", batch.get("prompt_ids")))
     return [int(number) for row in rows for number in re.findall(r"#(\d+)#", decode(row.tolist()))]
 
 
 def renamed_at_weight_0(folder, name, weight):
-    first, second = (data.write(folder / f"{n}.jsonl", data.id_documents(COUNT, n * COUNT)) for n in (0, 1))
+    first, second = (
+        data.write(folder / f"{n}.jsonl", data.id_documents(COUNT, n * COUNT)) for n in (0, 1)
+    )
     mixture = {name: {"path": first, "weight": weight}, "other": {"path": second, "weight": 1}}
     return {"mixture": mixture, "stop_criterion": "all_datasets_exhausted"}
 
 
 def is_inside_a_window(state):
-    return any(not cursor.endswith(".0") for each in state["sources"].values() for cursor in each["cursors"].split())
+    return any(
+        not cursor.endswith(".0")
+        for each in state["sources"].values()
+        for cursor in each["cursors"].split()
+    )
 
 
 def _freeze(*legs):
     state, numbers = None, []
     for keys in legs:
-        with mock.patch("input_pipeline._src.host.opening.Geometry", SMALL):
+        with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", SMALL):
             train = iterator(**keys)
         if state:
             train.set_state(state)
@@ -161,6 +203,14 @@ def _freeze(*legs):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, (V1 / "corrected.json").open("x") as file:
-        frozen = {name: _freeze(case(Path(tempfile.mkdtemp(dir=scratch)))) for name, case in CASES.items()}
-        frozen["renamed"] = _freeze(*(renamed_at_weight_0(Path(scratch), *leg) for leg in (("old", 1), ("new", 0))))
-        file.write("{\n" + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items()) + "\n}\n")
+        frozen = {
+            name: _freeze(case(Path(tempfile.mkdtemp(dir=scratch)))) for name, case in CASES.items()
+        }
+        frozen["renamed"] = _freeze(
+            *(renamed_at_weight_0(Path(scratch), *leg) for leg in (("old", 1), ("new", 0)))
+        )
+        file.write(
+            "{\n"
+            + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items())
+            + "\n}\n"
+        )

@@ -27,9 +27,15 @@ def text(i):
 def stored_gzip(content):
     """A gzip file whose blocks are not compressed."""
     blocks = [content[at : at + 65535] for at in range(0, len(content), 65535)]
-    body = b"".join(struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF) + block for block in blocks)
+    body = b"".join(
+        struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF) + block for block in blocks
+    )
     return (
-        b"\x1f\x8b\x08" + bytes(7) + body + b"\x01\0\0\xff\xff" + struct.pack("<II", zlib.crc32(content), len(content))
+        b"\x1f\x8b\x08"
+        + bytes(7)
+        + body
+        + b"\x01\0\0\xff\xff"
+        + struct.pack("<II", zlib.crc32(content), len(content))
     )
 
 
@@ -47,7 +53,9 @@ def _thrift(value):
         kinds, items = zip(*map(_thrift, value), strict=True)
         return 9, bytes([0xF0 | kinds[0]]) + _varint(len(items)) + b"".join(items)
     fields = [(number, *_thrift(item)) for number, item in value.items()]
-    return 12, b"".join(bytes([kind]) + _varint(2 * number) + item for number, kind, item in fields) + b"\0"
+    return 12, b"".join(
+        bytes([kind]) + _varint(2 * number) + item for number, kind, item in fields
+    ) + b"\0"
 
 
 def plain_parquet(groups):
@@ -55,7 +63,10 @@ def plain_parquet(groups):
     content, described, long = b"PAR1", [], np.int64
     for texts in groups:
         values = b"".join(struct.pack("<I", len(each)) + each.encode() for each in texts)
-        page = _thrift({1: 0, 2: len(values), 3: len(values), 5: {1: len(texts), 2: 0, 3: 3, 4: 3}})[1] + values
+        page = (
+            _thrift({1: 0, 2: len(values), 3: len(values), 5: {1: len(texts), 2: 0, 3: 3, 4: 3}})[1]
+            + values
+        )
         size, rows, offset = long(len(page)), long(len(texts)), long(len(content))
         column = {1: 6, 2: [0], 3: [b"text"], 4: 0, 5: rows, 6: size, 7: size, 9: offset}
         described.append({1: [{2: offset, 3: column}], 2: size, 3: rows})
@@ -75,10 +86,15 @@ class Counted(fsspec.AbstractFileSystem):
         if not folder or "/" in folder:
             raise FileNotFoundError(path)
         count, megabytes = map(int, folder.split("x"))
-        return [{"name": f"{folder}/{i:04}.npy", "type": "file", "size": megabytes * 10**6} for i in range(count)]
+        return [
+            {"name": f"{folder}/{i:04}.npy", "type": "file", "size": megabytes * 10**6}
+            for i in range(count)
+        ]
 
     def cat_file(self, path, start=None, end=None, **options):
-        places = np.arange(start // 2, end // 2, dtype=np.uint64) + np.uint64(int(path[-8:-4]) << 40)
+        places = np.arange(start // 2, end // 2, dtype=np.uint64) + np.uint64(
+            int(path[-8:-4]) << 40
+        )
         return (places * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(54)).astype("<u2").tobytes()
 
 
@@ -107,7 +123,9 @@ def _documents(count):
 def _array_record(folder):
     folder.mkdir()
     for shard in range(3):
-        writer = ArrayRecordWriter(str(folder / f"{shard}.array_record"), "group_size:1,uncompressed")
+        writer = ArrayRecordWriter(
+            str(folder / f"{shard}.array_record"), "group_size:1,uncompressed"
+        )
         for i in range(shard * 2000, (shard + 1) * 2000):
             writer.write(data.example({"text": ids(i)}))
         writer.close()
@@ -127,13 +145,26 @@ def _parquet(folder):
 
 
 def _tiktoken(folder):
-    tokens = [*(bytes([byte]) for byte in range(256)), b"aa", b"a" * 4, b"a" * 8, b"a" * 16, b"xy", b" xy"]
+    tokens = [
+        *(bytes([byte]) for byte in range(256)),
+        b"aa",
+        b"a" * 4,
+        b"a" * 8,
+        b"a" * 16,
+        b"xy",
+        b" xy",
+    ]
     _write_each(folder, "txt", [b"a" * 60000 + b"\n" + b"xy " * 150000])
-    (folder / "ranks").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(t), i) for i, t in enumerate(tokens)))
+    (folder / "ranks").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(t), i) for i, t in enumerate(tokens))
+    )
 
 
 def _chat(i):
-    turns = [{"role": ("user", "assistant")[j % 2], "content": text(i + j)} for j in range(2 + 2 * (i % 3))]
+    turns = [
+        {"role": ("user", "assistant")[j % 2], "content": text(i + j)}
+        for j in range(2 + 2 * (i % 3))
+    ]
     pair = {"chosen": f"{text(i)} yes", "rejected": f"{text(i)} no no"}
     return {"messages": turns, "p": ids(i)[:50], "c": ids(i + 1)[:40], "r": ids(i + 2)[:70]} | pair
 
@@ -146,7 +177,9 @@ WRITERS = {
     "arrow": _arrow,
     "parquet": _parquet,
     "tiny": lambda folder: data.write_shards(folder, "jsonl", _documents(1500), 1500),
-    "many_gz": lambda folder: _write_each(folder, "jsonl.gz", (stored_gzip(_padded(i * 60, 60)) for i in range(120))),
+    "many_gz": lambda folder: _write_each(
+        folder, "jsonl.gz", (stored_gzip(_padded(i * 60, 60)) for i in range(120))
+    ),
     "one_gz": lambda folder: _write_each(folder, "jsonl.gz", [stored_gzip(_padded(0, 10000))]),
     "chats": lambda folder: _write_each(folder, "jsonl", [_lines(map(_chat, range(2500)))]),
     "tiktoken": _tiktoken,

@@ -37,36 +37,76 @@ def _counted(name, **keys):
 
 
 def _pair(folders, first=1, second=1, key="weight", **keys):
-    sources = {"a": {"path": folders["array_record"], key: first}, "b": {"path": folders["bin"], key: second}}
+    sources = {
+        "a": {"path": folders["array_record"], key: first},
+        "b": {"path": folders["bin"], key: second},
+    }
     return {"mixture": sources, "global_batch_size": 192, "steps": None} | keys
 
 
 def _parquet(folders, count, **keys):
     files = sorted(map(str, Path(folders["parquet"]).iterdir()))[:count]
-    return {"files": files, "tokenizer_path": str(V1 / "data" / "tokenizer.model"), "max_target_length": 512} | keys
+    return {
+        "files": files,
+        "tokenizer_path": str(V1 / "data" / "tokenizer.model"),
+        "max_target_length": 512,
+    } | keys
 
 
 def _chats(folders, *columns, **keys):
-    found = {"files": folders["chats"], "train_data_columns": list(columns), "max_target_length": 128}
+    found = {
+        "files": folders["chats"],
+        "train_data_columns": list(columns),
+        "max_target_length": 128,
+    }
     return found | ({} if "p" in columns else {"tokenizer_path": str(V1 / "data" / "hf")}) | keys
 
 
 def _nested(folders):
-    group = {"x": {"path": folders["tfrecord"], "weight": {0: 1, 5: 4}}, "y": {"path": folders["bin"], "weight": 2}}
+    group = {
+        "x": {"path": folders["tfrecord"], "weight": {0: 1, 5: 4}},
+        "y": {"path": folders["bin"], "weight": 2},
+    }
     return {
         "group": {"mixture": group, "weight": {0: 0.2, 3: 1, 7: 0.1}},
         "late": {"path": folders["array_record"], "weight": lambda step: 0.37 * (step > 1)},
     }
 
 
-_EVALUATION = {"files": "counted://1x1", "token_dtype": "uint16", "eval_interval": 1, "evaluate": True, "steps": None}
-_RAMP = {"per_device_batch_size_start": 2, "per_device_batch_size_increment": 7, "global_rampup_samples": 150}
+_EVALUATION = {
+    "files": "counted://1x1",
+    "token_dtype": "uint16",
+    "eval_interval": 1,
+    "evaluate": True,
+    "steps": None,
+}
+_RAMP = {
+    "per_device_batch_size_start": 2,
+    "per_device_batch_size_increment": 7,
+    "global_rampup_samples": 150,
+}
 CASES = {
-    **{name: lambda f, name=name: {"files": f[name]} for name in ("jsonl", "tfrecord", "array_record", "bin", "arrow")},
-    "another seed": lambda f: {"files": f["bin"], "data_shuffle_seed": 12345, "num_epoch": 2, "global_batch_size": 300},
-    "cut documents": lambda f: {"files": f["tfrecord"], "max_target_length": 256, "use_truncation": False},
+    **{
+        name: lambda f, name=name: {"files": f[name]}
+        for name in ("jsonl", "tfrecord", "array_record", "bin", "arrow")
+    },
+    "another seed": lambda f: {
+        "files": f["bin"],
+        "data_shuffle_seed": 12345,
+        "num_epoch": 2,
+        "global_batch_size": 300,
+    },
+    "cut documents": lambda f: {
+        "files": f["tfrecord"],
+        "max_target_length": 256,
+        "use_truncation": False,
+    },
     "concatenated": lambda f: {"files": f["tfrecord"], "grain_packing_type": "concat_then_split"},
-    "few segments": lambda f: {"files": f["tfrecord"], "max_segments_per_seq": 3, "mask_document_boundaries": False},
+    "few segments": lambda f: {
+        "files": f["tfrecord"],
+        "max_segments_per_seq": 3,
+        "mask_document_boundaries": False,
+    },
     "unshuffled": lambda f: {"files": f["array_record"], "enable_data_shuffling": False},
     "tiny files": lambda f: {"files": f["tiny"], "global_batch_size": 16},
     "many compressed files": lambda f: {"files": f["many_gz"], "global_batch_size": 16},
@@ -83,14 +123,25 @@ CASES = {
     "large batches": lambda f: _counted("40x100", max_target_length=256, global_batch_size=256),
     "long rows": lambda f: _counted("3x10", max_target_length=8192, global_batch_size=8),
     "very long rows": lambda f: _counted("2x10", max_target_length=65536, global_batch_size=4),
-    "evaluation": lambda f: _EVALUATION | {"grain_eval_files": f["tfrecord"], "global_batch_size": 128},
+    "evaluation": lambda f: (
+        _EVALUATION | {"grain_eval_files": f["tfrecord"], "global_batch_size": 128}
+    ),
     "evaluation sets": lambda f: (
         _EVALUATION
-        | _pair(f, files="", eval_sets={"x": f["tfrecord"], "y": f["bin"]}, eval_steps=6, add_source_column=True)
+        | _pair(
+            f,
+            files="",
+            eval_sets={"x": f["tfrecord"], "y": f["bin"]},
+            eval_steps=6,
+            add_source_column=True,
+        )
     ),
     "ramp-up": lambda f: {"files": f["bin"], "enable_rampup_batch_size": True, "steps": 16} | _RAMP,
     "skipped steps": lambda f: {"files": f["bin"], "skip_steps": [[0, 0], [3, 6]]},
-    "transforms": lambda f: {"files": f["tfrecord"], "train_transforms": [Short(), Backwards(), Tagged()]},
+    "transforms": lambda f: {
+        "files": f["tfrecord"],
+        "train_transforms": [Short(), Backwards(), Tagged()],
+    },
     "map dataset": lambda f: {"files": grain.MapDataset.range(5000).map(generated.ids)},
     "global shuffle": lambda f: {"files": f["bin"], "data_shuffle": "global"},
     "sft": lambda f: _chats(f, "messages", use_sft=True, sft_train_on_completion_only=True),
@@ -112,7 +163,9 @@ CASES = {
     "weights by documents": lambda f: {"files": f"{f['tfrecord']},0.3;{f['bin']},0.7"},
     "first exhausted": lambda f: _pair(f, 2, 1),
     "stop first": lambda f: _pair(f, 1, 3, end_of_data="stop_first"),
-    "all exhausted": lambda f: _pair(f, 2, 1, stop_criterion="all_datasets_exhausted", drop_remainder=True),
+    "all exhausted": lambda f: _pair(
+        f, 2, 1, stop_criterion="all_datasets_exhausted", drop_remainder=True
+    ),
     "cycle until": lambda f: _pair(f, 1, 1, stop_criterion="cycle_until_all_datasets_exhausted"),
     "cycle for ever": lambda f: _pair(f, 3, 1, stop_criterion="cycle_forever", steps=12),
     "padding batches": lambda f: _pair(f, 3, 1, generate_padding_batch_train=True, steps=9),
@@ -137,7 +190,11 @@ def start(name, folders, as_released=False):
     keys = {"max_target_length": 2048, "global_batch_size": 64} | CASES[name](folders)
     if as_released:
         keys.setdefault("use_truncation", True)
-    steps, evaluate, second_pass = keys.pop("steps", STEPS), keys.pop("evaluate", False), keys.pop("second_pass", False)
+    steps, evaluate, second_pass = (
+        keys.pop("steps", STEPS),
+        keys.pop("evaluate", False),
+        keys.pop("second_pass", False),
+    )
     batches = iterators(**keys)[evaluate]
     if second_pass:
         take(batches)
@@ -157,4 +214,8 @@ def _freeze(name, folders):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, (V1 / "streams.json").open("x") as file:
         frozen = {name: _freeze(name, generated.Folders(Path(scratch))) for name in CASES}
-        file.write("{\n" + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items()) + "\n}\n")
+        file.write(
+            "{\n"
+            + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items())
+            + "\n}\n"
+        )

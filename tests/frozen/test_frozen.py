@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from input_pipeline._src.cli import main
+from input_pipeline._src.commands import main
 from input_pipeline._src.state.codec import VERSION
 from tests import frozen
 from tests.frozen import campaigns, generated, streams
@@ -14,7 +14,9 @@ CASES = {
     for path in sorted(frozen.HERE.glob("v*/cases.json"))
     for name, case in json.loads(path.read_text()).items()
 }
-SETTLING_KEYS = {"v2 c4_mlperf": {"vocab_size": 50000}}  # Its ids are past its tokenizer's, which is refused now.
+SETTLING_KEYS = {
+    "v2 c4_mlperf": {"vocab_size": 50000}
+}  # Its ids are past its tokenizer's, which is refused now.
 CAMPAIGNS = json.loads((campaigns.V2 / "campaigns.json").read_text())
 STREAMS = json.loads((streams.V1 / "streams.json").read_text())
 
@@ -31,7 +33,9 @@ def large(tmp_path_factory):
 
 
 def test_every_format_version_has_its_fixtures():
-    assert {name.split()[0] for name in CASES} == {f"v{version}" for version in range(1, VERSION + 1)}
+    assert {name.split()[0] for name in CASES} == {
+        f"v{version}" for version in range(1, VERSION + 1)
+    }
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -56,7 +60,10 @@ def test_a_run_gives_the_released_batches_from_step_0_and_from_released_states(f
     with batches:
         for step, state in STREAMS[name]["states"].items():
             batches.set_state(state)
-            assert digests(take(iter(batches.__next__, None), steps and steps - int(step))) == expected[int(step) :]
+            assert (
+                digests(take(iter(batches.__next__, None), steps and steps - int(step)))
+                == expected[int(step) :]
+            )
 
 
 @pytest.mark.parametrize("name", campaigns.UNCHANGED)
@@ -66,7 +73,9 @@ def test_a_state_from_the_middle_of_a_campaign_resumes_to_the_same_batches(name)
     assert len(expected) > 2
     with campaigns.open_leg(keys) as batches:
         batches.set_state(CAMPAIGNS[name]["state"])
-        onward = iter(batches.__next__, None)  # A loop over evaluation itself would start a new pass.
+        onward = iter(
+            batches.__next__, None
+        )  # A loop over evaluation itself would start a new pass.
         migrated = batches.get_state()
         assert digests(take(onward, 1)) == expected[:1]
         after_one = batches.get_state()

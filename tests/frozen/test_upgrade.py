@@ -56,10 +56,17 @@ def test_a_state_of_format_1_goes_on_to_the_corrected_rows(tmp_path, caplog, nam
     assert state["version"] == 1
     right = load(**{"use_truncation": True} | keys)
     batches = check_nothing_is_skipped(
-        resumed(state, keys), delivered, numbers_in(right, keys), lambda batches: numbers_in(batches, keys), caplog
+        resumed(state, keys),
+        delivered,
+        numbers_in(right, keys),
+        lambda batches: numbers_in(batches, keys),
+        caplog,
     )
     if name == "dpo":
-        rows = [{row.tobytes() for batch in run for row in batch["chosen_ids"]} for run in (batches, right)]
+        rows = [
+            {row.tobytes() for batch in run for row in batch["chosen_ids"]}
+            for run in (batches, right)
+        ]
         assert rows[0] - {bytes(128)} <= rows[1]
     elif "tokenizer_path" in keys or name in ("padding", "bytes"):
         assert set(documents_of(batches)) <= set(documents_of(right))
@@ -73,7 +80,9 @@ def test_a_state_of_format_2_from_the_middle_of_a_correction_skips_nothing(tmp_p
     right = numbers_in(load(**keys, use_truncation=True), keys)
     delivered = set(right) - set(CAMPAIGNS["carried"][name])
     train = resumed(CARRIED[name]["state"], keys)
-    check_nothing_is_skipped(train, delivered, right, lambda batches: numbers_in(batches, keys), caplog)
+    check_nothing_is_skipped(
+        train, delivered, right, lambda batches: numbers_in(batches, keys), caplog
+    )
 
 
 @pytest.mark.parametrize("name", campaigns.CORRECTED)
@@ -83,10 +92,20 @@ def test_a_state_of_format_2_goes_on_to_the_corrected_rows(caplog, name):
     with campaigns.open_leg(keys) as train:
         right = campaigns.marks_in(take(train), keys)
         train.set_state(state)
-        on_the_border = [id for record in campaigns.numbered_records() if record["score"] == 7 for id in record["text"]]
+        on_the_border = [
+            id
+            for record in campaigns.numbered_records()
+            if record["score"] == 7
+            for id in record["text"]
+        ]
         passed_over = on_the_border if name.startswith("float32") else []
         batches = check_nothing_is_skipped(
-            train, delivered, right, lambda batches: campaigns.marks_in(batches, keys), caplog, passed_over
+            train,
+            delivered,
+            right,
+            lambda batches: campaigns.marks_in(batches, keys),
+            caplog,
+            passed_over,
         )
     assert not passed_over or set(passed_over) & set(campaigns.marks_in(batches, keys))
 
@@ -123,8 +142,13 @@ def test_a_state_of_format_2_refuses_another_tokenizer_and_new_arguments_for_its
 
 
 def test_a_source_that_the_first_release_lost_at_a_renaming_finds_its_place(tmp_path):
-    keys, (state, delivered) = corrected.renamed_at_weight_0(tmp_path, "new", 1), FROZEN["renamed"].values()
-    assert sorted(delivered + numbers_in(take(resumed(state, keys)), keys)) == list(range(1000, 1240))
+    keys, (state, delivered) = (
+        corrected.renamed_at_weight_0(tmp_path, "new", 1),
+        FROZEN["renamed"].values(),
+    )
+    assert sorted(delivered + numbers_in(take(resumed(state, keys)), keys)) == list(
+        range(1000, 1240)
+    )
 
 
 def test_a_window_that_differs_under_the_same_revision_is_refused(tmp_path):
@@ -143,7 +167,15 @@ def test_a_file_that_links_lead_to_twice_is_read_once(tmp_path, caplog):
     write(tmp_path / "data" / "real" / "a.jsonl", documents := id_documents(40))
     write(tmp_path / "outside.jsonl", id_documents(5, first=900))
     expected = digests(load(tmp_path / "data"))
-    for name, target in (("sibling", "real"), ("real/up", ".."), ("top", ".."), ("b.jsonl", "real/a.jsonl")):
+    for name, target in (
+        ("sibling", "real"),
+        ("real/up", ".."),
+        ("top", ".."),
+        ("b.jsonl", "real/a.jsonl"),
+    ):
         os.symlink(target, tmp_path / "data" / name)
     assert digests(batches := load(tmp_path / "data")) == expected
-    assert sorted(documents_of(batches)) == documents and "a link leads to a second time" in caplog.text
+    assert (
+        sorted(documents_of(batches)) == documents
+        and "a link leads to a second time" in caplog.text
+    )

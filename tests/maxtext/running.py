@@ -14,7 +14,9 @@ import pytest
 from input_pipeline._src.config.other_keys import maxtext_folder
 
 if not maxtext_folder():
-    pytest.skip("MaxText is not installed; scripts/setup_maxtext.sh installs it", allow_module_level=True)
+    pytest.skip(
+        "MaxText is not installed; scripts/setup_maxtext.sh installs it", allow_module_level=True
+    )
 
 CONFIGS = maxtext_folder() / "configs"
 OFF = "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics"
@@ -31,11 +33,28 @@ def train(folder, name, *arguments, hosts=1, devices=2, until=None):
     """
     metrics = folder / f"{name}.jsonl"
     metrics.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "input_pipeline", "maxtext", f"--hosts={hosts}", f"--devices-per-host={devices}"]
-    keys = [*QUIET, *MODEL, f"base_output_directory={folder}", f"run_name={name}", f"metrics_file={metrics}"]
-    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # The model takes longer to compile than to run.
+    command = [
+        sys.executable,
+        "-m",
+        "input_pipeline",
+        "maxtext",
+        f"--hosts={hosts}",
+        f"--devices-per-host={devices}",
+    ]
+    keys = [
+        *QUIET,
+        *MODEL,
+        f"base_output_directory={folder}",
+        f"run_name={name}",
+        f"metrics_file={metrics}",
+    ]
+    quick = os.environ | {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"
+    }  # The model takes longer to compile than to run.
     words = list(map(str, arguments))
-    cut = sum(word.startswith("--") or word.endswith(".yml") for word in words)  # A test's own keys go last, and win.
+    cut = sum(
+        word.startswith("--") or word.endswith(".yml") for word in words
+    )  # A test's own keys go last, and win.
     command += [*words[:cut], *keys, *words[cut:]]
     with (folder / f"{name}.log").open("w+") as log:
         running, deadline = (
@@ -47,9 +66,15 @@ def train(folder, name, *arguments, hosts=1, devices=2, until=None):
                 os.killpg(running.pid, signal.SIGKILL)
                 running.wait()
             time.sleep(0.005)
-    process = subprocess.CompletedProcess(command, running.returncode, stderr=Path(log.name).read_text())
+    process = subprocess.CompletedProcess(
+        command, running.returncode, stderr=Path(log.name).read_text()
+    )
     # MaxText empties that file at each evaluation, so it has only the last steps. The log has them all.
-    logged = re.findall(r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr)
-    lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    logged = re.findall(
+        r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr
+    )
+    lines = (
+        [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    )
     last = next((line for line in reversed(lines) if "learning/loss" in line), None)
     return process, {int(step): (int(weights), float(loss)) for step, weights, loss in logged}, last

@@ -10,7 +10,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.config import resolve
-from input_pipeline._src.tasks import row_format_of
+from input_pipeline._src.sources import row_format_of
 from input_pipeline._src.tasks.fixed_rows import have_repeats
 from tests.formats.test_fixed_types import write_blend, write_olmo
 from tests.maxtext.running import CONFIGS, train
@@ -23,7 +23,9 @@ def test_mmap_npy_gives_the_batches_of_maxtexts_pipeline_on_one_host(tmp_path, s
     from maxtext.input_pipeline import grain_data_processing
 
     rng, blend = random.Random(seed), write_blend(tmp_path)["files"]
-    write_megatron(tmp_path / "c", [*id_documents(90), (), ()], "int32", [0, *range(1, 90, 3), 91, 92])
+    write_megatron(
+        tmp_path / "c", [*id_documents(90), (), ()], "int32", [0, *range(1, 90, 3), 91, 92]
+    )
     one = f"{tmp_path}/cache|{tmp_path}/a/x:{tmp_path}/b:{tmp_path}/a/w"
     files = [blend, one, f"{blend};{one},0;{one},0.05", f"{tmp_path}/cache|{tmp_path}/c"][seed % 4]
     steps = rng.choice([3, 11, 26, 47])
@@ -33,14 +35,22 @@ def test_mmap_npy_gives_the_batches_of_maxtexts_pipeline_on_one_host(tmp_path, s
         "steps": steps,
         "data_shuffle_seed": rng.randrange(999),
     }
-    keys |= {"mmap_npy_split": rng.choice(["", "80,20", "7,2,1"]), "mmap_split_sentences": seed % 4 == 3}
+    keys |= {
+        "mmap_npy_split": rng.choice(["", "80,20", "7,2,1"]),
+        "mmap_split_sentences": seed % 4 == 3,
+    }
     keys |= {key: rng.random() < 0.6 for key in ("reset_attention_mask", "eod_mask_loss")}
     keys |= {
         "packing_max_segments_per_sample": rng.choice([0, 4, 25]),
         "eval_steps": rng.choice([-1, 2]),
         "eval_interval": 5,
     }
-    keys |= {"dataset_type": "grain", "grain_file_type": "mmap_npy", "mmap_eod_id": EOD, "per_device_batch_size": 1}
+    keys |= {
+        "dataset_type": "grain",
+        "grain_file_type": "mmap_npy",
+        "mmap_eod_id": EOD,
+        "per_device_batch_size": 1,
+    }
     keys |= {
         "max_target_length": 32,
         "max_prefill_predict_length": 8,
@@ -54,7 +64,9 @@ def test_mmap_npy_gives_the_batches_of_maxtexts_pipeline_on_one_host(tmp_path, s
     assert len(theirs) == steps and digests(take(ours, steps)) == digests(theirs)
     evaluated = take(grain_data_processing.make_grain_eval_iterator(config, mesh, [0]), 2)
     for ours, theirs in zip(take(our_evaluation, 2), evaluated, strict=True):
-        is_real = ours["inputs_segmentation"][:, 0] > 0  # MaxText fills up a last batch with its EOD.
+        is_real = (
+            ours["inputs_segmentation"][:, 0] > 0
+        )  # MaxText fills up a last batch with its EOD.
         assert is_real.any() and (theirs["inputs"][~is_real] == EOD).all()
         assert digests([{name: each[is_real] for name, each in ours.items()}]) == digests(
             [{name: each[is_real] for name, each in theirs.items()}]
@@ -66,7 +78,9 @@ def test_olmo_gives_the_rows_and_masks_of_maxtexts_pipeline(tmp_path):
 
     rng = np.random.default_rng(0)
     rows = rng.integers(0, 10**5, (600, 512))
-    for i, row in enumerate(rows):  # Repeats about as long as the limit, away from the ends that MaxText joins.
+    for i, row in enumerate(
+        rows
+    ):  # Repeats about as long as the limit, away from the ends that MaxText joins.
         period = 1 + i % 14
         size = 32 * period + rng.integers(-2, 2)
         row[0], row[20 + i % 7 :][:size] = i, np.resize(rng.integers(0, 10**5, period), size)
@@ -76,13 +90,17 @@ def test_olmo_gives_the_rows_and_masks_of_maxtexts_pipeline(tmp_path):
         olmo_data.load_index(keys["olmo_index_path"]), path_remap={"gs://elsewhere": str(tmp_path)}
     )
     theirs = [
-        olmo_data_grain.ShiftToInputsTargets().map(olmo_data_grain.NgramFilterTransform().map(source[i]))
+        olmo_data_grain.ShiftToInputsTargets().map(
+            olmo_data_grain.NgramFilterTransform().map(source[i])
+        )
         for i in range(len(source))
     ]
     [ours] = take(iterator(**keys, global_batch_size=600), 1)
     assert ours.keys() == theirs[0].keys()
     for name, column in ours.items():
-        assert np.array_equal(column[ours["inputs"][:, 0].argsort()], [row[name] for row in theirs]), name
+        assert np.array_equal(
+            column[ours["inputs"][:, 0].argsort()], [row[name] for row in theirs]
+        ), name
 
 
 @pytest.mark.parametrize("holds_ids", [True, False], ids=["ids", "text"])
@@ -94,28 +112,39 @@ def test_c4_mlperf_gives_the_rows_of_maxtexts_pipeline_with_tensorflow(
     import tensorflow_datasets as tfds
     from maxtext.input_pipeline import tfds_data_processing_c4_mlperf as stock
 
-    count = 24_569 if holds_ids else 900  # The second group of evaluation shares a row with the first.
+    count = (
+        24_569 if holds_ids else 900
+    )  # The second group of evaluation shares a row with the first.
     documents = (
-        [(i % 5, i % 3, 7)[: i % 4] for i in range(count)] if holds_ids else ["", *text_documents(count - 1, longest=4)]
+        [(i % 5, i % 3, 7)[: i % 4] for i in range(count)]
+        if holds_ids
+        else ["", *text_documents(count - 1, longest=4)]
     )
     folder, splits = tmp_path / "sample" / "1.0.0", []
     for split, own, shards in (("train", documents[:400], 1), ("validation", documents, 19)):
         edges = [len(own) * i * i // shards**2 for i in range(shards + 1)]
         for i in range(shards):
             write(folder / "a.tfrecord", own[edges[i] : edges[i + 1]])
-            (folder / "a.tfrecord").rename(folder / f"sample-{split}.tfrecord-{i:05}-of-{shards:05}")
+            (folder / "a.tfrecord").rename(
+                folder / f"sample-{split}.tfrecord-{i:05}-of-{shards:05}"
+            )
         splits.append({"name": split, "shardLengths": np.diff(edges).tolist()})
     (folder / "dataset_info.json").write_text(
-        json.dumps({"name": "sample", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits})
+        json.dumps(
+            {"name": "sample", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+        )
     )
-    feature = tfds.features.Tensor(shape=(None,), dtype=np.int32) if holds_ids else tfds.features.Text()
+    feature = (
+        tfds.features.Tensor(shape=(None,), dtype=np.int32) if holds_ids else tfds.features.Text()
+    )
     tfds.features.FeaturesDict({"text": feature}).save_config(folder)
     tokenizer = stock.get_tokenizer(sentencepiece_model, "sentencepiece", True, True, None)
     mode = {"is_tokenized_dataset": holds_ids, "use_stream_chunking": is_one_stream}
 
     def records(split):
         return stock.rekey(
-            stock.get_dataset("sample:1.0.0", split, 0, 1, str(tmp_path)), {"inputs": None, "targets": "text"}
+            stock.get_dataset("sample:1.0.0", split, 0, 1, str(tmp_path)),
+            {"inputs": None, "targets": "text"},
         )
 
     def same(ours, theirs):
@@ -152,31 +181,52 @@ def test_c4_mlperf_gives_the_rows_of_maxtexts_pipeline_with_tensorflow(
         "global_batch_size": 1,
     }
     trained, evaluated = iterators(**keys, max_target_length=61)
-    same(take(evaluated), stock.preprocess_eval_dataset(records("validation"), tokenizer, 1, 61, **mode))
-    same(take(trained), stock.preprocess_train_dataset(records("train"), tokenizer, 1, 61, 1, 0, **mode))
+    same(
+        take(evaluated),
+        stock.preprocess_eval_dataset(records("validation"), tokenizer, 1, 61, **mode),
+    )
+    same(
+        take(trained),
+        stock.preprocess_train_dataset(records("train"), tokenizer, 1, 61, 1, 0, **mode),
+    )
 
 
 @pytest.mark.processes
 @pytest.mark.slow
 def test_maxtexts_trainer_takes_megatrons_order_and_olmos_rows(tmp_path):
     write(tmp_path / "a.bin", [[5] * 99] * 200)
-    megatron = ["dataset_type=grain", "grain_file_type=mmap_npy", f"grain_train_files={tmp_path}/cache|{tmp_path}/a"]
+    megatron = [
+        "dataset_type=grain",
+        "grain_file_type=mmap_npy",
+        f"grain_train_files={tmp_path}/cache|{tmp_path}/a",
+    ]
     olmo = [
-        f"{key}={value}" for key, value in write_olmo(tmp_path, np.arange(128 * 30).reshape(30, 128) % 500, 128).items()
+        f"{key}={value}"
+        for key, value in write_olmo(
+            tmp_path, np.arange(128 * 30).reshape(30, 128) % 500, 128
+        ).items()
     ]
     for name, keys, targets in (("megatron", megatron, 128), ("olmo", olmo, 127)):
-        process, steps, _ = train(tmp_path, name, *keys, "global_batch_size=4", "steps=2", "enable_checkpointing=false")
+        process, steps, _ = train(
+            tmp_path, name, *keys, "global_batch_size=4", "steps=2", "enable_checkpointing=false"
+        )
         assert process.returncode == 0, process.stderr[-3000:]
         assert [weights for weights, _ in steps.values()] == [4 * targets] * 2
 
 
 @pytest.mark.slow
 def test_every_data_config_that_maxtext_ships_loads_or_is_listed_as_refused():
-    table = (Path(__file__).parents[2] / "docs" / "maxtext.md").read_text().partition("## Shipped configs")[2]
+    table = (
+        (Path(__file__).parents[2] / "docs" / "maxtext.md")
+        .read_text()
+        .partition("## Shipped configs")[2]
+    )
     loaded, refused = [], []
     for file in CONFIGS.parent.rglob("*.yml"):
         if re.search(
-            r"^(dataset_type: .?(grain|hf|tfds|c4|olmo)|(hf_path|dataset_name): .?\w)", file.read_text(), re.MULTILINE
+            r"^(dataset_type: .?(grain|hf|tfds|c4|olmo)|(hf_path|dataset_name): .?\w)",
+            file.read_text(),
+            re.MULTILINE,
         ):
             model = ["model_name=gemma3-4b"] * file.name.startswith("sft-vision")
             try:

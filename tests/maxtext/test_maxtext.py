@@ -20,26 +20,50 @@ pytestmark = pytest.mark.processes
 
 
 @pytest.mark.slow
-def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path, sentencepiece_model):
+def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(
+    tmp_path, sentencepiece_model
+):
     mixture = {
-        "a": {"path": write(tmp_path / "a.array_record", text_documents(900)), "weight": {0: 3, 3: 1}},
+        "a": {
+            "path": write(tmp_path / "a.array_record", text_documents(900)),
+            "weight": {0: 3, 3: 1},
+        },
         "b": {"path": write(tmp_path / "b.jsonl", text_documents(900, first=900)), "weight": 1},
     }
-    keys = {"base_config": "base.yml", "dataset_type": "grain", "tokenizer_path": sentencepiece_model}
-    keys |= {"global_batch_size": 8, "gradient_accumulation_steps": 2, "eval_interval": 2, "checkpoint_period": 3}
-    keys |= {"grain_eval_files": write(tmp_path / "e.parquet", text_documents(40, first=2000)), "mixture": mixture}
+    keys = {
+        "base_config": "base.yml",
+        "dataset_type": "grain",
+        "tokenizer_path": sentencepiece_model,
+    }
+    keys |= {
+        "global_batch_size": 8,
+        "gradient_accumulation_steps": 2,
+        "eval_interval": 2,
+        "checkpoint_period": 3,
+    }
+    keys |= {
+        "grain_eval_files": write(tmp_path / "e.parquet", text_documents(40, first=2000)),
+        "mixture": mixture,
+    }
     (config := tmp_path / "run.yml").write_text(yaml.safe_dump(keys))
 
-    unbroken, expected, last = train(tmp_path, "unbroken", config, "steps=7", "enable_checkpointing=false")
+    unbroken, expected, last = train(
+        tmp_path, "unbroken", config, "steps=7", "enable_checkpointing=false"
+    )
     assert unbroken.returncode == 0, unbroken.stderr[-3000:]
     assert unbroken.stderr.count("Unlike stock MaxText") == 1
-    assert (last["data/sources/a/rows"], last["data/sources/b/rows"]) == (3 * 6 + 4 * 4, 3 * 2 + 4 * 4)
+    assert (last["data/sources/a/rows"], last["data/sources/b/rows"]) == (
+        3 * 6 + 4 * 4,
+        3 * 2 + 4 * 4,
+    )
     by_source = [last[f"data/sources/{name}/loss"] for name in "ab"]
     assert min(by_source) < last["learning/lm_loss"] < max(by_source)
     rounds = re.findall(r"Completed eval after train step.*total_weights=([\d.]+)", unbroken.stderr)
     assert len(rounds) >= 3 and len(set(rounds)) == 1 and float(rounds[0]) > 0
 
-    first, before, _ = train(tmp_path, "run", config, "steps=4", "expansion_factor_real_data=2", hosts=2, devices=1)
+    first, before, _ = train(
+        tmp_path, "run", config, "steps=4", "expansion_factor_real_data=2", hosts=2, devices=1
+    )
     assert first.returncode == 0, first.stderr[-3000:]
     saved = tmp_path / "run" / "checkpoints" / "3" / "iter"
     assert [path.name for path in saved.glob("*.json")] == ["input_pipeline.json"]
@@ -51,12 +75,18 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(tmp_path
         assert figures == pytest.approx(expected[step], abs=0.0011)  # The log has three decimals.
     assert resumed_last["learning/loss"] == pytest.approx(last["learning/loss"], rel=1e-5)
 
-    assert [resumed_last[f"data/sources/{name}/loss"] for name in "ab"] == pytest.approx(by_source, rel=1e-5)
+    assert [resumed_last[f"data/sources/{name}/loss"] for name in "ab"] == pytest.approx(
+        by_source, rel=1e-5
+    )
 
     stock = tmp_path / "stock" / "checkpoints" / "3" / "iter"
     (stock / "input_pipeline.json").rename(stock / "process_0-of-1.json")
     refused, _, _ = train(tmp_path, "stock", config, "steps=5")
-    assert refused.returncode and "another Grain pipeline" in refused.stderr and "allow_data_restart" in refused.stderr
+    assert (
+        refused.returncode
+        and "another Grain pipeline" in refused.stderr
+        and "allow_data_restart" in refused.stderr
+    )
     restarted, _, again = train(tmp_path, "stock", config, "steps=5", "allow_data_restart=true")
     assert restarted.returncode == 0 and (again["step"], again["data/batches"]) == (4, 1)
 
@@ -68,13 +98,33 @@ def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer
         pytest.skip("Tunix is not installed")
     # Every row is alike within its source, so each source's number of targets is known: 127 a row, and 31.
     sources = {
-        name: {"path": write(tmp_path / f"{name}.jsonl", [ids] * 64), "task": "pretrain", "tokenize": False}
+        name: {
+            "path": write(tmp_path / f"{name}.jsonl", [ids] * 64),
+            "task": "pretrain",
+            "tokenize": False,
+        }
         | {"columns": "text", "weight": weight}
         for name, ids, weight in (("easy", [5] * 128, 1), ("hard", list(range(100, 132)), 3))
     }
-    keys = [f"--trainer={trainer}", "dataset_type=grain", f"mixture={json.dumps(sources)}", "holdout=0.25", "steps=4"]
-    keys += ["packing=false", "global_batch_size=8", "gradient_accumulation_steps=2", "enable_checkpointing=false"]
-    keys += ["eval_interval=2", "eval_steps=8", "expansion_factor_real_data=2", f"tokenizer_path={hf_tokenizer}"]
+    keys = [
+        f"--trainer={trainer}",
+        "dataset_type=grain",
+        f"mixture={json.dumps(sources)}",
+        "holdout=0.25",
+        "steps=4",
+    ]
+    keys += [
+        "packing=false",
+        "global_batch_size=8",
+        "gradient_accumulation_steps=2",
+        "enable_checkpointing=false",
+    ]
+    keys += [
+        "eval_interval=2",
+        "eval_steps=8",
+        "expansion_factor_real_data=2",
+        f"tokenizer_path={hf_tokenizer}",
+    ]
     if trainer == "sft":
         keys += ["use_sft=true", "use_tunix_gradient_accumulation=true", "model_name=qwen3-0.6b"]
         keys += ["override_model_config=true"]
@@ -85,18 +135,33 @@ def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer
     assert (2 * 127 * easy + 6 * 31 * hard) / 440 == pytest.approx(last["learning/loss"], rel=1e-3)
     lines = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
     evaluated = [line for line in lines if "eval/sources/easy/loss" in line][-1]
-    assert evaluated["eval/sources/easy/loss"] < evaluated["eval/avg_loss"] < evaluated["eval/sources/hard/loss"]
+    assert (
+        evaluated["eval/sources/easy/loss"]
+        < evaluated["eval/avg_loss"]
+        < evaluated["eval/sources/hard/loss"]
+    )
 
 
 def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_not(tmp_path):
     files = write(tmp_path / "a.array_record", [[5] * 128] * 30)
-    keys = ["dataset_type=grain", f"grain_train_files={files}", "tokenize_train_data=false", "per_device_batch_size=4"]
+    keys = [
+        "dataset_type=grain",
+        f"grain_train_files={files}",
+        "tokenize_train_data=false",
+        "per_device_batch_size=4",
+    ]
     keys += ["steps=99", "checkpoint_period=4"]
-    ramp = ["enable_rampup_batch_size=true", "per_device_batch_size_start=2", "global_rampup_samples=8"]
+    ramp = [
+        "enable_rampup_batch_size=true",
+        "per_device_batch_size_start=2",
+        "global_rampup_samples=8",
+    ]
     ended, steps, _ = train(tmp_path, "end", *keys, *ramp)
     assert ended.returncode == 0, ended.stderr[-3000:]
     assert [weights / 127 for weights, _ in steps.values()] == [4, 4, 8, 8, 6]
-    assert (tmp_path / "end" / "checkpoints" / "4" / "iter").exists()  # It was being written when the data ended.
+    assert (
+        tmp_path / "end" / "checkpoints" / "4" / "iter"
+    ).exists()  # It was being written when the data ended.
     content = bytearray((tmp_path / "a.array_record").read_bytes())
     content[300] ^= 1
     (tmp_path / "a.array_record").write_bytes(content)
@@ -127,7 +192,12 @@ def test_fine_tuning_resumes_at_its_place_in_the_data(tmp_path, hf_tokenizer, tr
         f"tokenizer_path={hf_tokenizer}",
         "per_device_batch_size=2",
     ]
-    keys += ["gradient_accumulation_steps=2", "eval_interval=2", "eval_steps=2", "checkpoint_period=100"]
+    keys += [
+        "gradient_accumulation_steps=2",
+        "eval_interval=2",
+        "eval_steps=2",
+        "checkpoint_period=100",
+    ]
     rows = []
     for steps in (2, 3):
         process, metrics, _ = train(tmp_path, "run", *keys, f"steps={steps}")
@@ -142,17 +212,28 @@ def test_maxtexts_files_and_config_objects_load_with_our_defaults_and_batch_size
     from input_pipeline._src.config.batch_sizes import sizes_of
 
     loaded = ip.load_config(CONFIGS / "base.yml")
-    assert {key for key in ip.Config.model_fields if getattr(loaded, key) != getattr(ip.Config(), key)} == set()
+    assert {
+        key for key in ip.Config.model_fields if getattr(loaded, key) != getattr(ip.Config(), key)
+    } == set()
     with mock.patch("input_pipeline._src.config.other_keys._installed_maxtext_keys", frozenset):
-        for file in (CONFIGS / "base.yml", *(CONFIGS / "models").glob("*.yml"), CONFIGS / "post_train" / "sft.yml"):
+        for file in (
+            CONFIGS / "base.yml",
+            *(CONFIGS / "models").glob("*.yml"),
+            CONFIGS / "post_train" / "sft.yml",
+        ):
             try:
                 ip.load_config(file)
             except ip.ConfigError as error:
                 assert "is not supported" in str(error) or "use_dpo" in str(error), file
-    theirs = stock_config("per_device_batch_size=0.5", "gradient_accumulation_steps=3", "expansion_factor_real_data=2")
+    theirs = stock_config(
+        "per_device_batch_size=0.5", "gradient_accumulation_steps=3", "expansion_factor_real_data=2"
+    )
     sizes = sizes_of(ip.load_config(theirs), 4, train=True)
     assert sizes._asdict() == {name: getattr(theirs, name) for name in sizes._fields}
-    assert next(ip.create_data_iterator(theirs, ip.create_mesh(theirs))[0])["inputs"].shape == (6, 2048)
+    assert next(ip.create_data_iterator(theirs, ip.create_mesh(theirs))[0])["inputs"].shape == (
+        6,
+        2048,
+    )
 
 
 def by_document(batches):
@@ -165,7 +246,10 @@ def by_document(batches):
                 if len(at) and batch["inputs"][row, at].any():
                     part = {name: column[row, at] for name, column in batch.items()}
                     if segment < segments.max():
-                        assert (part["targets"][-1], part["targets_segmentation"][-1]) == (1, segment + 1)
+                        assert (part["targets"][-1], part["targets_segmentation"][-1]) == (
+                            1,
+                            segment + 1,
+                        )
                     else:  # The target is padding, whose id differs.
                         assert part["targets_segmentation"][-1] == 0
                     assert (part["targets_segmentation"][:-1] == segment).all()
@@ -178,9 +262,17 @@ def by_document(batches):
 def compare_columns(stock_config, files, tokenizer, length):
     from maxtext.input_pipeline import grain_data_processing
 
-    keys = ["dataset_type=grain", f"grain_train_files={files}", f"tokenizer_path={tokenizer}", "grain_worker_count=0"]
+    keys = [
+        "dataset_type=grain",
+        f"grain_train_files={files}",
+        f"tokenizer_path={tokenizer}",
+        "grain_worker_count=0",
+    ]
     config = stock_config(
-        *keys, f"max_target_length={length}", "per_device_batch_size=2", "max_prefill_predict_length=8"
+        *keys,
+        f"max_target_length={length}",
+        "per_device_batch_size=2",
+        "max_prefill_predict_length=8",
     )
     mesh = ip.create_mesh(config)
     theirs = by_document(take(grain_data_processing.make_grain_train_iterator(config, mesh, [0])))
@@ -188,7 +280,8 @@ def compare_columns(stock_config, files, tokenizer, length):
         by_document(
             take(
                 ip.create_data_iterator(
-                    ip.load_config(config, mask_document_boundaries=False, long_records="truncate"), mesh
+                    ip.load_config(config, mask_document_boundaries=False, long_records="truncate"),
+                    mesh,
                 )[0]
             )
         )
@@ -197,7 +290,9 @@ def compare_columns(stock_config, files, tokenizer, length):
     return len(theirs)
 
 
-def test_with_boundaries_unmasked_the_columns_follow_maxtexts_rules(tmp_path, stock_config, sentencepiece_model):
+def test_with_boundaries_unmasked_the_columns_follow_maxtexts_rules(
+    tmp_path, stock_config, sentencepiece_model
+):
     files = write(tmp_path / "a.array_record", text_documents(200, longest=40))
     assert compare_columns(stock_config, files, sentencepiece_model, 64) == 200
 
@@ -205,7 +300,7 @@ def test_with_boundaries_unmasked_the_columns_follow_maxtexts_rules(tmp_path, st
 def test_maxtext_reads_our_prepared_files_and_the_megatron_files_of_the_tests(tmp_path):
     from maxtext.input_pipeline._mmap_datasource import MMapIndexedDataset
 
-    from input_pipeline._src.cli import main
+    from input_pipeline._src.commands import main
 
     documents = id_documents(50)
     keys = [
@@ -237,7 +332,9 @@ def test_what_we_do_not_do_is_refused_by_name(stock_config, monkeypatch, key, me
     from input_pipeline._src.maxtext import keys
 
     original = pyconfig._prepare_for_pydantic
-    monkeypatch.setattr(pyconfig, "_prepare_for_pydantic", lambda *a, **k: keys.KeyKeeper().take(original, *a, **k))
+    monkeypatch.setattr(
+        pyconfig, "_prepare_for_pydantic", lambda *a, **k: keys.KeyKeeper().take(original, *a, **k)
+    )
     monkeypatch.setattr(pyconfig, "_handle_config_exception", lambda error: None)
     with pytest.raises(ip.ConfigError, match=message):
         stock_config(key)

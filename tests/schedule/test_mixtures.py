@@ -9,7 +9,15 @@ import pytest
 
 import input_pipeline as ip
 from tests.support.data import id_documents, text_documents, write, write_shards
-from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, iterators, load, take
+from tests.support.loading import (
+    check_resume_at_every_step,
+    digests,
+    documents_of,
+    iterator,
+    iterators,
+    load,
+    take,
+)
 from tests.support.threads import numpy_iterator
 
 A, B, C = id_documents(150), id_documents(150, first=1000), id_documents(60, first=2000)
@@ -18,7 +26,10 @@ A, B, C = id_documents(150), id_documents(150, first=1000), id_documents(60, fir
 @pytest.fixture
 def paths(tmp_path):
     kinds = {"a": ("jsonl", A), "b": ("parquet", B), "c": ("array_record", C)}
-    return {name: write_shards(tmp_path / name, ending, documents, 2) for name, (ending, documents) in kinds.items()}
+    return {
+        name: write_shards(tmp_path / name, ending, documents, 2)
+        for name, (ending, documents) in kinds.items()
+    }
 
 
 def mixture(paths, key="weight", **amounts):
@@ -33,7 +44,12 @@ def test_weights_count_rows_or_documents(tmp_path, unit, token_share, document_s
         "short": write(tmp_path / "a.jsonl", [[5] * 400] * 500),
         "long": write(tmp_path / "b.jsonl", [[6] * 4000] * 99),
     }
-    keys = {"mixture_unit": unit, "max_target_length": 4000, "stop_criterion": "cycle_forever", "global_batch_size": 20}
+    keys = {
+        "mixture_unit": unit,
+        "max_target_length": 4000,
+        "stop_criterion": "cycle_forever",
+        "global_batch_size": 20,
+    }
     train = iterator(mixture=mixture(paths, short=1, long=1), **keys)
     tokens = np.array([batch["inputs"] for batch in take(train, 11)])
     assert (tokens == 5).mean() == pytest.approx(token_share)
@@ -43,12 +59,19 @@ def test_weights_count_rows_or_documents(tmp_path, unit, token_share, document_s
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.large
-def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_documents(tmp_path, seed):
+def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_documents(
+    tmp_path, seed
+):
     rng = np.random.default_rng(seed)
     for name, id, mean, count in (("a", 5, 4.0, 12000), ("b", 6, 5.5, 8000)):
-        write(tmp_path / f"{name}.jsonl", [[id] * int(n + 1) for n in rng.lognormal(mean, 1.1, count)])
+        write(
+            tmp_path / f"{name}.jsonl", [[id] * int(n + 1) for n in rng.lognormal(mean, 1.1, count)]
+        )
     files = f"{tmp_path}/a.jsonl,0.6;{tmp_path}/b.jsonl,0.4"
-    batches = take(numpy_iterator(files, max_target_length=1024, global_batch_size=40, data_shuffle_seed=seed), 50)
+    batches = take(
+        numpy_iterator(files, max_target_length=1024, global_batch_size=40, data_shuffle_seed=seed),
+        50,
+    )
     firsts = collections.Counter(document[0] for document in documents_of(batches))
     assert firsts[5] / firsts.total() == pytest.approx(0.6, abs=0.01)
 
@@ -64,14 +87,24 @@ def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_docum
 def test_sources_of_10_and_300_documents_are_exact(tmp_path, small_windows, criterion, expected):
     small, large = id_documents(10), id_documents(300, first=10)
     paths = {"a": write(tmp_path / "a.jsonl", small), "b": write(tmp_path / "b.jsonl", large)}
-    keys = {"mixture": mixture(paths, a=1, b=1), "packing": False, "stop_criterion": criterion, "global_batch_size": 16}
+    keys = {
+        "mixture": mixture(paths, a=1, b=1),
+        "packing": False,
+        "stop_criterion": criterion,
+        "global_batch_size": 16,
+    }
     seen = collections.Counter(documents_of(check_resume_at_every_step(lambda: iterator(**keys))))
     assert {seen[document] for document in small} == {expected[0] // 10}
-    assert sorted(seen[document] for document in large) == [0] * (300 - expected[1]) + [1] * expected[1]
+    assert (
+        sorted(seen[document] for document in large)
+        == [0] * (300 - expected[1]) + [1] * expected[1]
+    )
 
 
 def test_a_source_that_starts_again_is_shuffled_anew(tmp_path):
-    train = iterator(write(tmp_path / "a.jsonl", A[:8]), packing=False, stop_criterion="cycle_forever")
+    train = iterator(
+        write(tmp_path / "a.jsonl", A[:8]), packing=False, stop_criterion="cycle_forever"
+    )
     epochs = [documents_of([batch]) for batch in take(train, 10)]
     assert all(sorted(epoch) == A[:8] for epoch in epochs)
     assert len({tuple(epoch) for epoch in epochs}) == 10
@@ -79,8 +112,13 @@ def test_a_source_that_starts_again_is_shuffled_anew(tmp_path):
 
 @pytest.mark.parametrize("ending", ["array_record", "parquet", "bin", "jsonl"])
 def test_fractional_repetitions_of_unpacked_documents_are_exact(tmp_path, ending):
-    paths = {"a": write_shards(tmp_path / "a", ending, A[:55], 3), "b": write_shards(tmp_path / "b", ending, B[:55], 2)}
-    seen = collections.Counter(documents_of(load(mixture=mixture(paths, "repetitions", a=0.7, b=1.5), packing=False)))
+    paths = {
+        "a": write_shards(tmp_path / "a", ending, A[:55], 3),
+        "b": write_shards(tmp_path / "b", ending, B[:55], 2),
+    }
+    seen = collections.Counter(
+        documents_of(load(mixture=mixture(paths, "repetitions", a=0.7, b=1.5), packing=False))
+    )
     assert sorted(seen[document] for document in A[:55]) == [0] * 17 + [1] * 38
     assert sorted(seen[document] for document in B[:55]) == [1] * 28 + [2] * 27
 
@@ -92,13 +130,17 @@ def long_documents():
 
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "jsonl.zst", "parquet"])
 @pytest.mark.large
-def test_fractional_repetitions_of_packed_documents_are_within_two_percent(tmp_path, long_documents, ending):
+def test_fractional_repetitions_of_packed_documents_are_within_two_percent(
+    tmp_path, long_documents, ending
+):
     paths = {"a": write_shards(tmp_path, ending, long_documents, 2, row_group=500)}
     for repetitions in (0.3, 1.5):
         blend = mixture(paths, "repetitions", a=repetitions)
         train = numpy_iterator(mixture=blend, max_target_length=512, global_batch_size=64)
         collections.deque(train, 0)
-        assert train.stats()["tokens"] == pytest.approx(repetitions * sum(map(len, long_documents)), rel=0.02)
+        assert train.stats()["tokens"] == pytest.approx(
+            repetitions * sum(map(len, long_documents)), rel=0.02
+        )
 
 
 def test_a_changed_mixture_repeats_and_skips_nothing(paths, small_windows, caplog):
@@ -111,16 +153,24 @@ def test_a_changed_mixture_repeats_and_skips_nothing(paths, small_windows, caplo
         {"c": 1, "b": 1, "a": 1},
     ):
         train = iterator(
-            mixture=mixture(paths, **weights), stop_criterion="all_datasets_exhausted", add_source_column=True
+            mixture=mixture(paths, **weights),
+            stop_criterion="all_datasets_exhausted",
+            add_source_column=True,
         )
         if state:
             train.set_state(state)
         part = take(train, None if len(batches) == 8 else 2)
         shares = collections.Counter(train.source_names[source] for source in part[0]["source"])
-        assert all(abs(shares[name] - 8 * weights[name] / sum(weights.values())) < 1 for name in weights)  # no flood
+        assert all(
+            abs(shares[name] - 8 * weights[name] / sum(weights.values())) < 1 for name in weights
+        )  # no flood
         batches, state = batches + part, train.get_state()
     assert sorted(documents_of(batches)) == A + B + C
-    for change in ("'a' goes from weight 1 to weight 2", "'c' is new", "'b' is removed and keeps its place"):
+    for change in (
+        "'a' goes from weight 1 to weight 2",
+        "'c' is new",
+        "'b' is removed and keeps its place",
+    ):
         assert change in caplog.text
 
 
@@ -129,15 +179,23 @@ def test_reordering_or_renaming_sources_keeps_the_batches(paths, small_windows):
     take(train, 2)
     state, expected = train.get_state(), digests(take(train))
     renamed = {"x": {"path": paths["b"], "weight": 2}, "y": {"path": paths["a"], "weight": 1}}
-    for other in (iterator(f"{paths['b']},2;{paths['a']},1"), iterator(mixture=renamed, mixture_unit="documents")):
+    for other in (
+        iterator(f"{paths['b']},2;{paths['a']},1"),
+        iterator(mixture=renamed, mixture_unit="documents"),
+    ):
         other.set_state(state)
         assert digests(take(other)) == expected
 
 
 def test_a_new_source_with_the_names_and_sizes_of_a_removed_one_starts_anew(paths, tmp_path):
-    paths |= {name: write(tmp_path / name / "part.npy", [[id] * 64]) for name, id in (("old", 5), ("new", 6))}
+    paths |= {
+        name: write(tmp_path / name / "part.npy", [[id] * 64])
+        for name, id in (("old", 5), ("new", 6))
+    }
     keys = {"stop_criterion": "all_datasets_exhausted"}
-    before, after = (iterator(mixture=mixture(paths, c=1, **{name: 1}), **keys) for name in ("old", "new"))
+    before, after = (
+        iterator(mixture=mixture(paths, c=1, **{name: 1}), **keys) for name in ("old", "new")
+    )
     take(before)
     after.set_state(before.get_state())
     assert documents_of(take(after)) == [(6,) * 32] * 2
@@ -146,7 +204,9 @@ def test_a_new_source_with_the_names_and_sizes_of_a_removed_one_starts_anew(path
 def test_an_end_that_leaves_rows_of_weight_zero_says_so(paths, caplog):
     for criterion in ("all_datasets_exhausted", "cycle_until_all_datasets_exhausted"):
         load(mixture=mixture(paths, c=1, a=lambda step: int(step > 99)), stop_criterion=criterion)
-    assert caplog.text.count("100% of 'a' left, since the sources with rows left have weight 0") == 2
+    assert (
+        caplog.text.count("100% of 'a' left, since the sources with rows left have weight 0") == 2
+    )
 
 
 def test_an_end_by_a_small_source_names_it_and_what_is_left(tmp_path, small_windows, caplog):
@@ -177,7 +237,10 @@ def test_each_source_has_its_own_format_columns_and_tokenizing(tmp_path, sentenc
     text = write(tmp_path / "a.parquet", [{"body": text} for text in text_documents(5, longest=2)])
     ids = write(tmp_path / "b.jsonl", A[:5])
     (tmp_path / "b.jsonl").rename(ids := tmp_path / "b.data")
-    entries = {"t": {"path": text, "columns": "body"}, "i": {"path": ids, "format": "jsonl", "tokenize": False}}
+    entries = {
+        "t": {"path": text, "columns": "body"},
+        "i": {"path": ids, "format": "jsonl", "tokenize": False},
+    }
     found = documents_of(
         load(
             mixture=entries,
@@ -190,7 +253,9 @@ def test_each_source_has_its_own_format_columns_and_tokenizing(tmp_path, sentenc
 
 
 def test_a_wrong_column_names_the_key_of_its_source(paths):
-    with pytest.raises(ip.ConfigError, match=r"mixture\.a\.columns or train_data_columns=\['body'\]"):
+    with pytest.raises(
+        ip.ConfigError, match=r"mixture\.a\.columns or train_data_columns=\['body'\]"
+    ):
         load(mixture=mixture(paths, a=1), train_data_columns="body")
 
 
@@ -207,22 +272,34 @@ def test_weights_count_optimizer_steps_also_when_micro_batches_are_fetched(paths
 
 @pytest.mark.parametrize(
     "criterion",
-    ["first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"],
+    [
+        "first_dataset_exhausted",
+        "all_datasets_exhausted",
+        "cycle_until_all_datasets_exhausted",
+        "cycle_forever",
+    ],
 )
 def test_an_empty_source_is_an_error_at_the_start(paths, tmp_path, criterion):
     (tmp_path / "blank.jsonl").write_text("\n\n")
     for empty in (
-        *(write(tmp_path / f"e.{ending}", []) for ending in ("array_record", "jsonl", "jsonl.gz", "parquet")),
+        *(
+            write(tmp_path / f"e.{ending}", [])
+            for ending in ("array_record", "jsonl", "jsonl.gz", "parquet")
+        ),
         tmp_path / "blank.jsonl",
     ):
         with pytest.raises(ip.DataError, match="'hollow' has no records"):
-            iterator(mixture=mixture(paths | {"hollow": empty}, a=1, hollow=1), stop_criterion=criterion)
+            iterator(
+                mixture=mixture(paths | {"hollow": empty}, a=1, hollow=1), stop_criterion=criterion
+            )
 
 
 def test_the_last_batch_is_filled_dropped_or_followed_by_empty_ones(paths):
     def rows(count=None, **keys):
         train = iterator(paths["c"], packing=False, global_batch_size=16, **keys)
-        return [int(batch["inputs_segmentation"].max(axis=1).sum()) for batch in take(train, count)], train.stats()
+        return [
+            int(batch["inputs_segmentation"].max(axis=1).sum()) for batch in take(train, count)
+        ], train.stats()
 
     assert rows()[0] == [16, 16, 16, 12]
     sizes, stats = rows(drop_remainder=True)
@@ -245,7 +322,12 @@ def test_reset_starts_the_next_pass_and_the_end_stays_the_end(paths, small_windo
 
 
 def test_evaluation_sees_each_set_whole_and_the_same_each_time(paths, small_windows):
-    keys = {"eval_interval": 1, "eval_sets": {"b": paths["b"], "c": paths["c"]}, "drop_remainder": True, "num_epoch": 3}
+    keys = {
+        "eval_interval": 1,
+        "eval_sets": {"b": paths["b"], "c": paths["c"]},
+        "drop_remainder": True,
+        "num_epoch": 3,
+    }
     _, evaluation = iterators(paths["a"], add_source_column=True, **keys)
     first = take(evaluation)
     assert sorted(documents_of(first)) == B + C
@@ -261,7 +343,11 @@ def test_evaluation_sees_each_set_whole_and_the_same_each_time(paths, small_wind
 
 
 def test_stats_are_flat_exact_and_survive_a_resume(paths, small_windows):
-    keys = {"mixture": mixture(paths, a=1, c=3), "max_target_length": 16, "long_records": "truncate"}
+    keys = {
+        "mixture": mixture(paths, a=1, c=3),
+        "max_target_length": 16,
+        "long_records": "truncate",
+    }
     train, resumed = iterator(**keys), iterator(**keys)
     batches = take(train, 2)
     resumed.set_state(train.get_state())
@@ -274,7 +360,11 @@ def test_stats_are_flat_exact_and_survive_a_resume(paths, small_windows):
         len(own),
         sum(map(len, own)),
     ]
-    assert stats["tokens_truncated"] == sum(lengths[document[0]] - len(document) for document in found) > 0
+    assert (
+        stats["tokens_truncated"]
+        == sum(lengths[document[0]] - len(document) for document in found)
+        > 0
+    )
     assert stats["padding_fraction"] == pytest.approx(1 - sum(map(len, found)) / (24 * 16))
     assert 0.2 < stats["sources/c/epochs"] < 0.7
 
@@ -294,9 +384,16 @@ def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, end
 
     def distance(folder, shuffle):
         batches = take(
-            numpy_iterator(tmp_path / folder, max_target_length=2048, global_batch_size=32, data_shuffle=shuffle)
+            numpy_iterator(
+                tmp_path / folder,
+                max_target_length=2048,
+                global_batch_size=32,
+                data_shuffle=shuffle,
+            )
         )[:-1]
-        topics = [np.bincount([d[0] for d in documents_of([batch])], minlength=20) for batch in batches]
+        topics = [
+            np.bincount([d[0] for d in documents_of([batch])], minlength=20) for batch in batches
+        ]
         return np.mean([np.abs(count / count.sum() - 1 / 20).sum() / 2 for count in topics])
 
     assert distance("blocks", "block") < 1.5 * distance("indexed", "global")
@@ -306,20 +403,33 @@ def test_sorted_topics_mix_nearly_as_well_as_with_a_global_shuffle(tmp_path, end
 def test_maxtexts_weights_over_token_files_count_rows(tmp_path, ending):
     short = write(tmp_path / f"a.{ending}", [[5] * 19 + [0]] * 2000)
     long = write(tmp_path / f"b.{ending}", [[6] * 1999 + [0]] * 20)
-    batches = take(iterator(f"{short},0.5;{long},0.5", max_target_length=256, add_source_column=True), 10)
+    batches = take(
+        iterator(f"{short},0.5;{long},0.5", max_target_length=256, add_source_column=True), 10
+    )
     assert {batch["source"].sum() for batch in batches} == {4}
 
 
 def test_a_fraction_of_a_sorted_compressed_file_is_refused(tmp_path, small_windows):
-    documents = id_documents(1500, longest=4) + id_documents(150, first=2000, shortest=30, longest=32)
-    with pytest.raises(ip.ConfigError, match=r"0.5 of an epoch, but that would be \d+% of its records.*prepare"):
-        iterator(mixture={"a": {"path": write(tmp_path / "a.jsonl.gz", documents), "repetitions": 0.5}})
+    documents = id_documents(1500, longest=4) + id_documents(
+        150, first=2000, shortest=30, longest=32
+    )
+    with pytest.raises(
+        ip.ConfigError, match=r"0.5 of an epoch, but that would be \d+% of its records.*prepare"
+    ):
+        iterator(
+            mixture={"a": {"path": write(tmp_path / "a.jsonl.gz", documents), "repetitions": 0.5}}
+        )
 
 
 def test_a_source_that_is_renamed_at_weight_0_repeats_nothing(paths, small_windows):
     for data in (paths["a"], grain.MapDataset.source(A)):
         batches, state = [], None
-        for name, weight, steps in (("old", 1, 3), ("new", 0, 1), ("new", 1, 1), ("newer", 1, None)):
+        for name, weight, steps in (
+            ("old", 1, 3),
+            ("new", 0, 1),
+            ("new", 1, 1),
+            ("newer", 1, None),
+        ):
             entries = {name: {"path": data, "weight": weight}} | mixture(paths, b=1)
             train = iterator(mixture=entries, stop_criterion="all_datasets_exhausted")
             if state:
@@ -330,7 +440,10 @@ def test_a_source_that_is_renamed_at_weight_0_repeats_nothing(paths, small_windo
 
 
 def test_evaluation_does_not_depend_on_how_training_names_its_data(paths, tmp_path):
-    keys = {"eval_interval": 1, "eval_sets": {"b": paths["b"], "short": write(tmp_path / "s.jsonl", [[1, 2]] * 900)}}
+    keys = {
+        "eval_interval": 1,
+        "eval_sets": {"b": paths["b"], "short": write(tmp_path / "s.jsonl", [[1, 2]] * 900)},
+    }
     found = [
         digests(take(iterators(**keys, **named)[1]))
         for named in ({"files": paths["a"]}, {"mixture": {"a": paths["a"]}})
@@ -338,9 +451,13 @@ def test_evaluation_does_not_depend_on_how_training_names_its_data(paths, tmp_pa
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("criterion", ["all_datasets_exhausted", "cycle_until_all_datasets_exhausted"])
+@pytest.mark.parametrize(
+    "criterion", ["all_datasets_exhausted", "cycle_until_all_datasets_exhausted"]
+)
 def test_only_the_last_batch_is_short(paths, criterion):
-    weights = mixture(paths, c=1, a=lambda step: int(step > 7))  # c's 60 rows end in the middle of batch 7.
+    weights = mixture(
+        paths, c=1, a=lambda step: int(step > 7)
+    )  # c's 60 rows end in the middle of batch 7.
     batches = load(mixture=weights, stop_criterion=criterion, packing=False)
     assert {len(documents_of([batch])) for batch in batches[:-1]} == {8}
     assert sorted(set(documents_of(batches))) == A + C

@@ -26,10 +26,13 @@ IDS = id_documents(250)
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl", "tfrecord", "parquet"])
 @pytest.mark.large
-def test_a_request_brings_50_records_and_each_byte_comes_about_once(bucket, gcs, sentencepiece_model, ending):
+def test_a_request_brings_50_records_and_each_byte_comes_about_once(
+    bucket, gcs, sentencepiece_model, ending
+):
     rng = random.Random(0)
     texts = [
-        " ".join(f"{rng.choice(WORDS)}{rng.randrange(10**4)}" for _ in range(rng.randint(20, 380))) for _ in range(6000)
+        " ".join(f"{rng.choice(WORDS)}{rng.randrange(10**4)}" for _ in range(rng.randint(20, 380)))
+        for _ in range(6000)
     ]
     folder, url = bucket
     write_shards(folder, ending, texts, 3, row_group=500)
@@ -38,7 +41,9 @@ def test_a_request_brings_50_records_and_each_byte_comes_about_once(bucket, gcs,
         assert train.stats()["documents"] == 6000
     log = gcs.take_log()
     assert 6000 / len(log) >= 50
-    assert sum(entry["bytes"] for entry in log) < 1.15 * sum(path.stat().st_size for path in folder.iterdir())
+    assert sum(entry["bytes"] for entry in log) < 1.15 * sum(
+        path.stat().st_size for path in folder.iterdir()
+    )
 
 
 def test_listings_are_paged(bucket, gcs):
@@ -49,13 +54,22 @@ def test_listings_are_paged(bucket, gcs):
 
 @pytest.mark.parametrize(
     "fault",
-    [{"status": 401}, {"status": 408}, {"status": 429}, {"status": 500}, {"status": 502}, {"cut": True}],
+    [
+        {"status": 401},
+        {"status": 408},
+        {"status": 429},
+        {"status": 500},
+        {"status": 502},
+        {"cut": True},
+    ],
     ids=str,
 )
 @pytest.mark.large
 def test_a_passing_fault_is_retried(bucket, gcs, fault):
     write(bucket[0] / "a.jsonl", IDS)
-    gcs.set_faults(fault | {"times": 3, "match": "a.jsonl"}, {"status": 503, "times": 2, "match": "/o/?$"})
+    gcs.set_faults(
+        fault | {"times": 3, "match": "a.jsonl"}, {"status": 503, "times": 2, "match": "/o/?$"}
+    )
     assert sorted(documents_of(load(f"{bucket[1]}/*.jsonl"))) == IDS
 
 
@@ -117,7 +131,9 @@ def test_an_object_that_is_replaced_after_the_listing_is_not_read(bucket, tmp_pa
 def test_any_fsspec_url_is_read(tmp_path):
     write(tmp_path / "a.parquet", IDS)
     fsspec.filesystem("memory").put(str(tmp_path / "a.parquet"), f"{tmp_path}/a.parquet")
-    assert digests(load(f"memory://{tmp_path}/*.parquet")) == digests(load(f"file://{tmp_path}/a.parquet"))
+    assert digests(load(f"memory://{tmp_path}/*.parquet")) == digests(
+        load(f"file://{tmp_path}/a.parquet")
+    )
     with pytest.raises(ip.ConfigError, match="nosuch://a/b"):
         iterator("nosuch://a/b")
 
@@ -140,7 +156,9 @@ class Guarded(MemoryFileSystem):
 def test_a_url_keeps_its_server_and_its_password_is_in_no_traceback(tmp_path):
     fsspec.register_implementation("guarded", Guarded, clobber=True)
     for folder in ("open", "secret"):
-        fsspec.filesystem("memory").put(write(tmp_path / "a.jsonl", IDS), f"{tmp_path}/{folder}/a.jsonl")
+        fsspec.filesystem("memory").put(
+            write(tmp_path / "a.jsonl", IDS), f"{tmp_path}/{folder}/a.jsonl"
+        )
     root = f"guarded://me:sesame@host{tmp_path}"
     assert sorted(documents_of(load(f"{root}/open/*"))) == IDS
     with pytest.raises(ip.DataError, match=r"\*\*\*@host.*403") as error:
@@ -149,20 +167,32 @@ def test_a_url_keeps_its_server_and_its_password_is_in_no_traceback(tmp_path):
 
 
 def test_messages_hide_credentials_and_control_characters():
-    text = "https://me:p/w@host/a?X-Goog-Signature=abc Bearer xyz hf_" + "a" * 30 + " \x1b[2J part-?.json"
+    text = (
+        "https://me:p/w@host/a?X-Goog-Signature=abc Bearer xyz hf_"
+        + "a" * 30
+        + " \x1b[2J part-?.json"
+    )
     assert redact(text) == "https://***@host/a?*** Bearer *** *** \\x1b[2J part-?.json"
 
 
 def test_a_fault_on_one_page_of_a_listing_repeats_only_that_page(bucket, gcs, monkeypatch):
     write_shards(bucket[0] / "pages", "jsonl", IDS, 250)
-    monkeypatch.setattr(retries, "LISTING_PATIENCE_S", 1)  # The listing has run for longer when the fault comes.
-    gcs.set_faults({"match": "page 100", "delay": 1.1}, {"match": "page 200", "status": 503, "times": 2})
+    monkeypatch.setattr(
+        retries, "LISTING_PATIENCE_S", 1
+    )  # The listing has run for longer when the fault comes.
+    gcs.set_faults(
+        {"match": "page 100", "delay": 1.1}, {"match": "page 200", "status": 503, "times": 2}
+    )
     iterator(f"{bucket[1]}/pages")
-    assert sum((entry["kind"], entry["name"]) == ("list", "pages/") for entry in gcs.take_log()) == 3
+    assert (
+        sum((entry["kind"], entry["name"]) == ("list", "pages/") for entry in gcs.take_log()) == 3
+    )
 
 
 @pytest.mark.parametrize("retryable", [True, False])
-def test_a_refresh_of_the_token_is_retried_while_its_error_is_retryable(bucket, monkeypatch, retryable):
+def test_a_refresh_of_the_token_is_retried_while_its_error_is_retryable(
+    bucket, monkeypatch, retryable
+):
     write(bucket[0] / "a.jsonl", IDS)
     failures = [google.auth.exceptions.RefreshError("unavailable", retryable=retryable)] * 3
 
@@ -206,7 +236,9 @@ def test_a_mount_that_fails_for_a_moment_is_retried(tmp_path, monkeypatch, endin
 
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO])
 @pytest.mark.parametrize("pattern", ["", "/*/*.jsonl", "/**/*.jsonl"])
-def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path, monkeypatch, code, pattern):
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(
+    tmp_path, monkeypatch, code, pattern
+):
     for name in "ab":
         write(tmp_path / name / "a.jsonl", IDS)
     monkeypatch.setattr(retries, "DISK_PATIENCE_S", 0.1)
@@ -217,7 +249,9 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path, monkeyp
 
 @pytest.mark.parametrize("server", ["web", "no-ranges"])
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "parquet"])
-def test_a_file_on_the_web_is_read_and_resumes_with_another_signature(bucket, gcs, small_windows, server, ending):
+def test_a_file_on_the_web_is_read_and_resumes_with_another_signature(
+    bucket, gcs, small_windows, server, ending
+):
     expected = digests(load(write(bucket[0] / f"a.{ending}", IDS)))
     url = f"{gcs.url}/{server}/{bucket[0].name}/a.{ending}"
     first, second = iterator(f"{url}?signature=a/b.txt"), iterator(url)
@@ -245,7 +279,10 @@ def test_a_large_group_of_array_record_is_fetched_once(bucket, gcs, caplog):
         writer.write(example({"text": [i], "unused": rng.randbytes(1500)}))
     writer.close()
     assert sorted(documents_of(load(bucket[1]))) == [(i,) for i in range(2000)]
-    assert sum(entry["bytes"] for entry in gcs.take_log()) < 2 * (bucket[0] / "a.array_record").stat().st_size
+    assert (
+        sum(entry["bytes"] for entry in gcs.take_log())
+        < 2 * (bucket[0] / "a.array_record").stat().st_size
+    )
     assert "group_size:1" in caplog.text
 
 
@@ -255,4 +292,6 @@ def test_a_short_evaluation_reads_little_more_than_it_uses(bucket, gcs, tmp_path
     _, evaluation = iterators(write(tmp_path / "a.jsonl", IDS), **keys)
     gcs.take_log()
     assert len(take(evaluation)) == 2
-    assert len(gcs.take_log()) <= 5 * 3  # A window has three blocks and about seven of these documents.
+    assert (
+        len(gcs.take_log()) <= 5 * 3
+    )  # A window has three blocks and about seven of these documents.

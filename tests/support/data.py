@@ -38,7 +38,12 @@ WORDS = [
     "copper",
 ]
 EOD = 7
-COMPRESSORS = {".xz": lzma.compress, ".bz2": bz2.compress, ".lz4": lz4.frame.compress, ".zlib": zlib.compress}
+COMPRESSORS = {
+    ".xz": lzma.compress,
+    ".bz2": bz2.compress,
+    ".lz4": lz4.frame.compress,
+    ".zlib": zlib.compress,
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -49,14 +54,21 @@ def id_documents(count, first=0, shortest=3, longest=20):
     """Document i starts with 1000 + i, which no other token is, and ends with EOD."""
     rng = random.Random(first)
     return [
-        (1000 + i, *(rng.randrange(10, 1000) for _ in range(rng.randint(shortest, longest) - 2)), EOD)
+        (
+            1000 + i,
+            *(rng.randrange(10, 1000) for _ in range(rng.randint(shortest, longest) - 2)),
+            EOD,
+        )
         for i in range(first, first + count)
     ]
 
 
 def text_documents(count, first=0, longest=12):
     rng = random.Random(first)
-    return [f"{i} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for i in range(first, first + count)]
+    return [
+        f"{i} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest)))
+        for i in range(first, first + count)
+    ]
 
 
 def example(record):
@@ -65,7 +77,9 @@ def example(record):
     message = tf_example_pb2.Example()
     for name, value in record.items():
         if isinstance(value, str | bytes):
-            message.features.feature[name].bytes_list.value.append(value.encode() if isinstance(value, str) else value)
+            message.features.feature[name].bytes_list.value.append(
+                value.encode() if isinstance(value, str) else value
+            )
         elif any(isinstance(each, float) for each in value):
             message.features.feature[name].float_list.value.extend(value)
         else:
@@ -79,7 +93,10 @@ def tfrecord_bytes(payloads):
         return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
 
     lengths = [struct.pack("<Q", len(payload)) for payload in payloads]
-    return b"".join(n + checksum(n) + payload + checksum(payload) for n, payload in zip(lengths, payloads, strict=True))
+    return b"".join(
+        n + checksum(n) + payload + checksum(payload)
+        for n, payload in zip(lengths, payloads, strict=True)
+    )
 
 
 def write_megatron(prefix, sequences, dtype="uint16", boundaries=None):
@@ -88,16 +105,22 @@ def write_megatron(prefix, sequences, dtype="uint16", boundaries=None):
     offsets = (np.dtype(dtype).itemsize * np.cumsum([0, *lengths])[:-1]).tolist()
     code = {"uint16": 8, "int32": 4, "int64": 5}[dtype]
     index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(boundaries))
-    index += struct.pack(f"<{len(lengths)}i{len(lengths)}q{len(boundaries)}q", *lengths, *offsets, *boundaries)
+    index += struct.pack(
+        f"<{len(lengths)}i{len(lengths)}q{len(boundaries)}q", *lengths, *offsets, *boundaries
+    )
     prefix.with_suffix(".idx").write_bytes(index)
-    prefix.with_suffix(".bin").write_bytes(np.array([id for ids in sequences for id in ids], dtype).tobytes())
+    prefix.with_suffix(".bin").write_bytes(
+        np.array([id for ids in sequences for id in ids], dtype).tobytes()
+    )
 
 
 def compress(data, ending):
     """In two members or frames, cut in the middle of a record."""
     halves = data[: len(data) // 2], data[len(data) // 2 :]
     if ending == ".gz":
-        return b"".join(gzip.compress(half, 9 if len(data) < 1 << 20 else 1, mtime=0) for half in halves)
+        return b"".join(
+            gzip.compress(half, 9 if len(data) < 1 << 20 else 1, mtime=0) for half in halves
+        )
     if ending == ".zst":
         return b"".join(pa.compress(half, "zstd", asbytes=True) for half in halves)
     return b"".join(map(COMPRESSORS[ending], halves))
@@ -139,14 +162,18 @@ def write(path, documents, row_group=7):
         if kind == "tfrecord":
             data = tfrecord_bytes([example(record) for record in records])
         elif kind in ("csv", "tsv"):
-            rows = csv.DictWriter(text := io.StringIO(), records[0], dialect="excel" if kind == "csv" else "excel-tab")
+            rows = csv.DictWriter(
+                text := io.StringIO(), records[0], dialect="excel" if kind == "csv" else "excel-tab"
+            )
             rows.writeheader()
             rows.writerows(records)
             data = text.getvalue().encode()
         elif path.name.lower().endswith(f".array.json{packed}"):
             data = json.dumps(records, indent=1).encode()
         else:
-            data = "".join(f"{r['text'] if kind == 'txt' else json.dumps(r)}\n" for r in records).encode()
+            data = "".join(
+                f"{r['text'] if kind == 'txt' else json.dumps(r)}\n" for r in records
+            ).encode()
         path.write_bytes(compress(data, packed) if packed else data)
     return str(path)
 
@@ -170,7 +197,11 @@ def train_sentencepiece(path, **options):
     import sentencepiece
 
     model = io.BytesIO()
-    llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    llama = {
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(text_documents(500)),
         model_writer=model,
@@ -188,11 +219,26 @@ def write_hf_tokenizer(folder):
     merges = [["t", "h"], ["th", "e"], ["Ġ", "the"], ["Ġ", "a"], ["e", "r"], ["Ċ", "Ċ"], ["Ġ", "Y"]]
     vocabulary = {token: id for id, token in enumerate([*letters, *map("".join, merges)])}
     specials = {
-        name: len(vocabulary) + i for i, name in enumerate(["<s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+        name: len(vocabulary) + i
+        for i, name in enumerate(["<s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     }
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    flags = {
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+        "special": True,
+    }
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": True,
+    }
+    single = [
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
     tokenizer = {
         "version": "1.0",
         "added_tokens": [{"id": id, "content": name, **flags} for name, id in specials.items()],
@@ -205,10 +251,18 @@ def write_hf_tokenizer(folder):
             "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
             "special_tokens": {"<s>": {"id": "<s>", "ids": [specials["<s>"]], "tokens": ["<s>"]}},
         },
-        "truncation": {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0},
+        "truncation": {
+            "direction": "Right",
+            "max_length": 8,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        },
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     }
-    settings = {"bos_token": "<s>", "eos_token": {"content": "<|endoftext|>", "__type": "AddedToken"}}
+    settings = {
+        "bos_token": "<s>",
+        "eos_token": {"content": "<|endoftext|>", "__type": "AddedToken"},
+    }
     settings |= {"pad_token": "<|endoftext|>", "chat_template": CHAT_TEMPLATE}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

@@ -47,11 +47,15 @@ class FakeGcs:
         """Points every client at this server. Its requests are logged under the name `client`."""
         url = f"{self.url}/as/{client}" if client else self.url
         options = json.dumps({"token": "anon", "project": "test", "endpoint_url": url})
-        endpoints = dict.fromkeys(("STORAGE_EMULATOR_HOST", "CLOUD_STORAGE_EMULATOR_ENDPOINT", "HF_ENDPOINT"), url)
+        endpoints = dict.fromkeys(
+            ("STORAGE_EMULATOR_HOST", "CLOUD_STORAGE_EMULATOR_ENDPOINT", "HF_ENDPOINT"), url
+        )
         return OFFLINE | endpoints | {"FSSPEC_GCS": options, "FSSPEC_GS": options}
 
     def _call(self, path, value=None):
-        with urllib.request.urlopen(f"{self.url}/control/{path}", json.dumps(value).encode()) as response:
+        with urllib.request.urlopen(
+            f"{self.url}/control/{path}", json.dumps(value).encode()
+        ) as response:
             return json.load(response)
 
     def set_faults(self, *faults):
@@ -87,10 +91,20 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, body, headers=(), kind="other", name="", cut=False):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.server.log.append(
-            {"client": self.client, "kind": kind, "name": name, "bytes": len(body), "status": status}
+            {
+                "client": self.client,
+                "kind": kind,
+                "name": name,
+                "bytes": len(body),
+                "status": status,
+            }
         )
         self.send_response(status)
-        for header in (("Content-Length", len(body)), ("Content-Type", "application/json"), *headers):
+        for header in (
+            ("Content-Length", len(body)),
+            ("Content-Type", "application/json"),
+            *headers,
+        ):
             self.send_header(*header)
         self.end_headers()
         if self.command != "HEAD":
@@ -117,9 +131,13 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.client, path = re.fullmatch(r"(?:/as/([^/]+))?(.*)", url.path).groups("")
         self.query, path, self.cut = dict(parse_qsl(url.query)), unquote(path), False
-        target = f"{self.client} {path}" + (f" page {self.query['pageToken']}" if "pageToken" in self.query else "")
+        target = f"{self.client} {path}" + (
+            f" page {self.query['pageToken']}" if "pageToken" in self.query else ""
+        )
         for fault in self.server.faults:
-            hit = re.search(fault.get("match", ""), target) and random.random() < fault.get("rate", 1)
+            hit = re.search(fault.get("match", ""), target) and random.random() < fault.get(
+                "rate", 1
+            )
             if hit and fault.get("times", 1):
                 if "times" in fault:
                     fault["times"] -= 1
@@ -134,7 +152,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.media(file, file.name) if file.is_file() else self.refuse(404)
         if match := re.fullmatch(r"(?:/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)", path):
             return self.gcs(self.server.root / match.group(1), match.group(2), match.group(3))
-        if match := re.fullmatch(r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+))?/?(.*)", path):
+        if match := re.fullmatch(
+            r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+))?/?(.*)", path
+        ):
             return self.hub(*match.groups())
         return self.refuse(404)
 
@@ -145,7 +165,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404)
         if not objects:
             return self.reply(200, {"kind": "storage#bucket", "name": bucket.name})
-        if name and self.query.get("generation", generation(bucket / name)) != generation(bucket / name):
+        if name and self.query.get("generation", generation(bucket / name)) != generation(
+            bucket / name
+        ):
             return self.refuse(404)
         if name and self.query.get("alt") == "media":
             return self.media(bucket / name, name)
@@ -173,7 +195,9 @@ class Handler(BaseHTTPRequestHandler):
         described["generation"] = generation(bucket / name)
         described["crc32c"] = crc32c(bucket / name, (bucket / name).stat().st_mtime_ns)
         encoding = {"contentEncoding": "gzip"} if "transcoded" in name else {}
-        return described | {"metageneration": "1", "updated": moment, "timeCreated": moment} | encoding
+        return (
+            described | {"metageneration": "1", "updated": moment, "timeCreated": moment} | encoding
+        )
 
     def media(self, file, name, headers=()):
         size = file.stat().st_size
@@ -186,12 +210,19 @@ class Handler(BaseHTTPRequestHandler):
         with file.open("rb") as opened:
             opened.seek(start)
             body = opened.read(stop - start)
-        headers = [*headers, ("x-goog-generation", generation(file)), ("x-goog-stored-content-length", size)]
+        headers = [
+            *headers,
+            ("x-goog-generation", generation(file)),
+            ("x-goog-stored-content-length", size),
+        ]
         if asked:
             headers.append(("Content-Range", f"bytes {start}-{stop - 1}/{size}"))
         else:
             headers.append(
-                ("x-goog-hash", f"crc32c={base64.b64encode(google_crc32c.Checksum(body).digest()).decode()}")
+                (
+                    "x-goog-hash",
+                    f"crc32c={base64.b64encode(google_crc32c.Checksum(body).digest()).decode()}",
+                )
             )
         return self.reply(206 if asked else 200, body, headers, "media", name, self.cut)
 
@@ -207,18 +238,32 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(403)
         if not (folder / name).exists():
             return self.reply(
-                404, {"error": "Not found"}, [("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)]
+                404,
+                {"error": "Not found"},
+                [("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)],
             )
         if verb == "resolve":
-            return self.media(folder / name, name, [("X-Repo-Commit", commit), ("ETag", f'"{hash((commit, name)):x}"')])
+            return self.media(
+                folder / name,
+                name,
+                [("X-Repo-Commit", commit), ("ETag", f'"{hash((commit, name)):x}"')],
+            )
         if verb == "tree":
-            paths = (folder / name).glob("**/*" if self.query.get("recursive", "").lower() in ("true", "1") else "*")
+            paths = (folder / name).glob(
+                "**/*" if self.query.get("recursive", "").lower() in ("true", "1") else "*"
+            )
         elif verb == "paths-info":
             paths = [
-                folder / value for key, value in parse_qsl(self.form) if key == "paths" and (folder / value).exists()
+                folder / value
+                for key, value in parse_qsl(self.form)
+                if key == "paths" and (folder / value).exists()
             ]
         else:
-            files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
+            files = [
+                {"rfilename": str(path.relative_to(folder))}
+                for path in folder.rglob("*")
+                if path.is_file()
+            ]
             return self.reply(200, {"id": repo, "sha": commit, "siblings": files})
         entries = [
             {

@@ -8,17 +8,27 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from input_pipeline._src.cli import cluster
+from input_pipeline._src.commands import cluster
 
 ROOT = str(Path(__file__).parents[2])
 
 
 def run_hosts(function, hosts, devices=1, environments=None, small=True, **arguments):
     """Returns each host's JSON result. `environments` has variables for each host."""
-    variables = {"PYTHONPATH": ROOT, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # Each iterator compiles several programs.
+    variables = {
+        "PYTHONPATH": ROOT,
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }  # Each iterator compiles several programs.
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, variables):
-        job = {"module": function.__module__, "name": function.__name__, "arguments": arguments, "small": small}
-        Path(folder, "job.json").write_text(json.dumps(job | {"environments": environments or [{}] * hosts}))
+        job = {
+            "module": function.__module__,
+            "name": function.__name__,
+            "arguments": arguments,
+            "small": small,
+        }
+        Path(folder, "job.json").write_text(
+            json.dumps(job | {"environments": environments or [{}] * hosts})
+        )
         assert cluster.launch(["-m", __name__, folder], hosts, devices, timeout_s=300) == 0
         return [json.loads(Path(folder, f"{host}.json").read_text()) for host in range(hosts)]
 
@@ -47,9 +57,9 @@ if __name__ == "__main__":
 
     os.environ.update(job["environments"][jax.process_index()])
     if job["small"]:
-        from input_pipeline._src.host import opening
+        from input_pipeline._src.stream import opening
         from tests.support.loading import SMALL
 
-        opening.Geometry = SMALL
+        opening.LayoutSizes = SMALL
     result = getattr(importlib.import_module(job["module"]), job["name"])(**job["arguments"])
     Path(sys.argv[1], f"{jax.process_index()}.json").write_text(json.dumps(result))

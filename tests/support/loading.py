@@ -9,11 +9,18 @@ import json
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline._src.windows.layout import Geometry
+from input_pipeline._src.sources.layout import LayoutSizes
 
-SMALL = functools.partial(Geometry, block_tokens=64, window_blocks=3, window_rows=4, open_bundles=4, chapter_windows=6)
+SMALL = functools.partial(
+    LayoutSizes, block_tokens=64, window_blocks=3, window_rows=4, open_bundles=4, buffer_windows=6
+)
 """Cuts a few hundred short documents into many runs and windows."""
-DEFAULTS = {"dataset_type": "grain", "global_batch_size": 8, "max_target_length": 32, "tokenize_train_data": False}
+DEFAULTS = {
+    "dataset_type": "grain",
+    "global_batch_size": 8,
+    "max_target_length": 32,
+    "tokenize_train_data": False,
+}
 
 
 def config_for(files="", **keys):
@@ -36,7 +43,10 @@ def iterator(files="", **keys):
 
 
 def take(batches, count=None):
-    return [{name: np.asarray(column) for name, column in b.items()} for b in itertools.islice(batches, count)]
+    return [
+        {name: np.asarray(column) for name, column in b.items()}
+        for b in itertools.islice(batches, count)
+    ]
 
 
 def skip(batches, count):
@@ -54,7 +64,12 @@ def rows_of(batches):
     for batch in batches:
         for ids, segments in zip(batch["inputs"], batch["inputs_segmentation"], strict=True):
             if segments.max() > 0:
-                rows.append([tuple(ids[segments == number].tolist()) for number in range(1, segments.max() + 1)])
+                rows.append(
+                    [
+                        tuple(ids[segments == number].tolist())
+                        for number in range(1, segments.max() + 1)
+                    ]
+                )
     return rows
 
 
@@ -63,7 +78,10 @@ def documents_of(batches):
 
 
 def digests(batches):
-    return [hashlib.sha256(b"".join(b[name].tobytes() for name in sorted(b))).hexdigest()[:16] for b in batches]
+    return [
+        hashlib.sha256(b"".join(b[name].tobytes() for name in sorted(b))).hexdigest()[:16]
+        for b in batches
+    ]
 
 
 def through_json(state):
@@ -82,7 +100,9 @@ def check_resume_at_every_step(make, ahead=3):
             resumed.set_state(through_json(state))
             assert resumed.get_state() == state
             count = None if step % 10 == 0 else ahead
-            assert digests(take(resumed, count)) == expected[step:][:count], f"resumed at step {step}"
+            assert digests(take(resumed, count)) == expected[step:][:count], (
+                f"resumed at step {step}"
+            )
             if count and step + count < len(states):
                 assert resumed.get_state() == states[step + count]
     return batches

@@ -8,11 +8,11 @@ import numpy as np
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import Batching, ScheduleSettings
 from input_pipeline._src.config.weights import parse_weight
-from input_pipeline._src.host import NoExchange, SingleHost, SlabLayout, SourceChecks
-from input_pipeline._src.host.loop import HostLoop, Totals
+from input_pipeline._src.rows import CausalRows
 from input_pipeline._src.schedule import Position, Schedule, ScheduledSource, SourceProgress
 from input_pipeline._src.state import Delivered
-from input_pipeline._src.tasks import CausalRows
+from input_pipeline._src.stream import NoExchange, SingleHost, SlabLayout, SourceChecks
+from input_pipeline._src.stream.loop import HostLoop, Totals
 from input_pipeline._src.windows import WindowSummary
 
 
@@ -26,7 +26,9 @@ class World(dict):
         source, _, _, bundle, window = key
         windows = self.sources[source][bundle]
         rows = windows[window] if window < len(windows) else 0
-        return WindowSummary(rows, rows * self.densities[source], rows, 1 + rows, int(window >= len(windows) - 1))
+        return WindowSummary(
+            rows, rows * self.densities[source], rows, 1 + rows, int(window >= len(windows) - 1)
+        )
 
     def size(self, source):
         return sum(map(sum, self.sources[source]))
@@ -37,7 +39,9 @@ class World(dict):
                 f"s{i}",
                 len(bundles),
                 self.size(i),
-                weight=None if repetitions else parse_weight(weights[i] if weights else 1, "weight", linear),
+                weight=None
+                if repetitions
+                else parse_weight(weights[i] if weights else 1, "weight", linear),
                 repetitions=Fraction(str(repetitions[i])) if repetitions else None,
                 bundle_windows=len(bundles[0]),
             )
@@ -45,12 +49,17 @@ class World(dict):
         ]
 
     def start(self):
-        return Position(tuple(SourceProgress(salt) for salt in range(len(self.sources))))
+        return Position(
+            tuple(SourceProgress(source_seed) for source_seed in range(len(self.sources)))
+        )
 
 
 def cut(rows, window=7, windows_per_bundle=2):
     windows = [min(window, rows - start) for start in range(0, rows, window)]
-    return [windows[start : start + windows_per_bundle] for start in range(0, len(windows), windows_per_bundle)]
+    return [
+        windows[start : start + windows_per_bundle]
+        for start in range(0, len(windows), windows_per_bundle)
+    ]
 
 
 def realistic(bundles, windows_per_bundle, seed=0):
@@ -75,8 +84,14 @@ def play(world, sources, rows, position=None, steps=10**9, **settings):
         position, step = schedule.advance(position)
         if step.is_end:
             break
-        taken = [(*key[:2], *key[3:], row) for key, first, stop in step.taken() for row in range(first, stop)]
-        batches.append([row for _, row in sorted(zip(step.destinations.tolist(), taken, strict=True))])
+        taken = [
+            (*key[:2], *key[3:], row)
+            for key, first, stop in step.taken()
+            for row in range(first, stop)
+        ]
+        batches.append(
+            [row for _, row in sorted(zip(step.destinations.tolist(), taken, strict=True))]
+        )
     return batches, position
 
 
@@ -86,7 +101,12 @@ class InstantReaders(SingleHost, NoExchange):
     def __init__(self, world, readers, width):
         super().__init__()
         self.layout = SlabLayout(CausalRows(width))
-        self.world, self.readers, self.fullest, self.requested = world, list(range(1, readers + 1)), [], []
+        self.world, self.readers, self.fullest, self.requested = (
+            world,
+            list(range(1, readers + 1)),
+            [],
+            [],
+        )
 
     def summary(self, key):
         return self.world[key]
@@ -118,7 +138,14 @@ def simulated_loop(world, sources, rows, readers=1, width=2048, **settings):
     cluster, metrics = InstantReaders(world, readers, width), HostMetrics()
     totals = Totals(world.start(), np.zeros((len(sources), len(Delivered._fields)), np.int64))
     loop = HostLoop(
-        schedule_of({}, sources, rows, **settings), totals, 0, cluster, cluster, cluster, metrics, SourceChecks(cluster)
+        schedule_of({}, sources, rows, **settings),
+        totals,
+        0,
+        cluster,
+        cluster,
+        cluster,
+        metrics,
+        SourceChecks(cluster),
     )
     loop.summaries.is_mine = lambda key: True
     return loop, cluster, metrics

@@ -8,10 +8,18 @@ import numpy as np
 
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
-from input_pipeline._src.host import DESTINATION, HostStream, Sent, Slab, SlabLayout, choose_readers, make_tasks
+from input_pipeline._src.sources import row_format_of
 from input_pipeline._src.storage import Storage
-from input_pipeline._src.tasks import row_format_of
-from input_pipeline._src.windows import Resources
+from input_pipeline._src.stream import (
+    DESTINATION,
+    HostStream,
+    Sent,
+    Slab,
+    SlabLayout,
+    choose_readers,
+    make_tasks,
+)
+from input_pipeline._src.workers import Resources
 from tests.support.loading import config_for
 
 
@@ -19,7 +27,12 @@ class ThreadHost:
     """A collective that the hosts do not all join, or join with another kind or shape, fails the test."""
 
     def __init__(self, index, barrier, posted):
-        self.index, self.count, self._barrier, self._posted = index, barrier.parties, barrier, posted
+        self.index, self.count, self._barrier, self._posted = (
+            index,
+            barrier.parties,
+            barrier,
+            posted,
+        )
         self.processes = self.readers = list(range(self.count))
 
     def _collective(self, kind, value):
@@ -43,7 +56,12 @@ class ThreadHost:
         tasks, (settings,) = make_tasks([settings], self, Storage(settings.storage, metrics))
         stream = _Iterator(settings, self, tasks, Resources.of(settings))
         stream.open(
-            _Exchange(self, SlabLayout(row_format_of(settings.task, settings.sources), config.add_source_column))
+            _Exchange(
+                self,
+                SlabLayout(
+                    row_format_of(settings.task, settings.sources), config.add_source_column
+                ),
+            )
         )
         return stream
 
@@ -53,10 +71,14 @@ class _Exchange:
         self._host, self.layout = host, layout
 
     def new_slab(self, size, destinations):
-        return Slab(np.zeros((len(destinations), self.layout.words), np.int32), np.arange(len(destinations)))
+        return Slab(
+            np.zeros((len(destinations), self.layout.words), np.int32), np.arange(len(destinations))
+        )
 
     def send(self, slab, size, status):
-        slabs, tables = zip(*self._host._collective(("batch", size.batch), (slab.rows, status)), strict=True)
+        slabs, tables = zip(
+            *self._host._collective(("batch", size.batch), (slab.rows, status)), strict=True
+        )
         rows, batch = np.concatenate(slabs), np.zeros((size.batch, self.layout.words), np.int32)
         destinations = self.layout.read(rows, DESTINATION)
         np.add.at(batch, destinations[destinations >= 0], rows[destinations >= 0])
@@ -95,5 +117,7 @@ def run_threads(function, hosts, **arguments):
 
     with concurrent.futures.ThreadPoolExecutor(hosts) as pool:
         futures = [pool.submit(run, index) for index in range(hosts)]
-    futures.sort(key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))  # the cause first
+    futures.sort(
+        key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError)
+    )  # the cause first
     return [future.result() for future in futures]

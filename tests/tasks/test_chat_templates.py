@@ -15,7 +15,7 @@ from unittest import mock
 import jinja2
 import pytest
 
-from input_pipeline._src.tasks import BadRecordError
+from input_pipeline._src.rows import BadRecordError
 from input_pipeline._src.tasks.chat.conversations import Conversation
 from input_pipeline._src.tasks.chat.messages import messages_of
 from input_pipeline._src.tasks.chat.outlines import KINDS
@@ -25,9 +25,13 @@ from input_pipeline._src.tasks.chat.templates import ChatTemplate
 
 TRL = importlib.util.find_spec("trl")
 if not TRL:
-    pytest.skip("trl is not installed; `pip install --no-deps trl` is enough", allow_module_level=True)
+    pytest.skip(
+        "trl is not installed; `pip install --no-deps trl` is enough", allow_module_level=True
+    )
 
-TEMPLATES = {path.stem: path for path in sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))}
+TEMPLATES = {
+    path.stem: path for path in sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))
+}
 SETTINGS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
 STOPS = {  # by family, besides the EOS
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
@@ -45,7 +49,9 @@ STOPS = {  # by family, besides the EOS
     "": ["<|im_end|>"],
 }
 NO_STOP = {"gptoss": "<|end|>", "deepseek": "<\uff5ctool▁call▁end\uff5c>"}  # where a turn has none
-NO_HEADER = re.compile(r"deepseek(_r1_distill(_v2)?|v3(_v3)?)(_training)?")  # before a second round of calls
+NO_HEADER = re.compile(
+    r"deepseek(_r1_distill(_v2)?|v3(_v3)?)(_training)?"
+)  # before a second round of calls
 
 
 def user(text):
@@ -53,9 +59,15 @@ def user(text):
 
 
 def reply(text, *calls, **more):
-    functions = [{"name": f"OWN_{name}", "arguments": {"city": f"OWN {name}", "days": 41}} for name in calls]
+    functions = [
+        {"name": f"OWN_{name}", "arguments": {"city": f"OWN {name}", "days": 41}} for name in calls
+    ]
     made = [{"type": "function", "id": f["name"][-1] * 9, "function": f} for f in functions]
-    return {"role": "assistant", "content": text and f"OWN {text}"} | ({"tool_calls": made} if made else {}) | more
+    return (
+        {"role": "assistant", "content": text and f"OWN {text}"}
+        | ({"tool_calls": made} if made else {})
+        | more
+    )
 
 
 def result(name, content="OTHER result"):
@@ -72,8 +84,22 @@ CONVERSATIONS = {
     "a call": [user("a"), reply("", "f")],
     "a call with text": [user("a"), reply("b", "f"), result("f"), reply("c")],
     "two calls at once": [user("a"), reply("", "f", "g"), result("f"), result("g"), reply("c")],
-    "two calls in a row": [user("a"), reply("", "f"), result("f"), reply("", "g"), result("g"), reply("c")],
-    "two rounds of calls": [user("a"), reply("", "f"), result("f"), reply("b"), user("c"), reply("", "g")],
+    "two calls in a row": [
+        user("a"),
+        reply("", "f"),
+        result("f"),
+        reply("", "g"),
+        result("g"),
+        reply("c"),
+    ],
+    "two rounds of calls": [
+        user("a"),
+        reply("", "f"),
+        result("f"),
+        reply("b"),
+        user("c"),
+        reply("", "g"),
+    ],
     "a result of numbers": [user("a"), reply("", "f"), result("f", {"OTHER": 1}), reply("c")],
 }
 
@@ -81,10 +107,17 @@ CONVERSATIONS = {
 @functools.cache
 def load(name, ignored=()):
     source = TEMPLATES[name].read_text()
-    stops = [SETTINGS["eos_token"], *next(stops for family, stops in STOPS.items() if re.match(family, name))]
+    stops = [
+        SETTINGS["eos_token"],
+        *next(stops for family, stops in STOPS.items() if re.match(family, name)),
+    ]
     stops += ["<|im_end|>"] * name.startswith("phi4")
     template = ChatTemplate(source, name, SETTINGS)
-    return template, ChatFormat(template, stops, re.findall(r"<[^<>\s'\"]{1,40}>", source), ignored), stops
+    return (
+        template,
+        ChatFormat(template, stops, re.findall(r"<[^<>\s'\"]{1,40}>", source), ignored),
+        stops,
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -109,11 +142,20 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
         assert text.removeprefix(rendered) in ("", *stops), title
         learnt = [text[start:stop] for _, start, stop in spans]
         edges = [0, *(edge for _, *span in spans for edge in span), len(text)]
-        others = "".join(text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
-        assert "OTHER" not in "".join(learnt) and "OWN " not in others and "41" not in others, (title, learnt)
-        assert {index for index, *_ in spans} == {i for i, m in enumerate(messages) if m["role"] == "assistant"}, title
+        others = "".join(
+            text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)
+        )
+        assert "OTHER" not in "".join(learnt) and "OWN " not in others and "41" not in others, (
+            title,
+            learnt,
+        )
+        assert {index for index, *_ in spans} == {
+            i for i, m in enumerate(messages) if m["role"] == "assistant"
+        }, title
         for at, stretch in enumerate(learnt):
-            goes_on = at and spans[at - 1][0] == spans[at][0]  # Gemma 4 writes a call's text after its result.
+            goes_on = (
+                at and spans[at - 1][0] == spans[at][0]
+            )  # Gemma 4 writes a call's text after its result.
             assert goes_on or stretch.endswith(endings), (title, stretch)
             assert sum(map(stretch.count, set(stops))) <= 1, (title, stretch)
         # What the model is given at inference is not learnt, and all that follows it is, but for an empty thought.
@@ -121,9 +163,13 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
             prompt, start = template.render(messages[:-1], prompt=True), spans[-1][1]
             # After a result the prompt may add nothing. After a call with text, Gemma 4 then joins two replies.
             is_prompted = has_generation_prompt and title != "a call with text"
-            if text.startswith(prompt) and (is_prompted or prompt != template.render(messages[:-1])):
+            if text.startswith(prompt) and (
+                is_prompted or prompt != template.render(messages[:-1])
+            ):
                 skipped = text[len(prompt) : start]
-                assert start >= len(prompt) and re.fullmatch(r"(\s*(<think>)?\s*</think>\s*)?", skipped), (
+                assert start >= len(prompt) and re.fullmatch(
+                    r"(\s*(<think>)?\s*</think>\s*)?", skipped
+                ), (
                     title,
                     skipped,
                 )
@@ -133,13 +179,22 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_text_is_that_of_transformers(name, monkeypatch):
-    utilities = pytest.importorskip("transformers.utils.chat_template_utils", reason="it comes with MaxText")
+    utilities = pytest.importorskip(
+        "transformers.utils.chat_template_utils", reason="it comes with MaxText"
+    )
     template = ChatTemplate(source := TEMPLATES[name].read_text(), name, SETTINGS)
-    monkeypatch.setattr(utilities, "datetime", mock.Mock(now=lambda: datetime.datetime(2024, 7, 26)))
+    monkeypatch.setattr(
+        utilities, "datetime", mock.Mock(now=lambda: datetime.datetime(2024, 7, 26))
+    )
     for title in ("three turns", "a call with text", "reasoning"):
         messages = template.adapt(CONVERSATIONS[title])
         if ours := template.attempt(CONVERSATIONS[title]):
-            assert ours == utilities.render_jinja_template([messages], chat_template=source, **SETTINGS)[0][0]
+            assert (
+                ours
+                == utilities.render_jinja_template([messages], chat_template=source, **SETTINGS)[0][
+                    0
+                ]
+            )
 
 
 # In these chats, each part has a word of its own. Those of the assistant start with "own".
@@ -149,21 +204,35 @@ def says(role, word, **more):
 
 def calls(*numbers, content="", **more):
     functions = [{"name": f"function{n}", "arguments": {"city": f"own_call{n}"}} for n in numbers]
-    made = [{"type": "function", "id": str(n) * 9, "function": f} for n, f in zip(numbers, functions, strict=True)]
+    made = [
+        {"type": "function", "id": str(n) * 9, "function": f}
+        for n, f in zip(numbers, functions, strict=True)
+    ]
     return says("assistant", content, tool_calls=made, **more)
 
 
 def answers(number):
-    return says("tool", f"other_result{number}", name=f"function{number}", tool_call_id=str(number) * 9)
+    return says(
+        "tool", f"other_result{number}", name=f"function{number}", tool_call_id=str(number) * 9
+    )
 
 
 def turns(count, reply):
-    return [message for n in range(count) for message in (says("user", f"other_question{n}"), reply(n))]
+    return [
+        message for n in range(count) for message in (says("user", f"other_question{n}"), reply(n))
+    ]
 
 
 def tools(*numbers):
-    city = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
-    functions = [{"name": f"function{n}", "description": f"other_tool{n}", "parameters": city} for n in numbers]
+    city = {
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "A city"}},
+        "required": ["city"],
+    }
+    functions = [
+        {"name": f"function{n}", "description": f"other_tool{n}", "parameters": city}
+        for n in numbers
+    ]
     return [{"type": "function", "function": function} for function in functions]
 
 
@@ -181,8 +250,12 @@ HARD_CHATS = {
         turns(3, lambda n: says("assistant", f"<think>\nown_thought{n}\n</think>\n\nown_reply{n}"))
     ),
     "a call": Conversation([QUESTION, calls(1), answers(1), REPLY], tools(1, 2)),
-    "two calls at once": Conversation([QUESTION, calls(1, 2), answers(1), answers(2), REPLY], tools(1, 2)),
-    "text beside a call": Conversation([QUESTION, calls(1, content="own_text1"), answers(1), REPLY], tools(1)),
+    "two calls at once": Conversation(
+        [QUESTION, calls(1, 2), answers(1), answers(2), REPLY], tools(1, 2)
+    ),
+    "text beside a call": Conversation(
+        [QUESTION, calls(1, content="own_text1"), answers(1), REPLY], tools(1)
+    ),
     "all together": Conversation(
         [
             says("user", "other_question1"),
@@ -260,7 +333,9 @@ def test_well_known_templates_give_rows_wherever_they_can(name, title, expected)
 
 
 def learnt_texts(name, messages, tools=None):
-    documents = load(name)[1].documents(Conversation(messages_of(messages), tools), replies_only=True)
+    documents = load(name)[1].documents(
+        Conversation(messages_of(messages), tools), replies_only=True
+    )
     return [[text[start:stop] for start, stop in stretches] for text, stretches, _ in documents]
 
 
@@ -285,9 +360,14 @@ def test_calls_and_tools_need_not_lie_under_function_and_a_result_may_be_an_obje
     call = calls(1)
     call["tool_calls"] = [each["function"] for each in call["tool_calls"]]
     result = answers(1) | {"content": {"weather": "other_result1"}}
-    assert outcome(name, Conversation([QUESTION, call, result, REPLY], [tools(1)[0]["function"]])) == "right"
+    assert (
+        outcome(name, Conversation([QUESTION, call, result, REPLY], [tools(1)[0]["function"]]))
+        == "right"
+    )
 
 
 if __name__ == "__main__":
     for title, chat in HARD_CHATS.items():
-        print(f"{title}: {dict(sorted(collections.Counter(outcome(name, chat) for name in TEMPLATES).items()))}")
+        print(
+            f"{title}: {dict(sorted(collections.Counter(outcome(name, chat) for name in TEMPLATES).items()))}"
+        )

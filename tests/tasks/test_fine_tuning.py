@@ -12,7 +12,10 @@ from tests.support.loading import check_resume_at_every_step, documents_of, iter
 
 
 def chat(*contents, system=None):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+    turns = [
+        {"role": ("user", "assistant")[i % 2], "content": content}
+        for i, content in enumerate(contents)
+    ]
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
@@ -35,7 +38,11 @@ TEMPLATES = {  # each with what ends a turn
 
 @pytest.fixture
 def keys(hf_tokenizer):
-    flags = {"use_sft": True, "sft_train_on_completion_only": True, "train_data_columns": "messages"}
+    flags = {
+        "use_sft": True,
+        "sft_train_on_completion_only": True,
+        "train_data_columns": "messages",
+    }
     return flags | {"tokenizer_path": hf_tokenizer, "max_target_length": 256}
 
 
@@ -47,19 +54,30 @@ def learnt_stretches(batches, decode):
             for segment in sorted(set(segments) - {0}):
                 places = np.flatnonzero(segments == segment)
                 stretches = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
-                found.append([decode(targets[stretch].tolist(), skip_special_tokens=False) for stretch in stretches])
+                found.append(
+                    [
+                        decode(targets[stretch].tolist(), skip_special_tokens=False)
+                        for stretch in stretches
+                    ]
+                )
     return sorted(found)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "array_record"])
-def test_the_loss_covers_exactly_the_replies_and_the_ends_of_their_turns(tmp_path, keys, template, ending):
+def test_the_loss_covers_exactly_the_replies_and_the_ends_of_their_turns(
+    tmp_path, keys, template, ending
+):
     source, end = TEMPLATES[template]
     files = write(
-        tmp_path / f"a.{ending}", [{"messages": json.dumps(c) if ending == "array_record" else c} for c in CHATS]
+        tmp_path / f"a.{ending}",
+        [{"messages": json.dumps(c) if ending == "array_record" else c} for c in CHATS],
     )
     decode = data.hf_reference(Path(keys["tokenizer_path"])).decode
-    expected = [[m["content"].strip() + end for m in messages if m["role"] == "assistant"] for messages in CHATS]
+    expected = [
+        [m["content"].strip() + end for m in messages if m["role"] == "assistant"]
+        for messages in CHATS
+    ]
     assert learnt_stretches(load(files, chat_template=source, **keys), decode) == sorted(expected)
 
 
@@ -69,7 +87,10 @@ def test_a_conversation_is_templated_as_a_whole(tmp_path, keys):
     expected = tuple(reference.encode(text, add_special_tokens=False).ids)
     for record, more in (
         ({"messages": chat("hi", "the end")}, {}),
-        ({"prompt": "hi", "completion": "the end"}, {"train_data_columns": ["completion", "prompt"]}),
+        (
+            {"prompt": "hi", "completion": "the end"},
+            {"train_data_columns": ["completion", "prompt"]},
+        ),
         (
             {"prompt": chat("hi"), "completion": chat("", "the end")[1:]},
             {"train_data_columns": ["prompt", "completion"]},
@@ -77,10 +98,16 @@ def test_a_conversation_is_templated_as_a_whole(tmp_path, keys):
         ({"question": "hi", "answer": "the end"}, {"train_data_columns": ["question", "answer"]}),
         (
             {"q": "hi"},
-            {"formatting_func_path": f"{__name__}.to_messages", "formatting_func_kwargs": {"reply": "the end"}},
+            {
+                "formatting_func_path": f"{__name__}.to_messages",
+                "formatting_func_kwargs": {"reply": "the end"},
+            },
         ),
     ):
-        [batch] = load(write(tmp_path / "a.jsonl", [record]), **keys | more | {"sft_train_on_completion_only": False})
+        [batch] = load(
+            write(tmp_path / "a.jsonl", [record]),
+            **keys | more | {"sft_train_on_completion_only": False},
+        )
         assert documents_of([batch]) == [expected]
         assert (batch["targets_segmentation"] > 0).sum() == len(expected) - 1
 
@@ -91,16 +118,25 @@ def to_messages(record, reply):
 
 @pytest.mark.parametrize("tokenizer", ["ours", "qwen3"])
 def test_tokens_equal_those_of_transformers(tmp_path, keys, tokenizer):
-    transformers = pytest.importorskip("transformers", reason="transformers comes with MaxText's environment")
+    transformers = pytest.importorskip(
+        "transformers", reason="transformers comes with MaxText's environment"
+    )
     if tokenizer == "qwen3":
         if not maxtext_folder():
             pytest.skip("The Qwen 3 tokenizer comes with MaxText.")
         keys["tokenizer_path"] = str(maxtext_folder() / "assets" / "tokenizers" / "qwen3-tokenizer")
     theirs = transformers.AutoTokenizer.from_pretrained(keys["tokenizer_path"])
-    batches = load(write(tmp_path / "a.jsonl", [{"messages": messages} for messages in CHATS]), **keys)
-    expected = [tuple(theirs.apply_chat_template(messages, return_dict=True)["input_ids"]) for messages in CHATS]
+    batches = load(
+        write(tmp_path / "a.jsonl", [{"messages": messages} for messages in CHATS]), **keys
+    )
+    expected = [
+        tuple(theirs.apply_chat_template(messages, return_dict=True)["input_ids"])
+        for messages in CHATS
+    ]
     assert sorted(documents_of(batches)) == sorted(expected)
-    replies = [[m["content"].strip() for m in messages if m["role"] == "assistant"] for messages in CHATS]
+    replies = [
+        [m["content"].strip() for m in messages if m["role"] == "assistant"] for messages in CHATS
+    ]
     found = [
         [text.removesuffix("<|im_end|>").strip() for text in texts]
         for texts in learnt_stretches(batches, theirs.decode)
@@ -111,7 +147,9 @@ def test_tokens_equal_those_of_transformers(tmp_path, keys, tokenizer):
 def test_packed_conversations_resume_exactly(tmp_path, keys, small_windows):
     records = [{"messages": chat(text, text[::-1])} for text in data.text_documents(100, longest=5)]
     files = write(tmp_path / "a.jsonl", records)
-    assert len(set(documents_of(check_resume_at_every_step(lambda: iterator(files, **keys))))) == 100
+    assert (
+        len(set(documents_of(check_resume_at_every_step(lambda: iterator(files, **keys))))) == 100
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +161,9 @@ def test_packed_conversations_resume_exactly(tmp_path, keys, small_windows):
         (CHATS[0], {"chat_template_path": "gone.jinja"}, "gone.jinja"),
         (
             CHATS[0],
-            {"chat_template": "{{ raise_exception('no system') if messages | length > 2 else messages[1].content }}"},
+            {
+                "chat_template": "{{ raise_exception('no system') if messages | length > 2 else messages[1].content }}"
+            },
             "line 1.*no system",
         ),
         (CHATS[0], {"train_data_columns": ["a", "b"]}, "use_sft needs"),
@@ -165,11 +205,16 @@ def test_dpo_has_maxtexts_columns_with_masks_from_lengths(tmp_path, record):
     }
     assert (train.stats()["tokens"], train.stats()["tokens_truncated"]) == (8, 2)
     [batch] = load(files, dpo={"max_prompt_length": 6}, **keys)
-    assert (batch["prompt_ids"].tolist(), batch["prompt_mask"].tolist()) == ([[0, 0, 1, 2, 0, 4]], [[0, 0, 1, 1, 1, 1]])
+    assert (batch["prompt_ids"].tolist(), batch["prompt_mask"].tolist()) == (
+        [[0, 0, 1, 2, 0, 4]],
+        [[0, 0, 1, 1, 1, 1]],
+    )
 
 
 def test_dpo_pairs_of_text_resume_exactly(tmp_path, sentencepiece_model, small_windows):
-    records = [{"p": text, "c": "river", "r": "stone"} for text in data.text_documents(60, longest=2)]
+    records = [
+        {"p": text, "c": "river", "r": "stone"} for text in data.text_documents(60, longest=2)
+    ]
     keys = {
         "use_dpo": True,
         "packing": False,

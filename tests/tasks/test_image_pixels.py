@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from input_pipeline._src.tasks.documents import BadRecordError
+from input_pipeline._src.rows.documents import BadRecordError
 from input_pipeline._src.tasks.images import images_of
 
 # Six patches of grey, which survive lossy formats.
@@ -35,7 +35,9 @@ def stored(image, format="PNG", **options):
 def test_a_photo_is_upright(format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    image = stored(Image.fromarray(AS_STORED[orientation]).convert("RGB"), format, exif=exif, quality=95)
+    image = stored(
+        Image.fromarray(AS_STORED[orientation]).convert("RGB"), format, exif=exif, quality=95
+    )
     assert image.size == (48, 32)
     assert np.abs(image.pixels()[..., 0].astype(int) - UPRIGHT).max() < 20
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.cli import main
-from input_pipeline._src.host import late
+from input_pipeline._src.commands import main
+from input_pipeline._src.stream import late
 from tests.support.data import image, write
 from tests.support.hosts import outcome, run_hosts, whole
 from tests.support.loading import check_resume_at_every_step, digests, iterator, load, take
@@ -43,8 +43,13 @@ def keys_for(files, task=f"{__name__}.Pictures", **keys):
 def write_pictures(path, pictures):
     """Record i has the ids i + 1 and 5."""
     shape = {
-        "tar": lambda ids, images: {"json": {"ids": ids}} | {f"{i}.png": each for i, each in enumerate(images)},
-        "parquet": lambda ids, images: {"ids": ids, "image": [{"bytes": each, "path": None} for each in images]},
+        "tar": lambda ids, images: (
+            {"json": {"ids": ids}} | {f"{i}.png": each for i, each in enumerate(images)}
+        ),
+        "parquet": lambda ids, images: {
+            "ids": ids,
+            "image": [{"bytes": each, "path": None} for each in images],
+        },
         "arrow": lambda ids, images: {"ids": ids, "image": images},
         "tfrecord": lambda ids, images: {"ids": ids} | ({"image": images[0]} if images else {}),
     }[path.name.split(".")[1]]
@@ -55,15 +60,19 @@ def write_pictures(path, pictures):
 def test_each_row_gets_its_own_images_also_after_a_resume(tmp_path, ending):
     counts = [i % (2 if ending == "tfrecord" else 3) for i in range(30)]
     files = write_pictures(
-        tmp_path / f"a.{ending}", [[image(2 * i + j) for j in range(n)] for i, n in enumerate(counts)]
+        tmp_path / f"a.{ending}",
+        [[image(2 * i + j) for j in range(n)] for i, n in enumerate(counts)],
     )
     seen = []
     for batch in check_resume_at_every_step(lambda: numpy_iterator(**keys_for(files))):
-        for i, images, count in zip(batch["inputs"][:, 0] - 1, batch["images"], batch["count"], strict=True):
+        for i, images, count in zip(
+            batch["inputs"][:, 0] - 1, batch["images"], batch["count"], strict=True
+        ):
             assert count == (counts[i] if i >= 0 else 0) and not images[count:].any()
             for j in range(count):
                 assert (
-                    images[j, 1:] == np.random.default_rng(2 * i + j).integers(0, 256, (16, 24, 3), np.uint8)[1:]
+                    images[j, 1:]
+                    == np.random.default_rng(2 * i + j).integers(0, 256, (16, 24, 3), np.uint8)[1:]
                 ).all()
             seen.append(i)
     assert sorted(seen) == [-1, -1, *range(30)]
@@ -96,21 +105,34 @@ def _pictures(good, damaged, failing):
     keys = {"expansion_factor_real_data": 2}
     train = iterator(**keys_for(good, **keys))
     found = digests(whole(train))
-    errors = [outcome(lambda files=files: whole(iterator(**keys_for(files, **keys)))) for files in (damaged, failing)]
+    errors = [
+        outcome(lambda files=files: whole(iterator(**keys_for(files, **keys))))
+        for files in (damaged, failing)
+    ]
     return found, errors, "requests" in train.metrics.totals()
 
 
 @pytest.mark.processes
 def test_one_host_reads_the_images_of_two_and_both_fail_together(tmp_path):
     files = {
-        name: write_pictures(tmp_path / f"{name}.parquet", [[image(i)] for i in range(20)] + [[last]])
-        for name, last in (("good", image(20)), ("damaged", image(20)[:99]), ("failing", image(999)))
+        name: write_pictures(
+            tmp_path / f"{name}.parquet", [[image(i)] for i in range(20)] + [[last]]
+        )
+        for name, last in (
+            ("good", image(20)),
+            ("damaged", image(20)[:99]),
+            ("failing", image(999)),
+        )
     }
     reader, other = run_hosts(_pictures, 2, 2, **files)
     assert reader[:2] == other[:2] and (reader[2], other[2]) == (True, False)
     assert reader[0] == digests(load(**keys_for(files["good"])))
     (first, damaged), (second, failing) = reader[1]
-    assert first == second == "DataError" and "damaged image" in damaged and "20: the task's `load` failed" in failing
+    assert (
+        first == second == "DataError"
+        and "damaged image" in damaged
+        and "20: the task's `load` failed" in failing
+    )
 
 
 def test_images_are_loaded_only_a_step_ahead_and_a_load_that_hangs_is_an_error(tmp_path):
@@ -134,7 +156,11 @@ def test_plan_runs_load_to_count_its_cost(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(late.time, "thread_time", lambda: 100.0 * len(loaded))
     monkeypatch.setattr(Pictures, "load", lambda self, stored: loaded.append(stored))
     loaded, files = [], write_pictures(tmp_path / "a.parquet", [[image(i)] for i in range(9)])
-    keys = ["dataset_type=grain", f"mixture={json.dumps(keys_for(str(files))['mixture'])}", "global_batch_size=2"]
+    keys = [
+        "dataset_type=grain",
+        f"mixture={json.dumps(keys_for(str(files))['mixture'])}",
+        "global_batch_size=2",
+    ]
     assert main(["plan", *keys, "--step-time=1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["per_reader"]["cores"] == pytest.approx(200)
 
@@ -164,7 +190,9 @@ def test_a_tar_file_gives_its_texts_whatever_else_it_holds(tmp_path, sentencepie
     )
 
 
-@pytest.mark.parametrize("damage", ["cut at a header", "cut in a file", "garbled header", "zeroed header", "joined"])
+@pytest.mark.parametrize(
+    "damage", ["cut at a header", "cut in a file", "garbled header", "zeroed header", "joined"]
+)
 def test_a_damaged_tar_file_loses_nothing_silently(tmp_path, damage):
     path = Path(write(tmp_path / "a.tar", [{"json": {"text": [i, 2]}} for i in range(9)]))
     data = path.read_bytes()

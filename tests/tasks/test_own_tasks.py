@@ -4,10 +4,17 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.cli import main
+from input_pipeline._src.commands import main
 from tests.support.data import id_documents, write, write_shards
 from tests.support.hosts import run_hosts, whole
-from tests.support.loading import check_resume_at_every_step, digests, documents_of, iterator, load, take
+from tests.support.loading import (
+    check_resume_at_every_step,
+    digests,
+    documents_of,
+    iterator,
+    load,
+    take,
+)
 from tests.support.threads import numpy_iterator
 from tests.tasks.test_fine_tuning import chat
 
@@ -20,30 +27,51 @@ def numbered(count=120):
     """Every token is different, so that it tells what belongs to it."""
     for i in range(count):
         ids = [100 * i + 1 + j for j in range(2 + i * 7 % 60)]
-        yield {"text": ids, "gain": ODD_FLOATS[np.array(ids) % 6].tolist(), "rank": [-id for id in ids], "group": i - 5}
+        yield {
+            "text": ids,
+            "gain": ODD_FLOATS[np.array(ids) % 6].tolist(),
+            "rank": [-id for id in ids],
+            "group": i - 5,
+        }
 
 
 def check_extra_columns(batches):
     for batch in batches:
         ids, real = batch["inputs"], batch["inputs_segmentation"] > 0
-        assert [batch[name].dtype for name in ("gain", "rank", "group")] == [np.float32, np.int32, np.int32]
+        assert [batch[name].dtype for name in ("gain", "rank", "group")] == [
+            np.float32,
+            np.int32,
+            np.int32,
+        ]
         assert batch["gain"].tobytes() == np.where(real, ODD_FLOATS[ids % 6], 0).tobytes()
-        assert (batch["rank"] == -ids).all() and (batch["group"] == np.where(real, ids // 100 - 5, 0)).all()
+        assert (batch["rank"] == -ids).all() and (
+            batch["group"] == np.where(real, ids // 100 - 5, 0)
+        ).all()
     return sum(map(len, documents_of(batches)))
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "arrow", "tfrecord"])
-@pytest.mark.parametrize("rows", [{}, {"long_records": "truncate"}, {"grain_packing_type": "concat_then_split"}])
+@pytest.mark.parametrize(
+    "rows", [{}, {"long_records": "truncate"}, {"grain_packing_type": "concat_then_split"}]
+)
 def test_extra_columns_follow_their_tokens_bit_for_bit(tmp_path, ending, rows):
-    records = [each | {"group": [each["group"]]} if ending == "tfrecord" else each for each in numbered()]
-    batches = load(write_shards(tmp_path, ending, records, 2), extra_columns=["gain", "rank", "group"], **rows)
+    records = [
+        each | {"group": [each["group"]]} if ending == "tfrecord" else each for each in numbered()
+    ]
+    batches = load(
+        write_shards(tmp_path, ending, records, 2), extra_columns=["gain", "rank", "group"], **rows
+    )
     assert check_extra_columns(batches) == sum(
         min(len(each["text"]), 32 if "long_records" in rows else 99) for each in records
     )
 
 
 def _extra_columns(files):
-    keys = {"extra_columns": ["gain", "rank", "group"], "use_truncation": False, "expansion_factor_real_data": 2}
+    keys = {
+        "extra_columns": ["gain", "rank", "group"],
+        "use_truncation": False,
+        "expansion_factor_real_data": 2,
+    }
     before = whole(first := iterator(files, **keys), 3)
     (train := iterator(files, max_target_length=48, **keys)).set_state(first.get_state())
     return check_extra_columns(before + whole(train))
@@ -53,13 +81,24 @@ def _extra_columns(files):
 @pytest.mark.slow
 def test_extra_columns_survive_the_exchange_and_a_new_row_length(tmp_path):
     files = write(tmp_path / "a.parquet", records := list(numbered()))
-    assert run_hosts(_extra_columns, 2, 2, files=files) == [sum(len(each["text"]) for each in records)] * 2
+    assert (
+        run_hosts(_extra_columns, 2, 2, files=files)
+        == [sum(len(each["text"]) for each in records)] * 2
+    )
 
 
-def test_a_number_in_a_table_of_text_covers_its_documents_special_tokens(tmp_path, sentencepiece_model):
-    files = write(tmp_path / "a.csv", [{"text": "the river", "weight": 0.5}, {"text": "a stone", "weight": 2}])
+def test_a_number_in_a_table_of_text_covers_its_documents_special_tokens(
+    tmp_path, sentencepiece_model
+):
+    files = write(
+        tmp_path / "a.csv", [{"text": "the river", "weight": 0.5}, {"text": "a stone", "weight": 2}]
+    )
     [batch] = load(
-        files, extra_columns="weight", tokenizer_path=sentencepiece_model, packing=False, enable_data_shuffling=False
+        files,
+        extra_columns="weight",
+        tokenizer_path=sentencepiece_model,
+        packing=False,
+        enable_data_shuffling=False,
     )
     assert (batch["weight"][:2] == batch["inputs_segmentation"][:2] * [[0.5], [2]]).all()
 
@@ -106,7 +145,9 @@ def test_inspect_shows_extra_columns(tmp_path, capsys):
         "tokenize_train_data=false",
         "extra_columns=[w]",
     ]
-    assert main([*words, "--devices=1", "--step=0"]) == 0 and "w: [0.5 2. ]" in capsys.readouterr().out
+    assert (
+        main([*words, "--devices=1", "--step=0"]) == 0 and "w: [0.5 2. ]" in capsys.readouterr().out
+    )
 
 
 class Noisy(ip.Task):
@@ -119,7 +160,11 @@ class Noisy(ip.Task):
         if record["text"][0] % 10 == 0:
             return None
         ids = [*record["text"][:20], rng.integers(self.most)]
-        return {"tokens": ids, "learnt": np.arange(len(ids)) == len(ids) - 1, "pair": np.stack([ids, ids], 1) / 2}
+        return {
+            "tokens": ids,
+            "learnt": np.arange(len(ids)) == len(ids) - 1,
+            "pair": np.stack([ids, ids], 1) / 2,
+        }
 
     def columns(self, batch):
         return batch | {"twice": 2 * batch["inputs"]}
@@ -134,11 +179,14 @@ def test_a_task_draws_anew_in_each_epoch_and_resumes_exactly(tmp_path):
     batches = check_resume_at_every_step(lambda: numpy_iterator(**keys))
     documents = documents_of(batches)
     assert len(set(documents)) == 108 and len({each[:-1] for each in documents}) == 54
-    assert sorted(id for b in batches for id in b["targets"][b["targets_segmentation"] > 0]) == sorted(
-        each[-1] for each in documents
-    )
+    assert sorted(
+        id for b in batches for id in b["targets"][b["targets_segmentation"] > 0]
+    ) == sorted(each[-1] for each in documents)
     for batch in batches:
-        assert (batch["pair"] == np.where(batch["inputs_segmentation"], batch["inputs"] / 2, -1)[..., None]).all()
+        assert (
+            batch["pair"]
+            == np.where(batch["inputs_segmentation"], batch["inputs"] / 2, -1)[..., None]
+        ).all()
         assert (batch["twice"] == 2 * batch["inputs"]).all()
     assert set(documents_of(load(**keys, data_shuffle_seed=1))).isdisjoint(documents)
 
@@ -147,7 +195,9 @@ def test_a_task_draws_anew_in_each_epoch_and_resumes_exactly(tmp_path):
 def test_a_task_runs_in_workers_whether_it_is_named_or_given(tmp_path, caplog):
     files = write(tmp_path / "a.jsonl", IDS)
     expected = digests(load(**with_task(Noisy, files, num_epoch=8, data_worker_processes=0)))
-    with iterator(**with_task(f"{__name__}.Noisy", files, num_epoch=8, data_worker_processes=1)) as train:
+    with iterator(
+        **with_task(f"{__name__}.Noisy", files, num_epoch=8, data_worker_processes=1)
+    ) as train:
         assert digests(take(train)) == expected and train.metrics.totals()["worker_jobs"] > 0
     assert "stays on threads" not in caplog.text
 
@@ -166,8 +216,16 @@ def refuse_third(ids):
 @pytest.mark.parametrize(
     ("task", "error", "message"),
     [
-        (task_of(refuse_third), ip.DataError, "line 3, is refused by the task: It is too dull. Mend"),
-        (task_of(lambda ids: 1 / 0), ip.DataError, "the task or a transform raised ZeroDivisionError"),
+        (
+            task_of(refuse_third),
+            ip.DataError,
+            "line 3, is refused by the task: It is too dull. Mend",
+        ),
+        (
+            task_of(lambda ids: 1 / 0),
+            ip.DataError,
+            "the task or a transform raised ZeroDivisionError",
+        ),
         (task_of(lambda ids: ids), ip.ConfigError, "gave a value of type int with no 'tokens'"),
         (
             task_of(lambda ids: {"tokens": ids, "wieght": 1}, ip.Field("weight")),
@@ -179,16 +237,40 @@ def refuse_third(ids):
         (task_of(dict, ip.Field("a", dtype=np.float64)), ip.ConfigError, "must be int32, float32"),
         (task_of(dict, ip.Field("a", (2**30,), per="row")), ip.ConfigError, "limit of 2 GiB"),
         (task_of(dict, ip.Field("a"), ip.Field("a")), ip.ConfigError, "two columns named 'a'"),
-        (task_of(lambda ids: {"tokens": ids, "a": 1}, ip.Field("a", late=True)), ip.ConfigError, "no method `load`"),
+        (
+            task_of(lambda ids: {"tokens": ids, "a": 1}, ip.Field("a", late=True)),
+            ip.ConfigError,
+            "no method `load`",
+        ),
         (ip.Task, ip.ConfigError, "cannot make the task"),
         (task_of(dict, "a"), ip.ConfigError, "must be a list of ip.Field"),
         (task_of(dict, ip.Field("a", dtype="whole")), ip.ConfigError, "must be int32, float32"),
         (task_of(lambda ids: {"tokens": [[1], [2]]}), ip.DataError, r"has the shape \(2, 1\)"),
-        (task_of(dict, columns=lambda self, batch: None), ip.ConfigError, "must return a dict of arrays"),
-        (task_of(dict, columns=lambda self, batch: {"a": 1}), ip.ConfigError, "an entry for every row"),
-        (task_of(dict, setup=lambda self: {}["a"]), ip.ConfigError, "`setup` of the task Mine raised KeyError"),
-        (task_of(dict, setup=lambda self: setattr(self, "rows", [])), ip.ConfigError, "sets self.rows"),
-        (task_of(dict, __init__=lambda self: setattr(self, "inputs", 1)), ip.ConfigError, "sets self.inputs"),
+        (
+            task_of(dict, columns=lambda self, batch: None),
+            ip.ConfigError,
+            "must return a dict of arrays",
+        ),
+        (
+            task_of(dict, columns=lambda self, batch: {"a": 1}),
+            ip.ConfigError,
+            "an entry for every row",
+        ),
+        (
+            task_of(dict, setup=lambda self: {}["a"]),
+            ip.ConfigError,
+            "`setup` of the task Mine raised KeyError",
+        ),
+        (
+            task_of(dict, setup=lambda self: setattr(self, "rows", [])),
+            ip.ConfigError,
+            "sets self.rows",
+        ),
+        (
+            task_of(dict, __init__=lambda self: setattr(self, "inputs", 1)),
+            ip.ConfigError,
+            "sets self.inputs",
+        ),
     ],
 )
 def test_a_faulty_task_is_told_what_is_wrong(tmp_path, task, error, message):
@@ -198,7 +280,9 @@ def test_a_faulty_task_is_told_what_is_wrong(tmp_path, task, error, message):
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_evaluation_that_goes_without_the_task_is_warned_of(tmp_path, caplog, held_out):
-    keys = {"holdout": 0.2} if held_out else {"grain_eval_files": write(tmp_path / "b.jsonl", IDS[:5])}
+    keys = (
+        {"holdout": 0.2} if held_out else {"grain_eval_files": write(tmp_path / "b.jsonl", IDS[:5])}
+    )
     iterator(**with_task(Noisy(10**6), write(tmp_path / "a.jsonl", IDS), eval_interval=1, **keys))
     assert ("give eval_sets a `task`" in caplog.text) != held_out
 
@@ -211,7 +295,10 @@ def test_a_field_for_the_row_keeps_documents_apart_and_goes_with_each_piece(tmp_
     batches = load(**with_task(task, write(tmp_path / "a.jsonl", IDS), use_truncation=False))
     assert sum(map(len, documents_of(batches))) == sum(map(len, IDS))
     for batch in batches:
-        assert batch["inputs_segmentation"].max() == 1 and (batch["label"] == batch["inputs"][:, :1] % 256).all()
+        assert (
+            batch["inputs_segmentation"].max() == 1
+            and (batch["label"] == batch["inputs"][:, :1] % 256).all()
+        )
 
 
 DIFFUSION = {
@@ -224,7 +311,10 @@ DIFFUSION = {
 
 @pytest.mark.parametrize("policy", ["all_masked", "seed_and_mask"])
 def test_block_diffusion_masks_some_of_every_block_and_resumes_exactly(tmp_path, policy):
-    keys = DIFFUSION | {"files": write(tmp_path / "a.jsonl", IDS[:80]), "block_diffusion_canvas_policy": policy}
+    keys = DIFFUSION | {
+        "files": write(tmp_path / "a.jsonl", IDS[:80]),
+        "block_diffusion_canvas_policy": policy,
+    }
     keys["long_records"] = "truncate"
     batches = check_resume_at_every_step(lambda: numpy_iterator(**keys))
     batch = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
@@ -246,17 +336,31 @@ def test_block_diffusion_masks_some_of_every_block_and_resumes_exactly(tmp_path,
 
 
 def test_block_diffusion_on_chats_masks_only_replies(tmp_path, hf_tokenizer):
-    keys = DIFFUSION | {"use_sft": True, "sft_train_on_completion_only": True, "tokenizer_path": hf_tokenizer}
+    keys = DIFFUSION | {
+        "use_sft": True,
+        "sft_train_on_completion_only": True,
+        "tokenizer_path": hf_tokenizer,
+    }
     keys |= {"train_data_columns": "messages", "max_target_length": 128}
     train = iterator(
-        write(tmp_path / "a.jsonl", [{"messages": chat("the river?", "It runs down to the sea.")}] * 8), **keys
+        write(
+            tmp_path / "a.jsonl", [{"messages": chat("the river?", "It runs down to the sea.")}] * 8
+        ),
+        **keys,
     )
     [batch] = take(train)
     reply = train.tokenizer.encode("It runs down to the sea.<|im_end|>")
     assert (batch["targets"][batch["completion_mask"] > 0].reshape(8, -1) == reply).all()
-    assert 0 < batch["corruption_mask"].sum() == (batch["corruption_mask"] * batch["completion_mask"]).sum()
+    assert (
+        0
+        < batch["corruption_mask"].sum()
+        == (batch["corruption_mask"] * batch["completion_mask"]).sum()
+    )
     with pytest.raises(ip.DataError, match="prompt after a reply within one block"):
-        load(write(tmp_path / "b.jsonl", [{"messages": chat("a", "b", "c", "d")}]), **keys | {"causal_block_size": 128})
+        load(
+            write(tmp_path / "b.jsonl", [{"messages": chat("a", "b", "c", "d")}]),
+            **keys | {"causal_block_size": 128},
+        )
 
 
 def teacher_rows(count, length=32, width=4):
@@ -270,7 +374,9 @@ def teacher_rows(count, length=32, width=4):
             "inputs_position": (np.r_[:10, : length - 10] * (segments > 0)).tolist(),
             "inputs_segmentation": segments.tolist(),
             "targets_segmentation": np.append(segments[1:], 0).tolist(),
-            "top_k_logits": (rng.normal(size=(length, width)).astype("f4") * (segments > 0)[:, None] + 0.0)
+            "top_k_logits": (
+                rng.normal(size=(length, width)).astype("f4") * (segments > 0)[:, None] + 0.0
+            )
             .ravel()
             .tolist(),
             "top_k_indices": ((i + np.arange(width)) * (segments > 0)[:, None]).ravel().tolist(),
@@ -279,7 +385,11 @@ def teacher_rows(count, length=32, width=4):
 
 def test_distillation_gives_the_teachers_rows_back(tmp_path):
     records = list(teacher_rows(8))
-    keys = {"is_offline_distillation": True, "train_data_columns": "inputs", "enable_data_shuffling": False}
+    keys = {
+        "is_offline_distillation": True,
+        "train_data_columns": "inputs",
+        "enable_data_shuffling": False,
+    }
     [batch] = load(write(tmp_path / "a.array_record", records), **keys)
     assert (batch["top_k_logits"].shape, batch["top_k_logits"].dtype) == ((8, 32, 4), np.float32)
     for name in records[0]:

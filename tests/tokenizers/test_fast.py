@@ -15,7 +15,13 @@ from input_pipeline._src.tokenizers.coverage import Coverage
 from tests.support.data import write
 from tests.support.loading import iterator
 from tests.tokenizers import support
-from tests.tokenizers.support import ids_of, loader_of, maxtext_tokenizer, odd_texts, train_sentencepiece
+from tests.tokenizers.support import (
+    ids_of,
+    loader_of,
+    maxtext_tokenizer,
+    odd_texts,
+    train_sentencepiece,
+)
 
 pytest.importorskip("gigatoken")
 
@@ -43,7 +49,9 @@ def covered_share(loader, texts):
 @pytest.mark.parametrize("pieces", ["none", "tags"])
 @pytest.mark.parametrize("removes_spaces", [False, True])
 @pytest.mark.parametrize("normalizer", ["identity", "nmt_nfkc", "nfkc", "nmt_nfkc_cf", "nfkc_cf"])
-def test_each_normalizer_gives_the_ids_of_sentencepiece(tmp_path, normalizer, removes_spaces, pieces):
+def test_each_normalizer_gives_the_ids_of_sentencepiece(
+    tmp_path, normalizer, removes_spaces, pieces
+):
     path = train_sentencepiece(
         tmp_path / "t.model",
         normalization_rule_name=normalizer,
@@ -91,14 +99,24 @@ def test_user_defined_pieces_give_the_ids_of_sentencepiece(tmp_path, pieces, pre
 def test_other_ways_to_train_give_the_ids_of_sentencepiece(tmp_path, options):
     path = train_sentencepiece(tmp_path / "t.model", **options)
     texts = odd_texts(3, 200)
-    assert_same_ids(loader_of(path, tmp_path), sentencepiece.SentencePieceProcessor(str(path)).encode(texts), texts)
+    assert_same_ids(
+        loader_of(path, tmp_path),
+        sentencepiece.SentencePieceProcessor(str(path)).encode(texts),
+        texts,
+    )
 
 
 @pytest.mark.parametrize(
     ("pieces", "type", "reason"),
-    [(["aab", "baa", "bab"], "NORMAL", "equal scores"), (["a§"], "NORMAL", "character"), (["aab"], "UNUSED", "unused")],
+    [
+        (["aab", "baa", "bab"], "NORMAL", "equal scores"),
+        (["a§"], "NORMAL", "character"),
+        (["aab"], "UNUSED", "unused"),
+    ],
 )
-def test_a_model_that_was_extended_by_hand_gives_the_ids_of_sentencepiece(tmp_path, pieces, type, reason):
+def test_a_model_that_was_extended_by_hand_gives_the_ids_of_sentencepiece(
+    tmp_path, pieces, type, reason
+):
     path = train_sentencepiece(tmp_path / "t.model")
     model = schema.ModelProto.FromString(path.read_bytes())
     known = {piece.piece for piece in model.pieces}
@@ -113,22 +131,40 @@ def test_a_model_that_was_extended_by_hand_gives_the_ids_of_sentencepiece(tmp_pa
 
 @pytest.mark.parametrize(
     "name",
-    ["tokenizer.llama2", "tokenizer.mistral-v3", pytest.param("tokenizer.gemma3", marks=pytest.mark.large)],
+    [
+        "tokenizer.llama2",
+        "tokenizer.mistral-v3",
+        pytest.param("tokenizer.gemma3", marks=pytest.mark.large),
+    ],
 )
 def test_real_models_get_the_fast_backend_for_text_with_spaces_and_lines(tmp_path, name):
     path = maxtext_tokenizer(name)
     loader = loader_of(path, tmp_path)
-    texts = odd_texts(5, 300, ["<start_of_turn>", "[INST]", "<table>", "<unused1>", "\n" * 40, "\t" * 33, " " * 70])
-    assert ids_of(loader.fastest, texts) == sentencepiece.SentencePieceProcessor(str(path)).encode(texts)
+    texts = odd_texts(
+        5,
+        300,
+        ["<start_of_turn>", "[INST]", "<table>", "<unused1>", "\n" * 40, "\t" * 33, " " * 70],
+    )
+    assert ids_of(loader.fastest, texts) == sentencepiece.SentencePieceProcessor(str(path)).encode(
+        texts
+    )
     assert covered_share(loader, ["def f():\n\n    return  \u201cx\u201d < 2\t\U0001f600"]) == 1
 
 
 @pytest.mark.parametrize("legacy", [False, True])
-@pytest.mark.parametrize("name", ["LlamaTokenizer", "GemmaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer", "", "bytes"])
+@pytest.mark.parametrize(
+    "name", ["LlamaTokenizer", "GemmaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer", "", "bytes"]
+)
 def test_folders_give_the_ids_of_tokenizers(tmp_path, name, legacy):
-    tokenizer = support.spaced_bpe() if name in ("LlamaTokenizer", "GemmaTokenizer", "") else support.byte_bpe()
+    tokenizer = (
+        support.spaced_bpe()
+        if name in ("LlamaTokenizer", "GemmaTokenizer", "")
+        else support.byte_bpe()
+    )
     config = {"tokenizer_class": name, "legacy": legacy, "pad_token": "<K>"}
-    loader = loader_of(support.write_folder(tmp_path / "t", tokenizer, tokenizer_config=config), tmp_path)
+    loader = loader_of(
+        support.write_folder(tmp_path / "t", tokenizer, tokenizer_config=config), tmp_path
+    )
     texts = odd_texts(6, 200, ["<K>", "<\u212a>"])
     assert_same_ids(loader, ids_of(loader.reference, texts), texts)
     assert loader.backend.name == ("tokenizers" if loader.reference.compiled else "gigatoken")
@@ -148,16 +184,22 @@ def test_coverage_is_that_of_a_plain_search():
     coverage = Coverage(strings=frozenset(["<s>", "中文", "the Other"]), characters="▁\U0001f600")
     texts = odd_texts(7, 300, EXTRA)
     barred = [*coverage.strings, *coverage.characters]
-    assert coverage.covers(Texts.encode(texts)).tolist() == [not any(part in text for part in barred) for text in texts]
+    assert coverage.covers(Texts.encode(texts)).tolist() == [
+        not any(part in text for part in barred) for text in texts
+    ]
 
 
 def test_texts_that_are_part_of_a_larger_buffer_get_their_own_ids(tmp_path):
-    path = train_sentencepiece(tmp_path / "t.model", user_defined_symbols=RUNS_OF_SPACES, add_dummy_prefix=False)
+    path = train_sentencepiece(
+        tmp_path / "t.model", user_defined_symbols=RUNS_OF_SPACES, add_dummy_prefix=False
+    )
     tokenizer = loader_of(path, tmp_path).fastest
     texts = Texts.encode(odd_texts(8, 40, EXTRA))
     for chosen in (slice(12, 30), np.array([30, 12, 12, 7]), slice(0, 1), slice(0, 0)):
         part = texts.take(chosen)
-        assert ids_of(tokenizer, part) == [sentencepiece.SentencePieceProcessor(str(path)).encode(one) for one in part]
+        assert ids_of(tokenizer, part) == [
+            sentencepiece.SentencePieceProcessor(str(path)).encode(one) for one in part
+        ]
 
 
 def spoil_texts_with(word, monkeypatch):
@@ -172,9 +214,13 @@ def spoil_texts_with(word, monkeypatch):
 
 def test_a_spot_check_that_fails_ends_the_run(tmp_path, sentencepiece_model, monkeypatch):
     spoil_texts_with("river", monkeypatch)
-    train = iterator(write(tmp_path / "a.txt", ["the river " * 150]), tokenizer_path=sentencepiece_model)
+    train = iterator(
+        write(tmp_path / "a.txt", ["the river " * 150]), tokenizer_path=sentencepiece_model
+    )
     for _ in range(2):
-        with pytest.raises(ip.ConfigError, match=r"other ids than sentencepiece.*Set tokenizer_backend=reference"):
+        with pytest.raises(
+            ip.ConfigError, match=r"other ids than sentencepiece.*Set tokenizer_backend=reference"
+        ):
             next(train)
     assert train.tokenizer._loader.backend.name == "gigatoken"
 
@@ -182,7 +228,9 @@ def test_a_spot_check_that_fails_ends_the_run(tmp_path, sentencepiece_model, mon
 def test_spot_checks_look_at_long_texts(tmp_path, sentencepiece_model, monkeypatch):
     spoil_texts_with("a" * 3000, monkeypatch)
     with pytest.raises(ip.ConfigError, match=r"the text of 3,\d+ bytes"):
-        loader_of(sentencepiece_model, tmp_path).fastest.encode(["a" * length for length in range(3001, 3600)])
+        loader_of(sentencepiece_model, tmp_path).fastest.encode(
+            ["a" * length for length in range(3001, 3600)]
+        )
 
 
 def test_the_loader_says_why_it_keeps_to_the_reference(tmp_path, sentencepiece_model, monkeypatch):

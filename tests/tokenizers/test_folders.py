@@ -36,13 +36,15 @@ def test_an_eos_that_only_the_config_adds_is_a_token_and_ends_documents(tmp_path
     config = {"eos_token": "<end>", "added_tokens_decoder": {end: added_token("<end>")}}
     folder = write_folder(tmp_path / "t", tokenizer, tokenizer_config=config)
     the = tokenizer["model"]["vocab"]["the"]
-    assert documents_of(load(write(tmp_path / "a.txt", ["the<end>the"]), tokenizer_path=folder)) == [
-        (the, end, the, end)
-    ]
+    assert documents_of(
+        load(write(tmp_path / "a.txt", ["the<end>the"]), tokenizer_path=folder)
+    ) == [(the, end, the, end)]
     assert loader_of(folder, tmp_path).reference.size == end + 1
 
 
-@pytest.mark.parametrize(("decoder", "eos"), [({}, "<|im_end|>"), ({"added_tokens_decoder": {}}, "<|endoftext|>")])
+@pytest.mark.parametrize(
+    ("decoder", "eos"), [({}, "<|im_end|>"), ({"added_tokens_decoder": {}}, "<|endoftext|>")]
+)
 def test_the_map_of_special_tokens_counts_only_beside_an_older_config(tmp_path, decoder, eos):
     config = {"eos_token": "<|endoftext|>"} | decoder
     files = {"tokenizer_config": config, "special_tokens_map": {"eos_token": "<|im_end|>"}}
@@ -54,16 +56,25 @@ def test_the_map_of_special_tokens_counts_only_beside_an_older_config(tmp_path, 
 @pytest.mark.parametrize(("legacy", "last"), [(False, "the"), (True, "▁the")])
 def test_llama_puts_a_space_after_a_special_token_only_if_legacy(tmp_path, legacy, last):
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
-    loader = loader_of(write_folder(tmp_path / "t", spaced_bpe(), tokenizer_config=config), tmp_path)
+    loader = loader_of(
+        write_folder(tmp_path / "t", spaced_bpe(), tokenizer_config=config), tmp_path
+    )
     vocabulary = spaced_bpe()["model"]["vocab"]
-    assert ids_of(loader.fastest, ["the</s>the"]) == [[vocabulary[token] for token in ("▁the", "</s>", last)]]
+    assert ids_of(loader.fastest, ["the</s>the"]) == [
+        [vocabulary[token] for token in ("▁the", "</s>", last)]
+    ]
 
 
 def test_an_eos_that_is_matched_in_normalized_text_has_its_id(tmp_path):
     tokenizer = spaced_bpe()
     end = len(tokenizer["model"]["vocab"])
-    config = {"eos_token": "<end>", "added_tokens_decoder": {end: added_token("<end>", normalized=True)}}
-    reference = loader_of(write_folder(tmp_path / "t", tokenizer, tokenizer_config=config), tmp_path).reference
+    config = {
+        "eos_token": "<end>",
+        "added_tokens_decoder": {end: added_token("<end>", normalized=True)},
+    }
+    reference = loader_of(
+        write_folder(tmp_path / "t", tokenizer, tokenizer_config=config), tmp_path
+    ).reference
     assert reference.eos == end
     assert reference.stops() == ["<end>"]
 
@@ -77,7 +88,9 @@ def random_folder(folder, rng):
     own = [token["content"] for token in tokenizer["added_tokens"]]
 
     def flagged(content):
-        return added_token(content, **{flag: rng.random() < 0.3 for flag in ("lstrip", "rstrip", "normalized")})
+        return added_token(
+            content, **{flag: rng.random() < 0.3 for flag in ("lstrip", "rstrip", "normalized")}
+        )
 
     def some(keys):
         return {key: value for key, value in keys.items() if rng.random() < 0.4}
@@ -101,15 +114,25 @@ def random_folder(folder, rng):
     files = some(
         {
             "special_tokens_map": some(
-                {"eos_token": flagged("<eos>"), "bos_token": own[0], "additional_special_tokens": ["<mask>"]}
+                {
+                    "eos_token": flagged("<eos>"),
+                    "bos_token": own[0],
+                    "additional_special_tokens": ["<mask>"],
+                }
             ),
             "added_tokens": {"<new>": 900, "river": 901},
         }
     )
     if rng.random() < 0.5:
         decoder = {token["id"]: flagged(token["content"]) for token in tokenizer["added_tokens"]}
-        decoder |= {900: flagged("<end>"), 901: added_token("the", special=False), 902: flagged("<new>")}
-        config["added_tokens_decoder"] = {id: token for id, token in decoder.items() if rng.random() < 0.8}
+        decoder |= {
+            900: flagged("<end>"),
+            901: added_token("the", special=False),
+            902: flagged("<new>"),
+        }
+        config["added_tokens_decoder"] = {
+            id: token for id, token in decoder.items() if rng.random() < 0.8
+        }
     if model_type:
         files["config"] = {"model_type": model_type}
     return write_folder(folder, tokenizer, tokenizer_config=config, **files)
@@ -127,7 +150,9 @@ def assert_as_in_transformers(folder, tmp_path, texts):
     assert ids_of(loader.fastest, texts) == expected
 
 
-@pytest.mark.parametrize("seed", [*range(100), 200, 282])  # The last two have two lists of extra tokens.
+@pytest.mark.parametrize(
+    "seed", [*range(100), 200, 282]
+)  # The last two have two lists of extra tokens.
 def test_any_folder_of_the_five_families_has_the_ids_of_transformers(tmp_path, seed):
     folder = random_folder(tmp_path / "t", random.Random(seed))
     assert_as_in_transformers(folder, tmp_path, odd_texts(seed, 25, NEW_TOKENS))
@@ -140,7 +165,8 @@ def test_qwen_3_has_the_ids_of_transformers(tmp_path):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("name", "class_name"), [("tokenizer.llama2", "LlamaTokenizer"), ("tokenizer.gemma3", "GemmaTokenizer")]
+    ("name", "class_name"),
+    [("tokenizer.llama2", "LlamaTokenizer"), ("tokenizer.gemma3", "GemmaTokenizer")],
 )
 def test_a_real_model_saved_as_a_folder_has_the_ids_of_transformers(tmp_path, name, class_name):
     transformers = pytest.importorskip("transformers")
@@ -149,4 +175,6 @@ def test_a_real_model_saved_as_a_folder_has_the_ids_of_transformers(tmp_path, na
     (source / "tokenizer.model").write_bytes(maxtext_tokenizer(name).read_bytes())
     (source / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": class_name}))
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path / "t")
-    assert_as_in_transformers(tmp_path / "t", tmp_path, odd_texts(0, 100, ["<start_of_turn>", "<eos>"]))
+    assert_as_in_transformers(
+        tmp_path / "t", tmp_path, odd_texts(0, 100, ["<start_of_turn>", "<eos>"])
+    )

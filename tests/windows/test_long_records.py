@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.cli import main
+from input_pipeline._src.commands import main
 from tests.support.data import write
 from tests.support.loading import documents_of, take, through_json
 from tests.support.threads import numpy_iterator
@@ -22,7 +22,13 @@ def run(files, **keys):
 
 
 def counts(stats):
-    names = ("documents", "documents_truncated", "tokens_truncated", "documents_dropped", "tokens_dropped")
+    names = (
+        "documents",
+        "documents_truncated",
+        "tokens_truncated",
+        "documents_dropped",
+        "tokens_dropped",
+    )
     return [stats[name] for name in names]
 
 
@@ -38,7 +44,9 @@ class Copy(ip.Task):
 
 
 @pytest.mark.parametrize("keys", [{}, {"long_records": "whole_turns"}, {"use_truncation": False}])
-@pytest.mark.parametrize("packing", [{}, {"packing": False}, {"grain_packing_type": "concat_then_split"}])
+@pytest.mark.parametrize(
+    "packing", [{}, {"packing": False}, {"grain_packing_type": "concat_then_split"}]
+)
 def test_text_is_split_and_loses_nothing(tmp_path, keys, packing):
     batches, stats = run(write(tmp_path / "a.jsonl", DOCUMENTS), **keys, **packing)
     assert sorted(id for piece in documents_of(batches) for id in piece) == sum(DOCUMENTS, [])  # noqa: RUF017
@@ -67,7 +75,9 @@ def test_a_fraction_of_an_epoch_allows_for_records_that_take_several_rows(tmp_pa
 def test_a_source_has_its_own_rule(tmp_path):
     files = write(tmp_path / "a.jsonl", DOCUMENTS)
     mixture = {"a": files, "b": {"path": files, "long_records": "split"}}
-    _, stats = run("", mixture=mixture, long_records="drop", stop_criterion="all_datasets_exhausted")
+    _, stats = run(
+        "", mixture=mixture, long_records="drop", stop_criterion="all_datasets_exhausted"
+    )
     assert [stats["sources/a/tokens"], stats["sources/b/tokens"]] == [37, 140]
 
 
@@ -78,13 +88,21 @@ def test_keys_that_contradict_each_other_are_refused(tmp_path):
 
 @pytest.mark.parametrize("keys", [{}, {"use_truncation": False}, {"max_bad_records": 9}])
 def test_a_long_chat_is_refused_with_the_share_of_such_chats(tmp_path, keys):
-    files = write(tmp_path / "a.jsonl", [labelled_chat(100 * i, turns) for i, turns in enumerate([1, 4, 2, 3])])
-    with pytest.raises(ip.ConfigError, match=r"line 2, has 40 tokens.*1 of the 4 read with it \(25.0%\).*long_records"):
+    files = write(
+        tmp_path / "a.jsonl",
+        [labelled_chat(100 * i, turns) for i, turns in enumerate([1, 4, 2, 3])],
+    )
+    with pytest.raises(
+        ip.ConfigError,
+        match=r"line 2, has 40 tokens.*1 of the 4 read with it \(25.0%\).*long_records",
+    ):
         run(files, **LABELLED, **keys)
 
 
 def test_a_long_chat_that_is_excluded_is_not_refused(tmp_path):
-    records = [labelled_chat(100 * i, turns) | {"id": f"chat-{i}"} for i, turns in enumerate([1, 4])]
+    records = [
+        labelled_chat(100 * i, turns) | {"id": f"chat-{i}"} for i, turns in enumerate([1, 4])
+    ]
     (tmp_path / "banned.txt").write_text("chat-1\n")
     exclude = {"column": "id", "values": tmp_path / "banned.txt"}
     batches, _ = run(write(tmp_path / "a.jsonl", records), train_exclude=exclude, **LABELLED)
@@ -104,11 +122,19 @@ def test_a_long_pair_is_refused_or_cut_and_never_made_equal(tmp_path):
     long_prompt = {"prompt": [4] * 17, "chosen": [5], "rejected": [6]}
     short = {"prompt": [7], "chosen": [8], "rejected": [9]}
     for record in (differ_late, long_prompt):
-        with pytest.raises(ip.ConfigError, match="dpo.max_prompt_length.*long_records to truncate or drop"):
+        with pytest.raises(
+            ip.ConfigError, match="dpo.max_prompt_length.*long_records to truncate or drop"
+        ):
             run(write(tmp_path / "a.jsonl", [short, record]), **PAIRS)
     files = write(tmp_path / "a.jsonl", [differ_late, long_prompt, short])
     batches, stats = run(files, long_records="truncate", **PAIRS)
-    assert sorted(batches[0]["chosen_ids"][:2, 0].tolist()) == [5, 8] and counts(stats) == [2, 1, 1, 1, 41]
+    assert sorted(batches[0]["chosen_ids"][:2, 0].tolist()) == [5, 8] and counts(stats) == [
+        2,
+        1,
+        1,
+        1,
+        41,
+    ]
     assert counts(run(files, long_records="drop", **PAIRS)[1]) == [1, 0, 0, 2, 41 + 19]
     with pytest.raises(ip.ConfigError, match="cannot split a pair"):
         run(files, long_records="split", **PAIRS)
@@ -124,9 +150,16 @@ def test_the_long_documents_of_a_users_task_are_refused_unless_a_key_splits_them
 
 def test_a_run_goes_on_from_a_refusal_once_the_key_is_set(tmp_path, small_windows):
     records = [labelled_chat(100 * i, 5 if i == 250 else 1 + i % 3) for i in range(300)]
-    keys = {"files": write(tmp_path / "a.jsonl", records), "enable_data_shuffling": False, **LABELLED}
+    keys = {
+        "files": write(tmp_path / "a.jsonl", records),
+        "enable_data_shuffling": False,
+        **LABELLED,
+    }
     batches = []
-    with numpy_iterator(**keys) as train, pytest.raises(ip.ConfigError, match="line 251.*long_records"):
+    with (
+        numpy_iterator(**keys) as train,
+        pytest.raises(ip.ConfigError, match="line 251.*long_records"),
+    ):
         while True:
             state = train.get_state()
             batches.append(next(train))
@@ -153,21 +186,46 @@ def test_the_rule_may_change_at_a_resume_and_no_token_comes_twice(tmp_path, smal
 
 
 def test_plan_gives_the_share_of_long_chats(tmp_path, capsys):
-    files = write(tmp_path / "a.jsonl", [labelled_chat(100 * i, 4 if i % 5 == 0 else 2) for i in range(100)])
-    keys = ["dataset_type=grain", f"grain_train_files={files}", "use_sft=true", "tokenize_train_data=false"]
-    assert main(["plan", *keys, "train_data_columns=[input_ids,labels]", "max_target_length=32", "--json"]) == 0
+    files = write(
+        tmp_path / "a.jsonl", [labelled_chat(100 * i, 4 if i % 5 == 0 else 2) for i in range(100)]
+    )
+    keys = [
+        "dataset_type=grain",
+        f"grain_train_files={files}",
+        "use_sft=true",
+        "tokenize_train_data=false",
+    ]
+    assert (
+        main(
+            [
+                "plan",
+                *keys,
+                "train_data_columns=[input_ids,labels]",
+                "max_target_length=32",
+                "--json",
+            ]
+        )
+        == 0
+    )
     report = json.loads(capsys.readouterr().out)
     assert report["sources"][0]["too_long_fraction"] == 0.2
     assert any("20.0%" in warning and "long_records" in warning for warning in report["warnings"])
 
 
-def test_a_task_may_give_several_documents_and_a_change_between_them_loses_none(tmp_path, small_windows):
+def test_a_task_may_give_several_documents_and_a_change_between_them_loses_none(
+    tmp_path, small_windows
+):
     class Thirds(ip.Task):
         def read(self, record, rng):
             return [{"tokens": part} for part in np.array_split(record["text"], 3)]
 
-    records = [{"text": list(range(100 * i, 100 * i + 3 + i * i % 60)), "gain": i} for i in range(200)]
-    keys = {"mixture": {"a": {"path": write(tmp_path / "a.jsonl", records), "task": Thirds}}, "extra_columns": ["gain"]}
+    records = [
+        {"text": list(range(100 * i, 100 * i + 3 + i * i % 60)), "gain": i} for i in range(200)
+    ]
+    keys = {
+        "mixture": {"a": {"path": write(tmp_path / "a.jsonl", records), "task": Thirds}},
+        "extra_columns": ["gain"],
+    }
     state = None
     batches = []
     for length, steps in ((32, 3), (48, 1), (24, 1), (32, None)):
@@ -176,6 +234,8 @@ def test_a_task_may_give_several_documents_and_a_change_between_them_loses_none(
                 train.set_state(through_json(state))
             batches += take(train, steps)
             state = train.get_state()
-    thirds = [tuple(part.tolist()) for record in records for part in np.array_split(record["text"], 3)]
+    thirds = [
+        tuple(part.tolist()) for record in records for part in np.array_split(record["text"], 3)
+    ]
     assert sorted(documents_of(batches)) == thirds
     assert all((batch["gain"] == batch["inputs"] // 100).all() for batch in batches)

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from input_pipeline._src.schedule.scaling import choose_join_factor
 
 import input_pipeline as ip
 from input_pipeline._src.base import resident_memory
-from input_pipeline._src.schedule.scaling import choose_scale
 from input_pipeline._src.tasks import pretrain
 from input_pipeline._src.windows import MemoryBudget, WindowSummary
 from tests.support.data import id_documents, text_documents, write, write_shards
@@ -32,17 +32,24 @@ def test_a_small_budget_closes_files_and_changes_no_batch(tmp_path, small_window
     with numpy_iterator(files) as roomy, numpy_iterator(files, data_memory_budget_mb=1) as tight:
         tight.resources.memory.buffer_limit = 0
         assert digests(take(tight)) == digests(take(roomy))
-        assert tight.metrics.totals()["closed_bundles"] > 5 and "closed_bundles" not in roomy.metrics.totals()
+        assert (
+            tight.metrics.totals()["closed_bundles"] > 5
+            and "closed_bundles" not in roomy.metrics.totals()
+        )
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is asked to return memory.")
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc", reason="Only glibc is asked to return memory."
+)
 @pytest.mark.parametrize(("limit", "due"), [(10**6, "_least_resident"), (10**12, "_next_release")])
 def test_freed_memory_goes_back_to_the_system_after_growth_or_time(limit, due):
     budget = MemoryBudget(limit)
     pieces = [b"x" * (100_000 + i) for i in range(3000)]
     pieces = pieces[::50]  # What is left keeps the heap from shrinking by itself.
     before = resident_memory()
-    setattr(budget, due, 0)  # Earlier tests may have left room for the pieces, so that the process has not grown.
+    setattr(
+        budget, due, 0
+    )  # Earlier tests may have left room for the pieces, so that the process has not grown.
     budget.shed_freed()
     assert before - resident_memory() > 200 * 10**6 > sum(map(len, pieces))
 
@@ -52,19 +59,27 @@ def test_the_look_ahead_keeps_within_the_budget(tmp_path):
     held = {}
     for budget in (25, None):
         with numpy_iterator(
-            tmp_path / "a.npy", max_target_length=2048, global_batch_size=64, data_memory_budget_mb=budget
+            tmp_path / "a.npy",
+            max_target_length=2048,
+            global_batch_size=64,
+            data_memory_budget_mb=budget,
         ) as train:
             sizes = []
             for _ in range(60):
                 next(train)
-                sizes.append(sum(future.result().nbytes for future in train.loop.reader.futures.values()))
+                sizes.append(
+                    sum(future.result().nbytes for future in train.loop.reader.futures.values())
+                )
             held[budget] = max(sizes)
     assert held[25] < 27e6 < held[None]
 
 
 def test_a_budget_that_cannot_hold_the_open_rows_is_refused_at_the_start(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(8_000_000, np.uint16))
-    with pytest.raises(ip.ConfigError, match=r"data_memory_budget_mb=2, .* about \d+ MB.*expansion_factor_real_data"):
+    with pytest.raises(
+        ip.ConfigError,
+        match=r"data_memory_budget_mb=2, .* about \d+ MB.*expansion_factor_real_data",
+    ):
         numpy_iterator(tmp_path / "a.npy", max_target_length=2048, data_memory_budget_mb=2)
 
 
@@ -77,20 +92,28 @@ def test_blank_lines_are_counted_and_not_held(tmp_path):
         with numpy_iterator(tmp_path / "a.jsonl.gz") as train:
             assert sorted(documents_of(take(train))) == [(1000 + i,) for i in range(10)]
             assert train.stats()["records_empty"] == 10 * 499_999
-        assert tracemalloc.get_traced_memory()[1] < 100e6  # A Python object for each would take five times that.
+        assert (
+            tracemalloc.get_traced_memory()[1] < 100e6
+        )  # A Python object for each would take five times that.
     finally:
         tracemalloc.stop()
 
 
 def test_only_the_start_of_a_huge_document_is_tokenized(tmp_path, sentencepiece_model, monkeypatch):
     files = write(tmp_path / "a.jsonl", ["é ".join(text_documents(3000)), "short"])
-    keys = {"tokenizer_path": sentencepiece_model, "data_worker_processes": 0, "long_records": "truncate"}
+    keys = {
+        "tokenizer_path": sentencepiece_model,
+        "data_worker_processes": 0,
+        "long_records": "truncate",
+    }
     with numpy_iterator(files, **keys) as whole:
         expected, truncated = digests(take(whole)), whole.stats()["tokens_truncated"]
     sizes, encode = [], pretrain.PretrainTask.encode
     monkeypatch.setattr(pretrain, "_HUGE_BYTES", 20_000)
     monkeypatch.setattr(
-        pretrain.PretrainTask, "encode", lambda task, texts: sizes.extend(map(len, texts)) or encode(task, texts)
+        pretrain.PretrainTask,
+        "encode",
+        lambda task, texts: sizes.extend(map(len, texts)) or encode(task, texts),
     )
     with numpy_iterator(files, **keys) as train:
         assert digests(take(train)) == expected
@@ -131,7 +154,9 @@ def test_rows_are_full_under_a_filter_that_keeps_little(tmp_path, ending, many):
 @pytest.mark.large
 def test_rows_are_full_beside_a_large_unused_field(tmp_path):
     documents = numbered(300, length=200)
-    files = write_shards(tmp_path, "jsonl", [{"text": ids, "html": "x" * 200_000} for ids in documents], 3)
+    files = write_shards(
+        tmp_path, "jsonl", [{"text": ids, "html": "x" * 200_000} for ids in documents], 3
+    )
     fill, found = fill_and_documents(files, max_target_length=512)
     assert fill > 0.97 and found == documents
 
@@ -141,8 +166,16 @@ def test_rows_are_full_beside_a_large_unused_field(tmp_path):
 def test_very_long_rows_are_full(tmp_path):
     tokens = np.arange(36_000_000, dtype=np.int32)
     column = pa.ListArray.from_arrays(np.arange(0, len(tokens) + 1, 6000, dtype=np.int32), tokens)
-    pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", 200, use_dictionary=False, compression=None)
-    with numpy_iterator(tmp_path / "a.parquet", global_batch_size=1, max_target_length=10**6) as train:
+    pq.write_table(
+        pa.table({"text": column}),
+        tmp_path / "a.parquet",
+        200,
+        use_dictionary=False,
+        compression=None,
+    )
+    with numpy_iterator(
+        tmp_path / "a.parquet", global_batch_size=1, max_target_length=10**6
+    ) as train:
         counts = np.zeros(len(tokens), np.int8)
         for batch in train:
             counts[batch["inputs"][batch["inputs_segmentation"] > 0]] += 1
@@ -150,16 +183,24 @@ def test_very_long_rows_are_full(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row_length", "tokens", "scale"), [(2048, 9.4, 1), (2048, 8.4, 6), (10**6, 9.4, 6), (10**6, 9.8, 1)]
+    ("row_length", "tokens", "scale"),
+    [(2048, 9.4, 1), (2048, 8.4, 6), (10**6, 9.4, 6), (10**6, 9.8, 1)],
 )
 def test_windows_of_ten_rows_are_joined_by_how_full_they_are(row_length, tokens, scale):
-    summary = WindowSummary(rows=10, documents=99, span=1, checksum=0, last=1, tokens=int(tokens * row_length))
-    assert choose_scale(lambda count: [summary] * count, 100, 100, row_length, 32, eager=False) == scale
+    summary = WindowSummary(
+        rows=10, documents=99, span=1, checksum=0, last=1, tokens=int(tokens * row_length)
+    )
+    assert (
+        choose_join_factor(lambda count: [summary] * count, 100, 100, row_length, 32, eager=False)
+        == scale
+    )
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz"])
 def test_joined_windows_resume_and_are_the_same_on_other_hosts(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr("input_pipeline._src.host.opening.Geometry", lambda: SMALL(window_rows=24))
+    monkeypatch.setattr(
+        "input_pipeline._src.stream.opening.LayoutSizes", lambda: SMALL(window_rows=24)
+    )
     files, states, batches = write_shards(tmp_path, ending, id_documents(2000), 4), [], []
     keys = {"train_transforms": [KeepOneIn(20)], "num_epoch": 2}
     with numpy_iterator(files, **keys) as train:
@@ -170,11 +211,17 @@ def test_joined_windows_resume_and_are_the_same_on_other_hosts(tmp_path, monkeyp
         for step in (0, 3, 6):
             train.set_state(states[step])
             assert digests(take(train)) == digests(batches[step + 1 :])
-    assert run_threads(lambda host: digests(host.iterator(files, **keys)), 3) == [digests(batches)] * 3
+    assert (
+        run_threads(lambda host: digests(host.iterator(files, **keys)), 3) == [digests(batches)] * 3
+    )
 
 
 @pytest.mark.parametrize(("shards", "warns"), [(1, True), (12, False)])
-def test_a_large_file_that_is_read_in_order_gets_a_warning(tmp_path, small_windows, monkeypatch, caplog, shards, warns):
-    monkeypatch.setattr("input_pipeline._src.host.memory._LONG_LANE", 1000)
-    numpy_iterator(write_shards(tmp_path, "jsonl.gz", id_documents(3000), shards), global_batch_size=64).close()
+def test_a_large_file_that_is_read_in_order_gets_a_warning(
+    tmp_path, small_windows, monkeypatch, caplog, shards, warns
+):
+    monkeypatch.setattr("input_pipeline._src.stream.memory._LONG_LANE", 1000)
+    numpy_iterator(
+        write_shards(tmp_path, "jsonl.gz", id_documents(3000), shards), global_batch_size=64
+    ).close()
     assert ("mixes poorly" in caplog.text and "input-pipeline prepare" in caplog.text) == warns

@@ -64,4 +64,8 @@ def describe(error: BaseException) -> str:
 def cause_of(error: BaseException | None) -> BaseException | None:
     """What an error of ours that retells `error` may be chained to: nothing, if its traceback would show a secret."""
     cause = error.__cause__ if isinstance(error, PipelineError) else error
-    return None if cause is None or _SECRETS.search("".join(traceback.format_exception(cause))) else cause
+    return (
+        None
+        if cause is None or _SECRETS.search("".join(traceback.format_exception(cause)))
+        else cause
+    )

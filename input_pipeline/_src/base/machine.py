@@ -12,15 +12,22 @@ import pyarrow as pa
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_limits(root, "", "cpu.max"), *_limits(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quotas = [
+        *_limits(root, "", "cpu.max"),
+        *_limits(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def usable_memory(root: Path = Path("/")) -> int:
     """In bytes."""
     limits = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+    return min(
+        [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)]
+    )
 
 
 def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
@@ -28,8 +35,13 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents) if controller in controllers.split(",") else ():
-            paths = [root / "sys/fs/cgroup" / controller / folder.relative_to("/") / file for file in files]
+        for folder in (
+            (Path(group), *Path(group).parents) if controller in controllers.split(",") else ()
+        ):
+            paths = [
+                root / "sys/fs/cgroup" / controller / folder.relative_to("/") / file
+                for file in files
+            ]
             words = [word for path in paths if path.exists() for word in path.read_text().split()]
             if words and all(map(str.isdigit, words)):  # No limit is written as "max" or -1.
                 yield list(map(int, words))
@@ -38,7 +50,9 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
 def peak_memory(process: int | None = None) -> int:
     """The most bytes that a process has had resident. For another than this one, only Linux tells."""
     # Linux's `ru_maxrss` would count the parent's peak too.
-    return _status_bytes(process, "VmHWM") or (0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return _status_bytes(process, "VmHWM") or (
+        0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
 
 
 def resident_memory() -> int:

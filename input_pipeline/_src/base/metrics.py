@@ -9,7 +9,9 @@ from contextlib import AbstractContextManager
 
 
 class HostMetrics:
-    def __init__(self, annotate: Callable[[str], AbstractContextManager] = contextlib.nullcontext) -> None:
+    def __init__(
+        self, annotate: Callable[[str], AbstractContextManager] = contextlib.nullcontext
+    ) -> None:
         self._annotate = annotate
         self._lock = threading.Lock()
         self._totals: dict[str, float] = collections.defaultdict(float)
@@ -31,7 +33,12 @@ class HostMetrics:
         wall, cpu = time.perf_counter(), time.thread_time()
         with self._annotate(f"input_pipeline/{name}"):
             yield
-        self.add(**{f"seconds/{name}": time.perf_counter() - wall, f"cpu/{name}": time.thread_time() - cpu})
+        self.add(
+            **{
+                f"seconds/{name}": time.perf_counter() - wall,
+                f"cpu/{name}": time.thread_time() - cpu,
+            }
+        )
 
     @contextlib.contextmanager
     def reading(self, path: str) -> Iterator[None]:
@@ -49,7 +56,9 @@ class HostMetrics:
     def work_done(self) -> float:
         """A number that grows for as long as reads and listings get on, and when a worker is replaced."""
         with self._lock:
-            return sum(self._totals.get(name, 0) for name in ("bytes", "listed", "replaced_workers"))
+            return sum(
+                self._totals.get(name, 0) for name in ("bytes", "listed", "replaced_workers")
+            )
 
     def oldest_read(self) -> str | None:
         with self._lock:

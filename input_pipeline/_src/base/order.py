@@ -38,7 +38,9 @@ def hash_strings(strings: Ragged) -> np.ndarray:
     hashes, chosen, done = _scramble(lengths, 1), np.arange(len(lengths)), 0
     while len(chosen := chosen[lengths[chosen] > done]):
         spare_bits = 8 * np.maximum(done + 8 - lengths[chosen], 0).astype(np.uint64)
-        hashes[chosen] = _scramble(words[strings.starts[chosen] + done] << spare_bits, hashes[chosen])
+        hashes[chosen] = _scramble(
+            words[strings.starts[chosen] + done] << spare_bits, hashes[chosen]
+        )
         done += 8
     return hashes.view(np.int64)
 
@@ -52,7 +54,9 @@ def hands(items: np.ndarray, edges: np.ndarray, seed: int) -> np.ndarray:
     size = int(edges[-1])
     keys = np.empty(size, np.uint64)
     for start in range(0, size, _AT_ONCE):
-        keys[start : start + _AT_ONCE] = _scramble(np.arange(start, min(size, start + _AT_ONCE)), seed)
+        keys[start : start + _AT_ONCE] = _scramble(
+            np.arange(start, min(size, start + _AT_ONCE)), seed
+        )
     inner = edges[edges < size]
     keys.sort()
     return keys[inner].searchsorted(_scramble(items, seed), "right") - 1

@@ -24,12 +24,19 @@ class Ragged:
         """Its `values` hold these arrays and nothing else."""
         if isinstance(arrays, Ragged):
             return arrays if arrays.lengths.sum() == len(arrays.values) else arrays.compact()
-        return Ragged.cut(_join(arrays), offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays))))
+        return Ragged.cut(
+            _join(arrays), offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> Self:
-        bases = offsets_of(np.array([len(part.values) for part in parts]))[:-1].repeat([len(part) for part in parts])
-        starts, stops = _join([part.starts for part in parts]), _join([part.stops for part in parts])
+        bases = offsets_of(np.array([len(part.values) for part in parts]))[:-1].repeat(
+            [len(part) for part in parts]
+        )
+        starts, stops = (
+            _join([part.starts for part in parts]),
+            _join([part.stops for part in parts]),
+        )
         return cls(_join([part.values for part in parts]), starts + bases, stops + bases)
 
     def __len__(self) -> int:
@@ -67,13 +74,17 @@ class Ragged:
         lengths, dtype = self.lengths + (len(before) + len(after)), self.values.dtype
         offsets = offsets_of(lengths)
         if len(self.values) and offsets[-1] < _SHORT * len(self):
-            places = np.arange(offsets[-1]) + (self.starts - len(before) - offsets[:-1]).repeat(lengths)
+            places = np.arange(offsets[-1]) + (self.starts - len(before) - offsets[:-1]).repeat(
+                lengths
+            )
             values = self.values.take(places, mode="clip")
             values[offsets[:-1, None] + np.arange(len(before))] = before
             values[offsets[1:, None] - np.arange(len(after), 0, -1)] = after
             return self.cut(values, offsets)
         view = self.values.data
-        parts: list = list(map(view.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist())))
+        parts: list = list(
+            map(view.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist()))
+        )
         head, tail = np.array(before, dtype).tobytes(), np.array(after, dtype).tobytes()
         if parts and (head or tail):
             parts[0] = head + parts[0]

@@ -50,7 +50,9 @@ class Pool:
         with self._lock:
             if not self._idle and self.unfinished < self._size:
                 inbox = queue.SimpleQueue[_Task]()
-                threading.Thread(None, self._work, f"input_pipeline-{self._name}", [inbox], daemon=True).start()
+                threading.Thread(
+                    None, self._work, f"input_pipeline-{self._name}", [inbox], daemon=True
+                ).start()
                 self._idle.append(inbox)
             (self._idle.pop().put if self._idle else self._backlog.append)((future, function, args))
             self.unfinished += 1

@@ -36,7 +36,9 @@ class FileOptions(NamedTuple):
         """
 
         def refusal(name: str, allowed: str) -> ConfigError:
-            return ConfigError(f"{owner} sets {name}={getattr(self, name)!r}, but it must be {allowed}.")
+            return ConfigError(
+                f"{owner} sets {name}={getattr(self, name)!r}, but it must be {allowed}."
+            )
 
         compression = _COMPRESSIONS.get(str(self.compression).lower())
         if compression is None:
@@ -45,10 +47,17 @@ class FileOptions(NamedTuple):
         if quoting is None:
             raise refusal("quoting", "minimal or none")
         delimiter = "\t" if self.delimiter in _TAB_NAMES else self.delimiter
-        is_character = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
+        is_character = (
+            isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'
+        )
         if delimiter is not None and not is_character:
             raise refusal("delimiter", "one character in quotes, or tab")
         if not isinstance(self.field, str | None):
             raise refusal("field", "the name of a key")
-        spelt = {"compression": compression, "delimiter": delimiter, "quoting": quoting, "field": self.field}
+        spelt = {
+            "compression": compression,
+            "delimiter": delimiter,
+            "quoting": quoting,
+            "field": self.field,
+        }
         return FileOptions(**{name: spelt[name] for name in self.given()})

@@ -17,21 +17,52 @@ Transform = Any  # One of Grain's transforms, or its dotted name.
 Mixture = Annotated[Data, BeforeValidator(lambda value: _plain(value) or None)]
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else _plain(value))]
 Secret = Annotated[SecretStr, BeforeValidator(lambda value: value or "")]
-Axes = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Axes = Annotated[
+    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 Names = Annotated[Axes, Field(min_length=1)]
 # Each is the name of a module in the folder `formats`.
-FileType = Literal["arrayrecord", "tfrecord", "parquet", "arrow", "jsonl", "csv", "tsv", "text", "tar", "mmap", "npy"]
+FileType = Literal[
+    "arrayrecord",
+    "tfrecord",
+    "parquet",
+    "arrow",
+    "jsonl",
+    "csv",
+    "tsv",
+    "text",
+    "tar",
+    "mmap",
+    "npy",
+]
 Criterion = Literal[
-    "first_dataset_exhausted", "all_datasets_exhausted", "cycle_until_all_datasets_exhausted", "cycle_forever"
+    "first_dataset_exhausted",
+    "all_datasets_exhausted",
+    "cycle_until_all_datasets_exhausted",
+    "cycle_forever",
 ]
 LongRecords = Literal["auto", "split", "truncate", "whole_turns", "drop", "error"]
 PARALLELISM = re.compile(r"(ici|dcn)_(\w+)_parallelism")
 DATA_AXES = [
-    *("data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive"),
+    *(
+        "data",
+        "stage",
+        "fsdp",
+        "fsdp_transpose",
+        "context",
+        "context_usp_ulysses",
+        "context_autoregressive",
+    ),
     *("tensor", "tensor_sequence", "expert", "autoregressive"),
 ]
 FILE_KEYS = (
-    *("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "mixture", "eval_sets"),
+    *(
+        "grain_train_files",
+        "grain_eval_files",
+        "grain_train_mixture_config_path",
+        "mixture",
+        "eval_sets",
+    ),
     *("dataset_path", "hf_path", "hf_train_files", "hf_eval_files", "olmo_index_path"),
 )
 
@@ -53,10 +84,16 @@ class Config(pydantic.BaseModel):
     """
 
     model_config = pydantic.ConfigDict(
-        frozen=True, extra="allow", allow_inf_nan=False, hide_input_in_errors=True, protected_namespaces=()
+        frozen=True,
+        extra="allow",
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        protected_namespaces=(),
     )
 
-    dataset_type: Literal["synthetic", "grain", "tfds", "hf", "olmo_grain", "c4_mlperf"] = "synthetic"
+    dataset_type: Literal["synthetic", "grain", "tfds", "hf", "olmo_grain", "c4_mlperf"] = (
+        "synthetic"
+    )
     grain_train_files: Data = ""
     grain_eval_files: Data = ""
     grain_file_type: Literal[FileType, "mmap_npy"] = "arrayrecord"
@@ -99,7 +136,9 @@ class Config(pydantic.BaseModel):
     vocab_size: PositiveInt = 32000
     max_bad_records: NonNegativeInt = 0
     data_stall_timeout_s: PositiveFloat = 600
-    data_worker_processes: Literal["auto"] | Annotated[int, Field(ge=0, le=1024), BeforeValidator(_not_bool)] = "auto"
+    data_worker_processes: (
+        Literal["auto"] | Annotated[int, Field(ge=0, le=1024), BeforeValidator(_not_bool)]
+    ) = "auto"
     data_memory_budget_mb: PositiveInt | None = None
 
     tokenizer_path: Text = ""
@@ -183,7 +222,12 @@ class Config(pydantic.BaseModel):
     def __init__(self, /, **keys: Any) -> None:
         for key, value in keys.items():
             if key not in Config.model_fields and not PARALLELISM.fullmatch(key):
-                other_keys.check(key, value, Config.model_fields, strict=not isinstance(value, other_keys.TrainerValue))
+                other_keys.check(
+                    key,
+                    value,
+                    Config.model_fields,
+                    strict=not isinstance(value, other_keys.TrainerValue),
+                )
         try:
             super().__init__(**{key: other_keys.unwrap(value) for key, value in keys.items()})
         except pydantic.ValidationError as error:
@@ -193,11 +237,15 @@ class Config(pydantic.BaseModel):
         self._refuse_contradictions()
 
     def __setattr__(self, key: str, value: object) -> None:
-        raise ConfigError(f"A config cannot be changed. Make another with load_config(config, {key}=...).")
+        raise ConfigError(
+            f"A config cannot be changed. Make another with load_config(config, {key}=...)."
+        )
 
     def __repr_args__(self) -> Any:
         # The trainer's keys may hold its secrets.
-        return [(key, getattr(self, key)) for key in Config.model_fields if key in self.model_fields_set]
+        return [
+            (key, getattr(self, key)) for key in Config.model_fields if key in self.model_fields_set
+        ]
 
     def __repr_str__(self, join_str: str) -> str:
         return redact(super().__repr_str__(join_str))  # type: ignore[misc]
@@ -222,26 +270,42 @@ class Config(pydantic.BaseModel):
                 f"gradient_accumulation_steps={self.gradient_accumulation_steps}."
             )
         if any(first > last for first, last in self.skip_steps or ()):
-            raise ConfigError(f"skip_steps={self.skip_steps} has a range that runs backwards. Write [first, last].")
+            raise ConfigError(
+                f"skip_steps={self.skip_steps} has a range that runs backwards. Write [first, last]."
+            )
         one_segment = not self.packing or self.max_segments_per_seq == 1
         if self.dataset_type == "c4_mlperf":
             one_segment = self.is_one_stream(self.tokenize_train_data)
             one_segment &= self.eval_interval <= 0 or self.is_one_stream(self.tokenize_eval_data)
         is_diffusion = self.training_objective == "block_diffusion"
-        objectives = [key for key in ("use_dpo", "use_multimodal", "is_offline_distillation") if getattr(self, key)]
+        objectives = [
+            key
+            for key in ("use_dpo", "use_multimodal", "is_offline_distillation")
+            if getattr(self, key)
+        ]
         objectives += ["training_objective=block_diffusion"] * is_diffusion
         for contradiction, message in (
             (len(objectives) > 1, f"{' and '.join(objectives)} exclude each other. Turn one off."),
-            (self.use_dpo and self.extra_columns, "extra_columns follow one text, but use_dpo has three. Remove them."),
-            (is_diffusion and self.packing, "training_objective=block_diffusion does not pack. Set packing=false."),
+            (
+                self.use_dpo and self.extra_columns,
+                "extra_columns follow one text, but use_dpo has three. Remove them.",
+            ),
+            (
+                is_diffusion and self.packing,
+                "training_objective=block_diffusion does not pack. Set packing=false.",
+            ),
             (
                 is_diffusion and self.block_diffusion_mask_id < 0,
                 "training_objective=block_diffusion needs block_diffusion_mask_id. Set it to the mask token's id.",
             ),
-            (self.use_sft and self.use_dpo, "use_sft and use_dpo exclude each other. Turn one off."),
+            (
+                self.use_sft and self.use_dpo,
+                "use_sft and use_dpo exclude each other. Turn one off.",
+            ),
             (self.use_dpo and self.packing, "use_dpo=true does not pack. Set packing=false."),
             (
-                self.end_of_data == "stop_first" and self.stop_criterion != "first_dataset_exhausted",
+                self.end_of_data == "stop_first"
+                and self.stop_criterion != "first_dataset_exhausted",
                 f"end_of_data=stop_first needs stop_criterion=first_dataset_exhausted, not {self.stop_criterion}.",
             ),
             (
@@ -266,7 +330,9 @@ def implied_keys(keys: Mapping[str, Json], set_keys: Collection[str]) -> Keys:
     implied: Keys = {}
     if "dataset_type" not in set_keys:
         # MaxText's scripts pass dataset_path whatever the data is, so it implies nothing.
-        types = {_type_that_reads(key) for key in FILE_KEYS if keys.get(key) and key != "dataset_path"}
+        types = {
+            _type_that_reads(key) for key in FILE_KEYS if keys.get(key) and key != "dataset_path"
+        }
         if len(types) == 1:
             implied["dataset_type"] = types.pop()
     is_diffusion = keys.get("training_objective") == "block_diffusion"
@@ -284,7 +350,11 @@ def data_keys(config: Config) -> list[str]:
     """The keys that are set and name data."""
     # MaxText's scripts pass dataset_path whatever the dataset_type, also where they ask for synthetic data.
     on_purpose = config.dataset_type == "synthetic" and "dataset_type" in config.model_fields_set
-    return [key for key in FILE_KEYS if getattr(config, key) and not (on_purpose and key == "dataset_path")]
+    return [
+        key
+        for key in FILE_KEYS
+        if getattr(config, key) and not (on_purpose and key == "dataset_path")
+    ]
 
 
 def _explain(problem: Mapping[str, Json]) -> str:

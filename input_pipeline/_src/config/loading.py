@@ -50,7 +50,12 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
         _refuse_idle_batch_size(stored, given, "the config")
         trainers = {key for key, value in stored.items() if isinstance(value, TrainerValue)}
         keys = merge({key: unwrap(value) for key, value in stored.items()}, given)
-        return Config(**{key: TrainerValue(value, True) if key in trainers else value for key, value in keys.items()})
+        return Config(
+            **{
+                key: TrainerValue(value, True) if key in trainers else value
+                for key, value in keys.items()
+            }
+        )
     path, given = split_arguments(arguments)
     given = merge(given, overrides)
     stored = read_chain(path) if path else {}
@@ -62,11 +67,17 @@ def load_config(*arguments: Any, **overrides: Any) -> Config:
     references = _References(keys)
     keys = {key: references.resolve(value, (key,)) for key, value in keys.items()}
     trainers = from_files - Config.model_fields.keys()
-    return Config(**{key: TrainerValue(value) if key in trainers else value for key, value in keys.items()})
+    return Config(
+        **{key: TrainerValue(value) if key in trainers else value for key, value in keys.items()}
+    )
 
 
 def _refuse_idle_batch_size(stored: Keys, given: Keys, where: str) -> None:
-    if "per_device_batch_size" in given and "global_batch_size" not in given and stored.get("global_batch_size"):
+    if (
+        "per_device_batch_size" in given
+        and "global_batch_size" not in given
+        and stored.get("global_batch_size")
+    ):
         raise ConfigError(
             f"per_device_batch_size is given, but {where} has a global_batch_size, which sets it. "
             "Give global_batch_size instead, or add global_batch_size=null."
@@ -75,12 +86,20 @@ def _refuse_idle_batch_size(stored: Keys, given: Keys, where: str) -> None:
 
 def _without_defaults(keys: Keys, *names: str) -> Keys:
     """For keys that mean more when the user has set them, in a place that lists every key."""
-    return {key: value for key, value in keys.items() if key not in names or value != Config.model_fields[key].default}
+    return {
+        key: value
+        for key, value in keys.items()
+        if key not in names or value != Config.model_fields[key].default
+    }
 
 
 def _without_maxtexts_defaults(keys: Keys) -> Keys:
     """Leaves out the values that MaxText lists for every run, so that they do not count as set."""
-    return {key: value for key, value in keys.items() if key not in LISTED_DEFAULTS or value != LISTED_DEFAULTS[key]}
+    return {
+        key: value
+        for key, value in keys.items()
+        if key not in LISTED_DEFAULTS or value != LISTED_DEFAULTS[key]
+    }
 
 
 def _tell_of_truncation(keys: Keys) -> None:
@@ -113,14 +132,17 @@ def _keys_of(config: Any, given: Keys) -> Keys:
     elif hasattr(config, "dataset_type"):
         keys = dict(vars(config))
     else:
-        raise ConfigError(f"Expected an input_pipeline.Config or a MaxText config, but got a {type(config).__name__}.")
+        raise ConfigError(
+            f"Expected an input_pipeline.Config or a MaxText config, but got a {type(config).__name__}."
+        )
     if not isinstance(config, Config):
         keys = {key: _simplify(value) for key, value in keys.items() if value is not None}
         if "use_truncation" not in given:
             _tell_of_truncation(keys | given)
         keys = _without_maxtexts_defaults(keys)
     return {
-        key: value if key in Config.model_fields else TrainerValue(value, checked=True) for key, value in keys.items()
+        key: value if key in Config.model_fields else TrainerValue(value, checked=True)
+        for key, value in keys.items()
     }
 
 
@@ -138,9 +160,13 @@ def split_arguments(arguments: Sequence[str | os.PathLike]) -> tuple[str, Keys]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or not key:
-            raise ConfigError(f"The argument {redact(word)!r} is not key=value. Only the first may be a file.")
+            raise ConfigError(
+                f"The argument {redact(word)!r} is not key=value. Only the first may be a file."
+            )
         if key.count(".") > yaml_files.DEEPEST:
-            raise ConfigError(f"{key[:60]}... nests deeper than the limit of {yaml_files.DEEPEST} levels. Flatten it.")
+            raise ConfigError(
+                f"{key[:60]}... nests deeper than the limit of {yaml_files.DEEPEST} levels. Flatten it."
+            )
         value = _parse_value(key, text)
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -150,13 +176,17 @@ def split_arguments(arguments: Sequence[str | os.PathLike]) -> tuple[str, Keys]:
 
 def _parse_value(key: str, text: str) -> Json:
     field = Config.model_fields.get(key)
-    is_string = key in _FREE_TEXT or (field is not None and field.annotation is str) or text.startswith("*")
+    is_string = (
+        key in _FREE_TEXT or (field is not None and field.annotation is str) or text.startswith("*")
+    )
     if is_string and not text.startswith(("'", '"')) and text != "null":
         return text
     return yaml_files.parse(text, key, at=tuple(key.split(".")))
 
 
-def merge(base: Mapping[Json, Json], top: Mapping[Json, Json], parent: object = None) -> dict[Json, Json]:
+def merge(
+    base: Mapping[Json, Json], top: Mapping[Json, Json], parent: object = None
+) -> dict[Json, Json]:
     """Mappings merge and all else is replaced. A weight's `{step: weight}` is one value, so it is replaced too.
 
     `OmegaConf.merge` would join two such weights, and copy a user's data sets.
@@ -168,7 +198,11 @@ def merge(base: Mapping[Json, Json], top: Mapping[Json, Json], parent: object = 
             # A source that is a bare path, and a mixture that is a file, are mappings written another way.
             if parent in MIXTURES and _is_partial(value):
                 old = {"path": old}
-            elif key in MIXTURES and isinstance(old, str | os.PathLike) and any(map(_is_partial, value.values())):
+            elif (
+                key in MIXTURES
+                and isinstance(old, str | os.PathLike)
+                and any(map(_is_partial, value.values()))
+            ):
                 old = yaml_files.read(os.fspath(old), key, at=("mixture",))
         both = isinstance(value, Mapping) and isinstance(old, Mapping) and key != "weight"
         merged[key] = merge(old, value, key) if both and old else value
@@ -179,12 +213,18 @@ def _is_partial(source: object) -> bool:
     """Whether an entry of a mixture only changes or removes a source."""
     if isinstance(source, Mapping) and isinstance(source.get("mixture"), Mapping):
         return any(map(_is_partial, source["mixture"].values()))
-    return source is None or (isinstance(source, Mapping) and not {"path", "mixture"} & source.keys())
+    return source is None or (
+        isinstance(source, Mapping) and not {"path", "mixture"} & source.keys()
+    )
 
 
 def _folders(beside: str) -> list[Path]:
     maxtext = maxtext_folder()
-    return [Path(beside).parent, Path(beside).parent.parent, *([maxtext / "configs"] if maxtext else [])]
+    return [
+        Path(beside).parent,
+        Path(beside).parent.parent,
+        *([maxtext / "configs"] if maxtext else []),
+    ]
 
 
 def read_chain(path: str, children: tuple[str, ...] = ()) -> Keys:
@@ -193,11 +233,18 @@ def read_chain(path: str, children: tuple[str, ...] = ()) -> Keys:
     if maxtext and "src/maxtext/" in path and not Path(path).exists():
         path = str(maxtext / path.split("src/maxtext/")[1])
     if os.path.realpath(path) in children:
-        raise ConfigError(f"base_config goes round in a circle through {path}. Remove it from one of the files.")
-    keys = {str(key): value for key, value in yaml_files.read(path, "base_config" if children else "config").items()}
+        raise ConfigError(
+            f"base_config goes round in a circle through {path}. Remove it from one of the files."
+        )
+    keys = {
+        str(key): value
+        for key, value in yaml_files.read(path, "base_config" if children else "config").items()
+    }
     if Path(path).name == "base.yml" and not keys.get("base_config"):
         keys = _without_maxtexts_defaults(keys)
-        keys = _without_defaults(keys, "dataset_type", "long_records", "packing", "eval_image_column")
+        keys = _without_defaults(
+            keys, "dataset_type", "long_records", "packing", "eval_image_column"
+        )
     base = keys.pop("base_config", None)
     if not base:
         return keys
@@ -215,15 +262,21 @@ def _model_keys(path: str, keys: Keys, given: Keys) -> Keys:
             model = yaml_files.read(str(file), "model_name")
             clashes = [key for key in given if model.get(key, given[key]) != given[key]]
             if clashes and not keys.get("override_model_config"):
-                raise ConfigError(f"{file} sets {clashes[0]} too. Set override_model_config=true to overrule it.")
+                raise ConfigError(
+                    f"{file} sets {clashes[0]} too. Set override_model_config=true to overrule it."
+                )
             return model
     return {}
 
 
 def environment_keys(keys: set[str], given: Keys) -> Keys:
-    found = {key: os.environ[f"M_{key.upper()}"] for key in keys if f"M_{key.upper()}" in os.environ}
+    found = {
+        key: os.environ[f"M_{key.upper()}"] for key in keys if f"M_{key.upper()}" in os.environ
+    }
     for key in found.keys() & given.keys():
-        raise ConfigError(f"{key} is set both as an argument and by the variable M_{key.upper()}. Remove one.")
+        raise ConfigError(
+            f"{key} is set both as an argument and by the variable M_{key.upper()}. Remove one."
+        )
     return {key: _parse_value(key, text) for key, text in found.items()}
 
 
@@ -243,9 +296,13 @@ class _References:
         if depth:
             self._room -= 100 + (len(value) if isinstance(value, str) else 0)
             if self._room < 0:
-                raise ConfigError(f"The ${{...}} references of {key} grow past the limit for a config. Use fewer.")
+                raise ConfigError(
+                    f"The ${{...}} references of {key} grow past the limit for a config. Use fewer."
+                )
         if isinstance(value, dict):
-            return {name: self.resolve(item, (*place, str(name)), depth) for name, item in value.items()}
+            return {
+                name: self.resolve(item, (*place, str(name)), depth) for name, item in value.items()
+            }
         if isinstance(value, list):
             return [self.resolve(item, (*place, "[]"), depth) for item in value]
         if not isinstance(value, str) or key in _FREE_TEXT:
@@ -261,7 +318,9 @@ class _References:
         """Returns the text for a reference inside a longer string."""
         value = self._look_up(match, (*place, "[]"), depth)
         if isinstance(value, bool) and place[0] in Config.model_fields:
-            raise ConfigError(f"{place[0]} has {match.group()}, which YAML reads as {value}. Put its value in quotes.")
+            raise ConfigError(
+                f"{place[0]} has {match.group()}, which YAML reads as {value}. Put its value in quotes."
+            )
         return str(value)
 
     def _look_up(self, match: re.Match[str], place: Place, depth: int) -> Json:
@@ -271,5 +330,11 @@ class _References:
                 variable, comma, default = name.removeprefix("oc.env:").partition(",")
                 return os.environ.get(variable, default) if comma else os.environ[variable]
             if depth < 20:
-                return self.resolve(functools.reduce(operator.getitem, name.split("."), self._keys), place, depth + 1)
-        raise ConfigError(f"{place[0]} refers to {match.group()}, which is not set or refers back to it.")
+                return self.resolve(
+                    functools.reduce(operator.getitem, name.split("."), self._keys),
+                    place,
+                    depth + 1,
+                )
+        raise ConfigError(
+            f"{place[0]} refers to {match.group()}, which is not set or refers back to it."
+        )

@@ -15,7 +15,9 @@ from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import amount, nest, parse_weight
 
 _DEEPEST_MIXTURE = 20
-_LARGEST_GROUP = 10_000  # sources in a nested mixture, where files that name each other could multiply them
+_LARGEST_GROUP = (
+    10_000  # sources in a nested mixture, where files that name each other could multiply them
+)
 _NOT_READ = {  # the keys of a source that each kind of data has no use for
     "files": ("split", "hf_name", "hf_data_dir"),
     "a grain.MapDataset": ("split", "hf_name", "hf_data_dir", "format"),
@@ -52,7 +54,9 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     holdout: Json = 0
 
 
-def mixture_of(entries: Data, key: str, base: SourceSpec, config: Config, prefix: str = "") -> list[SourceSpec]:
+def mixture_of(
+    entries: Data, key: str, base: SourceSpec, config: Config, prefix: str = ""
+) -> list[SourceSpec]:
     if prefix.count("/") > _DEEPEST_MIXTURE:
         raise ConfigError(f"{key[:60]}... nests without end. Does a mixture file name itself?")
     if isinstance(entries, str):
@@ -60,21 +64,35 @@ def mixture_of(entries: Data, key: str, base: SourceSpec, config: Config, prefix
     if isinstance(entries, Mapping):  # null removes a source that a base_config has
         entries = {name: entry for name, entry in entries.items() if entry is not None}
     if not isinstance(entries, Mapping) or not entries:
-        raise ConfigError(f"{key} must be {{name: {{path: ..., weight: ...}}}} with at least one source.")
+        raise ConfigError(
+            f"{key} must be {{name: {{path: ..., weight: ...}}}} with at least one source."
+        )
     entries = {name: _parse(entry, f"{key}.{name}") for name, entry in entries.items()}
-    heads = [_source(entry, f"{key}.{name}", f"{prefix}{name}", base, config) for name, entry in entries.items()]
-    if any(head.weight for head in heads) and not any(head.repetitions is not None for head in heads):
+    heads = [
+        _source(entry, f"{key}.{name}", f"{prefix}{name}", base, config)
+        for name, entry in entries.items()
+    ]
+    if any(head.weight for head in heads) and not any(
+        head.repetitions is not None for head in heads
+    ):
         for head in heads:
             if not head.weight:
-                raise ConfigError(f"{head.key.removesuffix('.path')} has no weight, but others beside it do. Add one.")
+                raise ConfigError(
+                    f"{head.key.removesuffix('.path')} has no weight, but others beside it do. Add one."
+                )
     sources = []
     for head, (name, entry) in zip(heads, entries.items(), strict=True):
         if "mixture" in entry.model_fields_set:
-            sources += _group(head, mixture_of(entry.mixture, f"{key}.{name}.mixture", head, config, f"{head.name}/"))
+            sources += _group(
+                head,
+                mixture_of(entry.mixture, f"{key}.{name}.mixture", head, config, f"{head.name}/"),
+            )
         else:
             sources.append(head)
         if prefix and len(sources) > _LARGEST_GROUP:
-            raise ConfigError(f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. Use fewer.")
+            raise ConfigError(
+                f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. Use fewer."
+            )
     return sources
 
 
@@ -83,7 +101,10 @@ def _group(head: SourceSpec, members: list[SourceSpec]) -> list[SourceSpec]:
     if any(each.repetitions is not None for each in (head, *members)):
         outer = Fraction(1) if head.repetitions is None else head.repetitions
         counts = [outer * (1 if each.repetitions is None else each.repetitions) for each in members]
-        return [m._replace(repetitions=n, weight=m.weight or head.weight) for m, n in zip(members, counts, strict=True)]
+        return [
+            m._replace(repetitions=n, weight=m.weight or head.weight)
+            for m, n in zip(members, counts, strict=True)
+        ]
     if not any(each.weight for each in (head, *members)):
         return members
     one = parse_weight(1, "", False)
@@ -104,7 +125,9 @@ def _parse(entry: Data, key: str) -> _Entry:
         rule = f"one of {rule}" if rule else _RULES.get(name, "text. Put it in quotes")
         raise ConfigError(f"{key}.{name}={entry[name]!r}, but it must be {rule}.") from None
     if len({"path", "mixture"} & parsed.model_fields_set) != 1:
-        raise ConfigError(f"{key} needs either a path or a mixture of its own. Is its name misspelt?")
+        raise ConfigError(
+            f"{key} needs either a path or a mixture of its own. Is its name misspelt?"
+        )
     return parsed
 
 
@@ -116,14 +139,18 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
 
     spec = base._replace(
         name=name,
-        salt=name,
+        source_seed=name,
         key=f"{key}.path",
         columns_key=key_of("columns", base.columns_key),
         tokenize_key=key_of("tokenize", base.tokenize_key),
         columns=tuple(entry.columns or base.columns),
-        transforms=transforms_of(entry.transforms, f"{key}.transforms") if "transforms" in given else base.transforms,
+        transforms=transforms_of(entry.transforms, f"{key}.transforms")
+        if "transforms" in given
+        else base.transforms,
         weight=parse_weight(entry.weight, f"{key}.weight", linear) if "weight" in given else None,
-        repetitions=Fraction(str(amount(entry.repetitions, f"{key}.repetitions"))) if "repetitions" in given else None,
+        repetitions=Fraction(str(amount(entry.repetitions, f"{key}.repetitions")))
+        if "repetitions" in given
+        else None,
         **entry.model_dump(include=given & {"dataset_type", "format", "tokenize", "long_records"}),
         **entry.model_dump(include={"split", "hf_name", "hf_data_dir"}, exclude_defaults=True),
     )
@@ -143,9 +170,18 @@ def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config
         return spec
     spec = with_data(spec, entry.path, config)
     for field in _NOT_READ[spec.kind]:
-        if field in given and (value := getattr(entry, field)) and not (field == "split" and value[:6] == "train["):
-            problem = f"{key}.{field}={value!r} has no effect on {spec.kind}: all of {key}.path is read."
-            if (field, value) != ("split", "train"):  # Hugging Face calls all of a plain file its split `train`.
+        if (
+            field in given
+            and (value := getattr(entry, field))
+            and not (field == "split" and value[:6] == "train[")
+        ):
+            problem = (
+                f"{key}.{field}={value!r} has no effect on {spec.kind}: all of {key}.path is read."
+            )
+            if (field, value) != (
+                "split",
+                "train",
+            ):  # Hugging Face calls all of a plain file its split `train`.
                 raise ConfigError(
                     f"{problem} Remove the key and name only the data that you want, or set dataset_type."
                 )

@@ -35,7 +35,9 @@ REFUSED_VALUES = {
         ("dataset_type", name): "Files of any format are dataset_type=grain."
         for name in ("jsonl", "json", "csv", "parquet")
     },
-    **{("data_shuffle", flag): "The switch is enable_data_shuffling." for flag in ("True", "False")},
+    **{
+        ("data_shuffle", flag): "The switch is enable_data_shuffling." for flag in ("True", "False")
+    },
 }
 
 # Keys of the trainer that people pass along with data keys, or that look like ours.
@@ -49,16 +51,32 @@ _TRAINERS = re.compile(
     re.VERBOSE,
 )
 # If one of these were left to the trainer, the records that it bans would train.
-_CHOOSING_RECORDS = {"filter": "train_filters", "filters": "train_filters", "exclude": "train_exclude"}
+_CHOOSING_RECORDS = {
+    "filter": "train_filters",
+    "filters": "train_filters",
+    "exclude": "train_exclude",
+}
 _ELSEWHERE = {  # what other pipelines call our keys
     **dict.fromkeys(("batch_size", "train_batch_size"), "global_batch_size"),
-    **dict.fromkeys(("max_seq_length", "max_seq_len", "max_length", "seq_len", "sequence_length"), "max_target_length"),
+    **dict.fromkeys(
+        ("max_seq_length", "max_seq_len", "max_length", "seq_len", "sequence_length"),
+        "max_target_length",
+    ),
     **dict.fromkeys(("epochs", "num_train_epochs"), "num_epoch"),
     "seed": "data_shuffle_seed",
     "shuffle": "enable_data_shuffling",
     **_CHOOSING_RECORDS,
 }
-_DATA_PREFIXES = ("grain_", "hf_", "mmap_", "mixture", "tokenizer_", "tokenize_", "dataset_", "olmo_")
+_DATA_PREFIXES = (
+    "grain_",
+    "hf_",
+    "mmap_",
+    "mixture",
+    "tokenizer_",
+    "tokenize_",
+    "dataset_",
+    "olmo_",
+)
 
 
 class TrainerValue(NamedTuple):
@@ -91,14 +109,23 @@ def check(key: str, value: Json, ours: Collection[str], strict: bool) -> None:
         if unwrap(value) not in (REFUSED[key], None):
             raise ConfigError(f"{key}={unwrap(value)!r} is not supported. Remove the key.")
         return
-    if key in TUNING or _TRAINERS.fullmatch(key) or (isinstance(value, TrainerValue) and value.checked):
+    if (
+        key in TUNING
+        or _TRAINERS.fullmatch(key)
+        or (isinstance(value, TrainerValue) and value.checked)
+    ):
         return
     if key in _installed_maxtext_keys():
         return
     choices = [*ours, *TUNING, *REFUSED]
     hint = f" Did you mean {_ELSEWHERE[key]!r}?" if key in _ELSEWHERE else suggest(key, choices)
     message = f"{key!r} is not a key of input_pipeline.{hint or ' The manual lists all keys.'}"
-    if strict or key in _CHOOSING_RECORDS or key.startswith(_DATA_PREFIXES) or suggest(key, choices, cutoff=0.86):
+    if (
+        strict
+        or key in _CHOOSING_RECORDS
+        or key.startswith(_DATA_PREFIXES)
+        or suggest(key, choices, cutoff=0.86)
+    ):
         raise ConfigError(message)
     if key in _ELSEWHERE:
         log.warning("%s It is left to the trainer.", message)

@@ -54,7 +54,9 @@ def both_of(one: Filters, other: Filters, key: str) -> Filters:
     if not one or not other:
         return one or other
     if len(one) * len(other) > _MOST_GROUPS:
-        raise ConfigError(f"{key} together are over the limit of {_MOST_GROUPS:,} alternatives. Use `in` for lists.")
+        raise ConfigError(
+            f"{key} together are over the limit of {_MOST_GROUPS:,} alternatives. Use `in` for lists."
+        )
     groups = (tuple(dict.fromkeys(first + second)) for first in one for second in other)
     return tuple(dict.fromkeys(groups))
 
@@ -64,7 +66,9 @@ def _is_list(value: Json) -> bool:
 
 
 def _malformed(key: str) -> ConfigError:
-    return ConfigError(f'{key} must be a list of [column, operator, value], such as [[score, ">=", 0.6]].')
+    return ConfigError(
+        f'{key} must be a list of [column, operator, value], such as [[score, ">=", 0.6]].'
+    )
 
 
 def _condition(entry: Json, key: str) -> Condition:
@@ -76,10 +80,17 @@ def _condition(entry: Json, key: str) -> Condition:
         raise ConfigError(f"{key} has the operator {operator!r}.{hint}")
     takes_list = operator.endswith("in")
     if takes_list != isinstance(value, list | tuple | set):
-        raise ConfigError(f"{key}: {operator!r} on {column!r} takes {'a list' if takes_list else 'one value'}.")
-    values = [each.isoformat() if hasattr(each, "isoformat") else each for each in (value if takes_list else [value])]
+        raise ConfigError(
+            f"{key}: {operator!r} on {column!r} takes {'a list' if takes_list else 'one value'}."
+        )
+    values = [
+        each.isoformat() if hasattr(each, "isoformat") else each
+        for each in (value if takes_list else [value])
+    ]
     kinds = {float if type(each) is int and abs(each) < 2**63 else type(each) for each in values}
-    if kinds not in ({float}, {str}, {bool}) or any(isinstance(each, float) and math.isnan(each) for each in values):
+    if kinds not in ({float}, {str}, {bool}) or any(
+        isinstance(each, float) and math.isnan(each) for each in values
+    ):
         advice = "Give numbers below 2**63, strings or booleans, of one kind. Put text such as no in quotes."
         raise ConfigError(f"{key} compares {column!r} with {value!r}. {advice}")
     return Condition(column, operator, tuple(sorted(values)) if takes_list else values[0])
@@ -88,8 +99,14 @@ def _condition(entry: Json, key: str) -> Condition:
 def parse_exclusions(value: Json, key: str) -> tuple[Exclusion, ...]:
     if not value:
         return ()
-    if not isinstance(value, Mapping) or value.keys() != {"column", "values"} or _is_list(value["values"]):
-        raise ConfigError(f"{key} must be {{column: NAME, values: FILE}}, where the file has one value a line.")
+    if (
+        not isinstance(value, Mapping)
+        or value.keys() != {"column", "values"}
+        or _is_list(value["values"])
+    ):
+        raise ConfigError(
+            f"{key} must be {{column: NAME, values: FILE}}, where the file has one value a line."
+        )
     return (Exclusion(str(value["column"]), str(value["values"]), key),)
 
 
@@ -99,7 +116,9 @@ def parse_share(value: Json, key: str) -> float:
     except (TypeError, ValueError):
         share = math.nan
     if not 0 <= share < 1:
-        raise ConfigError(f"{key}={value!r}, but it must be a share of at least 0 and below 1, such as 0.05.")
+        raise ConfigError(
+            f"{key}={value!r}, but it must be a share of at least 0 and below 1, such as 0.05."
+        )
     return share
 
 
@@ -112,7 +131,9 @@ def parse_slice(split: str, key: str) -> tuple[str, tuple[Fraction, Fraction] | 
     if not re.search(r"[\[%]", split):
         return split, None
     if match := _SLICE.fullmatch(split):
-        start, stop = (Fraction(text or default) / 100 for text, default in ((match[2], 0), (match[3], 100)))
+        start, stop = (
+            Fraction(text or default) / 100 for text, default in ((match[2], 0), (match[3], 100))
+        )
         start, stop = (share + (share < 0) for share in (start, stop))
         if 0 <= start < stop <= 1 and not split.endswith(":0]"):
             return match[1], (start, stop)

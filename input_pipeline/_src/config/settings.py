@@ -52,7 +52,11 @@ class TokenFileSettings(NamedTuple):
     token_dtype: str
 
     def changed(self) -> dict[str, object]:
-        return {key: value for key, value in self._asdict().items() if value != Config.model_fields[key].default}
+        return {
+            key: value
+            for key, value in self._asdict().items()
+            if value != Config.model_fields[key].default
+        }
 
 
 class ScheduleSettings(NamedTuple):
@@ -106,27 +110,52 @@ class DataSettings(NamedTuple):
             for s in self.sources
         ]
         schedule = self.schedule._asdict() | {"batching": self.schedule.batching._asdict()}
-        return self.fixed_keys | schedule | self.task.shared() | {"mixture": mixture, "new_files": self.new_files}
+        return (
+            self.fixed_keys
+            | schedule
+            | self.task.shared()
+            | {"mixture": mixture, "new_files": self.new_files}
+        )
 
 
 def resolve(config: Config, train: bool, devices: int) -> DataSettings:
     if config.dataset_type == "synthetic":
-        raise ConfigError("dataset_type=synthetic has no data to look at. Set dataset_type and name the data.")
-    shuffled, seed = train and config.enable_data_shuffling, config.data_shuffle_seed if train else 0
-    task, sources, fixed_type = task_settings(config), sources_of(config, train), fixed_type_of(config)
+        raise ConfigError(
+            "dataset_type=synthetic has no data to look at. Set dataset_type and name the data."
+        )
+    shuffled, seed = (
+        train and config.enable_data_shuffling,
+        config.data_shuffle_seed if train else 0,
+    )
+    task, sources, fixed_type = (
+        task_settings(config),
+        sources_of(config, train),
+        fixed_type_of(config),
+    )
     refuse_unread_keys(config, sources, train)
-    if plan := sources[0].megatron:  # Its order is in the source, which is read from its start to its end.
-        sources = [sources[0]._replace(megatron=plan._replace(rows=planned_rows(config, devices, train)))]
+    if plan := sources[
+        0
+    ].megatron:  # Its order is in the source, which is read from its start to its end.
+        sources = [
+            sources[0]._replace(megatron=plan._replace(rows=planned_rows(config, devices, train)))
+        ]
         shuffled, seed = False, 0
     if fixed_type == OLMO and not train:
-        shuffled, seed = True, config.data_shuffle_seed  # The salt of the source makes it another order.
+        shuffled, seed = (
+            True,
+            config.data_shuffle_seed,
+        )  # The salt of the source makes it another order.
     method: Packing = "concatenate" if config.grain_packing_type == "concat_then_split" else "whole"
-    unit = config.mixture_unit or ("rows" if (config.mixture if train else config.eval_sets) else "documents")
+    unit = config.mixture_unit or (
+        "rows" if (config.mixture if train else config.eval_sets) else "documents"
+    )
     # MaxText's keys weigh what MaxText mixes, which for packed token files is whole rows.
     token_file_unit = config.mixture_unit or ("rows" if config.packing else unit)
     if sources[0].is_held_out:  # By documents, a set of short ones would get hardly any rows.
         unit = token_file_unit = "rows"
-    schedule = _schedule_settings(config, train, devices)._replace(seed=seed if shuffled else None, unit=unit)
+    schedule = _schedule_settings(config, train, devices)._replace(
+        seed=seed if shuffled else None, unit=unit
+    )
     _refuse_short_evaluation(schedule, sets=len(sources))
     return DataSettings(
         is_training=train,
@@ -149,7 +178,9 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         new_files=config.new_files,
         # The default vocab_size says nothing about the user's model.
         # Gemma 3's placeholder for an image is the first id past its vocabulary.
-        vocabulary_limit=config.vocab_size + config.use_multimodal if "vocab_size" in config.model_fields_set else None,
+        vocabulary_limit=config.vocab_size + config.use_multimodal
+        if "vocab_size" in config.model_fields_set
+        else None,
         knows_eod_id="mmap_eod_id" in config.model_fields_set,
         allows_eval_overlap=config.allow_eval_overlap,
         token_file_unit=token_file_unit,
@@ -175,7 +206,9 @@ def _refuse_short_evaluation(schedule: ScheduleSettings, sets: int) -> None:
 
 
 def never_ends(config: Config) -> bool:
-    is_endless_type = config.dataset_type == "synthetic" or (config.dataset_type == OLMO and config.num_epoch == 1)
+    is_endless_type = config.dataset_type == "synthetic" or (
+        config.dataset_type == OLMO and config.num_epoch == 1
+    )
     return is_endless_type or config.stop_criterion == "cycle_forever"
 
 
@@ -184,7 +217,9 @@ def storage_settings(config: Config) -> StorageSettings:
 
 
 def _schedule_settings(config: Config, train: bool, devices: int) -> ScheduleSettings:
-    settings = ScheduleSettings(batching_of(config, devices, train), max_bad_records=config.max_bad_records)
+    settings = ScheduleSettings(
+        batching_of(config, devices, train), max_bad_records=config.max_bad_records
+    )
     if not train:
         return settings._replace(
             criterion="all_datasets_exhausted",

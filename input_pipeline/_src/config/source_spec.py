@@ -23,7 +23,9 @@ class BlendPart(NamedTuple):
 class MegatronOrder(NamedTuple):
     parts: tuple[BlendPart, ...]
     seed: int
-    split: tuple[float, ...]  # Training takes the first share of the documents, and evaluation the second.
+    split: tuple[
+        float, ...
+    ]  # Training takes the first share of the documents, and evaluation the second.
     is_training: bool
     blend_folder: str  # with a blend that was made beforehand
     epochs: int  # if no rows are planned
@@ -67,7 +69,7 @@ class SourceSpec(NamedTuple):
     slice: tuple[Fraction, Fraction] | None = None  # of the listing
     holdout: float = 0
     is_held_out: bool = False  # whether this is the part that `holdout` keeps from training
-    salt: str = ""  # It seeds the order, so it must not depend on where the files are.
+    source_seed: str = ""  # It seeds the order, so it must not depend on where the files are.
 
     @property
     def kind(self) -> str:
@@ -92,34 +94,53 @@ class SourceSpec(NamedTuple):
     def selection_text(self) -> str:
         """What part of its files it reads, for a state."""
         part = " slice={:g}:{:g}".format(*map(float, self.slice)) if self.slice else ""
-        return part + f" holdout={self.holdout:g}" * (self.holdout > 0) + " (held out)" * self.is_held_out
+        return (
+            part
+            + f" holdout={self.holdout:g}" * (self.holdout > 0)
+            + " (held out)" * self.is_held_out
+        )
 
     @property
     def share_text(self) -> str:
-        return f"weight {self.weight.text}" if self.weight else f"{float(self.repetitions or 0):g} repetitions"
+        return (
+            f"weight {self.weight.text}"
+            if self.weight
+            else f"{float(self.repetitions or 0):g} repetitions"
+        )
 
 
 def load_object(value: object, key: str) -> Any:
     """`value`, or what it stands for if it is a dotted name."""
     if isinstance(value, str) and not {"", os.getcwd()} & set(sys.path):
-        sys.path.append(os.getcwd())  # Python looks here for `python -m`, but not for an installed command.
+        sys.path.append(
+            os.getcwd()
+        )  # Python looks here for `python -m`, but not for an installed command.
     try:
         return pkgutil.resolve_name(value) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"{key}: cannot import {value!r} ({error}). Write package.module.name.") from None
+        raise ConfigError(
+            f"{key}: cannot import {value!r} ({error}). Write package.module.name."
+        ) from None
 
 
 def with_data(spec: SourceSpec, data: Data, config: Config) -> SourceSpec:
     if not isinstance(data, str | os.PathLike | list | tuple):
         if not callable(data) and not hasattr(data, "to_iter_dataset"):
-            raise ConfigError(f"{spec.key} is a {type(data).__name__}. Give a path, a pattern or a grain.MapDataset.")
+            raise ConfigError(
+                f"{spec.key} is a {type(data).__name__}. Give a path, a pattern or a grain.MapDataset."
+            )
         return spec._replace(dataset=data)
     paths = strings_of(data, spec.key)
     if len(paths) > 1 and spec.dataset_type != "grain":
         raise ConfigError(
             f"{spec.key} is a list, but a {spec.dataset_type} source is one data set. Make a source of each."
         )
-    if spec.dataset_type == "tfds" and config.dataset_path and not os.path.isabs(paths[0]) and "://" not in paths[0]:
+    if (
+        spec.dataset_type == "tfds"
+        and config.dataset_path
+        and not os.path.isabs(paths[0])
+        and "://" not in paths[0]
+    ):
         paths = (f"{config.dataset_path.rstrip('/')}/{paths[0].replace(':', '/')}",)
     return spec._replace(paths=paths)
 
@@ -132,11 +153,16 @@ def strings_of(value: Data, key: str) -> tuple[str, ...]:
 
 
 def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
-    transforms = [load_object(value, key) for value in (values if isinstance(values, list | tuple) else [values])]
+    transforms = [
+        load_object(value, key)
+        for value in (values if isinstance(values, list | tuple) else [values])
+    ]
     transforms = [each() if isinstance(each, type) else each for each in transforms]
     for each in transforms:
         if not any(hasattr(each, method) for method in ("map", "random_map", "filter")):
-            raise ConfigError(f"{key} holds {each!r}. Use grain.transforms.Map, RandomMap or Filter.")
+            raise ConfigError(
+                f"{key} holds {each!r}. Use grain.transforms.Map, RandomMap or Filter."
+            )
     return tuple(transforms)
 
 
@@ -146,8 +172,12 @@ def task_of(value: object, key: str) -> Any:
         return value
     task = load_object(value, key) if "." in str(value) else value
     if not hasattr(task, "bound"):
-        raise ConfigError(f"{key}={value!r}, but it must be pretrain, sft, or an ip.Task, its class or a dotted name.")
+        raise ConfigError(
+            f"{key}={value!r}, but it must be pretrain, sft, or an ip.Task, its class or a dotted name."
+        )
     try:
         return task() if isinstance(task, type) else task
     except TypeError as error:
-        raise ConfigError(f"{key}: cannot make the task ({error}). Mend it, or give an instance.") from None
+        raise ConfigError(
+            f"{key}: cannot make the task ({error}). Mend it, or give an instance."
+        ) from None

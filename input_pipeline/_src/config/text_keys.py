@@ -9,10 +9,25 @@ from .keys import FILE_KEYS, Config
 Place = tuple[str, ...]
 
 MIXTURES = ("mixture", "eval_sets")
-_NAMES = ("train_data_columns", "eval_data_columns", "train_image_column", "eval_image_column", "extra_columns")
+_NAMES = (
+    "train_data_columns",
+    "eval_data_columns",
+    "train_image_column",
+    "eval_image_column",
+    "extra_columns",
+)
 _STRINGS = [key for key, field in Config.model_fields.items() if field.annotation is str]
 _TEXT_KEYS = {*_STRINGS, *_NAMES, *FILE_KEYS, "chat_ignore", "hf_access_token", "base_config"}
-_SOURCE_TEXT_KEYS = ("path", "mixture", "columns", "split", "hf_name", "hf_data_dir", "delimiter", "field")
+_SOURCE_TEXT_KEYS = (
+    "path",
+    "mixture",
+    "columns",
+    "split",
+    "hf_name",
+    "hf_data_dir",
+    "delimiter",
+    "field",
+)
 _SOURCE_KEYS_WITH_NULL = ("filters", "exclude", "task")
 
 

@@ -20,7 +20,9 @@ def refuse_unread_keys(config: Config, sources: Sequence[SourceSpec], train: boo
             "Set holdout in its place."
         )
     if train and fixed_type == MLPERF and len(config.train_data_columns) > 1:
-        raise ConfigError(f"c4_mlperf reads one column, but train_data_columns={config.train_data_columns}. Name one.")
+        raise ConfigError(
+            f"c4_mlperf reads one column, but train_data_columns={config.train_data_columns}. Name one."
+        )
 
 
 def _refuse_unread_files(config: Config, sources: Sequence[SourceSpec], train: bool) -> None:
@@ -29,7 +31,9 @@ def _refuse_unread_files(config: Config, sources: Sequence[SourceSpec], train: b
     readers = {f"grain_{side}_files": "grain", f"hf_{side}_files": "hf", "olmo_index_path": OLMO}
     read = {source.key for source in sources}
     # In MaxText too, a mixture's file takes the place of grain_train_files.
-    if any(source.hf_files for source in sources) or (train and config.grain_train_mixture_config_path):
+    if any(source.hf_files for source in sources) or (
+        train and config.grain_train_mixture_config_path
+    ):
         read.add(f"{prefix}_{side}_files")
     for key, reader in readers.items():
         if getattr(config, key) and key not in read:
@@ -62,7 +66,11 @@ def _refuse_unread_subset(config: Config, sources: Sequence[SourceSpec]) -> None
         return
     for source in sources:
         for key in ("hf_name", "hf_data_dir"):
-            if source.kind == "hf" and getattr(config, key) and not (source.hf_name or source.hf_data_dir):
+            if (
+                source.kind == "hf"
+                and getattr(config, key)
+                and not (source.hf_name or source.hf_data_dir)
+            ):
                 raise ConfigError(
                     f"{key} is for hf_path, so it would not narrow {source.key}. Move it into that source."
                 )

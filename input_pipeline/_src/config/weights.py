@@ -33,32 +33,49 @@ class Weight:
 
 def parse_weight(value: Json, key: str, linear: bool) -> Weight:
     if callable(value):
-        return Weight(lambda step: amount(_call(value, step, key), f"{key}({step})"), "a function", None)
+        return Weight(
+            lambda step: amount(_call(value, step, key), f"{key}({step})"), "a function", None
+        )
     if isinstance(value, list) or (isinstance(value, Mapping) and None in value.values()):
-        raise ConfigError(f"{key}={value!r}. Write a number, or {{step: weight, ...}} with a space after each colon.")
+        raise ConfigError(
+            f"{key}={value!r}. Write a number, or {{step: weight, ...}} with a space after each colon."
+        )
     if not isinstance(value, Mapping):
         number = amount(value, key)
         return Weight(lambda step: number, f"{number:g}")
     counts = [amount(step, f"a step of {key}") for step in value]
-    steps, values = [int(count) for count in counts], [amount(value[step], f"{key}[{step}]") for step in value]
+    steps, values = (
+        [int(count) for count in counts],
+        [amount(value[step], f"{key}[{step}]") for step in value],
+    )
     if not steps or steps != sorted(set(counts)):
-        raise ConfigError(f"{key} has the steps {list(value)}, but they must be whole numbers in rising order.")
+        raise ConfigError(
+            f"{key} has the steps {list(value)}, but they must be whole numbers in rising order."
+        )
 
     def at(step: int) -> float:
         i = bisect.bisect_right(steps, step) - 1
         if i < 0 or i == len(steps) - 1 or not linear:
             return values[max(i, 0)]
-        return values[i] + (values[i + 1] - values[i]) * (step - steps[i]) / (steps[i + 1] - steps[i])
+        return values[i] + (values[i + 1] - values[i]) * (step - steps[i]) / (
+            steps[i + 1] - steps[i]
+        )
 
     text = " ".join(f"{step}:{number:g}" for step, number in zip(steps, values, strict=True))
-    return Weight(at, text if len(text) <= 80 else f"{text[:60]}... ({len(steps)} steps)", tuple(sorted({0, *steps})))
+    return Weight(
+        at,
+        text if len(text) <= 80 else f"{text[:60]}... ({len(steps)} steps)",
+        tuple(sorted({0, *steps})),
+    )
 
 
 def _call(function: Callable[[int], object], step: int, key: str) -> object:
     try:
         return function(step)
     except Exception as error:
-        raise ConfigError(f"{key}({step}) raised {error!r}. It must return a number for every step.") from error
+        raise ConfigError(
+            f"{key}({step}) raised {error!r}. It must return a number for every step."
+        ) from error
 
 
 def nest(outer: Weight, members: list[Weight]) -> list[Weight]:
@@ -75,7 +92,10 @@ def nest(outer: Weight, members: list[Weight]) -> list[Weight]:
         return parts(step)[index]
 
     turns = [weight.turns for weight in (outer, *members)]
-    merged = None if None in turns else tuple(sorted({step for steps in turns for step in steps or ()}))
+    merged = (
+        None if None in turns else tuple(sorted({step for steps in turns for step in steps or ()}))
+    )
     return [
-        Weight(functools.partial(part, i), f"{each.text} of {outer.text}", merged) for i, each in enumerate(members)
+        Weight(functools.partial(part, i), f"{each.text} of {outer.text}", merged)
+        for i, each in enumerate(members)
     ]

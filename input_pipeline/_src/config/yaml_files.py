@@ -42,16 +42,24 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         before, alias = self._values, self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        self._values += self._sizes.get(node, MOST_VALUES) if alias else 1  # An unfinished node contains itself.
+        self._values += (
+            self._sizes.get(node, MOST_VALUES) if alias else 1
+        )  # An unfinished node contains itself.
         self._sizes.setdefault(node, self._values - before)
         if self._values > MOST_VALUES:
-            raise ConfigError(f"with its anchors written out, it is over the limit of {MOST_VALUES:,} values. Cut it")
+            raise ConfigError(
+                f"with its anchors written out, it is over the limit of {MOST_VALUES:,} values. Cut it"
+            )
         return node
 
 
 class _UniqueLoader(_Loader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Json, Json]:
-        _unique((key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<")
+        _unique(
+            (key.value, None)
+            for key, _ in node.value
+            if isinstance(key.value, str) and key.value != "<<"
+        )
         return super().construct_mapping(node, deep)
 
 
@@ -59,7 +67,14 @@ def _shallow(content: Json) -> Json:
     level = [content]
     for _ in range(DEEPEST + 1):
         containers = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [value for each in containers if isinstance(each, list | ValuesView) for value in each]):
+        if not (
+            level := [
+                value
+                for each in containers
+                if isinstance(each, list | ValuesView)
+                for value in each
+            ]
+        ):
             return content
     raise ConfigError(_TOO_DEEP)
 
@@ -67,7 +82,9 @@ def _shallow(content: Json) -> Json:
 def _as_written(node: yaml.Node, place: Place) -> yaml.Node:
     """Returns a copy in which the words at places for text are strings. Null still unsets a key."""
     if isinstance(node, yaml.SequenceNode):
-        return yaml.SequenceNode(node.tag, [_as_written(item, place) for item in node.value], node.start_mark)
+        return yaml.SequenceNode(
+            node.tag, [_as_written(item, place) for item in node.value], node.start_mark
+        )
     if isinstance(node, yaml.MappingNode):
         pairs = []
         for key, value in node.value:
@@ -111,7 +128,9 @@ def parse(text: str, where: str, unique: bool = True, at: Place | None = None) -
         # PyYAML's own message quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
-        raise ConfigError(f"{where}{line} is not valid YAML: {getattr(error, 'problem', 'bad value')}.") from None
+        raise ConfigError(
+            f"{where}{line} is not valid YAML: {getattr(error, 'problem', 'bad value')}."
+        ) from None
 
 
 def read(path: str, key: str, at: Place = ()) -> dict[Json, Json]:
@@ -126,10 +145,16 @@ def read(path: str, key: str, at: Place = ()) -> dict[Json, Json]:
     except UnicodeDecodeError:
         raise ConfigError(f"{key}: {where} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{key}: cannot read {where} ({type(error).__name__}). Check the path.") from None
+        raise ConfigError(
+            f"{key}: cannot read {where} ({type(error).__name__}). Check the path."
+        ) from None
     if text is None:
-        raise ConfigError(f"{key}: {where} is larger than the limit of {LARGEST_FILE >> 20} MiB. Is it a config?")
+        raise ConfigError(
+            f"{key}: {where} is larger than the limit of {LARGEST_FILE >> 20} MiB. Is it a config?"
+        )
     content = parse(text, where, at=at)
     if not isinstance(content, dict | None):
-        raise ConfigError(f"{key}: {where} must hold `key: value` lines, but it holds a {type(content).__name__}.")
+        raise ConfigError(
+            f"{key}: {where} must hold `key: value` lines, but it holds a {type(content).__name__}."
+        )
     return content or {}

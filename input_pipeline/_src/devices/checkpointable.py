@@ -12,8 +12,8 @@ import grain
 import jax
 
 from ..base import Json, StateError
-from ..host import Batch
 from ..state import codec
+from ..stream import Batch
 from ..tokenizers import RunTokenizer
 
 
@@ -27,7 +27,9 @@ def read_state(directory: Any) -> Json:
     try:
         return json.loads(file.read_text())
     except ValueError:
-        raise StateError(f"{file} is damaged: it is not JSON. Restore an earlier checkpoint.") from None
+        raise StateError(
+            f"{file} is damaged: it is not JSON. Restore an earlier checkpoint."
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..base import ConfigError, DataError, Json, redact
-from ..host import choose_readers
+from ..stream import choose_readers
 
 _LEAST_WORDS = 2048  # Messages are padded to a few sizes, since each size is compiled.
-_LOST = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Cc]onnection|heartbeat|[Ss]ocket closed")
+_LOST = re.compile(
+    r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Cc]onnection|heartbeat|[Ss]ocket closed"
+)
 
 
 def split_int64(values: np.ndarray) -> np.ndarray:
@@ -28,11 +30,15 @@ def join_int64(words: jax.Array) -> np.ndarray:
     return low + (high << 16)
 
 
-def compile_for(mesh: Mesh, body: Callable, out_specs: object, *arguments: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+def compile_for(
+    mesh: Mesh, body: Callable, out_specs: object, *arguments: jax.ShapeDtypeStruct
+) -> jax.stages.Compiled:
     """Compiled ahead, so that no later mesh context makes it trace again."""
     in_specs = tuple(argument.sharding.spec for argument in arguments)
     with jax.set_mesh(mesh):
-        mapped = jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        mapped = jax.shard_map(
+            body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
         return jax.jit(mapped).lower(*arguments).compile()
 
 
@@ -57,14 +63,18 @@ class DeviceTransport:
             devices[device.process_index].append(device)
         self.mesh, self.processes = mesh, sorted(devices)
         if jax.process_index() not in devices:
-            raise ConfigError(f"Process {jax.process_index()} has no device in the mesh, so it must make no iterator.")
+            raise ConfigError(
+                f"Process {jax.process_index()} has no device in the mesh, so it must make no iterator."
+            )
         self.count, self.index = len(devices), self.processes.index(jax.process_index())
         self.readers = list(range(self.count))
         self.slices = [getattr(devices[process][0], "slice_index", 0) for process in self.processes]
         self.devices = devices[jax.process_index()]
         self.fewest_devices = min(map(len, devices.values()))
         processes = [device.process_index for device in mesh.devices.flat]
-        self.hosts_of_devices = np.searchsorted(self.processes, processes).reshape(mesh.devices.shape)
+        self.hosts_of_devices = np.searchsorted(self.processes, processes).reshape(
+            mesh.devices.shape
+        )
         self._everywhere = struct_over(mesh, (1,), np.int32).sharding
         self._lost: DataError | None = None
         self._sums: dict[int, jax.stages.Compiled] = {}
@@ -95,24 +105,32 @@ class DeviceTransport:
         arrays = jax.device_put(parts, self.devices[: len(parts)]) if parts else []
         if len(parts) < len(self.devices):
             arrays += self.zeros(shape, dtype)[len(parts) :]
-        return jax.make_array_from_single_device_arrays((self.mesh.size * shape[0], shape[1]), self._everywhere, arrays)
+        return jax.make_array_from_single_device_arrays(
+            (self.mesh.size * shape[0], shape[1]), self._everywhere, arrays
+        )
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> list[jax.Array]:
         if (shape, dtype) not in self._zeros:
-            self._zeros[shape, dtype] = [jax.device_put(np.zeros(shape, dtype), device) for device in self.devices]
+            self._zeros[shape, dtype] = [
+                jax.device_put(np.zeros(shape, dtype), device) for device in self.devices
+            ]
         return self._zeros[shape, dtype]
 
     def compile_total(self, size: int) -> None:
         if self.count > 1 and size not in self._sums:
             words, axes = struct_over(self.mesh, (2, size), np.uint32), shared_axes(self.mesh)
-            self._sums[size] = compile_for(self.mesh, lambda x: jax.lax.psum(x, axes), PartitionSpec(), words)
+            self._sums[size] = compile_for(
+                self.mesh, lambda x: jax.lax.psum(x, axes), PartitionSpec(), words
+            )
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of every host's `values`. A collective."""
         if self.count == 1:
             return values
         self.compile_total(len(values))
-        return join_int64(self._sums[len(values)](self.spread([split_int64(values)], (2, len(values)), np.uint32)))
+        return join_int64(
+            self._sums[len(values)](self.spread([split_int64(values)], (2, len(values)), np.uint32))
+        )
 
     def gather(self, value: Json) -> list[Json]:
         """Every host's JSON value. A collective."""
@@ -127,4 +145,6 @@ class DeviceTransport:
         table[ends[self.index] : ends[self.index + 1]] = words
         table = self.total(table).astype("<u4")
         parts = (table[ends[host] : ends[host + 1]].tobytes() for host in range(self.count))
-        return [json.loads(zlib.decompressobj().decompress(part)) if part else None for part in parts]
+        return [
+            json.loads(zlib.decompressobj().decompress(part)) if part else None for part in parts
+        ]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ..config import DataSettings
-from ..host import Sent, Slab, SlabLayout, SlabSize, status_size
+from ..stream import Sent, Slab, SlabLayout, SlabSize, status_size
 from .collectives import DeviceTransport, join_int64, split_int64
 from .mesh import BatchAxes
 from .programs import BatchProgram
@@ -18,10 +18,15 @@ def make_exchange(
 ) -> "LocalExchange | DeviceExchange":
     """It compiles a program for each size of batch, all at the start."""
     batching = settings.schedule.batching
-    programs = {rows: BatchProgram(hosts.mesh, layout, axes, rows, size) for rows, size in batching.shapes().items()}
+    programs = {
+        rows: BatchProgram(hosts.mesh, layout, axes, rows, size)
+        for rows, size in batching.shapes().items()
+    }
     if hosts.count == 1:
         return LocalExchange(layout, programs)
-    return DeviceExchange(hosts, layout, programs, status_size(len(settings.sources), batching.rows))
+    return DeviceExchange(
+        hosts, layout, programs, status_size(len(settings.sources), batching.rows)
+    )
 
 
 class LocalExchange:
@@ -42,9 +47,18 @@ class DeviceExchange:
     """If a reader has more rows than its devices take in one call, all hosts make several calls."""
 
     def __init__(
-        self, hosts: DeviceTransport, layout: SlabLayout, programs: dict[int, BatchProgram], status_words: int
+        self,
+        hosts: DeviceTransport,
+        layout: SlabLayout,
+        programs: dict[int, BatchProgram],
+        status_words: int,
     ) -> None:
-        self.layout, self._hosts, self._programs, self._devices = layout, hosts, programs, hosts.fewest_devices
+        self.layout, self._hosts, self._programs, self._devices = (
+            layout,
+            hosts,
+            programs,
+            hosts.fewest_devices,
+        )
         self._routes, self._compiled = {}, {}
         for rows, program in programs.items():
             cluster = Cluster(program.by_shard(hosts.hosts_of_devices), hosts.slices, hosts.readers)
@@ -54,7 +68,10 @@ class DeviceExchange:
 
     def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
         """Each device gets the same number of rows for each of its peers, as nearly as can be."""
-        (each, stages), shards = self._routes[size.batch], destinations // self._programs[size.batch].shard_rows
+        (each, stages), shards = (
+            self._routes[size.batch],
+            destinations // self._programs[size.batch].shard_rows,
+        )
         ranks = (stages[0].peer_of(shards) if stages else shards).argsort(kind="stable").argsort()
         parts = self._devices * math.ceil(len(ranks) / (each * self._devices))
         places, part = np.divmod(ranks, max(parts, 1))
@@ -63,7 +80,9 @@ class DeviceExchange:
     def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
         hosts, shape = self._hosts, (self._routes[size.batch].slab_rows, self.layout.words)
         calls = slab.rows.reshape(-1, self._devices, *shape)
-        arrived = hosts.spread([], (self._programs[size.batch].shard_rows, self.layout.words), np.int32)
+        arrived = hosts.spread(
+            [], (self._programs[size.batch].shard_rows, self.layout.words), np.int32
+        )
         table = hosts.spread([split_int64(status)], (2, len(status)), np.uint32)
         for call in range(max(1, math.ceil(size.fullest / (shape[0] * self._devices)))):
             given = hosts.spread(list(calls[call]) if call < len(calls) else [], shape, np.int32)

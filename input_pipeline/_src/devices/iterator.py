@@ -11,8 +11,19 @@ import jax
 from jax.sharding import Mesh
 
 from ..base import ConfigError, HostMetrics, Json
-from ..config import Config, DataSettings, Keys, as_config, never_ends, resolve, sides_of, warn_of_idle_keys
-from ..host import (
+from ..config import (
+    Config,
+    DataSettings,
+    Keys,
+    as_config,
+    never_ends,
+    resolve,
+    sides_of,
+    warn_of_idle_keys,
+)
+from ..sources import row_format_of
+from ..storage import Storage
+from ..stream import (
     Batch,
     BatchExchange,
     HostStream,
@@ -27,10 +38,8 @@ from ..host import (
     require_same_config,
     steps_until_the_end,
 )
-from ..storage import Storage
-from ..tasks import row_format_of
 from ..tokenizers import RunTokenizer
-from ..windows import Resources
+from ..workers import Resources
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
 from .exchange import make_exchange
@@ -68,7 +77,9 @@ def estimate_steps(config: Any) -> int | None:
     config = as_config(config)
     if never_ends(config):
         return None
-    return steps_until_the_end(open_sources(resolve(config, True, jax.device_count()), SingleHost()))
+    return steps_until_the_end(
+        open_sources(resolve(config, True, jax.device_count()), SingleHost())
+    )
 
 
 def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False) -> Iterators:
@@ -79,7 +90,9 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
         require_same_config(hosts, plan.shared)
         metrics, streams = HostMetrics(jax.profiler.TraceAnnotation), []
         if plan.settings:
-            tasks, sides = make_tasks(plan.settings, hosts, Storage(plan.settings[0].storage, metrics))
+            tasks, sides = make_tasks(
+                plan.settings, hosts, Storage(plan.settings[0].storage, metrics)
+            )
             resources = Resources.of(plan.settings[0])
             streams = [HostStream(each, hosts, tasks, resources) for each in sides]
 
@@ -91,7 +104,9 @@ def create_iterators(config: Any, mesh: Mesh, source_of_each_token: bool = False
                 row_format_of(stream.settings.task, stream.settings.sources),
                 2 if source_of_each_token else plan.config.add_source_column,
             )
-            return DataIterator(stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes))
+            return DataIterator(
+                stream, hosts, make_exchange(hosts, layout, stream.settings, plan.axes)
+            )
 
         training = make(train=True)
         evaluation = make(train=False) if plan.config.eval_interval > 0 else None
@@ -112,7 +127,10 @@ def _plan(given: object, hosts: DeviceTransport) -> _Plan:
     settings = [resolve(config, train, hosts.mesh.size) for train in sides if is_real]
     axes = sharded_axes(config, hosts.mesh.shape)
     shared: Keys = {"data_sharding": axes, "add_source_column": config.add_source_column}
-    shared |= {"dataset_type or eval_interval": [is_real, sides], "readers": is_real and hosts.readers}
+    shared |= {
+        "dataset_type or eval_interval": [is_real, sides],
+        "readers": is_real and hosts.readers,
+    }
     shared["allow_eval_overlap"] = config.allow_eval_overlap
     return _Plan(config, settings, axes, [shared, *(each.shared() for each in settings)])
 

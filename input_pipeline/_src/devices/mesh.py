@@ -25,7 +25,9 @@ def create_mesh(config: Any, devices: Sequence[jax.Device] | None = None) -> Mes
     found = len({getattr(device, "slice_index", 0) for device in devices})
     slices = config.num_slices if config.num_slices > 0 else found
     if len(devices) % slices:
-        raise ConfigError(f"num_slices={slices} does not divide {len(devices)} devices. Remove the key.")
+        raise ConfigError(
+            f"num_slices={slices} does not divide {len(devices)} devices. Remove the key."
+        )
     ici, dcn = axis_sizes(config, "ici", len(devices) // slices), axis_sizes(config, "dcn", slices)
     split = config.allow_split_physical_axes
     if slices == 1:
@@ -35,7 +37,9 @@ def create_mesh(config: Any, devices: Sequence[jax.Device] | None = None) -> Mes
             ici, dcn, devices, process_is_granule=slices != found, allow_split_physical_axes=split
         )
     else:
-        raise ConfigError(f"num_slices={slices}, but the devices are in {found} slices. Remove the key.")
+        raise ConfigError(
+            f"num_slices={slices}, but the devices are in {found} slices. Remove the key."
+        )
     kind = AxisType.Explicit if config.shard_mode == "explicit" else AxisType.Auto
     return Mesh(grid, tuple(config.mesh_axes), axis_types=(kind,) * len(config.mesh_axes))
 
@@ -51,7 +55,9 @@ def axis_sizes(config: Config, network: str, count: int) -> list[int]:
             if axis in sizes:
                 sizes[axis] = size
             elif size > 1:
-                raise ConfigError(f"{key}={size}, but mesh_axes has no {axis!r}.{suggest(axis, sizes)}")
+                raise ConfigError(
+                    f"{key}={size}, but mesh_axes has no {axis!r}.{suggest(axis, sizes)}"
+                )
     default = {"ici": "fsdp", "dcn": "data"}[network]
     if default not in sizes and -1 not in sizes.values() and sizes[free] == 1:
         sizes[free] = -1
@@ -67,7 +73,9 @@ def axis_sizes(config: Config, network: str, count: int) -> list[int]:
 
 def sharded_axes(config: Config, shape: Mapping[str, int]) -> BatchAxes:
     """The axes of `data_sharding` that the mesh has."""
-    axes = [[axis for axis in entry if axis in shape] for entry in (*config.data_sharding, [], [])[:2]]
+    axes = [
+        [axis for axis in entry if axis in shape] for entry in (*config.data_sharding, [], [])[:2]
+    ]
     if config.data_sharding == [DATA_AXES]:
         return BatchAxes(axes[0] or list(shape), [])
     named = [axis for entry in config.data_sharding for axis in entry]

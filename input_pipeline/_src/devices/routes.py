@@ -29,7 +29,13 @@ class Stage(NamedTuple):
         return shards // self.stride % self.peers
 
     def groups(self, shards: int) -> list[list[int]]:
-        return np.arange(shards).reshape(-1, self.peers, self.stride).swapaxes(1, 2).reshape(-1, self.peers).tolist()
+        return (
+            np.arange(shards)
+            .reshape(-1, self.peers, self.stride)
+            .swapaxes(1, 2)
+            .reshape(-1, self.peers)
+            .tolist()
+        )
 
 
 class Routes(NamedTuple):
@@ -50,9 +56,16 @@ class Cluster(NamedTuple):
 def plan_routes(cluster: Cluster, rows: int, shard_rows: int, row_bytes: int) -> Routes:
     """The batch's first `rows` are real, and the others are never sent."""
     shards, devices = len(cluster.hosts), cluster.fewest_devices
-    fair = max(rows / len(cluster.readers), min(rows, 4))  # A bundle gives about four rows, all from one reader.
-    slab_rows = min(-(-rows // devices), max(math.ceil(_SLAB_LOAD * fair / devices), LEAST_SLAB_BYTES // row_bytes))
-    given = np.isin(cluster.hosts, cluster.readers) / np.bincount(cluster.hosts.ravel())[cluster.hosts]
+    fair = max(
+        rows / len(cluster.readers), min(rows, 4)
+    )  # A bundle gives about four rows, all from one reader.
+    slab_rows = min(
+        -(-rows // devices),
+        max(math.ceil(_SLAB_LOAD * fair / devices), LEAST_SLAB_BYTES // row_bytes),
+    )
+    given = (
+        np.isin(cluster.hosts, cluster.readers) / np.bincount(cluster.hosts.ravel())[cluster.hosts]
+    )
     given /= given.sum()
     wanted = np.clip(rows - shard_rows * np.arange(shards), 0, shard_rows)
     slices = np.asarray(cluster.slices)[cluster.hosts]
@@ -65,13 +78,19 @@ def plan_routes(cluster: Cluster, rows: int, shard_rows: int, row_bytes: int) ->
                 pairs = int(np.count_nonzero(leaving) * np.count_nonzero(arriving))
                 capacity = _likely_most(leaving.max() * arriving.max(), pairs)
             else:  # A reader deals its rows for each peer evenly to its devices.
-                most = _likely_most(_USUAL_LOAD * fair * arriving.max() / rows, len(cluster.readers) * peers)
+                most = _likely_most(
+                    _USUAL_LOAD * fair * arriving.max() / rows, len(cluster.readers) * peers
+                )
                 capacity = min(slab_rows, -(-most // devices))
             yield Stage(math.prod(digits[digit + 1 :]), peers, min(capacity, int(arriving.max())))
 
     def cost(stages: tuple[Stage, ...]) -> int:
         def price(peers: int, stride: int) -> int:
-            return _BETWEEN_SLICES if np.ptp(slices.reshape(-1, peers, stride, slices.shape[1]), axis=1).any() else 1
+            return (
+                _BETWEEN_SLICES
+                if np.ptp(slices.reshape(-1, peers, stride, slices.shape[1]), axis=1).any()
+                else 1
+            )
 
         if not stages:
             return rows * row_bytes * price(shards, 1)

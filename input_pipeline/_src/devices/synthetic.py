@@ -9,10 +9,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from ..base import ConfigError, HostMetrics, Json, order
 from ..config import Config, batching_of, storage_settings, task_settings
-from ..host import Batch
+from ..rows import SEGMENTS, TOKENS, CausalRows, encode_segments
 from ..state import codec
 from ..storage import Storage
-from ..tasks import SEGMENTS, TOKENS, CausalRows, encode_segments
+from ..stream import Batch
 from ..tokenizers import RunTokenizer, TokenizerLoader
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
@@ -25,8 +25,15 @@ class SyntheticIterator(CheckpointableIterator):
     def __init__(self, config: Config, hosts: DeviceTransport, train: bool) -> None:
         super().__init__(hosts.processes[0], is_training=train)
         if config.use_dpo:
-            raise ConfigError("dataset_type=synthetic has no pairs for use_dpo=true. Give real data.")
-        for key in ("extra_columns", "use_multimodal", "is_offline_distillation", "training_objective"):
+            raise ConfigError(
+                "dataset_type=synthetic has no pairs for use_dpo=true. Give real data."
+            )
+        for key in (
+            "extra_columns",
+            "use_multimodal",
+            "is_offline_distillation",
+            "training_objective",
+        ):
             if getattr(config, key) != Config.model_fields[key].default:
                 raise ConfigError(
                     f"dataset_type=synthetic has only the six usual columns, and none for {key}. Give real data."
@@ -34,9 +41,13 @@ class SyntheticIterator(CheckpointableIterator):
         self.source_names, self._config = ["synthetic"], config
         self._batching = batching_of(config, hosts.mesh.size, train)
         self._batches = {
-            rows: _batch(config, hosts.mesh, rows, height) for rows, height in self._batching.shapes().items()
+            rows: _batch(config, hosts.mesh, rows, height)
+            for rows, height in self._batching.shapes().items()
         }
-        self._length, self._limit = config.max_target_length, None if train else max(config.eval_steps, 1)
+        self._length, self._limit = (
+            config.max_target_length,
+            None if train else max(config.eval_steps, 1),
+        )
         self._step = self._rows = 0
 
     def __next__(self) -> Batch:
@@ -80,17 +91,31 @@ class SyntheticIterator(CheckpointableIterator):
 
 def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:
     length = config.max_target_length
-    drawn = order.permute(np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed))
+    drawn = order.permute(
+        np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed)
+    )
     edges = np.arange(rows + 1) * length
-    fields = {TOKENS: drawn % config.vocab_size, SEGMENTS: encode_segments(edges, edges, edges[1:] - 1).values}
-    columns = CausalRows(length).columns({name: values.reshape(rows, -1) for name, values in fields.items()})
+    fields = {
+        TOKENS: drawn % config.vocab_size,
+        SEGMENTS: encode_segments(edges, edges, edges[1:] - 1).values,
+    }
+    columns = CausalRows(length).columns(
+        {name: values.reshape(rows, -1) for name, values in fields.items()}
+    )
     columns |= {"source": np.zeros(rows)} if config.add_source_column else {}
     axes = sharded_axes(config, mesh.shape)
 
     def place(column: np.ndarray) -> jax.Array:
         whole = np.full((height, *column.shape[1:]), -1, np.int32)
         whole[:rows] = column
-        spec = spec_of(*(dividing(entry, mesh.shape, size) for entry, size in zip(axes, whole.shape, strict=False)))
-        return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), whole.__getitem__)
+        spec = spec_of(
+            *(
+                dividing(entry, mesh.shape, size)
+                for entry, size in zip(axes, whole.shape, strict=False)
+            )
+        )
+        return jax.make_array_from_callback(
+            whole.shape, NamedSharding(mesh, spec), whole.__getitem__
+        )
 
     return {name: place(column) for name, column in columns.items()}

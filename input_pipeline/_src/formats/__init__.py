@@ -9,15 +9,21 @@ from .data_file import (
     IndexedFile,
     ReadOptions,
     WantedColumns,
-    text_or_bytes,
 )
 from .dataset import LazyDataset
 from .example import serialize_example
-from .file_sets import KnownFiles, files_known, overlaps
-from .listing import Listing, first_records, list_source
-from .mmap import make_index
-from .predicates import ColumnMisfit, passes, scalars_of, stored_names
-from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest
+from .file_sets import (
+    KnownFiles,
+    checksums_of,
+    files_known,
+    fingerprint_of,
+    overlaps,
+    with_subsets,
+    with_version,
+)
+from .mmap import EMPTY_INDEX_BYTES, index_path, make_index
+from .predicates import ColumnMismatch, Values, as_array, passes, scalars_of, stored_names
 from .records import STORED, BadRecord, Column, Record, RecordBatch
-from .registry import FORMATS
-from .tfds import in_reading_order
+from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray
+from .shards import refuse_copies
+from .subsets import Subset

@@ -15,7 +15,9 @@ T = TypeVar("T")
 # Read-ahead makes a range of records one request. The default prefetch of the footer would read 1 MiB at each opening.
 _OPTIONS = "readahead_buffer_size:16M,max_parallelism:0,footer_prefetch_bytes:128K"
 _PADDING = 96 << 10  # on average: a file's data and its index are each padded to 64 KiB
-_LARGE_GROUP_BYTES = 256 << 10  # The library reads a whole group for any of its records, so these are kept.
+_LARGE_GROUP_BYTES = (
+    256 << 10
+)  # The library reads a whole group for any of its records, so these are kept.
 _DAMAGE = re.compile("Corrupted|Truncated Riegeli|Invalid Riegeli")
 
 
@@ -25,8 +27,10 @@ class ArrayRecord(ExampleFile, IndexedFile):
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         if is_remote(file.path) and not file.path.startswith("gs://"):
-            raise ConfigError(f"ArrayRecord can be read only from disk or gs://, not from {file.path}. Copy it there.")
-        return file._replace(load=max(file.size - _PADDING, 1))
+            raise ConfigError(
+                f"ArrayRecord can be read only from disk or gs://, not from {file.path}. Copy it there."
+            )
+        return file._replace(data_bytes=max(file.size - _PADDING, 1))
 
     def _open(self) -> Any:
         from array_record.python.array_record_module import ArrayRecordReader
@@ -54,7 +58,9 @@ class ArrayRecord(ExampleFile, IndexedFile):
             ) from error
         self.options.storage.check_unchanged(self.file.path)
         if self.file.first + self.file.records > file.num_records():
-            raise DataError(f"{self.file.path} has fewer records than dataset_info.json says. Copy it again.")
+            raise DataError(
+                f"{self.file.path} has fewer records than dataset_info.json says. Copy it again."
+            )
         return file
 
     def _request(self, call: Callable[[], T]) -> T:
@@ -68,7 +74,9 @@ class ArrayRecord(ExampleFile, IndexedFile):
             except RuntimeError as error:
                 if _DAMAGE.search(str(error)):
                     raise
-                self._read(self.file.size - 1, self.file.size)  # waits out a passing fault, and names a lasting one
+                self._read(
+                    self.file.size - 1, self.file.size
+                )  # waits out a passing fault, and names a lasting one
         return call()
 
     def count(self) -> int:
@@ -99,7 +107,9 @@ class ArrayRecord(ExampleFile, IndexedFile):
         items: list[bytes | BadRecord] = []
         for first in range(start - start % group, stop, group):
             load = functools.partial(self._records, first, min(first + group, self.count()))
-            items += self.options.storage.cached((self.file.path, first), load)[max(start - first, 0) : stop - first]
+            items += self.options.storage.cached((self.file.path, first), load)[
+                max(start - first, 0) : stop - first
+            ]
         return items
 
     def _records(self, start: int, stop: int) -> list[bytes | BadRecord]:
@@ -109,15 +119,25 @@ class ArrayRecord(ExampleFile, IndexedFile):
         except RuntimeError as error:
             self._check_local_file()
             if not _DAMAGE.search(str(error)):
-                raise DataError(f"Cannot read records {start} to {stop} of {self.file.path}: {error}") from error
+                raise DataError(
+                    f"Cannot read records {start} to {stop} of {self.file.path}: {error}"
+                ) from error
             if stop - start == 1 or self._large_group:  # A group is damaged as a whole.
-                self._read(self.file.size - 1, self.file.size)  # names a file that has been cut short
+                self._read(
+                    self.file.size - 1, self.file.size
+                )  # names a file that has been cut short
                 return [BadRecord(f"is damaged ({error})")] * (stop - start)
-            return self._records(start, (start + stop) // 2) + self._records((start + stop) // 2, stop)
+            return self._records(start, (start + stop) // 2) + self._records(
+                (start + stop) // 2, stop
+            )
         self._check_local_file()
-        if not all(items):  # Past the end of a file that was cut after it was opened, the library gives empty records.
+        if not all(
+            items
+        ):  # Past the end of a file that was cut after it was opened, the library gives empty records.
             self._read(self.file.size - 1, self.file.size)
-        self.options.storage.metrics.add(bytes=(self.file.size - _PADDING) * (stop - start) // file.num_records())
+        self.options.storage.metrics.add(
+            bytes=(self.file.size - _PADDING) * (stop - start) // file.num_records()
+        )
         return items
 
     def _check_local_file(self) -> None:

@@ -12,14 +12,18 @@ from .tables import BUFFER_BYTES, TableFile, columns_of
 class Arrow(TableFile):
     endings = (".arrow", ".feather")
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         number = covered = 0
         with self._explained():
             for whole, end in self._batches():
                 sized, batch = map(whole.select, self._wanted(whole.schema.names))
-                sized = whole if self.file.portion else sized  # Its cuts must not depend on the columns.
+                sized = (
+                    whole if self.file.subset else sized
+                )  # Its cuts must not depend on the columns.
                 blocks = min(len(batch), max(1, round(sized.nbytes / block_bytes)))
-                reached = end * self.file.load // self.file.size
+                reached = end * self.file.data_bytes // self.file.size
                 span, covered = reached - covered, reached
                 if skip < blocks:
                     _validate(batch)
@@ -35,7 +39,9 @@ class Arrow(TableFile):
         import pyarrow as pa
 
         size = self.file.size
-        file = io.BufferedReader(self._file(), BUFFER_BYTES if is_remote(self.file.path) else 64 << 10)
+        file = io.BufferedReader(
+            self._file(), BUFFER_BYTES if is_remote(self.file.path) else 64 << 10
+        )
         if file.peek().startswith(b"ARROW1"):
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             for index in range(reader.num_record_batches):
@@ -53,7 +59,13 @@ def _validate(batch: Any) -> None:
     """Arrow files have no checksums, and PyArrow would follow a damaged offset out of its buffers."""
     import pyarrow as pa
 
-    as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+    as_bytes = {
+        pa.string(): pa.binary(),
+        pa.large_string(): pa.large_binary(),
+        pa.string_view(): pa.binary_view(),
+    }
     for column in batch.columns:
         column.validate()
-        (column.view(as_bytes[column.type]) if column.type in as_bytes else column).validate(full=True)
+        (column.view(as_bytes[column.type]) if column.type in as_bytes else column).validate(
+            full=True
+        )

@@ -39,10 +39,14 @@ class Csv(DataFile):
     holds_only_text = True
     usual_delimiter = ","
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         inflater = self._inflater()
         stored = share_of_load(inflater, self.file)
-        blocks = in_blocks(self._records(inflater), block_bytes, stored, self.file.load, inflater.held)
+        blocks = in_blocks(
+            self._records(inflater), block_bytes, stored, self.file.data_bytes, inflater.held
+        )
         return itertools.islice(blocks, skip, None)
 
     def _records(self, inflater: Inflater) -> Iterator[tuple[int, object, int]]:
@@ -67,7 +71,9 @@ class Csv(DataFile):
             size = sum(map(len, lines))
             if guard:
                 guard.check(lines, len(names), line_number + 1)
-            if fields == names and len(names) > 1:  # Files that were joined with `cat` repeat their header.
+            if (
+                fields == names and len(names) > 1
+            ):  # Files that were joined with `cat` repeat their header.
                 yield line_number, None, size
             elif len(fields) == len(names):
                 yield line_number, dict(zip(names, fields, strict=True)), size
@@ -87,7 +93,9 @@ class Csv(DataFile):
                 continue
             names = [name for name in row.fields if name]
             if len(set(names)) < len(names):
-                raise DataError(f"{self.file.path} has a column name twice in its header, {names[:20]}. Rename one.")
+                raise DataError(
+                    f"{self.file.path} has a column name twice in its header, {names[:20]}. Rename one."
+                )
             return row.fields
         return []
 
@@ -104,11 +112,15 @@ class Csv(DataFile):
             line = text.readline(MAX_RECORD_BYTES)
             size += len(line)
             if size >= MAX_RECORD_BYTES:
-                raise DataError(f"{path}: the record on line {line_number + 1} {TOO_LARGE}. Split it.")
+                raise DataError(
+                    f"{path}: the record on line {line_number + 1} {TOO_LARGE}. Split it."
+                )
             lines.append(line)
             return line
 
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # The module has one for the process.
+        csv.field_size_limit(
+            max(csv.field_size_limit(), MAX_RECORD_BYTES)
+        )  # The module has one for the process.
         reader = csv.reader(
             iter(read_line, ""),
             delimiter=dialect.delimiter,

@@ -25,7 +25,9 @@ class Dialect(NamedTuple):
     skips_spaces: bool = False  # after each delimiter
 
     def split(self, line: str) -> list[str]:
-        return next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=self.skips_spaces), [])
+        return next(
+            csv.reader([line], delimiter=self.delimiter, skipinitialspace=self.skips_spaces), []
+        )
 
 
 def first_lines(head: bytes) -> list[str]:
@@ -120,7 +122,9 @@ class QuotingGuard:
             marked = [cell for cell in rows[0] if '"' in cell]
             self._has_enclosing_marks |= any(cell.startswith('"') for cell in marked)
             self._has_bare_marks |= any(not cell.startswith('"') for cell in marked)
-        elif not any('""' in line for line in lines):  # Only a program that quotes doubles its marks.
+        elif not any(
+            '""' in line for line in lines
+        ):  # Only a program that quotes doubles its marks.
             raise DataError(
                 f"{self._path}: the {len(lines)} lines from line {line_number} on may be one record with a quoted "
                 f"field, or a record each. {SET_QUOTING}"

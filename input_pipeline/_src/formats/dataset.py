@@ -27,9 +27,13 @@ class LazyDataset:
             if not hasattr(self._dataset, "__getitem__") and callable(self._dataset):
                 self._dataset = self._dataset()
             if not hasattr(self._dataset, "__getitem__"):
-                raise ConfigError(f"{self._key} gives a {type(self._dataset).__name__}. Give a grain.MapDataset.")
+                raise ConfigError(
+                    f"{self._key} gives a {type(self._dataset).__name__}. Give a grain.MapDataset."
+                )
             if len(self._dataset) == sys.maxsize:
-                raise ConfigError(f"{self._key} repeats for ever. Remove its repeat(), and set num_epoch instead.")
+                raise ConfigError(
+                    f"{self._key} repeats for ever. Remove its repeat(), and set num_epoch instead."
+                )
             return self._dataset
 
 
@@ -39,7 +43,7 @@ class MapDataset(IndexedFile):
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         records = cls(file, options).count()
-        return file._replace(size=records, load=records * _BYTES_PER_RECORD, records=records)
+        return file._replace(size=records, data_bytes=records * _BYTES_PER_RECORD, records=records)
 
     def _open(self) -> Sequence[object]:
         return self.options.dataset()
@@ -48,7 +52,13 @@ class MapDataset(IndexedFile):
         """The first element, which tells a renamed data set from another of its length."""
 
         def plain(value: object) -> Json:
-            return value.tolist() if hasattr(value, "tolist") else value.hex() if isinstance(value, bytes) else None
+            return (
+                value.tolist()
+                if hasattr(value, "tolist")
+                else value.hex()
+                if isinstance(value, bytes)
+                else None
+            )
 
         return json.dumps(self.records(0, 1), default=plain, skipkeys=True)
 

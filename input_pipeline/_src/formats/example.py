@@ -25,7 +25,11 @@ def _messages() -> dict[str, Any]:
         "Bytes": [("value", kinds.TYPE_BYTES, True)],
         "Floats": [("value", kinds.TYPE_FLOAT, True)],
         "Integers": [("value", kinds.TYPE_INT64, True)],
-        "Feature": [("texts", "Bytes", False), ("floats", "Floats", False), ("integers", "Integers", False)],
+        "Feature": [
+            ("texts", "Bytes", False),
+            ("floats", "Floats", False),
+            ("integers", "Integers", False),
+        ],
         "Entry": [("key", kinds.TYPE_STRING, False), ("value", "Feature", False)],
         "Features": [("feature", "Entry", True)],
         "Example": [("features", "Features", False)],
@@ -41,7 +45,9 @@ def _messages() -> dict[str, Any]:
                 field.type_name = f".{kind}"
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in schema}
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in schema
+    }
 
 
 def serialize_example(record: Mapping[str, str | Sequence[int]]) -> bytes:
@@ -72,7 +78,9 @@ class ExampleFile(DataFile):
         return example_wire.column(Blobs.join(batch.stored), name, ids)
 
 
-def _decode(item: bytes, example: Any, wanted: set[str], extra: tuple[str, ...]) -> Record | BadRecord:
+def _decode(
+    item: bytes, example: Any, wanted: set[str], extra: tuple[str, ...]
+) -> Record | BadRecord:
     try:
         example.ParseFromString(item)
     except DecodeError:

@@ -7,9 +7,13 @@ import numpy as np
 
 from ..base import Blobs, Ragged
 
-_FIRST, _SECOND, _THIRD = (number << 3 | 2 for number in (1, 2, 3))  # the tags of fields that have a length
+_FIRST, _SECOND, _THIRD = (
+    number << 3 | 2 for number in (1, 2, 3)
+)  # the tags of fields that have a length
 _MOST_FEATURES = 64
-_PASS_BYTES = 128 << 10  # of varints at a time, so that the temporaries stay in the processor's cache
+_PASS_BYTES = (
+    128 << 10
+)  # of varints at a time, so that the temporaries stay in the processor's cache
 
 
 class _Unusual(Exception):
@@ -61,10 +65,15 @@ def _feature(features: Blobs, key: bytes, ids: bool) -> Blobs:
     for turn in range(_MOST_FEATURES):
         entries = _first_field(features, _FIRST)
         keys = _first_field(entries, _FIRST)
-        begins_alike = (data.take(keys.starts[:, None] + np.arange(len(key)), mode="clip") == wanted).all(axis=1)
+        begins_alike = (
+            data.take(keys.starts[:, None] + np.arange(len(key)), mode="clip") == wanted
+        ).all(axis=1)
         matches = begins_alike & (keys.lengths == len(key))
         found[owners] += matches
-        starts[owners[matches]], stops[owners[matches]] = keys.stops[matches], entries.stops[matches]
+        starts[owners[matches]], stops[owners[matches]] = (
+            keys.stops[matches],
+            entries.stops[matches],
+        )
         more = entries.stops < features.stops
         features, owners = Blobs(data, entries.stops[more], features.stops[more]), owners[more]
         if not len(owners):
@@ -80,7 +89,9 @@ def _varints(payloads: Blobs) -> Ragged:
     payloads = payloads.compact()
     # A zero goes before the first number, so that each follows a byte that ends one. Four more follow the last.
     data = np.concatenate([np.zeros(1, np.uint8), payloads.values, np.zeros(4, np.uint8)])
-    words = np.ndarray(len(payloads.values), "<u4", data, 1, (1,))  # the four bytes from each offset on
+    words = np.ndarray(
+        len(payloads.values), "<u4", data, 1, (1,)
+    )  # the four bytes from each offset on
     parts, offsets = [], np.zeros(len(payloads) + 1, np.int64)
     edges = np.append(payloads.starts, len(words))
     for first in range(0, len(words), _PASS_BYTES):

@@ -8,10 +8,12 @@ import numpy as np
 from ..base import DataError, Ragged
 from ..storage import Inflater, RangedFile
 from .data_file import Block, DataFile, FileInfo, ReadOptions
-from .portions import Stretches
 from .records import STORED, Column, Numbers
+from .subsets import Stretches
 
-_SLACK_BYTES = 8 << 10  # fetched past a block's end, so that its last record seldom costs another request
+_SLACK_BYTES = (
+    8 << 10
+)  # fetched past a block's end, so that its last record seldom costs another request
 
 
 class Buffer:
@@ -31,7 +33,11 @@ class Buffer:
 
 
 def in_blocks(
-    records: Iterable[tuple[int, object, int]], block_bytes: int, stored: Callable[[int], int], load: int, held: int
+    records: Iterable[tuple[int, object, int]],
+    block_bytes: int,
+    stored: Callable[[int], int],
+    load: int,
+    held: int,
 ) -> Iterator[Block]:
     """Groups records, each with its number and size. `stored` gives the bytes of the file for a sum of sizes."""
     numbers: list[int] = []
@@ -51,7 +57,7 @@ def in_blocks(
 
 def share_of_load(inflater: Inflater, file: FileInfo) -> Callable[[int], int]:
     """From a number of inflated bytes to how much of the file's load they stand for."""
-    return lambda inflated: inflater.stored(inflated) * file.load // file.size
+    return lambda inflated: inflater.stored(inflated) * file.data_bytes // file.size
 
 
 class FramedFile(DataFile):
@@ -62,7 +68,7 @@ class FramedFile(DataFile):
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         is_sequential = file.sliced or file.compression is not None
-        return file._replace(load=file.size, sequential_parts=int(is_sequential))
+        return file._replace(data_bytes=file.size, sequential_parts=int(is_sequential))
 
     def _first_start(self, buffer: Buffer, stop: int) -> int:
         """Where the first record starts, from byte 1 on; `stop` if none starts before it."""
@@ -80,10 +86,14 @@ class FramedFile(DataFile):
         buffer = Buffer(file.read, file.seek(max(start - 1, 0)))
         stop -= buffer.offset
         buffer.reach(stop)
-        offsets, items, _ = self._split(buffer, self._first_start(buffer, stop) if start else 0, stop)
+        offsets, items, _ = self._split(
+            buffer, self._first_start(buffer, stop) if start else 0, stop
+        )
         return Block(buffer.offset + np.asarray(offsets, np.int64), {STORED: items})
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         """Skipped blocks must be inflated and counted all the same."""
         file = self.file
         inflater = self._inflater()
@@ -97,16 +107,22 @@ class FramedFile(DataFile):
             chosen = slice(numbers.start - number, numbers.start - number + len(numbers))
             number += len(items)
             if file.sliced:
-                reached = file.load * (max(numbers.stop, file.first) - file.first) // file.records
+                reached = (
+                    file.data_bytes * (max(numbers.stop, file.first) - file.first) // file.records
+                )
             else:
-                reached = max(covered, stored(buffer.offset)) if buffer.reach(1) else file.load
+                reached = (
+                    max(covered, stored(buffer.offset)) if buffer.reach(1) else file.data_bytes
+                )
             if numbers and (skip := skip - 1) < 0:
                 kept = items.take(chosen) if isinstance(items, Ragged) else items[chosen]
                 held = inflater.held + len(buffer.data)
                 yield Block(numbers, {STORED: kept}, reached - covered, size, held, buffer.offset)
             covered = reached if numbers else covered
         if file.sliced and number < end:
-            raise DataError(f"{file.path} has fewer records than dataset_info.json says. Copy it again.")
+            raise DataError(
+                f"{file.path} has fewer records than dataset_info.json says. Copy it again."
+            )
 
     def where(self, number: int) -> str:
         return f"record {number}" if self.file.sequential_parts else f"the record at byte {number}"

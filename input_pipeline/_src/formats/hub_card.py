@@ -44,7 +44,9 @@ def chosen_config(spec: SourceSpec, configs: dict[str, Json]) -> Json:
     if not name:
         name = next((name for name, entry in configs.items() if entry.get("default")), "default")
     if name not in configs:
-        raise ConfigError(f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}.{suggest(name, configs)}")
+        raise ConfigError(
+            f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}.{suggest(name, configs)}"
+        )
     return configs[name]
 
 
@@ -52,7 +54,10 @@ def file_options_of(config: Json, spec: SourceSpec) -> FileOptions:
     """What a config says of how its files are written. Refuses what we would read otherwise."""
     for option, supported in _SUPPORTED_VALUES.items():
         value = config.get(option)
-        if option in config and (value.lower() if isinstance(value, str) else value) not in supported:
+        if (
+            option in config
+            and (value.lower() if isinstance(value, str) else value) not in supported
+        ):
             raise ConfigError(
                 f"The card of {spec.paths[0]} sets {option}, which is not supported. Convert it to Parquet."
             )

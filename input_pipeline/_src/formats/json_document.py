@@ -60,13 +60,17 @@ def _under_field(value: Json, field: str, path: str) -> list[Json]:
     """A field holds a list of records or of texts, or an object with a list for each column."""
     if not isinstance(value, dict) or field not in value:
         found = f"the keys {list(value)[:20]}" if isinstance(value, dict) else "no object"
-        raise DataError(f"The source's field is {field!r}, but {path} has {found}. Change or remove `field`.")
+        raise DataError(
+            f"The source's field is {field!r}, but {path} has {found}. Change or remove `field`."
+        )
     held = value[field]
     if isinstance(held, list):
         return [{"text": each} if isinstance(each, str) else each for each in held]
     if isinstance(held, dict) and all(isinstance(column, list) for column in held.values()):
         if len({len(column) for column in held.values()}) > 1:
-            raise DataError(f"The columns under {field!r} in {path} differ in length. Mend the file.")
+            raise DataError(
+                f"The columns under {field!r} in {path} differ in length. Mend the file."
+            )
         return [dict(zip(held, row, strict=True)) for row in zip(*held.values(), strict=True)]
     raise DataError(f"{path} has no list of records under {field!r}. Change the source's `field`.")
 

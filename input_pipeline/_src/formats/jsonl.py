@@ -44,7 +44,9 @@ class JsonLines(TextFile):
             return file._replace(sequential_parts=1)
         return file
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         try:
             yield from super().scan(part, parts, block_bytes, seed, skip)
         except _IsDocument:
@@ -61,7 +63,7 @@ class JsonLines(TextFile):
         elements = json_document.records_of(data, self.file_options.field, path)
         lines = [json.dumps(element).encode() for element in elements]
         total = sum(map(len, lines))
-        load = self.file.load
+        load = self.file.data_bytes
         records = ((-1 - i, line, len(line)) for i, line in enumerate(lines))
         return in_blocks(records, block_bytes, lambda size: size * load // total, load, total)
 
@@ -78,7 +80,9 @@ class JsonLines(TextFile):
         if _may_be_document(self.file) and json_document.is_document(sample):
             raise _IsDocument
         if json_document.is_array(sample):
-            raise DataError(f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}.")
+            raise DataError(
+                f"{self.file.path} holds a JSON array. End its name in .json. {_AS_LINES}."
+            )
 
     @classmethod
     def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord | None]:
@@ -102,7 +106,11 @@ class JsonLines(TextFile):
 
         types = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
         lines = cls._plain_lines(batch)
-        table = None if lines is None else _table(lines, {name: types[kind] for name, kind in kinds.items()})
+        table = (
+            None
+            if lines is None
+            else _table(lines, {name: types[kind] for name, kind in kinds.items()})
+        )
         if table is None or any(column.null_count == len(table) for column in table.columns):
             return None
         return {name: table[name].chunk(0) for name in kinds}
@@ -115,7 +123,9 @@ class JsonLines(TextFile):
             return BadRecord("is not UTF-8")
         except (ValueError, RecursionError) as error:
             return BadRecord(f"is not valid JSON ({getattr(error, 'msg', error)}). {_AS_LINES}")
-        return record if isinstance(record, dict) else BadRecord(f"is not a JSON object. {_AS_LINES}")
+        return (
+            record if isinstance(record, dict) else BadRecord(f"is not a JSON object. {_AS_LINES}")
+        )
 
 
 def _unless_nested(record: Record | BadRecord | None, column: str) -> Record | BadRecord | None:
@@ -127,7 +137,7 @@ def _unless_nested(record: Record | BadRecord | None, column: str) -> Record | B
         return record
     return BadRecord(
         f"has no column {column!r}, but the objects in its {field!r} do. Set the source's `field` to {field}",
-        misfit=True,
+        mismatch=True,
     )
 
 
@@ -136,11 +146,15 @@ def _table(lines: Blobs, types: Mapping[str, Any]) -> Any:
     import pyarrow as pa
     import pyarrow.json
 
-    if (lines.values[lines.starts] != ord("{")).any() or (lines.values[lines.stops - 1] != ord("}")).any():
+    if (lines.values[lines.starts] != ord("{")).any() or (
+        lines.values[lines.stops - 1] != ord("}")
+    ).any():
         return None
     data = lines.compact(after=[ord("\n")]).values
     # Its parser recurses without a limit, and does not check UTF-8 in the columns that it passes over.
-    opened = np.flatnonzero(data | 0x20 == ord("{")).searchsorted(offsets_of(lines.lengths + 1))  # { or [
+    opened = np.flatnonzero(data | 0x20 == ord("{")).searchsorted(
+        offsets_of(lines.lengths + 1)
+    )  # { or [
     is_deep = np.diff(opened) > _MOST_BRACKETS
     if len(data) > _MOST_PARSED_BYTES or not is_utf8(data):
         return None
@@ -150,7 +164,9 @@ def _table(lines: Blobs, types: Mapping[str, Any]) -> Any:
         table = pyarrow.json.read_json(
             pa.BufferReader(pa.py_buffer(data)),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=pa.schema(types), unexpected_field_behavior="ignore"),
+            pyarrow.json.ParseOptions(
+                explicit_schema=pa.schema(types), unexpected_field_behavior="ignore"
+            ),
         )
     except pa.ArrowException:
         return None

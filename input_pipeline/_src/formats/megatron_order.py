@@ -27,7 +27,11 @@ def part_of(documents: int, ratios: Sequence[float], part: int) -> tuple[int, in
     bounds = [0.0]
     for ratio in ratios:
         bounds.append(bounds[-1] + ratio / sum(ratios))
-    return (round(bounds[part] * documents), round(bounds[part + 1] * documents)) if ratios else (0, documents)
+    return (
+        (round(bounds[part] * documents), round(bounds[part + 1] * documents))
+        if ratios
+        else (0, documents)
+    )
 
 
 def rows_of_part(planned: int, weight: float) -> int:
@@ -63,7 +67,10 @@ class SampleOrder(NamedTuple):
     def of(cls, lengths: np.ndarray, epochs: Epochs, seed: int) -> "SampleOrder":
         """One generator shuffles the documents and then the samples."""
         rng, count = np.random.RandomState(seed), len(lengths)
-        documents, samples = np.tile(np.arange(count), epochs.whole + epochs.separate), np.arange(epochs.samples)
+        documents, samples = (
+            np.tile(np.arange(count), epochs.whole + epochs.separate),
+            np.arange(epochs.samples),
+        )
         for numbers, border in ((documents, epochs.whole * count), (samples, epochs.whole_samples)):
             rng.shuffle(numbers[:border])
             rng.shuffle(numbers[border:])
@@ -73,14 +80,19 @@ class SampleOrder(NamedTuple):
         """The documents of the `nth` sample that is given, each with its first and its end token."""
         start = int(self.samples[nth]) * length
         stop = start + length + 1
-        first, end = int(self.starts.searchsorted(start, "right")) - 1, int(self.starts.searchsorted(stop))
+        first, end = (
+            int(self.starts.searchsorted(start, "right")) - 1,
+            int(self.starts.searchsorted(stop)),
+        )
         places = zip(
             self.documents[first:end].tolist(),
             *(self.starts[first + i : end + i].tolist() for i in (0, 1)),
             strict=True,
         )
         return [
-            (document, max(start, low) - low, min(stop, high) - low) for document, low, high in places if low < high
+            (document, max(start, low) - low, min(stop, high) - low)
+            for document, low, high in places
+            if low < high
         ]
 
 
@@ -112,7 +124,11 @@ class Blend:
         ranks = (np.floor(due) - due).argsort(axis=1, kind="stable").argsort(axis=1)
         starts = np.floor(due) + (ranks < (firsts - np.floor(due).sum(axis=1))[:, None])
         starts[0] = self._starts[group]
-        ends, rows, stale = np.empty_like(starts), np.empty((_LANES, _LANE_ROWS, 2), np.int64), np.arange(_LANES)
+        ends, rows, stale = (
+            np.empty_like(starts),
+            np.empty((_LANES, _LANE_ROWS, 2), np.int64),
+            np.arange(_LANES),
+        )
         while len(stale):
             counts, lanes, numbers = starts[stale], np.arange(len(stale)), firsts[stale, None]
             for step in range(_LANE_ROWS):

@@ -12,7 +12,9 @@ from .data_file import MAX_RECORD_BYTES, TOO_LARGE, TokenFile
 from .records import BadRecord, Column
 
 _MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, document boundaries
+_HEADER = struct.Struct(
+    "<9sQBQQ"
+)  # magic, version, type of the ids, sequences, document boundaries
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _PAGE_BYTES = 256 << 10
 EMPTY_INDEX_BYTES = _HEADER.size + 8
@@ -26,8 +28,14 @@ def make_index(lengths: np.ndarray, dtype: np.dtype) -> bytes:
     """The `.idx` file for documents of one sequence each."""
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
     offsets = offsets_of(lengths)[:-1] * dtype.itemsize
-    arrays = (lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8"))
-    return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(a.tobytes() for a in arrays)
+    arrays = (
+        lengths.astype("<i4"),
+        offsets.astype("<i8"),
+        np.arange(len(lengths) + 1, dtype="<i8"),
+    )
+    return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(
+        a.tobytes() for a in arrays
+    )
 
 
 class _Index(NamedTuple):
@@ -50,14 +58,18 @@ class Megatron(TokenFile):
     endings = (".bin",)
 
     def _damaged(self, problem: str) -> DataError:
-        return DataError(f"{index_path(self.file.path)} {problem}. Copy the .bin and the .idx file again.")
+        return DataError(
+            f"{index_path(self.file.path)} {problem}. Copy the .bin and the .idx file again."
+        )
 
     def _open(self) -> _Index:
         storage, path = self.options.storage, index_path(self.file.path)
         size = next(iter(find_files(storage, path).values()), None)
         if size is None:
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
-            raise DataError(f"{path} is missing. If the tokens have no index, set grain_file_type=npy and token_dtype.")
+            raise DataError(
+                f"{path} is missing. If the tokens have no index, set grain_file_type=npy and token_dtype."
+            )
 
         def page(number: int) -> bytes:
             extent = number * _PAGE_BYTES, min(size, (number + 1) * _PAGE_BYTES)
@@ -68,7 +80,9 @@ class Megatron(TokenFile):
             if not is_remote(path):
                 return storage.read(path, low, min(high, size))
             pages = range(low // _PAGE_BYTES, -(-high // _PAGE_BYTES))
-            return b"".join(page(i)[max(low - i * _PAGE_BYTES, 0) : high - i * _PAGE_BYTES] for i in pages)
+            return b"".join(
+                page(i)[max(low - i * _PAGE_BYTES, 0) : high - i * _PAGE_BYTES] for i in pages
+            )
 
         head = read(0, 256)
         magic, version, code, sequences, boundaries = _HEADER.unpack_from(head.ljust(_HEADER.size))
@@ -78,13 +92,22 @@ class Megatron(TokenFile):
         if size < _HEADER.size + 12 * sequences + 8 * boundaries:
             raise self._damaged("is truncated")
         index = _Index(np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0), read)
-        if sequences and (end := int(index.extents(sequences - 1, sequences)[1][0])) != self.file.size:
+        if (
+            sequences
+            and (end := int(index.extents(sequences - 1, sequences)[1][0])) != self.file.size
+        ):
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
-            raise self._damaged(f"covers {end:,} bytes, but its .bin file has {self.file.size:,}: one is truncated")
+            raise self._damaged(
+                f"covers {end:,} bytes, but its .bin file has {self.file.size:,}: one is truncated"
+            )
         return index
 
     def count(self) -> int:
-        return self.index.documents if self.options.token_files.mmap_split_sentences else self.index.sequences
+        return (
+            self.index.documents
+            if self.options.token_files.mmap_split_sentences
+            else self.index.sequences
+        )
 
     def edges(self, start: int, stop: int) -> np.ndarray:
         """The byte at which each of these records starts, and then that at which the last one ends."""
@@ -92,13 +115,23 @@ class Megatron(TokenFile):
         bounds = np.arange(start, stop + 1)
         if self.options.token_files.mmap_split_sentences:
             bounds = index.array(12 * index.sequences, "<i8", start, stop + 1)
-            whole = (start > 0 or bounds[0] == 0) and (stop < index.documents or bounds[-1] == index.sequences)
-            if not whole or bounds[0] < 0 or bounds[-1] > index.sequences or (np.diff(bounds) < 0).any():
+            whole = (start > 0 or bounds[0] == 0) and (
+                stop < index.documents or bounds[-1] == index.sequences
+            )
+            if (
+                not whole
+                or bounds[0] < 0
+                or bounds[-1] > index.sequences
+                or (np.diff(bounds) < 0).any()
+            ):
                 raise self._damaged(f"is damaged in documents {start} to {stop}")
         first, last = int(bounds[0]), int(bounds[-1])
         if first == last:
             return np.full(
-                len(bounds), index.extents(first, first + 1)[0][0] if first < index.sequences else self.file.size
+                len(bounds),
+                index.extents(first, first + 1)[0][0]
+                if first < index.sequences
+                else self.file.size,
             )
         # One sequence more, so that a gap at the seam between two blocks is seen too.
         offsets, ends = index.extents(first, min(last + 1, index.sequences))
@@ -112,6 +145,9 @@ class Megatron(TokenFile):
         if np.diff(edges).max(initial=0) > MAX_RECORD_BYTES:
             if stop - start == 1:
                 return [BadRecord(TOO_LARGE)]
-            return [*self.records(start, (start + stop) // 2), *self.records((start + stop) // 2, stop)]
+            return [
+                *self.records(start, (start + stop) // 2),
+                *self.records((start + stop) // 2, stop),
+            ]
         ids = np.frombuffer(self._read(int(edges[0]), int(edges[-1])), index.dtype)
         return Ragged.cut(ids, (edges - edges[0]) // index.dtype.itemsize)

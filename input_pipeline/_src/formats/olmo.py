@@ -29,15 +29,21 @@ def find(spec: SourceSpec, options: ReadOptions) -> list[FileInfo]:
         if rows != index["total_instances"] or dtype.kind not in "iu":
             raise ValueError("total_instances or dtype is wrong")
     except (ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
-        raise DataError(f"{path} is damaged, or not OLMo's index ({describe(error)}). Build it again.") from None
+        raise DataError(
+            f"{path} is damaged, or not OLMo's index ({describe(error)}). Build it again."
+        ) from None
     if length != options.row_length:
-        raise ConfigError(f"{path} is for rows of {length}, but max_target_length={options.row_length}. Change one.")
+        raise ConfigError(
+            f"{path} is for rows of {length}, but max_target_length={options.row_length}. Change one."
+        )
 
     def described(entry: tuple[str, int]) -> FileInfo:
         name, tokens = entry
         name = new + name.removeprefix(old) if old and name.startswith(old) else name
         if len(found := find_files(storage, name)) != 1:
-            raise DataError(f"{name} is missing, but {path} lists it. Copy it, or set olmo_path_remap_from and _to.")
+            raise DataError(
+                f"{name} is missing, but {path} lists it. Copy it, or set olmo_path_remap_from and _to."
+            )
         [(name, size)] = found.items()
         if size // dtype.itemsize != tokens:
             raise DataError(

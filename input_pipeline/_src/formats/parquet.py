@@ -8,9 +8,9 @@ import numpy as np
 
 from ..base import order
 from .data_file import Block, FileInfo, ReadOptions
-from .portions import Stretches
 from .predicates import may_pass
 from .records import Column
+from .subsets import Stretches
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
@@ -34,10 +34,12 @@ class Parquet(TableFile):
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         if not few:
-            return file._replace(load=file.size, sequential_parts=1)
+            return file._replace(data_bytes=file.size, sequential_parts=1)
         metadata = cls(file, options).index
         return file._replace(
-            load=file.size, sequential_parts=max(1, metadata.num_row_groups), records=metadata.num_rows
+            data_bytes=file.size,
+            sequential_parts=max(1, metadata.num_row_groups),
+            records=metadata.num_rows,
         )
 
     def _open(self) -> Any:
@@ -50,9 +52,11 @@ class Parquet(TableFile):
         return self.index.num_rows
 
     def count_kept(self) -> int:
-        return self.file.portion.size(self.file.records) if self.file.portion else -1
+        return self.file.subset.size(self.file.records) if self.file.subset else -1
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         import pyarrow.parquet as pq
 
         metadata = self.index
@@ -74,37 +78,58 @@ class Parquet(TableFile):
                 for whole in self._units(
                     range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes
                 )
-                for unit in _within(whole, starts, stretches, self.file.portion is not None)
+                for unit in _within(whole, starts, stretches, self.file.subset is not None)
             ]
             for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
                 unit = units[i]
                 rows, size = unit.stop - unit.first, unit.size
                 blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
                 if skip < blocks:
-                    edges = [unit.first + rows * block // blocks for block in range(skip, blocks + 1)]
-                    decoded = self._decoded(file, unit, columns, blocks, edges, starts[unit.groups[0]])
+                    edges = [
+                        unit.first + rows * block // blocks for block in range(skip, blocks + 1)
+                    ]
+                    decoded = self._decoded(
+                        file, unit, columns, blocks, edges, starts[unit.groups[0]]
+                    )
                     # Each column holds a buffer, a dictionary and a page. Writers end pages between batches.
                     page = max(_PAGE_BYTES, size * _WRITTEN_TOGETHER // rows)
-                    held = size if blocks <= _HELD_BLOCKS else min(2 * size, len(columns) * BUFFER_BYTES + 3 * page)
+                    held = (
+                        size
+                        if blocks <= _HELD_BLOCKS
+                        else min(2 * size, len(columns) * BUFFER_BYTES + 3 * page)
+                    )
                     for start, stop in itertools.pairwise(edges):
                         with self.options.storage.metrics.stage("decode"):
                             found = next(decoded)
-                        span = self.file.load * stop // kept_rows - self.file.load * start // kept_rows
+                        span = (
+                            self.file.data_bytes * stop // kept_rows
+                            - self.file.data_bytes * start // kept_rows
+                        )
                         behind = size * (stop - unit.first) // rows
                         yield Block(range(start, stop), found, span, size // blocks, held, behind)
                 skip = max(0, skip - blocks)
 
-    scan_portion = scan
+    scan_subset = scan
 
     def _decoded(
-        self, file: Any, unit: _Unit, columns: list[str], blocks: int, edges: list[int], first_row: int
+        self,
+        file: Any,
+        unit: _Unit,
+        columns: list[str],
+        blocks: int,
+        edges: list[int],
+        first_row: int,
     ) -> Iterator[dict[str, Column]]:
         """The columns of each block; or none, if the statistics show that no row can pass the filters."""
         import pyarrow as pa
 
-        if self.options.filters and not any(may_pass(self.options.filters, self._bounds(g)) for g in unit.groups):
+        if self.options.filters and not any(
+            may_pass(self.options.filters, self._bounds(g)) for g in unit.groups
+        ):
             return itertools.repeat({})
-        batches = file.iter_batches(-(-(unit.stop - unit.first) // blocks), unit.groups, columns, use_threads=False)
+        batches = file.iter_batches(
+            -(-(unit.stop - unit.first) // blocks), unit.groups, columns, use_threads=False
+        )
         decoded = _cut(batches, edges[0] - first_row, np.diff(edges).tolist())
         if blocks <= _HELD_BLOCKS:
             with self.options.storage.metrics.stage("decode"):
@@ -116,14 +141,22 @@ class Parquet(TableFile):
     def _bounds(self, number: int) -> dict[str, tuple[Any, Any]]:
         group = self.index.row_group(number)
         chunks = (group.column(i) for i in range(group.num_columns))
-        known = (chunk for chunk in chunks if chunk.statistics is not None and chunk.statistics.has_min_max)
-        return {chunk.path_in_schema: (chunk.statistics.min, chunk.statistics.max) for chunk in known}
+        known = (
+            chunk
+            for chunk in chunks
+            if chunk.statistics is not None and chunk.statistics.has_min_max
+        )
+        return {
+            chunk.path_in_schema: (chunk.statistics.min, chunk.statistics.max) for chunk in known
+        }
 
     @classmethod
     def blanks(cls, block: Block) -> np.ndarray | None:
         return None if block.columns else np.ones(len(block.numbers), bool)
 
-    def _units(self, groups: range, columns: list[str], block_bytes: int) -> list[tuple[list[int], int]]:
+    def _units(
+        self, groups: range, columns: list[str], block_bytes: int
+    ) -> list[tuple[list[int], int]]:
         """Row groups with their wanted bytes; small neighbours are joined."""
         units: list[tuple[list[int], int]] = []
         for number in groups:
@@ -139,7 +172,9 @@ class Parquet(TableFile):
         return units
 
 
-def _within(whole: tuple[list[int], int], starts: list[int], stretches: Stretches, cut: bool) -> Iterator[_Unit]:
+def _within(
+    whole: tuple[list[int], int], starts: list[int], stretches: Stretches, cut: bool
+) -> Iterator[_Unit]:
     """What lies in the stretches, of some row groups with their size."""
     groups, size = whole
     first, end = starts[groups[0]], starts[groups[-1] + 1]

@@ -13,7 +13,14 @@ from .data_file import DataFile, WantedColumns
 from .records import BadRecord, RecordBatch
 from .text import TextFile
 
-_FUNCTIONS = {"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
+_FUNCTIONS = {
+    "==": "equal",
+    "!=": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MISSING = object()
 
@@ -26,7 +33,7 @@ Values = Any
 """One value or null for each record: an Arrow array, or a list if they have no type in common."""
 
 
-class ColumnMisfit(Exception):
+class ColumnMismatch(Exception):
     """The message says what the records have, and reads on from the name of a file."""
 
 
@@ -46,7 +53,11 @@ def stored_names(name: str) -> tuple[str, ...]:
 
 
 def scalars_of(
-    batch: RecordBatch, format: type[DataFile], wanted: WantedColumns, kinds: Mapping[str, type], is_first: bool
+    batch: RecordBatch,
+    format: type[DataFile],
+    wanted: WantedColumns,
+    kinds: Mapping[str, type],
+    is_first: bool,
 ) -> Scalars:
     """Returns the values in some columns. `kinds` are the types that they likely have.
 
@@ -57,7 +68,10 @@ def scalars_of(
     with contextlib.suppress(pa.ArrowException):
         found = format.scalars(batch, kinds)
         if found is not None:
-            return Scalars({name: as_array(values) for name, values in found.items()}, np.zeros(len(batch), bool))
+            return Scalars(
+                {name: as_array(values) for name, values in found.items()},
+                np.zeros(len(batch), bool),
+            )
     records = format.decode(batch, wanted)
     unread = np.array([not isinstance(record, Mapping) for record in records], bool)
     columns = {}
@@ -67,8 +81,12 @@ def scalars_of(
             if is_first or format.adds_nulls or format.holds_only_text:
                 first = batch.take(np.array([unread.argmin()]))
                 names = list(map(str, format.decode(first, wanted._replace(names=None))[0] or ()))
-                raise ColumnMisfit(f"has no column {name!r}.{suggest(name, names) or ' Check its name.'}")
-            warn_once(f"A long run of records has no column {name!r}. Filters and exclusions take it for null.")
+                raise ColumnMismatch(
+                    f"has no column {name!r}.{suggest(name, names) or ' Check its name.'}"
+                )
+            warn_once(
+                f"A long run of records has no column {name!r}. Filters and exclusions take it for null."
+            )
         columns[name] = as_array([None if value is _MISSING else value for value in values])
     return Scalars(columns, unread)
 
@@ -93,13 +111,19 @@ def _value(record: object, name: str) -> object:
     for part in [name] if isinstance(record, Mapping) and name in record else name.split("."):
         if value is not None:
             value = value.get(part, _MISSING) if isinstance(value, Mapping) else _MISSING
-    if isinstance(value, list | np.ndarray) and len(value) < 2:  # A tf.train.Example has only lists.
+    if (
+        isinstance(value, list | np.ndarray) and len(value) < 2
+    ):  # A tf.train.Example has only lists.
         return value[0] if len(value) else None
     return value
 
 
 def passes(
-    filters: Filters, batch: RecordBatch, format: type[DataFile], wanted: WantedColumns, is_first: bool
+    filters: Filters,
+    batch: RecordBatch,
+    format: type[DataFile],
+    wanted: WantedColumns,
+    is_first: bool,
 ) -> Verdict:
     """Tests each record. Null meets no condition.
 
@@ -132,15 +156,21 @@ def _is_filled(value: object) -> bool:
     return value != "" if isinstance(value, str) else value is not None
 
 
-def _test(column: Values, condition: Condition, format: type[DataFile], is_first: bool) -> np.ndarray:
+def _test(
+    column: Values, condition: Condition, format: type[DataFile], is_first: bool
+) -> np.ndarray:
     """Returns each record's outcome. The filter is to blame if it fits none of the first values."""
     if not issubclass(format, TextFile) and _holds_float32(column):
         condition = _in_float32(condition)
     outcomes = _outcomes(column, condition, format.holds_only_text)
     unknown = np.count_nonzero(outcomes == _UNKNOWN)
     if is_first and unknown and unknown == sum(map(_is_filled, _as_list(column))):
-        kind = "values of several types" if isinstance(column, list) else str(column.type).removeprefix("large_")
-        raise ColumnMisfit(
+        kind = (
+            "values of several types"
+            if isinstance(column, list)
+            else str(column.type).removeprefix("large_")
+        )
+        raise ColumnMismatch(
             f"has {kind} in the column {condition.column!r}, which cannot be compared with "
             f"{condition.values[0]!r}. Give a value of that type, and put text in quotes."
         )

@@ -28,7 +28,7 @@ class BadRecord(NamedTuple):
     """Stands in for a record that cannot be read."""
 
     problem: str
-    misfit: bool = False  # It is readable, but not what the config says. If all are so, the config is to blame.
+    mismatch: bool = False  # It is readable, but not what the config says. If all are so, the config is to blame.
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,23 @@ class RecordBatch:
     @classmethod
     def of_file(cls, file: int, numbers: Numbers, columns: Mapping[str, Column]) -> "RecordBatch":
         origins = np.full((len(numbers), 2), file, np.int64)
-        origins[:, 1] = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        origins[:, 1] = (
+            np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        )
         return cls(origins, columns)
 
     @classmethod
     def concatenate(cls, batches: Sequence["RecordBatch"]) -> "RecordBatch":
         batches = [batch for batch in batches if len(batch)]
         names = dict.fromkeys(name for batch in batches for name in batch.columns)
-        columns = {name: join_columns([b.columns.get(name, [_Absent] * len(b)) for b in batches]) for name in names}
-        return cls(np.concatenate([np.empty((0, 2), np.int64), *(batch.origins for batch in batches)]), columns)
+        columns = {
+            name: join_columns([b.columns.get(name, [_Absent] * len(b)) for b in batches])
+            for name in names
+        }
+        return cls(
+            np.concatenate([np.empty((0, 2), np.int64), *(batch.origins for batch in batches)]),
+            columns,
+        )
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -59,7 +67,10 @@ class RecordBatch:
     @property
     def nbytes(self) -> int:
         """Roughly, where a column is a list."""
-        sizes = (each.nbytes if isinstance(each, Ragged) else _size_of(each) for each in self.columns.values())
+        sizes = (
+            each.nbytes if isinstance(each, Ragged) else _size_of(each)
+            for each in self.columns.values()
+        )
         return self.origins.nbytes + sum(sizes)
 
     def take(self, indices: np.ndarray) -> "RecordBatch":
@@ -74,12 +85,17 @@ class RecordBatch:
 
     def records(self) -> list[Record]:
         rows = zip(*self.columns.values(), strict=True)
-        return [{k: v for k, v in zip(self.columns, row, strict=True) if v is not _Absent} for row in rows]
+        return [
+            {k: v for k, v in zip(self.columns, row, strict=True) if v is not _Absent}
+            for row in rows
+        ]
 
 
 def join_columns(parts: Sequence[Column]) -> Column:
     arrays = [part for part in parts if isinstance(part, Ragged)]
-    alike = len(arrays) == len(parts) and len({(type(part), part.values.dtype) for part in arrays}) == 1
+    alike = (
+        len(arrays) == len(parts) and len({(type(part), part.values.dtype) for part in arrays}) == 1
+    )
     if alike:
         return arrays[0].concatenate(arrays) if arrays[1:] else arrays[0]
     return list(itertools.chain.from_iterable(parts))

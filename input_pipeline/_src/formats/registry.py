@@ -13,11 +13,17 @@ from .data_file import DataFile
 def _load(name: str) -> type[DataFile]:
     """A format is the one subclass of `DataFile` that the module of its name defines."""
     module = importlib.import_module(f"{__package__}.{name}")
-    own = (each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__)
+    own = (
+        each
+        for each in vars(module).values()
+        if isinstance(each, type) and each.__module__ == module.__name__
+    )
     return next(each for each in own if issubclass(each, DataFile))
 
 
-FORMATS = {name: _load(name) for name in (*typing.get_args(FileType), "dataset", "olmo", "mmap_npy")}
+FORMATS = {
+    name: _load(name) for name in (*typing.get_args(FileType), "dataset", "olmo", "mmap_npy")
+}
 _BY_ENDING = {ending: name for name, format in FORMATS.items() for ending in format.endings}
 _STRAY = re.compile(
     r"""_(success|metadata|common_metadata|(started|committed)_\d+)|.*_\$folder\$|thumbs\.db|desktop\.ini
@@ -26,7 +32,9 @@ _STRAY = re.compile(
     |(dataset_infos?|dataset_dict|features|state|metadata|prepared)\.json""",
     re.VERBOSE,
 )
-UNREAD = re.compile(r"\.(md|zip|tgz|pkl|pickle|pt|npz|h5|hdf5|xlsx|xml|lance|ya?ml|log|model|py)(\.\w{2,4})?$")
+UNREAD = re.compile(
+    r"\.(md|zip|tgz|pkl|pickle|pt|npz|h5|hdf5|xlsx|xml|lance|ya?ml|log|model|py)(\.\w{2,4})?$"
+)
 """The endings of formats that we know we do not read."""
 
 

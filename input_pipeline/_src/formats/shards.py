@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ..base import ConfigError, DataError, redact
 from ..storage import without_compression
 
-_SHARD = re.compile(r"(?P<start>.*\D|)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<end>\D[^/]*|)")
+_SHARD = re.compile(
+    r"(?P<start>.*\D|)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<end>\D[^/]*|)"
+)
 _NEARLY_ALL = 0.9  # Fewer shards than this are taken for a sample that was chosen.
 _ARROW_CACHE = re.compile(r"cache-(?P<fingerprint>[0-9a-f]{16})?.*\.arrow")
 _ARROW_DATA = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
@@ -45,16 +47,22 @@ def refuse_copies(paths: Collection[str], key: str) -> None:
         first = first_sets.setdefault((shards.start, shards.end), shards)
         if int(first.total) != int(shards.total):
             raise ConfigError(
-                redact(f"{key} matches two sets of shards, {first.name('*')} and {shards.name('*')}. {narrow}")
+                redact(
+                    f"{key} matches two sets of shards, {first.name('*')} and {shards.name('*')}. {narrow}"
+                )
             )
     first_paths: dict[str, str] = {}
     for path in paths:
         first_path = first_paths.setdefault(without_compression(path), path)
         if first_path != path:
-            raise ConfigError(redact(f"{key} matches both {first_path} and its copy {path}. {narrow}"))
+            raise ConfigError(
+                redact(f"{key} matches both {first_path} and its copy {path}. {narrow}")
+            )
 
 
-def refuse_missing_shards(paths: Iterable[str], is_asked_for: Callable[[str], bool], key: str) -> None:
+def refuse_missing_shards(
+    paths: Iterable[str], is_asked_for: Callable[[str], bool], key: str
+) -> None:
     """Refuses a set that lacks a few shards, unless the source's patterns leave those out anyway."""
     sets = _shard_sets(paths)
     in_all_folders: collections.Counter[str] = collections.Counter()
@@ -70,7 +78,9 @@ def refuse_missing_shards(paths: Iterable[str], is_asked_for: Callable[[str], bo
         present = set(map(int, numbers))
         first = 1 if total in present else 0
         digits = min(map(len, numbers))
-        missing = [shards.name(f"{n:0{digits}}") for n in range(first, first + total) if n not in present]
+        missing = [
+            shards.name(f"{n:0{digits}}") for n in range(first, first + total) if n not in present
+        ]
         missing = list(filter(is_asked_for, missing))
         if missing:
             raise DataError(
@@ -114,5 +124,9 @@ def arrow_caches(paths: Iterable[str]) -> list[str]:
         if len(matches) == len(names):
             continue
         is_saved_to_disk = any(map(_ARROW_DATA.fullmatch, names))
-        caches += [posixpath.join(folder, match[0]) for match in matches if is_saved_to_disk or match["fingerprint"]]
+        caches += [
+            posixpath.join(folder, match[0])
+            for match in matches
+            if is_saved_to_disk or match["fingerprint"]
+        ]
     return caches

@@ -28,7 +28,10 @@ class TableFile(DataFile):
         columns = {name: batch.columns.get(name) for name in kinds}
         if not all(isinstance(column, Texts | list) for column in columns.values()):
             return None
-        return {name: column.to_arrow() if isinstance(column, Texts) else column for name, column in columns.items()}
+        return {
+            name: column.to_arrow() if isinstance(column, Texts) else column
+            for name, column in columns.items()
+        }
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -47,7 +50,10 @@ class TableFile(DataFile):
 
     def _file(self) -> RangedFile:
         remote, pools = is_remote(self.file.path), self.options.storage.pools
-        return RangedFile(functools.partial(pools.until_exit, self._read) if remote else self._read, self.file.size)
+        return RangedFile(
+            functools.partial(pools.until_exit, self._read) if remote else self._read,
+            self.file.size,
+        )
 
     def _wanted(self, names: list[str]) -> tuple[list[str], list[str]]:
         """The columns that size the blocks, and all that are read."""
@@ -60,13 +66,18 @@ def whole_column(column: Column, ids: bool) -> Ragged | None:
     """The column, if it holds nothing but ids, or else nothing but texts that are neither empty nor too large."""
     if not isinstance(column, Ragged) or ids == isinstance(column, Texts):
         return None
-    return column if ids or 0 < column.lengths.min() <= column.lengths.max() <= MAX_RECORD_BYTES else None
+    return (
+        column
+        if ids or 0 < column.lengths.min() <= column.lengths.max() <= MAX_RECORD_BYTES
+        else None
+    )
 
 
 def columns_of(batches: Sequence[Any]) -> dict[str, Column]:
     """The columns of some of PyArrow's record batches, joined."""
     return {
-        name: join_columns([values_of(b.column(i)) for b in batches]) for i, name in enumerate(batches[0].schema.names)
+        name: join_columns([values_of(b.column(i)) for b in batches])
+        for i, name in enumerate(batches[0].schema.names)
     }
 
 
@@ -78,18 +89,37 @@ def values_of(column: Any) -> Column:
     if types.is_dictionary(kind):
         return values_of(column.dictionary_decode())
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    if is_list and types.is_integer(kind.value_type) and not column.null_count and not column.flatten().null_count:
+    if (
+        is_list
+        and types.is_integer(kind.value_type)
+        and not column.null_count
+        and not column.flatten().null_count
+    ):
         fixed = types.is_fixed_size_list(kind)
-        offsets = np.arange(len(column) + 1) * kind.list_size if fixed else np.asarray(column.offsets, np.int64)
+        offsets = (
+            np.arange(len(column) + 1) * kind.list_size
+            if fixed
+            else np.asarray(column.offsets, np.int64)
+        )
         return Ragged.cut(column.flatten().to_numpy(), offsets - offsets[0])
-    if (types.is_string(kind) or types.is_large_string(kind)) and not column.null_count and len(column):
+    if (
+        (types.is_string(kind) or types.is_large_string(kind))
+        and not column.null_count
+        and len(column)
+    ):
         _, edges, data = column.buffers()
-        offsets = np.frombuffer(edges, "i4" if types.is_string(kind) else "i8")[column.offset :][: len(column) + 1]
-        if texts := Blobs.cut(np.frombuffer(data or b"", np.uint8), offsets.astype(np.int64)).as_texts():
+        offsets = np.frombuffer(edges, "i4" if types.is_string(kind) else "i8")[column.offset :][
+            : len(column) + 1
+        ]
+        if texts := Blobs.cut(
+            np.frombuffer(data or b"", np.uint8), offsets.astype(np.int64)
+        ).as_texts():
             return texts
     try:
         return column.to_pylist()
     except UnicodeDecodeError:
         if types.is_nested(kind):
             raise
-        return [value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()]
+        return [
+            value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()
+        ]

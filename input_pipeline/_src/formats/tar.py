@@ -54,16 +54,22 @@ class Tar(DataFile):
     option_names = ("compression",)
     omits_nulls = True
 
-    def scan(self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int) -> Iterator[Block]:
+    def scan(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
         inflater = self._inflater()
         stored = share_of_load(inflater, self.file)
-        blocks = in_blocks(self._records(inflater), block_bytes, stored, self.file.load, 4 * _BUFFER_BYTES)
+        blocks = in_blocks(
+            self._records(inflater), block_bytes, stored, self.file.data_bytes, 4 * _BUFFER_BYTES
+        )
         return itertools.islice(blocks, skip, None)
 
     def _records(self, inflater: Inflater) -> Iterator[tuple[int, object, int]]:
         for number, sample in enumerate(self._samples(inflater)):
             if number == 0 and self._may_be_sorted_by_ending(sample):
-                for _ in self._samples(self._inflater()):  # This raises before any fragment is delivered.
+                for _ in self._samples(
+                    self._inflater()
+                ):  # This raises before any fragment is delivered.
                     pass
             yield number, {"__key__": sample.key, **sample.files}, sample.size
 
@@ -75,13 +81,17 @@ class Tar(DataFile):
         """
         if len(first.files) > 1:
             return False
-        if self.file.compression:  # Its end cannot be read alone, so only a small one is looked through.
+        if (
+            self.file.compression
+        ):  # Its end cannot be read alone, so only a small one is looked through.
             return self.file.size <= _TAIL_BYTES
         start = max(self.file.size - _TAIL_BYTES, 0) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
         tail = self._read(start, self.file.size)
         for at in range(0, len(tail), tarfile.BLOCKSIZE):
             with contextlib.suppress(tarfile.HeaderError):  # Most blocks hold data.
-                header = tarfile.TarInfo.frombuf(tail[at : at + tarfile.BLOCKSIZE], "utf-8", "replace")
+                header = tarfile.TarInfo.frombuf(
+                    tail[at : at + tarfile.BLOCKSIZE], "utf-8", "replace"
+                )
                 key, ending = _split_name(header.name)
                 if header.isfile() and key and ending not in first.files:
                     return True
@@ -90,14 +100,20 @@ class Tar(DataFile):
     def _samples(self, inflater: Inflater) -> Iterator[_Sample]:
         """Joins neighbours with one key, and refuses an archive in which a sample's files lie apart."""
         path = self.file.path
-        earlier_endings: dict[int, tuple[str, ...]] = {}  # by the hash of a key, which takes less room
+        earlier_endings: dict[
+            int, tuple[str, ...]
+        ] = {}  # by the hash of a key, which takes less room
         shared: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for key, members in itertools.groupby(self._members(inflater), key=lambda member: member.key):
+        for key, members in itertools.groupby(
+            self._members(inflater), key=lambda member: member.key
+        ):
             files: dict[str, bytes] = {}
             size = 0
             for member in members:
                 if member.ending in files:
-                    raise DataError(f"{path} holds {key}.{member.ending} twice. Make the archive with only one.")
+                    raise DataError(
+                        f"{path} holds {key}.{member.ending} twice. Make the archive with only one."
+                    )
                 files[member.ending] = member.data
                 size += tarfile.BLOCKSIZE + len(member.data)
                 if size > MAX_RECORD_BYTES:
@@ -124,7 +140,9 @@ class Tar(DataFile):
                         continue
                     if header.size > MAX_RECORD_BYTES or not header.isfile():
                         problem = TOO_LARGE if header.isfile() else "is a link"
-                        raise DataError(f"{self.file.path}: {header.name} {problem}. Make the archive without it.")
+                        raise DataError(
+                            f"{self.file.path}: {header.name} {problem}. Make the archive without it."
+                        )
                     yield _Member(key, ending, archive.extractfile(header).read())  # type: ignore[union-attr]
                 for rest in iter(lambda: archive.fileobj.read(_BUFFER_BYTES), b""):  # type: ignore[union-attr]
                     if rest.strip(b"\0"):

@@ -48,9 +48,13 @@ class TextFile(FramedFile):
                 break
         data = np.frombuffer(buffer.data, np.uint8, end - start, start)
         breaks = np.flatnonzero(data == _LF)
-        is_one_line = buffer.offset == 0 and not len(breaks) and len(buffer.data.rstrip(b"\n")) == len(data)
+        is_one_line = (
+            buffer.offset == 0 and not len(breaks) and len(buffer.data.rstrip(b"\n")) == len(data)
+        )
         if is_one_line and b"\r" in buffer.data.rstrip():
-            raise DataError(f"{self.file.path} ends its lines with a lone CR. Save it with LF or CRLF line endings.")
+            raise DataError(
+                f"{self.file.path} ends its lines with a lone CR. Save it with LF or CRLF line endings."
+            )
         lines = Blobs(data, np.append(0, breaks + 1), np.append(breaks, len(data)))
         return start + lines.starts, lines, min(end + 1, len(buffer.data))
 
@@ -65,7 +69,10 @@ class TextFile(FramedFile):
     @classmethod
     def blanks(cls, block: Block) -> np.ndarray | None:
         lines = block.columns[STORED]
-        if not isinstance(lines, Blobs) or not (blank := (lengths := lines.lengths) <= _LONGEST_BLANK).any():
+        if (
+            not isinstance(lines, Blobs)
+            or not (blank := (lengths := lines.lengths) <= _LONGEST_BLANK).any()
+        ):
             return None
         for i in range(int(lengths[blank].max())):
             blank &= (lengths <= i) | _IS_SPACE[lines.values.take(lines.starts + i, mode="clip")]
@@ -80,14 +87,21 @@ class TextFile(FramedFile):
     def _plain_lines(batch: RecordBatch) -> Blobs | None:
         """Without their CRs; None if any is very short or too long."""
         lines = batch.stored
-        if not isinstance(lines, Blobs) or not 1 < lines.lengths.min() <= lines.lengths.max() <= MAX_RECORD_BYTES:
+        if (
+            not isinstance(lines, Blobs)
+            or not 1 < lines.lengths.min() <= lines.lengths.max() <= MAX_RECORD_BYTES
+        ):
             return None
-        return Blobs(lines.values, lines.starts, lines.stops - (lines.values[lines.stops - 1] == _CR))
+        return Blobs(
+            lines.values, lines.starts, lines.stops - (lines.values[lines.stops - 1] == _CR)
+        )
 
     @staticmethod
     def _column(lines: Blobs, name: str, ids: bool) -> Ragged | None:
         firsts, lasts = lines.values[lines.starts], lines.values[lines.stops - 1]
-        unusual = (firsts == codecs.BOM_UTF8[0]) | (lasts == _CR) | (_IS_SPACE[firsts] & _IS_SPACE[lasts])
+        unusual = (
+            (firsts == codecs.BOM_UTF8[0]) | (lasts == _CR) | (_IS_SPACE[firsts] & _IS_SPACE[lasts])
+        )
         return None if ids or name != "text" or unusual.any() else lines.as_texts()
 
     @staticmethod

@@ -44,14 +44,18 @@ class TFRecord(ExampleFile, FramedFile):
     def _first_start(self, buffer: Buffer, stop: int) -> int:
         return _next_header(buffer, 1, stop)
 
-    def _split(self, buffer: Buffer, start: int, stop: int) -> tuple[list[int], list[bytes | BadRecord], int]:
+    def _split(
+        self, buffer: Buffer, start: int, stop: int
+    ) -> tuple[list[int], list[bytes | BadRecord], int]:
         offsets: list[int] = []
         items: list[bytes | BadRecord] = []
         at = start
         while start < stop and buffer.reach(at + 1):
             length = _length_at(buffer, at)
             if length is not None and length > MAX_RECORD_BYTES:
-                raise DataError(f"{self.file.path}: the record at byte {buffer.offset + at} {TOO_LARGE}.")
+                raise DataError(
+                    f"{self.file.path}: the record at byte {buffer.offset + at} {TOO_LARGE}."
+                )
             if length is not None and at >= stop:
                 break
             offsets.append(at)
@@ -83,9 +87,13 @@ class TFRecord(ExampleFile, FramedFile):
         if not self.file.sequential_parts:
             return _next_header(buffer, at + 1, stop)
         for reach in (1 << 16, 1 << 20, 1 << 24):
-            if (found := _next_header(buffer, at + 1, at + reach)) < at + reach or len(buffer.data) < at + reach:
+            if (found := _next_header(buffer, at + 1, at + reach)) < at + reach or len(
+                buffer.data
+            ) < at + reach:
                 return min(found, len(buffer.data))
-        raise DataError(f"{self.file.path} has no sound record in the 16 MiB after byte {buffer.offset + at}.")
+        raise DataError(
+            f"{self.file.path} has no sound record in the 16 MiB after byte {buffer.offset + at}."
+        )
 
     def _bad_header(self, buffer: Buffer, at: int) -> BadRecord:
         if len(buffer.data) < at + _HEADER.size:
@@ -100,4 +108,6 @@ class TFRecord(ExampleFile, FramedFile):
         return BadRecord("has a damaged header, or the file is not TFRecord")
 
     def _truncated(self, buffer: Buffer, at: int) -> DataError:
-        return DataError(f"{self.file.path} is truncated in the record at byte {buffer.offset + at}. Copy it again.")
+        return DataError(
+            f"{self.file.path} is truncated in the record at byte {buffer.offset + at}. Copy it again."
+        )

@@ -28,11 +28,15 @@ def refuse_wrong_width(
     for place in (last // 2, last):
         start = place - place % _WIDEST
         sample = read(start, start + SAMPLE_BYTES)
-        if any(sample) and likely_width(sample, dtype.itemsize) == dtype.itemsize:  # Zeros may be padding.
+        if (
+            any(sample) and likely_width(sample, dtype.itemsize) == dtype.itemsize
+        ):  # Zeros may be padding.
             return
     right = f"uint{8 * width}"
     first_ids = np.frombuffer(head, dtype, min(6, len(head) // dtype.itemsize)).tolist()
-    raise ConfigError(f"{file.path} holds {right}, and not {dtype}, as which it starts {first_ids}. {fix}")
+    raise ConfigError(
+        f"{file.path} holds {right}, and not {dtype}, as which it starts {first_ids}. {fix}"
+    )
 
 
 def likely_width(sample: bytes, given: int) -> int:

@@ -29,30 +29,75 @@ _NOT_UNDER_TUNIX = (
 def install(**keys: object) -> None:
     """Makes MaxText's trainers use this pipeline. `keys` are ours that YAML cannot hold, such as a weight function."""
     if not other_keys.maxtext_folder():
-        raise ConfigError("MaxText is not installed. Run `pip install maxtext==0.2.7` with Python 3.12.")
+        raise ConfigError(
+            "MaxText is not installed. Run `pip install maxtext==0.2.7` with Python 3.12."
+        )
     _adapter.keys.given, saving = keys, _adapter.checkpoints
     hooks = [
         ("configs.pyconfig", "_resolve_or_infer_config", ("argv",), _adapter.keys.note_arguments),
-        ("configs.pyconfig", "_prepare_for_pydantic", ("raw_keys", "config_class"), _adapter.keys.take),
-        ("input_pipeline.input_pipeline_interface", "create_data_iterator", ("config", "mesh"), _adapter.create),
-        ("utils.train_utils", "create_dataloader", ("config", "mesh", "data_iterator"), _without_ramp_up),
+        (
+            "configs.pyconfig",
+            "_prepare_for_pydantic",
+            ("raw_keys", "config_class"),
+            _adapter.keys.take,
+        ),
+        (
+            "input_pipeline.input_pipeline_interface",
+            "create_data_iterator",
+            ("config", "mesh"),
+            _adapter.create,
+        ),
+        (
+            "utils.train_utils",
+            "create_dataloader",
+            ("config", "mesh", "data_iterator"),
+            _without_ramp_up,
+        ),
         ("common.data_loader", "loader_exception_guard", ("config",), _stop_only_at_the_end),
         ("common.grain_utility", "for_save", ("data_iterator",), lambda _, iterator, *__: iterator),
-        ("common.checkpointing", "save_checkpoint", ("checkpoint_manager", "step", "state", "config"), saving.save),
+        (
+            "common.checkpointing",
+            "save_checkpoint",
+            ("checkpoint_manager", "step", "state", "config"),
+            saving.save,
+        ),
         ("trainers.pre_train.train", "train_loop", ("config", "recorder"), _adapter.train),
-        ("common.checkpointing", "load_state_if_possible", ("checkpoint_manager", "data_iterator"), saving.load),
+        (
+            "common.checkpointing",
+            "load_state_if_possible",
+            ("checkpoint_manager", "data_iterator"),
+            saving.load,
+        ),
         ("common.snapshotting", "_elastic_iterator", ("data_iterator",), for_snapshots),
-        ("common.metric_logger", "MetricLogger.record_train_metrics", ("self", "metrics"), _adapter.record),
+        (
+            "common.metric_logger",
+            "MetricLogger.record_train_metrics",
+            ("self", "metrics"),
+            _adapter.record,
+        ),
         ("utils.maxtext_utils", "get_shaped_batch", ("config", "batch_sharding"), _adapter.shape),
         ("trainers.pre_train.train", "loss_fn", ("model", "config", "data"), _adapter.losses.loss),
         ("trainers.pre_train.train", "train_step", ("model", "config"), _adapter.losses.step),
         ("trainers.pre_train.train", "eval_step", ("model", "config"), _adapter.losses.step),
-        ("common.metric_logger", "MetricLogger.write_metrics", ("self", "metrics", "step"), _adapter.losses.write),
-        ("common.metric_logger", "MetricLogger._accumulate_eval_metrics", ("self",), _adapter.losses.note_evaluation),
+        (
+            "common.metric_logger",
+            "MetricLogger.write_metrics",
+            ("self", "metrics", "step"),
+            _adapter.losses.write,
+        ),
+        (
+            "common.metric_logger",
+            "MetricLogger._accumulate_eval_metrics",
+            ("self",),
+            _adapter.losses.note_evaluation,
+        ),
     ]
     for apply in [hook(f"maxtext.{module}", *rest) for module, *rest in hooks]:  # type: ignore[arg-type]
         apply()
-    for name in (_TUNIX_HOOKS, "maxtext.experimental.maxtext_engine.train"):  # They bind it when they are imported.
+    for name in (
+        _TUNIX_HOOKS,
+        "maxtext.experimental.maxtext_engine.train",
+    ):  # They bind it when they are imported.
         if name in sys.modules:
             hook(name, "create_data_iterator", ("config", "mesh"), _adapter.create)()
 
@@ -74,31 +119,54 @@ class _Adapter:
             vocab_size=config.vocab_size,  # Here even the default is the size of the model's embedding.
         )
         for key in filter(lambda key: tunix and getattr(ours, key, False), _NOT_UNDER_TUNIX):
-            raise ConfigError(f"MaxText's Tunix trainers have no use for {key}. Remove it, or give --trainer=train.")
+            raise ConfigError(
+                f"MaxText's Tunix trainers have no use for {key}. Remove it, or give --trainer=train."
+            )
         self._has_source = self._wants_source(ours)
-        for earlier in filter(None, self._iterators):  # The trainer has started again, perhaps on another mesh.
+        for earlier in filter(
+            None, self._iterators
+        ):  # The trainer has started again, perhaps on another mesh.
             earlier.close()
-        self._iterators = train, evaluation = create_iterators(ours, mesh, source_of_each_token=self._has_source)
+        self._iterators = train, evaluation = create_iterators(
+            ours, mesh, source_of_each_token=self._has_source
+        )
         self.checkpoints.start(train, DeviceTransport(mesh), config, ours.allow_data_restart)
         if not config.use_dpo:
             self.losses.start(train.source_names, evaluation.source_names if evaluation else ())
         if self._has_source and not self._is_native:
             hook(_TUNIX_SFT, "loss_fn", ("model", "config", "data"), self.losses.loss)()
-            hook(_TUNIX_SFT, "use_maxtext_loss_function", ("trainer", "mt_config"), self.losses.follow_tunix)()
+            hook(
+                _TUNIX_SFT,
+                "use_maxtext_loss_function",
+                ("trainer", "mt_config"),
+                self.losses.follow_tunix,
+            )()
         if jax.process_index() == 0:
-            log.warning("input_pipeline feeds this run. Unlike stock MaxText: %s.", "; ".join(_differences(ours)))
+            log.warning(
+                "input_pipeline feeds this run. Unlike stock MaxText: %s.",
+                "; ".join(_differences(ours)),
+            )
         if tunix and config.checkpoint_dir:
             self.checkpoints.follow_tunix()
-        if distils:  # The data has resumed already, and its own restore would only warn of a failure.
+        if (
+            distils
+        ):  # The data has resumed already, and its own restore would only warn of a failure.
             name = "MaxTextCheckpointManager.restore_iterator"
             hook(f"{_DISTILLATION}.distillation_utils", name, ("self",), lambda *_: train)()
-            hook(f"{_DISTILLATION}.distillation_utils", "MaxTextToTunixIterator.__iter__", ("self",), _new_pass)()
+            hook(
+                f"{_DISTILLATION}.distillation_utils",
+                "MaxTextToTunixIterator.__iter__",
+                ("self",),
+                _new_pass,
+            )()
         return train, evaluation
 
     def _wants_source(self, config: Any) -> bool:
         """The loss of a single source is the whole loss, which needs no column."""
         sides = sides_of(config)
-        if config.dataset_type == "synthetic" or all(len(sources_of(config, side)) == 1 for side in sides):
+        if config.dataset_type == "synthetic" or all(
+            len(sources_of(config, side)) == 1 for side in sides
+        ):
             return False
         is_tunix_sft = _TUNIX_SFT in sys.modules and config.training_objective == "causal_lm"
         obstacles = {
@@ -110,13 +178,16 @@ class _Adapter:
         }
         if (obstacle := next(filter(obstacles.get, obstacles), None)) and jax.process_index() == 0:
             log.warning(
-                "With %s, MaxText gives us no loss for each token: the metrics have no loss by source.", obstacle
+                "With %s, MaxText gives us no loss for each token: the metrics have no loss by source.",
+                obstacle,
             )
         return obstacle is None
 
     def shape(self, original: Callable, *arguments: object, **keywords: object) -> object:
         """Its step is compiled for these shapes, and would be compiled again for any others."""
-        is_eval = inspect.signature(original).bind(*arguments, **keywords).arguments.get("is_eval", False)
+        is_eval = (
+            inspect.signature(original).bind(*arguments, **keywords).arguments.get("is_eval", False)
+        )
         batch = original(*arguments, **keywords)
         if not (columns := getattr(self._iterators[is_eval], "column_shapes", None)):
             return batch
@@ -135,9 +206,13 @@ class _Adapter:
             self._is_native = False
             self.checkpoints.wait()
 
-    def record(self, original: Callable, logger: object, metrics: Any, *rest: object, **keywords: object) -> object:
+    def record(
+        self, original: Callable, logger: object, metrics: Any, *rest: object, **keywords: object
+    ) -> object:
         if train := self._iterators[0]:
-            metrics["scalar"].update({f"data/{name}": value for name, value in train.stats().items()})
+            metrics["scalar"].update(
+                {f"data/{name}": value for name, value in train.stats().items()}
+            )
         return original(logger, metrics, *rest, **keywords)
 
 

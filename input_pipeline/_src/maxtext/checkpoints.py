@@ -10,8 +10,8 @@ import jax
 
 from ..base import StateError, log
 from ..devices import CheckpointableIterator, DeviceTransport, Snapshot, read_state
-from ..host import on_all_hosts
 from ..state import codec
+from ..stream import on_all_hosts
 from .hooks import hook
 
 SIDE_FOLDER = "data_states"
@@ -23,7 +23,9 @@ class DataCheckpoints:
     def __init__(self) -> None:
         self._saving: Any = None  # the checkpoint manager, once it has been given a step
 
-    def start(self, train: CheckpointableIterator, hosts: DeviceTransport, config: Any, may_restart: bool) -> None:
+    def start(
+        self, train: CheckpointableIterator, hosts: DeviceTransport, config: Any, may_restart: bool
+    ) -> None:
         from etils import epath
 
         self._train, self._hosts, self._config = train, hosts, config
@@ -53,7 +55,11 @@ class DataCheckpoints:
         (folder := self._side / str(step)).mkdir(parents=True, exist_ok=True)
         (draft := folder / f".{codec.FILE}.tmp").write_text(json.dumps(state))
         draft.replace(folder / codec.FILE)
-        stored = [int(each.name) for each in self._side.iterdir() if each.name.isdigit()] if listed else []
+        stored = (
+            [int(each.name) for each in self._side.iterdir() if each.name.isdigit()]
+            if listed
+            else []
+        )
         for dead in dead_steps(stored, listed, self._config.checkpoint_period):
             (self._side / str(dead)).rmtree()
 
@@ -72,28 +78,44 @@ class DataCheckpoints:
         given = bound.arguments
         if isinstance(given["data_iterator"], CheckpointableIterator):
             manager, step = given["checkpoint_manager"], given.get("step", -1)
-            step = None if manager is None else checkpointing.latest_step(manager) if step < 0 else step
+            step = (
+                None
+                if manager is None
+                else checkpointing.latest_step(manager)
+                if step < 0
+                else step
+            )
             if step is not None:
                 given["step"] = step  # The model must come from the same one.
-                self._resume(epath.Path(manager.directory) / str(step) / "iter", self._side / str(step))
+                self._resume(
+                    epath.Path(manager.directory) / str(step) / "iter", self._side / str(step)
+                )
             elif path := given["load_full_state_from_path"]:
                 saved = epath.Path(path.rstrip("/").removesuffix("/items"))
                 self._resume(saved / "iter", saved.parent.parent / SIDE_FOLDER / saved.name)
-            given["dataset_type"] = ""  # MaxText then leaves the iterator alone, unless it restores a snapshot.
+            given["dataset_type"] = (
+                ""  # MaxText then leaves the iterator alone, unless it restores a snapshot.
+            )
         return original(*bound.args, **bound.kwargs)
 
     def _resume(self, *folders: Any) -> None:
-        folder = next((each for each in folders if each.exists()), folders[-1 if self._is_beside else 0])
+        folder = next(
+            (each for each in folders if each.exists()), folders[-1 if self._is_beside else 0]
+        )
         try:
             self._train.set_state(read_state(folder))
         except StateError as error:
             if not self._may_restart:
-                raise StateError(f"{error} To go on from the start of the data, set allow_data_restart=true.") from None
+                raise StateError(
+                    f"{error} To go on from the start of the data, set allow_data_restart=true."
+                ) from None
             log.warning("%s The data starts again from its beginning.", error)
 
     @property
     def _is_beside(self) -> bool:
-        return self._config.enable_emergency_checkpoint or self._config.enable_multi_tier_checkpointing
+        return (
+            self._config.enable_emergency_checkpoint or self._config.enable_multi_tier_checkpointing
+        )
 
     def follow_tunix(self) -> None:
         """Tunix's checkpoints have no place in the data, so we add ours to them."""
@@ -113,7 +135,12 @@ class DataCheckpoints:
             return original(manager, step, items | {"iter": snapshot}, *rest)
 
         parameters = ("self", "step", "checkpointables")
-        hook("tunix.sft.checkpoint_manager", "CheckpointManager._save_checkpointables", parameters, save)()
+        hook(
+            "tunix.sft.checkpoint_manager",
+            "CheckpointManager._save_checkpointables",
+            parameters,
+            save,
+        )()
 
 
 def dead_steps(stored: list[int], listed: list[int], period: int) -> list[int]:
@@ -124,22 +151,38 @@ def dead_steps(stored: list[int], listed: list[int], period: int) -> list[int]:
     >>> dead_steps([2, 4, 6, 8, 10, 12], listed=[10], period=4)
     [2]
     """
-    return sorted(step for step in stored if step < max(listed) and step not in listed and step % period)[:-1]
+    return sorted(
+        step for step in stored if step < max(listed) and step not in listed and step % period
+    )[:-1]
 
 
-def _broadcast_with_keys(original: Callable, arrays: tuple, *rest: object, **keywords: object) -> tuple:
+def _broadcast_with_keys(
+    original: Callable, arrays: tuple, *rest: object, **keywords: object
+) -> tuple:
     """Orbax restores one replica and sums it into the others, which fails on the random keys in MaxText's state."""
     kinds = [
-        jax.random.key_impl(each) if jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key) else None for each in arrays
+        jax.random.key_impl(each)
+        if jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key)
+        else None
+        for each in arrays
     ]
-    plain = tuple(jax.random.key_data(each) if kind else each for each, kind in zip(arrays, kinds, strict=True))
+    plain = tuple(
+        jax.random.key_data(each) if kind else each
+        for each, kind in zip(arrays, kinds, strict=True)
+    )
     shared, count = original(plain, *rest, **keywords)
     pairs = zip(shared, kinds, strict=True)
-    return tuple(jax.random.wrap_key_data(each, impl=kind) if kind else each for each, kind in pairs), count
+    return tuple(
+        jax.random.wrap_key_data(each, impl=kind) if kind else each for each, kind in pairs
+    ), count
 
 
 def for_snapshots(original: Callable, iterator: object) -> object:
-    return _StateAsText(iterator) if isinstance(iterator, CheckpointableIterator) else original(iterator)
+    return (
+        _StateAsText(iterator)
+        if isinstance(iterator, CheckpointableIterator)
+        else original(iterator)
+    )
 
 
 class _StateAsText:

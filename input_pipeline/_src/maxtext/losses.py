@@ -26,12 +26,26 @@ class SourceLosses:
     def start(self, trained: Sequence[str], evaluated: Sequence[str]) -> None:
         self._names = {"train": trained, "eval": evaluated}
         self._source: jax.Array | None = None  # of the batch that Tunix is tracing
-        self._waiting: dict[int | None, list[jax.Array]] = collections.defaultdict(list)  # by step; None: evaluation
+        self._waiting: dict[int | None, list[jax.Array]] = collections.defaultdict(
+            list
+        )  # by step; None: evaluation
 
-    def loss(self, original: Callable, model: object, config: object, data: Any, *rest: object, **keywords: Any) -> Any:
+    def loss(
+        self,
+        original: Callable,
+        model: object,
+        config: object,
+        data: Any,
+        *rest: object,
+        **keywords: Any,
+    ) -> Any:
         from maxtext.utils import max_utils
 
-        source, losses, stock = data.get(SOURCE, self._source), [], max_utils.cross_entropy_with_logits
+        source, losses, stock = (
+            data.get(SOURCE, self._source),
+            [],
+            max_utils.cross_entropy_with_logits,
+        )
         if source is None:
             return original(model, config, data, *rest, **keywords)
 
@@ -43,7 +57,9 @@ class SourceLosses:
         with mock.patch.object(max_utils, "cross_entropy_with_logits", cross_entropy):
             loss, aux = original(model, config, data, *rest, **keywords)
         if not losses or isinstance(aux["xent_sum"], float):
-            warn_once("This model's step has no loss for each token, so the metrics have no loss by source.")
+            warn_once(
+                "This model's step has no loss for each token, so the metrics have no loss by source."
+            )
             return loss, aux
         counts = (data["targets_segmentation"] != 0) & (data.get("targets_loss_mask", 1) != 0)
         by_row = jnp.stack([jnp.where(counts, losses[-1][0], 0).sum(axis=1), counts.sum(axis=1)])
@@ -65,18 +81,41 @@ class SourceLosses:
             self._waiting[None].append(metrics[_SUMS])
         return original(logger, metrics)
 
-    def write(self, original: Callable, logger: object, metrics: Any, step: int, metric_type: str = "train") -> object:
+    def write(
+        self,
+        original: Callable,
+        logger: object,
+        metrics: Any,
+        step: int,
+        metric_type: str = "train",
+    ) -> object:
         """It runs a step late, so reading the sums does not hold up the devices."""
         if metrics and (names := self._names.get(metric_type)):
             is_training, scalars = metric_type == "train", metrics["scalar"]
-            parts = [metrics.pop(_SUMS)] if _SUMS in metrics else self._waiting.pop(step if is_training else None, [])
-            totals, counts = np.sum(jax.device_get(parts) or [np.zeros(2 * len(names))], axis=0).reshape(2, -1)
-            losses = {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}
+            parts = (
+                [metrics.pop(_SUMS)]
+                if _SUMS in metrics
+                else self._waiting.pop(step if is_training else None, [])
+            )
+            totals, counts = np.sum(
+                jax.device_get(parts) or [np.zeros(2 * len(names))], axis=0
+            ).reshape(2, -1)
+            losses = {
+                name: total / count
+                for name, total, count in zip(names, totals, counts, strict=True)
+                if count
+            }
             if len(names) == 1 and not parts:
-                whole = scalars.get("learning/lm_loss", scalars.get("learning/loss")) if is_training else None
+                whole = (
+                    scalars.get("learning/lm_loss", scalars.get("learning/loss"))
+                    if is_training
+                    else None
+                )
                 losses = {names[0]: scalars["eval/avg_loss"] if whole is None else whole}
             kind = "data" if is_training else "eval"
-            scalars.update({f"{kind}/sources/{name}/loss": float(loss) for name, loss in losses.items()})
+            scalars.update(
+                {f"{kind}/sources/{name}/loss": float(loss) for name, loss in losses.items()}
+            )
         return original(logger, metrics, step, metric_type)
 
     def follow_tunix(self, original: Callable, trainer: Any, config: object) -> object:
@@ -90,10 +129,14 @@ class SourceLosses:
             return loss
 
         def noting(step: Callable[[], int | None]) -> Callable[[Any], None]:
-            return lambda aux: self._waiting[step()].append(aux["z_loss"][1:]) if jnp.ndim(aux["z_loss"]) else None
+            return lambda aux: (
+                self._waiting[step()].append(aux["z_loss"][1:]) if jnp.ndim(aux["z_loss"]) else None
+            )
 
         trainer = original(trainer, config)
-        trainer.loss_fn, trainer.eval_loss_fn = map(taking_source, (trainer.loss_fn, trainer.eval_loss_fn))
+        trainer.loss_fn, trainer.eval_loss_fn = map(
+            taking_source, (trainer.loss_fn, trainer.eval_loss_fn)
+        )
         trainer._post_process_train_step = noting(lambda: trainer.train_steps + 1)
         trainer._post_process_eval_step = noting(lambda: None)
         return trainer

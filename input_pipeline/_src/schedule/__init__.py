@@ -2,6 +2,6 @@
 
 from .cursors import Cursors
 from .lookahead import LEAST_STEPS, Lookahead
+from .overrides import NO_OVERRIDES, WeightOverrides
 from .schedule import Position, Schedule, StepPlan
 from .source import EPOCH, FailedWindow, MissingSummaries, ScheduledSource, SourceProgress
-from .steering import UNSTEERED, Steering

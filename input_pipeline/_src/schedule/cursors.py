@@ -19,7 +19,11 @@ class Cursors:
 
     @classmethod
     def of(cls, cursors: Sequence[Cursor] = ()) -> "Cursors":
-        return cls(np.array([(*cursor, *_NO_NOTES) for cursor in cursors], np.int64).reshape(-1, DENSITY + 1))
+        return cls(
+            np.array([(*cursor, *_NO_NOTES) for cursor in cursors], np.int64).reshape(
+                -1, DENSITY + 1
+            )
+        )
 
     def __len__(self) -> int:
         return len(self.table)
@@ -31,12 +35,22 @@ class Cursors:
         return list(zip(*self.table[:, :ROWS].T.tolist(), strict=True))
 
     def opened(self, bundles: range) -> "Cursors":
-        return Cursors(np.concatenate([self.table, Cursors.of([(bundle, 0, 0, 0) for bundle in bundles]).table]))
+        return Cursors(
+            np.concatenate(
+                [self.table, Cursors.of([(bundle, 0, 0, 0) for bundle in bundles]).table]
+            )
+        )
 
     def noted(self, lanes: np.ndarray, summaries: Sequence[WindowSummary]) -> "Cursors":
         table = self.table.copy()
         table[lanes, CHECKSUM:] = [
-            (each.checksum, each.rows, each.last, each.host, (max(each.documents, 1) << 20) // max(each.rows, 1))
+            (
+                each.checksum,
+                each.rows,
+                each.last,
+                each.host,
+                (max(each.documents, 1) << 20) // max(each.rows, 1),
+            )
             for each in summaries
         ]
         return Cursors(table)
@@ -54,7 +68,9 @@ class Cursors:
         return Cursors(table)
 
     def _lanes_of(self, windows: Collection[tuple[int, int]]) -> list[int]:
-        near = np.flatnonzero(np.isin(self.table[:, BUNDLE], [bundle for bundle, _ in windows])).tolist()
+        near = np.flatnonzero(
+            np.isin(self.table[:, BUNDLE], [bundle for bundle, _ in windows])
+        ).tolist()
         return [lane for lane in near if tuple(self.table[lane, :ROW].tolist()) in windows]
 
     def moved(self, sizes: np.ndarray, ended: np.ndarray, lanes: int, turn: int) -> "Cursors":

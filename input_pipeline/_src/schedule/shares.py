@@ -12,7 +12,9 @@ def whole(weight: float) -> int:
     return -(-(numerator << 96) // denominator)
 
 
-def apportion(rows: int, weights: Sequence[int], credits: Sequence[int]) -> tuple[list[int], list[int]]:
+def apportion(
+    rows: int, weights: Sequence[int], carries: Sequence[int]
+) -> tuple[list[int], list[int]]:
     """Rounds each share up or down, up for those who are owed most, and returns the rows and the new credits.
 
     >>> apportion(3, [1, 1], [0, 0])[0]
@@ -21,7 +23,7 @@ def apportion(rows: int, weights: Sequence[int], credits: Sequence[int]) -> tupl
     total, parts = sum(weights), rows * _ROW
     shares = [divmod(weight * parts // total, _ROW) for weight in weights]
     counts = [count for count, _ in shares]
-    owed = [credit + rest for credit, (_, rest) in zip(credits, shares, strict=True)]
+    owed = [carry + rest for carry, (_, rest) in zip(carries, shares, strict=True)]
     candidates = sorted((i for i, (_, rest) in enumerate(shares) if rest), key=lambda i: -owed[i])
     for i in candidates[: rows - sum(counts)]:
         counts[i] += 1

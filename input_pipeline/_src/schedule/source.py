@@ -9,9 +9,17 @@ import numpy as np
 
 from ..base import DataError, offsets_of
 from ..config import Weight
-from ..windows import Place, Remainders, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
+from ..windows import (
+    Place,
+    Remainders,
+    Summaries,
+    WindowKey,
+    WindowSummary,
+    changed_rows,
+    joined_bundles,
+)
 from .cursors import CHECKSUM, DENSITY, LAST, ROW, ROWS, Cursors
-from .scaling import choose_scale, lanes_at
+from .joining import choose_join_factor, lanes_at
 
 EPOCH = 10**9
 """Positions in a source count billionths of an epoch, so that repetitions can be fractions."""
@@ -36,21 +44,23 @@ class FailedWindow(Exception):
 class SourceProgress:
     """Where a source stands. A committed progress is never changed: a step works on a copy."""
 
-    salt: int
+    source_seed: int
     start: int = 0  # where the present pass began, in units of `EPOCH`
     epoch: int = 0
     next_bundle: int = 0
-    scale: int = 0  # of its windows; 0 until it is first read
+    join_factor: int = 0  # of its windows; 0 until it is first read
     cursors: Cursors = field(default_factory=Cursors.of)  # Those beyond its share wait.
     drained: int = 0  # 1 once a bundle of this epoch has ended with no successor
-    credit: int = 0  # the rounding that its share carries over
+    carry: int = 0  # the rounding that its share carries over
     taken: int = 0  # rows of this epoch
     seen_rows: int = 0  # in the windows of this epoch that have been entered
     seen_span: int = 0
     seen_extra_rows: int = 0
     last_rows: int = 0  # in the epoch before
     bad_now: int = 0  # bad records in this epoch
-    bad_most: int = 0  # and in its worst epoch, so that meeting one again does not count against the limit
+    bad_most: int = (
+        0  # and in its worst epoch, so that meeting one again does not count against the limit
+    )
     bad: int = 0
     empty: int = 0
     filtered: int = 0
@@ -59,8 +69,12 @@ class SourceProgress:
     dropped_tokens: int = 0
     repeated: int = 0  # rows of windows that were started again after a correction
     done: int = 0  # of this epoch, in units of `EPOCH`, under earlier recipes. The rows above count from the last.
-    remainders: Remainders | None = None  # of the last change. They are opened when the scale is chosen.
-    older_windows: frozenset[Place] = frozenset()  # entered by an older revision of the stream, and not seen since
+    remainders: Remainders | None = (
+        None  # of the last change. They are opened when the scale is chosen.
+    )
+    older_windows: frozenset[Place] = (
+        frozenset()
+    )  # entered by an older revision of the stream, and not seen since
 
     @property
     def has_begun_epoch(self) -> bool:
@@ -83,14 +97,18 @@ class ScheduledSource:
     least_rows: int = 0  # Badly filled windows with fewer are joined.
     joins_eagerly: bool = False
     may_be_empty: bool = False  # whether an epoch with no row is no fault
-    successor: "tuple[int, ScheduledSource] | None" = None  # with its first epoch, if it is then laid out anew
+    successor: "tuple[int, ScheduledSource] | None" = (
+        None  # with its first epoch, if it is then laid out anew
+    )
 
     def at(self, epoch: int) -> "ScheduledSource":
         return self.successor[1] if self.successor and epoch >= self.successor[0] else self
 
     def epoch_share(self, progress: SourceProgress) -> int:
         """How much of its epoch the source has given, in units of `EPOCH`."""
-        return min(EPOCH, progress.done - -progress.taken * EPOCH // max(self.epoch_rows(progress), 1))
+        return min(
+            EPOCH, progress.done - -progress.taken * EPOCH // max(self.epoch_rows(progress), 1)
+        )
 
     def is_epoch_share_estimated(self, progress: SourceProgress) -> bool:
         """Whether the source is in an epoch whose rows are known only from those seen so far."""
@@ -103,16 +121,22 @@ class ScheduledSource:
 
     def is_weighted_after(self, step: int) -> bool:
         weight = self.weight
-        return weight is not None and any(turn > step and weight.at(turn) for turn in weight.turns or ())
+        return weight is not None and any(
+            turn > step and weight.at(turn) for turn in weight.turns or ()
+        )
 
-    def choose_scale(self, look_up: Callable[[list[tuple[int, int]]], list[WindowSummary]]) -> int:
+    def choose_join_factor(
+        self, look_up: Callable[[list[tuple[int, int]]], list[WindowSummary]]
+    ) -> int:
         """`look_up` gives the summaries of some unjoined windows, each named by its bundle and number."""
 
         def probe(count: int) -> list[WindowSummary]:
             return look_up([(i % self.bundles, i // self.bundles) for i in range(count)])
 
         windows = self.bundles * self.bundle_windows
-        return choose_scale(probe, windows, self.span, self.row_length, self.least_rows, self.joins_eagerly)
+        return choose_join_factor(
+            probe, windows, self.span, self.row_length, self.least_rows, self.joins_eagerly
+        )
 
     def epoch_rows(self, progress: SourceProgress) -> int:
         """The rows of an epoch, as well as they are known; 0 if nothing is known."""
@@ -122,16 +146,26 @@ class ScheduledSource:
         if now.exact_rows and not progress.seen_extra_rows:
             return now.exact_rows
         if now.exact_rows and not progress.last_rows:
-            return now.exact_rows * progress.seen_rows // max(progress.seen_rows - progress.seen_extra_rows, 1)
+            return (
+                now.exact_rows
+                * progress.seen_rows
+                // max(progress.seen_rows - progress.seen_extra_rows, 1)
+            )
         return progress.last_rows or progress.seen_rows * now.span // max(progress.seen_span, 1)
 
     def rows_left(self, progress: SourceProgress, end: int) -> int:
         rows = self.epoch_rows(progress)
-        return (end - progress.epoch * EPOCH) * rows // EPOCH - progress.done * rows // EPOCH - progress.taken
+        return (
+            (end - progress.epoch * EPOCH) * rows // EPOCH
+            - progress.done * rows // EPOCH
+            - progress.taken
+        )
 
     def is_exhausted(self, progress: SourceProgress, end: int) -> bool:
         ahead = end - progress.epoch * EPOCH
-        return ahead <= 0 or (ahead < EPOCH and self.epoch_rows(progress) > 0 and self.rows_left(progress, end) <= 0)
+        return ahead <= 0 or (
+            ahead < EPOCH and self.epoch_rows(progress) > 0 and self.rows_left(progress, end) <= 0
+        )
 
 
 class Round(NamedTuple):
@@ -139,7 +173,7 @@ class Round(NamedTuple):
 
     source: int
     epoch: int
-    scale: int
+    join_factor: int
     cursors: np.ndarray  # their table before the round
     sizes: np.ndarray
 
@@ -148,9 +182,19 @@ class Draw:
     """Takes rows from one source for one step."""
 
     def __init__(
-        self, index: int, source: ScheduledSource, progress: SourceProgress, end: int, summaries: Summaries
+        self,
+        index: int,
+        source: ScheduledSource,
+        progress: SourceProgress,
+        end: int,
+        summaries: Summaries,
     ) -> None:
-        self.index, self.source, self.end, self._summaries = index, source.at(progress.epoch), end, summaries
+        self.index, self.source, self.end, self._summaries = (
+            index,
+            source.at(progress.epoch),
+            end,
+            summaries,
+        )
         self.progress = SourceProgress(**vars(progress))
         self.rows = 0
         self.repeated = 0  # rows that it has gone back by
@@ -192,26 +236,38 @@ class Draw:
 
     def _open(self, fan_in: int) -> int:
         progress, source = self.progress, self.source
-        if not progress.scale:
-            progress.scale = source.choose_scale(self._probe)
+        if not progress.join_factor:
+            progress.join_factor = source.choose_join_factor(self._probe)
             if progress.remainders:
-                progress.cursors = progress.cursors.opened(progress.remainders.bundles(progress.scale))
-        fan_in = lanes_at(progress.scale, fan_in)
+                progress.cursors = progress.cursors.opened(
+                    progress.remainders.bundles(progress.join_factor)
+                )
+        fan_in = lanes_at(progress.join_factor, fan_in)
         if len(progress.cursors) < fan_in and progress.next_bundle < source.bundles:
             unopened = range(
-                progress.next_bundle, source.bundles, joined_bundles(progress.scale, source.bundle_windows)
+                progress.next_bundle,
+                source.bundles,
+                joined_bundles(progress.join_factor, source.bundle_windows),
             )
             bundles = unopened[: fan_in - len(progress.cursors)]
-            progress.cursors, progress.next_bundle = progress.cursors.opened(bundles), min(bundles.stop, source.bundles)
+            progress.cursors, progress.next_bundle = (
+                progress.cursors.opened(bundles),
+                min(bundles.stop, source.bundles),
+            )
         return min(fan_in, len(progress.cursors))
 
     def _probe(self, places: list[tuple[int, int]]) -> list[WindowSummary]:
-        return self._look_up([WindowKey(self.index, self.progress.epoch, 1, *place) for place in places])
+        return self._look_up(
+            [WindowKey(self.index, self.progress.epoch, 1, *place) for place in places]
+        )
 
     def _keys(self, lanes: np.ndarray) -> list[WindowKey]:
         progress = self.progress
         places = progress.cursors.table[lanes, :ROW].tolist()
-        return [WindowKey(self.index, progress.epoch, progress.scale, bundle, window) for bundle, window in places]
+        return [
+            WindowKey(self.index, progress.epoch, progress.join_factor, bundle, window)
+            for bundle, window in places
+        ]
 
     def _look_up(self, keys: list[WindowKey]) -> list[WindowSummary]:
         try:
@@ -226,7 +282,9 @@ class Draw:
             return table
         summaries = self._look_up(keys := self._keys(lanes))
         checksums = table[lanes, CHECKSUM].tolist()
-        for lane, key, summary, checksum in zip(lanes.tolist(), keys, summaries, checksums, strict=True):
+        for lane, key, summary, checksum in zip(
+            lanes.tolist(), keys, summaries, checksums, strict=True
+        ):
             if summary.failed:
                 raise FailedWindow(key)
             if not checksum:
@@ -249,14 +307,16 @@ class Draw:
         else:
             sizes = np.minimum(left, each + 1)
             np.minimum(sizes[extra:], each, out=sizes[extra:])
-        self.rounds.append(Round(self.index, progress.epoch, progress.scale, table, sizes))
+        self.rounds.append(Round(self.index, progress.epoch, progress.join_factor, table, sizes))
         if len(ended := (sizes == left).nonzero()[0]):
             self.finished += self._keys(ended)
         before = len(progress.cursors)
         progress.cursors = progress.cursors.moved(sizes, ended, lanes, extra)
         if closed := before - len(progress.cursors):
-            step = joined_bundles(progress.scale, self.source.bundle_windows)
-            progress.drained |= closed > before - lanes + len(range(progress.next_bundle, self.source.bundles, step))
+            step = joined_bundles(progress.join_factor, self.source.bundle_windows)
+            progress.drained |= closed > before - lanes + len(
+                range(progress.next_bundle, self.source.bundles, step)
+            )
         progress.taken += (total := int(sizes.sum()))
         if not progress.cursors and progress.next_bundle == self.source.bundles:
             self._next_epoch()
@@ -266,7 +326,9 @@ class Draw:
         """Deals by the rows that each window has left, so that an epoch's last batches mix as well as the others."""
         edges = offsets_of(left)
         total = max(int(edges[-1]), 1)
-        shift = (self.progress.taken * 2654435761 % 2**32) * total >> 32  # It varies who gets the rounded rows.
+        shift = (
+            self.progress.taken * 2654435761 % 2**32
+        ) * total >> 32  # It varies who gets the rounded rows.
         return np.diff((count * edges + shift) // total)
 
     def _start_again(self, lane: int, key: WindowKey, summary: WindowSummary) -> None:
@@ -315,6 +377,6 @@ class Draw:
         progress.remainders = None
         progress.last_rows = 0 if progress.done else progress.taken
         if self.source is not (successor := self.source.at(progress.epoch)):
-            self.source, progress.scale, progress.last_rows = successor, 0, 0
+            self.source, progress.join_factor, progress.last_rows = successor, 0, 0
         progress.next_bundle = progress.taken = progress.drained = progress.done = 0
         progress.seen_rows = progress.seen_span = progress.seen_extra_rows = progress.bad_now = 0

@@ -1,7 +1,6 @@
 """What a saved state holds, how it is written, and how it is laid over a config that has changed."""
 
-from . import codec
 from .changes import settle_first_change, under_recipe
 from .migrations import Present, TokenizerFacts
 from .resuming import check_keys, other_files, resume
-from .state import REMOVED, Change, Delivered, SavedSource, SourceIdentity, State
+from .state import Delivered, SavedSource, State

@@ -8,7 +8,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ..schedule import Cursors, ScheduledSource
-from ..windows import Place, Reading, Recipe, Remainders, Undelivered, changed_rows, not_passed, reading_of
+from ..windows import (
+    Place,
+    Reading,
+    Recipe,
+    Remainders,
+    Undelivered,
+    changed_rows,
+    not_passed,
+    reading_of,
+)
 from .state import Change, SavedSource
 
 
@@ -19,13 +28,20 @@ def under_recipe(source: SavedSource, recipe: Recipe, scheduled: ScheduledSource
     progress = source.progress
     changes = list(source.changes)
     if progress.cursors:
-        changes.append(Change(source.recipe, progress.scale, progress.cursors.tolist(), progress.older_windows))
+        changes.append(
+            Change(
+                source.recipe,
+                progress.join_factor,
+                progress.cursors.tolist(),
+                progress.older_windows,
+            )
+        )
     progress = dataclasses.replace(
         progress,
         done=scheduled.epoch_share(progress),
         cursors=Cursors.of(),
         older_windows=frozenset(),
-        scale=0,
+        join_factor=0,
         taken=0,
         seen_rows=0,
         seen_span=0,
@@ -59,7 +75,9 @@ def settle_first_change(
     readings = []
     repeated = source.progress.repeated
     for (bundle, window, row, _), left in zip(change.cursors, found, strict=True):
-        reading = reading_of(bundle, change.scale, scheduled.bundles, scheduled.bundle_windows, before)
+        reading = reading_of(
+            bundle, change.join_factor, scheduled.bundles, scheduled.bundle_windows, before
+        )
         readings.append(reading.from_window(window))
         if left is not None:
             undelivered.update(left)
@@ -69,10 +87,17 @@ def settle_first_change(
             raise changed_rows(name)
 
     starts = {bundle: start for reading in readings for bundle, start in reading.starts(0).items()}
-    scale = change.scale
-    if not change.keeps_joins:  # Joining what is joined already would make larger windows at every change.
-        readings = [Reading.of_bundles([bundle], scale=1, start=start) for bundle, start in starts.items()]
-        scale = 1
-    remainders = Remainders(readings, scale, scheduled.bundle_windows, not_passed(undelivered, starts))
+    join_factor = change.join_factor
+    if (
+        not change.keeps_joins
+    ):  # Joining what is joined already would make larger windows at every change.
+        readings = [
+            Reading.of_bundles([bundle], join_factor=1, start=start)
+            for bundle, start in starts.items()
+        ]
+        join_factor = 1
+    remainders = Remainders(
+        readings, join_factor, scheduled.bundle_windows, not_passed(undelivered, starts)
+    )
     progress = dataclasses.replace(source.progress, remainders=remainders, repeated=repeated)
     return source._replace(progress=progress, changes=source.changes[1:])

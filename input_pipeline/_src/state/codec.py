@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..base import Json, StateError, order
 from ..config import parse_filters
-from ..schedule import Cursors, Position, SourceProgress, Steering
-from ..windows import Cursor, Geometry, Place, Reading, Recipe, Remainders, Stretch, Undelivered, WindowRange
+from ..schedule import Cursors, Position, SourceProgress, WeightOverrides
+from ..sources import LayoutSizes, SourceIdentity
+from ..windows import Cursor, Place, Reading, Recipe, Remainders, Stretch, Undelivered, WindowRange
 from .migrations import Present, migrate
-from .state import Change, Delivered, SavedSource, SourceIdentity, State
+from .state import Change, Delivered, SavedSource, State
 
 FORMAT = "input_pipeline"
 VERSION = 3
@@ -32,19 +33,38 @@ def _fields(*same: str, **renamed: str) -> dict[str, str]:
 _POSITION = _fields("step", "pass_step", "skipped", "padded", "capacity", "dropped")
 _GEOMETRY = _fields(
     *("block_tokens", "window_blocks", "window_rows", "window_tokens", "slices", "slice_bytes"),
-    *("strata", "chapter_windows"),
-    stream_lanes="sequential_lanes",
+    "strata",
+    chapter_windows="buffer_windows",
+    stream_lanes="sequential_streams",
     open_runs="open_bundles",
 )
-_IDENTITY = _fields("files", "sample", "checksums", "file_count", "bytes", "reading", "tokenizer", "revision", "weight")
+_IDENTITY = _fields(
+    "files",
+    "sample",
+    "checksums",
+    "file_count",
+    "bytes",
+    "reading",
+    "tokenizer",
+    "revision",
+    "weight",
+)
 _PROGRESS = _fields(
-    *("salt", "start", "epoch", "drained", "credit", "taken", "seen_rows", "seen_span", "last_rows"),
-    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "scale", "done"),
+    *("start", "epoch", "drained", "taken", "seen_rows", "seen_span", "last_rows"),
+    *("bad_now", "bad_most", "bad", "empty", "filtered", "without_loss", "done"),
     *("dropped", "dropped_tokens", "repeated", "seen_extra_rows"),
+    salt="source_seed",
+    credit="carry",
+    scale="join_factor",
     next_run="next_bundle",
 )
 _DELIVERED = _fields(
-    "rows", "tokens", "documents", "truncated_documents", truncated="truncated_tokens", excluded="excluded_documents"
+    "rows",
+    "tokens",
+    "documents",
+    "truncated_documents",
+    truncated="truncated_tokens",
+    excluded="excluded_documents",
 )
 
 
@@ -53,9 +73,17 @@ def encode(state: State) -> dict[str, Json]:
     return _seal(
         _write(_POSITION, state.position)
         | {"stream_revision": STREAM_REVISION}
-        | {"settings": state.fixed_keys, "geometry": _write(_GEOMETRY, state.geometry)}
-        | {"batch": {"rows": state.batch_rows, "ramp": ramp}, "tokenizer_revision": state.tokenizer_revision}
-        | {"weights": {"calls": _compact(state.steering.calls), "known_from": state.steering.known_from}}
+        | {"settings": state.fixed_keys, "geometry": _write(_GEOMETRY, state.layout_sizes)}
+        | {
+            "batch": {"rows": state.batch_rows, "ramp": ramp},
+            "tokenizer_revision": state.tokenizer_revision,
+        }
+        | {
+            "weights": {
+                "calls": _compact(state.overrides.calls),
+                "known_from": state.overrides.known_from,
+            }
+        }
         | {"sources": {name: _encode_source(source) for name, source in state.sources.items()}}
     )
 
@@ -67,7 +95,9 @@ def decode(saved: object, present: Present = _NOTHING_PRESENT) -> State:
     """
     content = _unseal(saved)
     if "sources" not in content:
-        raise StateError("This state is of dataset_type=synthetic, and has no place in real data. Start the data anew.")
+        raise StateError(
+            "This state is of dataset_type=synthetic, and has no place in real data. Start the data anew."
+        )
     migrate(content, present)
     sources = {name: _decode_source(entry) for name, entry in content["sources"].items()}
     if content["stream_revision"] < STREAM_REVISION:
@@ -76,12 +106,15 @@ def decode(saved: object, present: Present = _NOTHING_PRESENT) -> State:
     return State(
         position=Position((), **_read(_POSITION, content)),
         fixed_keys=content["settings"],
-        geometry=Geometry(**_read(_GEOMETRY, content["geometry"])),
+        layout_sizes=LayoutSizes(**_read(_GEOMETRY, content["geometry"])),
         batch_rows=content["batch"]["rows"],
         ramp=tuple((int(end), int(rows)) for end, rows in stages),
         tokenizer_revision=content["tokenizer_revision"],
         sources=sources,
-        steering=Steering(tuple(map(tuple, json.loads(content["weights"]["calls"]))), content["weights"]["known_from"]),
+        overrides=WeightOverrides(
+            tuple(map(tuple, json.loads(content["weights"]["calls"]))),
+            content["weights"]["known_from"],
+        ),
     )
 
 
@@ -91,7 +124,9 @@ def _of_an_older_revision(source: SavedSource) -> SavedSource:
     def entered(cursors: Iterable[Cursor]) -> frozenset[Place]:
         return frozenset((bundle, window) for bundle, window, _, checksum in cursors if checksum)
 
-    progress = dataclasses.replace(source.progress, older_windows=entered(source.progress.cursors.tolist()))
+    progress = dataclasses.replace(
+        source.progress, older_windows=entered(source.progress.cursors.tolist())
+    )
     changes = [change._replace(older_windows=entered(change.cursors)) for change in source.changes]
     return source._replace(progress=progress, changes=changes)
 
@@ -103,7 +138,9 @@ def encode_synthetic(batches: int, rows: int) -> dict[str, Json]:
 def decode_synthetic(saved: object) -> tuple[int, int]:
     content = _unseal(saved)
     if "sources" in content:
-        raise StateError("This state is of real data, but dataset_type=synthetic. Restore the data keys.")
+        raise StateError(
+            "This state is of real data, but dataset_type=synthetic. Restore the data keys."
+        )
     return content["step"], content["slots"]
 
 
@@ -143,18 +180,22 @@ def _decode_source(entry: dict[str, Json]) -> SavedSource:
 
 
 def _write_recipe(recipe: Recipe) -> Json:
-    filters = [[[each.column, each.operator, each.value] for each in group] for group in recipe.filters]
+    filters = [
+        [[each.column, each.operator, each.value] for each in group] for group in recipe.filters
+    ]
     return [recipe.row_length, recipe.prompt_length, filters, recipe.long_records]
 
 
 def _read_recipe(row_length: int, prompt_length: int, filters: Json, long_records: str) -> Recipe:
-    return Recipe(row_length, prompt_length, parse_filters(filters, "the state's filters"), long_records)
+    return Recipe(
+        row_length, prompt_length, parse_filters(filters, "the state's filters"), long_records
+    )
 
 
 def _write_change(change: Change) -> Json:
     return {
         "recipe": _write_recipe(change.recipe),
-        "scale": change.scale,
+        "scale": change.join_factor,
         "cursors": _write_cursors(change.cursors),
         "older_windows": sorted(change.older_windows),
         "keeps_joins": change.keeps_joins,
@@ -164,7 +205,7 @@ def _write_change(change: Change) -> Json:
 def _read_change(entry: Json) -> Change:
     return Change(
         recipe=_read_recipe(*entry["recipe"]),
-        scale=entry["scale"],
+        join_factor=entry["scale"],
         cursors=_read_cursors(entry["cursors"]),
         older_windows=_read_places(entry["older_windows"]),
         keeps_joins=entry["keeps_joins"],
@@ -178,7 +219,7 @@ def _read_places(places: Json) -> frozenset[Place]:
 def _write_remainders(remainders: Remainders) -> Json:
     return {
         "readings": remainders.readings,
-        "scale": remainders.scale,
+        "scale": remainders.join_factor,
         "bundle_windows": remainders.bundle_windows,
         "undelivered": write_undelivered(remainders.undelivered),
     }
@@ -189,7 +230,9 @@ def _read_remainders(entry: Json) -> Remainders:
         Reading([WindowRange(*each) for each in first], [WindowRange(*each) for each in second])
         for first, second in entry["readings"]
     ]
-    return Remainders(readings, entry["scale"], entry["bundle_windows"], read_undelivered(entry["undelivered"]))
+    return Remainders(
+        readings, entry["scale"], entry["bundle_windows"], read_undelivered(entry["undelivered"])
+    )
 
 
 def write_undelivered(undelivered: Mapping[Place, Undelivered]) -> Json:
@@ -201,7 +244,9 @@ def write_undelivered(undelivered: Mapping[Place, Undelivered]) -> Json:
 
 def read_undelivered(entries: Json) -> dict[Place, Undelivered]:
     return {
-        (bundle, window): Undelivered(span, base64.b64decode(records), [Stretch(*each) for each in stretches])
+        (bundle, window): Undelivered(
+            span, base64.b64decode(records), [Stretch(*each) for each in stretches]
+        )
         for bundle, window, span, records, stretches in entries
     }
 
@@ -235,8 +280,14 @@ def _seal(content: dict[str, Json]) -> dict[str, Json]:
 def _unseal(state: object) -> dict[str, Json]:
     """A private copy of a state that is ours and undamaged."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        found = f"has the keys {list(state)[:6]}" if isinstance(state, Mapping) else f"is a {type(state).__name__}"
-        raise StateError(f"This is not a state of input_pipeline: it {found}. Pass what get_state() returned.")
+        found = (
+            f"has the keys {list(state)[:6]}"
+            if isinstance(state, Mapping)
+            else f"is a {type(state).__name__}"
+        )
+        raise StateError(
+            f"This is not a state of input_pipeline: it {found}. Pass what get_state() returned."
+        )
     if isinstance(version := state.get("version"), int) and version > VERSION:
         raise StateError(
             f"This state has format version {version}, but this release reads up to {VERSION}. Upgrade input_pipeline."
@@ -246,5 +297,7 @@ def _unseal(state: object) -> dict[str, Json]:
     except (AttributeError, TypeError, ValueError):
         copy = {}
     if copy.pop("checksum", None) != order.fingerprint(copy):
-        raise StateError("This state is damaged or was edited: its checksum is wrong. Restore an earlier checkpoint.")
+        raise StateError(
+            "This state is damaged or was edited: its checksum is wrong. Restore an earlier checkpoint."
+        )
     return copy

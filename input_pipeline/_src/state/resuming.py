@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from ..base import StateError, log
 from ..config import Keys
-from .state import REMOVED, SavedSource, SourceIdentity, State
+from ..sources import SourceIdentity
+from .state import REMOVED, SavedSource, State
 
 _IN_RECIPES = ("max_target_length", "dpo.max_prompt_length")
 _START_ANEW = "or start the data anew."
@@ -34,24 +35,30 @@ def resume(fresh: State, saved: State) -> State:
         )
     sources = dict(fresh.sources)
     for name, saved_name in matches.items():
-        sources[name] = _resumed_source(name, fresh.sources[name].identity, saved.sources[saved_name])
+        sources[name] = _resumed_source(
+            name, fresh.sources[name].identity, saved.sources[saved_name]
+        )
     for name, source in saved.sources.items():
         if name not in matches.values():
             sources[name] = source._replace(identity=source.identity._replace(weight=REMOVED))
 
     step = saved.position.step
-    steering = saved.steering.renamed({old: name for name, old in matches.items()})
+    overrides = saved.overrides.renamed({old: name for name, old in matches.items()})
     weights = {matches.get(name, name): source.identity.weight for name, source in sources.items()}
-    is_reweighted = weights != {name: source.identity.weight for name, source in saved.sources.items()}
+    is_reweighted = weights != {
+        name: source.identity.weight for name, source in saved.sources.items()
+    }
     if is_reweighted or saved.batch_rows != fresh.batch_rows:
-        steering = steering._replace(known_from=step)
+        overrides = overrides._replace(known_from=step)
     changes = _describe_changes(sources, saved.sources, matches)
-    if is_reweighted and steering.at(step):
-        steering = steering.with_call(step, {})
+    if is_reweighted and overrides.at(step):
+        overrides = overrides.with_call(step, {})
         changes.append("the config's weights take the place of those from set_weights")
     if changes:
         log.warning("The mixture has changed at step %d: %s.", step, "; ".join(changes))
-    state = dataclasses.replace(fresh, position=saved.position, geometry=saved.geometry, steering=steering)
+    state = dataclasses.replace(
+        fresh, position=saved.position, layout_sizes=saved.layout_sizes, overrides=overrides
+    )
     return state.with_sources(sources)
 
 
@@ -72,7 +79,11 @@ def _match(present: Mapping[str, SavedSource], saved: Mapping[str, SavedSource])
 
 
 def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
-    return one.files == other.files and one.reading == other.reading and _may_agree(one.sample, other.sample)
+    return (
+        one.files == other.files
+        and one.reading == other.reading
+        and _may_agree(one.sample, other.sample)
+    )
 
 
 def _may_agree(one: str, other: str) -> bool:
@@ -89,14 +100,22 @@ def _resumed_source(name: str, now: SourceIdentity, saved: SavedSource) -> Saved
 
 def _check_same(name: str, now: SourceIdentity, saved: SourceIdentity) -> None:
     if saved.reading != now.reading:
-        keys = [key for key in {**saved.reading, **now.reading} if saved.reading.get(key) != now.reading.get(key)]
+        keys = [
+            key
+            for key in {**saved.reading, **now.reading}
+            if saved.reading.get(key) != now.reading.get(key)
+        ]
         raise StateError(
             f"The source {name!r} was read with {_values(saved.reading, keys)}, but is now read with "
             f"{_values(now.reading, keys)}. Restore those keys, {_START_ANEW}"
         )
     # The elements of a grain.MapDataset are the user's code, which may change between epochs.
     begins_alike = _may_agree(saved.sample, now.sample) or now.reading["format"] == "dataset"
-    if saved.files != now.files or not begins_alike or not _may_agree(saved.checksums, now.checksums):
+    if (
+        saved.files != now.files
+        or not begins_alike
+        or not _may_agree(saved.checksums, now.checksums)
+    ):
         raise other_files(name, saved, now.file_count, now.bytes)
     if not _may_agree(saved.tokenizer, now.tokenizer):
         raise StateError(

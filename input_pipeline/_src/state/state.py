@@ -8,25 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..config import Keys
-from ..schedule import UNSTEERED, Position, SourceProgress, Steering
-from ..windows import Cursor, Geometry, Place, Recipe
+from ..schedule import NO_OVERRIDES, Position, SourceProgress, WeightOverrides
+from ..sources import LayoutSizes, SourceIdentity
+from ..windows import Cursor, Place, Recipe
 
 REMOVED = "removed"
 """The weight of a source that the config does not have any more."""
-
-
-class SourceIdentity(NamedTuple):
-    """What tells one source from another, and must be the same at a resume. Only `weight` may change."""
-
-    files: str  # a fingerprint of their relative names and sizes
-    sample: str  # a fingerprint of how some begin, or ""
-    checksums: str  # a fingerprint of the store's checksums of them, or ""
-    file_count: int
-    bytes: int
-    reading: Keys  # the format, the columns, and the other keys that say which records it has
-    tokenizer: str  # a fingerprint of the tokenizer and the chat templates, or ""
-    revision: str
-    weight: str
 
 
 class Delivered(NamedTuple):
@@ -42,7 +29,7 @@ class Change(NamedTuple):
     """Where a source stood when its recipe changed, until the readers have found what it had left."""
 
     recipe: Recipe  # the one before
-    scale: int
+    join_factor: int
     cursors: Sequence[Cursor]  # A negative bundle among them belongs to the change before this one.
     older_windows: frozenset[Place]  # as in `SourceProgress`
     keeps_joins: bool = False  # whether windows that were packed together stay together
@@ -56,15 +43,21 @@ class SavedSource(NamedTuple):
     delivered: Delivered = Delivered()
     changes: Sequence[Change] = ()  # the oldest first
     default_long_records: str = ""  # the rule that it keeps for as long as no key names another
-    successor: tuple[int, SourceIdentity] | None = None  # Its layout changes with this epoch. It is not saved.
+    successor: tuple[int, SourceIdentity] | None = (
+        None  # Its layout changes with this epoch. It is not saved.
+    )
 
     def advanced(self, progress: SourceProgress, delivered: Delivered) -> "SavedSource":
-        if progress.remainders and progress.scale:
-            remainders = progress.remainders.still_needed(progress.cursors.tolist(), progress.scale)
+        if progress.remainders and progress.join_factor:
+            remainders = progress.remainders.still_needed(
+                progress.cursors.tolist(), progress.join_factor
+            )
             progress = dataclasses.replace(progress, remainders=remainders)
         after = self._replace(progress=progress, delivered=delivered)
         if self.successor and progress.epoch >= self.successor[0]:
-            return after._replace(identity=self.successor[1], layout_length=self.recipe.row_length, successor=None)
+            return after._replace(
+                identity=self.successor[1], layout_length=self.recipe.row_length, successor=None
+            )
         return after
 
 
@@ -72,27 +65,37 @@ class SavedSource(NamedTuple):
 class State:
     position: Position  # A saved one has its sources' progress only in `sources`.
     fixed_keys: Keys
-    geometry: Geometry
+    layout_sizes: LayoutSizes
     batch_rows: int
     ramp: tuple[tuple[int, int], ...]
     tokenizer_revision: str
-    sources: dict[str, SavedSource]  # those of the config in order, then the removed ones, in case they return
-    steering: Steering = UNSTEERED
+    sources: dict[
+        str, SavedSource
+    ]  # those of the config in order, then the removed ones, in case they return
+    overrides: WeightOverrides = NO_OVERRIDES
 
     @property
     def present_sources(self) -> dict[str, SavedSource]:
         """Those of the config."""
-        return {name: source for name, source in self.sources.items() if source.identity.weight != REMOVED}
+        return {
+            name: source
+            for name, source in self.sources.items()
+            if source.identity.weight != REMOVED
+        }
 
     def with_sources(self, changed: dict[str, SavedSource]) -> "State":
         """Replaces some sources, and keeps the position in step with them."""
         state = dataclasses.replace(self, sources=self.sources | changed)
         progress = tuple(source.progress for source in state.present_sources.values())
-        return dataclasses.replace(state, position=dataclasses.replace(self.position, sources=progress))
+        return dataclasses.replace(
+            state, position=dataclasses.replace(self.position, sources=progress)
+        )
 
     def advanced(self, position: Position, delivered: np.ndarray) -> "State":
         """`delivered` has the fields of `Delivered` for each source."""
         changed = {}
-        for name, progress, counts in zip(self.sources, position.sources, delivered.tolist(), strict=False):
+        for name, progress, counts in zip(
+            self.sources, position.sources, delivered.tolist(), strict=False
+        ):
             changed[name] = self.sources[name].advanced(progress, Delivered(*counts))
         return dataclasses.replace(self, position=position).with_sources(changed)

@@ -37,7 +37,9 @@ def find_files(storage: Storage, pattern: str) -> dict[str, int]:
 def _on_disk(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
     def search() -> dict[str, int]:
         found = {}
-        for path, status in _walk(os.path.abspath(root), parts or (["**"] if os.path.isdir(root) else []), ()):
+        for path, status in _walk(
+            os.path.abspath(root), parts or (["**"] if os.path.isdir(root) else []), ()
+        ):
             found[path] = status.st_size
             storage.stamps.setdefault(path, FileStamp.of(status))
             storage.metrics.add(listed=1)
@@ -46,7 +48,9 @@ def _on_disk(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
     return storage.retry(root or ".", search, listing=True)
 
 
-def _walk(path: str, parts: list[str], folders: tuple[str, ...]) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(
+    path: str, parts: list[str], folders: tuple[str, ...]
+) -> Iterator[tuple[str, os.stat_result]]:
     """As `glob`, which hides errors and follows links in circles. `folders` are the real paths that `**` is in."""
     if parts and not glob.has_magic(parts[0]):
         yield from _walk(os.path.normpath(os.path.join(path, parts[0])), parts[1:], folders)
@@ -90,7 +94,12 @@ def _on_gcs(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
         storage.metrics.add(listed=1)
         return storage.retry(root, functools.partial(get, *request, **query), listing=True)
 
-    if not parts and folder and not root.endswith("/") and (one := ask("b/{}/o/{}", bucket, folder[:-1])):
+    if (
+        not parts
+        and folder
+        and not root.endswith("/")
+        and (one := ask("b/{}/o/{}", bucket, folder[:-1]))
+    ):
         objects = [one]
     else:
         pattern = "/".join(parts) or "**"
@@ -100,7 +109,9 @@ def _on_gcs(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
         while token := pages[-1].get("nextPageToken"):
             pages.append(ask("b/{}/o", bucket, pageToken=token, **query))
         matches = re.compile(re.escape(folder) + glob_translate(pattern)).match
-        objects = [each for page in pages for each in page.get("items", ()) if matches(each["name"])]
+        objects = [
+            each for page in pages for each in page.get("items", ()) if matches(each["name"])
+        ]
     found = {}
     for each in objects:
         path = f"{scheme}//{bucket}/{each['name']}"
@@ -124,7 +135,9 @@ def _with_fsspec(storage: Storage, root: str, parts: list[str]) -> dict[str, int
             raise error
 
     def search() -> Json:
-        walks = type(fs).find is fsspec.AbstractFileSystem.find  # It leaves out what it cannot list, unless told.
+        walks = (
+            type(fs).find is fsspec.AbstractFileSystem.find
+        )  # It leaves out what it cannot list, unless told.
         options = {"detail": True} | ({"on_error": fail} if walks else {})
         try:
             if not parts:
@@ -147,7 +160,11 @@ def _with_fsspec(storage: Storage, root: str, parts: list[str]) -> dict[str, int
 def _on_the_web(storage: Storage, url: str) -> dict[str, int]:
     """A web server has no listings, so a URL names one file."""
     if "*" in urlsplit(url).path:
-        raise DataError(redact(f"{url} is a pattern, but a web server cannot be listed. Write {{0..9}} or a list."))
+        raise DataError(
+            redact(
+                f"{url} is a pattern, but a web server cannot be listed. Write {{0..9}} or a list."
+            )
+        )
     fs = storage.filesystem(url)
     size = fs.info(url)["size"]
     if size is None:
@@ -159,6 +176,8 @@ def _on_the_web(storage: Storage, url: str) -> dict[str, int]:
                 file.read(1)
         except ValueError:
             raise DataError(
-                redact(f"The server of {url} ignores ranges, and it is over {WHOLE_FILE_BYTES >> 20} MiB. Download it.")
+                redact(
+                    f"The server of {url} ignores ranges, and it is over {WHOLE_FILE_BYTES >> 20} MiB. Download it."
+                )
             ) from None
     return {url: size}

@@ -63,7 +63,14 @@ _MOST_BYTES = 1 << 20
 def compression_of(path: str) -> str | None:
     """The compression that a file's name says it has."""
     name = file_name(path)
-    return next((kind for ending, kind in _ENDINGS.items() if name.endswith(ending) or f"{ending}-" in name), None)
+    return next(
+        (
+            kind
+            for ending, kind in _ENDINGS.items()
+            if name.endswith(ending) or f"{ending}-" in name
+        ),
+        None,
+    )
 
 
 def without_compression(path: str) -> str:
@@ -89,12 +96,16 @@ class Inflater(io.RawIOBase):
     `gzip.open` and PyArrow's streams do not say how much of the file they have used, which the stream depends on.
     """
 
-    def __init__(self, path: str, size: int, read: Callable[[int, int], bytes], compression: str | None) -> None:
+    def __init__(
+        self, path: str, size: int, read: Callable[[int, int], bytes], compression: str | None
+    ) -> None:
         self._path, self._size, self._read = path, size, read
         self._fed = self._produced = 0
         self._spare = b""  # what `readinto` had no room for
         self._request_bytes = _REQUEST_BYTES if is_remote(path) else _REQUEST_BYTES // 8
-        self.held = self._request_bytes + _STATE_BYTES.get(compression, 0)  # about how much memory it takes
+        self.held = self._request_bytes + _STATE_BYTES.get(
+            compression, 0
+        )  # about how much memory it takes
         self._chunks = self._inflate(compression) if compression else self._feeds()
 
     def at_least(self, size: int) -> bytes:
@@ -133,8 +144,13 @@ class Inflater(io.RawIOBase):
                     if not (data := data.lstrip(b"\0")):  # Tape tools pad with zeros.
                         break
                     member = _DECOMPRESSORS[kind]()
-                    if kind == "zstd" and len(data) > 5 and not data[4] & 0x20:  # The frame names its window's size.
-                        self.held = max(self.held, self._request_bytes + min(1024 << (data[5] >> 3), 16 * self._size))
+                    if (
+                        kind == "zstd" and len(data) > 5 and not data[4] & 0x20
+                    ):  # The frame names its window's size.
+                        self.held = max(
+                            self.held,
+                            self._request_bytes + min(1024 << (data[5] >> 3), 16 * self._size),
+                        )
                 try:
                     chunk = member.decompress(data, _MOST_BYTES)
                 except Exception as error:
@@ -146,8 +162,12 @@ class Inflater(io.RawIOBase):
                 if member.eof:
                     data, member = member.unused_data or b"", None
                     continue
-                data = getattr(member, "unconsumed_tail", b"")  # zlib's way to say that it has more; the others' next
+                data = getattr(
+                    member, "unconsumed_tail", b""
+                )  # zlib's way to say that it has more; the others' next
                 if not data and getattr(member, "needs_input", True) and len(chunk) < _MOST_BYTES:
                     break
         if member is not None:
-            raise DataError(f"{self._path} ends in the middle of its {kind} stream. It is truncated: copy it again.")
+            raise DataError(
+                f"{self._path} ends in the middle of its {kind} stream. It is truncated: copy it again."
+            )

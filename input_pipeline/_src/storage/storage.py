@@ -44,16 +44,26 @@ class FileStamp(NamedTuple):
 
 class Storage:
     def __init__(self, settings: StorageSettings, metrics: HostMetrics) -> None:
-        self.metrics, self.hf_token, self.pools = metrics, settings.hf_token.get_secret_value() or None, threads.Pools()
+        self.metrics, self.hf_token, self.pools = (
+            metrics,
+            settings.hf_token.get_secret_value() or None,
+            threads.Pools(),
+        )
         self.closed = threading.Event()
-        self.generations: dict[str, str] = {}  # of objects on GCS, as first listed. Reads ask for these.
+        self.generations: dict[
+            str, str
+        ] = {}  # of objects on GCS, as first listed. Reads ask for these.
         self.checksums: dict[str, str] = {}  # the crc32c of those generations
-        self.stamps: dict[str, FileStamp] = {}  # of local files, as first listed or read on this host
+        self.stamps: dict[
+            str, FileStamp
+        ] = {}  # of local files, as first listed or read on this host
         self._patience_s = settings.stall_timeout_s
         self._filesystems: dict[str, AbstractFileSystem] = {}
         self._without_ranges: set[str] = set()
         self._lock = threading.Lock()
-        cache = cachetools.LRUCache[Hashable, list[bytes]](CACHE_BYTES, getsizeof=lambda parts: sum(map(len, parts)))
+        cache = cachetools.LRUCache[Hashable, list[bytes]](
+            CACHE_BYTES, getsizeof=lambda parts: sum(map(len, parts))
+        )
         self.cached: Callable[[Hashable, Callable[[], list]], list] = cachetools.cached(
             cache, key=lambda key, load: key, condition=threading.Condition()
         )(lambda key, load: load())
@@ -72,12 +82,18 @@ class Storage:
 
     def _connect(self, path: str) -> AbstractFileSystem:
         if "::" in path:
-            raise ConfigError(redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files."))
+            raise ConfigError(
+                redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files.")
+            )
         if is_gcs(path):
             # gcsfs's default class is an experimental one, which would also talk gRPC to find the kind of bucket.
             from gcsfs.core import GCSFileSystem
 
-            fs = GCSFileSystem(skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S)
+            fs = GCSFileSystem(
+                skip_instance_cache=True,
+                use_listings_cache=False,
+                requests_timeout=_REQUEST_TIMEOUT_S,
+            )
             # gcsfs retries six times over half a minute, also after a 401, and has no setting for it. `retry` decides.
             if once := getattr(fs._request, "__wrapped__", None):
                 fs._request = types.MethodType(once, fs)
@@ -88,13 +104,21 @@ class Storage:
         except Exception as error:
             raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
 
-    def retry(self, path: str, request: Callable[[], T], listing: bool = False, counts: bool = True) -> T:
+    def retry(
+        self, path: str, request: Callable[[], T], listing: bool = False, counts: bool = True
+    ) -> T:
         """Repeats `request` through passing faults. The patience counts from the first fault.
 
         `counts` says whether an attempt is one of the `requests` in the metrics.
         """
         remote, deadline = is_remote(path), 0.0
-        limit = retries.DISK_PATIENCE_S if not remote else retries.LISTING_PATIENCE_S if listing else self._patience_s
+        limit = (
+            retries.DISK_PATIENCE_S
+            if not remote
+            else retries.LISTING_PATIENCE_S
+            if listing
+            else self._patience_s
+        )
         for attempt in itertools.count():
             try:
                 if counts:
@@ -183,7 +207,10 @@ class Storage:
         elif listed:
             fs = self.filesystem(path)
             with self.metrics.reading(path):  # `fs.info` would also ask for a listing.
-                now = self.retry(path, lambda: fs.call("GET", "b/{}/o/{}", *fs.split_path(path)[:2], json_out=True))
+                now = self.retry(
+                    path,
+                    lambda: fs.call("GET", "b/{}/o/{}", *fs.split_path(path)[:2], json_out=True),
+                )
             if now["generation"] != listed:
                 raise DataError(f"Cannot read {path}. {_REPLACED}")
 

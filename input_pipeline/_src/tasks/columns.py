@@ -7,8 +7,8 @@ import numpy as np
 from ..base import ConfigError, Ragged, suggest
 from ..config import SourceSpec
 from ..formats import MAX_RECORD_BYTES, TOO_LARGE, Record
+from ..rows import BadRecordError, MismatchError
 from ..tokenizers import Tokenizer
-from .documents import BadRecordError, MisfitError
 from .task import TaskInputs, Values
 
 _LARGEST_ID = 2**31 - 1
@@ -26,7 +26,9 @@ class TokenColumns:
             return
         self.tokenizer = inputs.tokenizer.fastest
         if inputs.settings.add_bos:
-            self._bos = self.tokenizer.bos  # A model without one, such as Qwen, expects nothing there.
+            self._bos = (
+                self.tokenizer.bos
+            )  # A model without one, such as Qwen, expects nothing there.
         if inputs.settings.add_eos:
             self._eos = self.tokenizer.eos
             if self._eos is None:
@@ -43,11 +45,17 @@ class TokenColumns:
             return ids
         if np.shape(mask) == np.shape(ids):
             return ids[np.asarray(mask) != 0]
-        if "input_ids" in column and not self._spec.transforms:  # Otherwise the mask may be that of other ids.
-            raise BadRecordError(f"has {len(ids)} ids in {column!r}, but {mask_of(column)!r} has another length")
+        if (
+            "input_ids" in column and not self._spec.transforms
+        ):  # Otherwise the mask may be that of other ids.
+            raise BadRecordError(
+                f"has {len(ids)} ids in {column!r}, but {mask_of(column)!r} has another length"
+            )
         return ids
 
-    def encode(self, values: Values, column: str, opens: bool = True, closes: bool = True) -> Ragged:
+    def encode(
+        self, values: Values, column: str, opens: bool = True, closes: bool = True
+    ) -> Ragged:
         """Gives the ids of each value.
 
         A text gets a BOS if it `opens` a sequence, and an EOS if it `closes` one, unless it has
@@ -91,7 +99,9 @@ def _without_last(ids: Ragged, token: int) -> Ragged:
 
 def mask_of(column: str) -> str:
     """The column that says which of these ids are padding, as `transformers` names it."""
-    return column.replace("input_ids", "attention_mask") if "input_ids" in column else "attention_mask"
+    return (
+        column.replace("input_ids", "attention_mask") if "input_ids" in column else "attention_mask"
+    )
 
 
 def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
@@ -99,7 +109,7 @@ def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
         names = [str(name) for name in record]
         found = f"has the columns {', '.join(names[:20])}" if names else "has no columns"
         problem = f"{found}, but {spec.columns_key}={list(spec.columns)}.{suggest(column, names)}"
-        raise MisfitError(problem.removesuffix("."))
+        raise MismatchError(problem.removesuffix("."))
     if record[column] is None:
         raise BadRecordError(f"has null in the column {column!r}")
     return record[column]
@@ -114,21 +124,37 @@ def as_text(value: object, column: str, spec: SourceSpec) -> str:
                 return value.decode()
             value.isascii() or value.encode()  # JSON can spell half of a surrogate pair.
         except (UnicodeDecodeError, UnicodeEncodeError) as error:
-            raise BadRecordError(f"has text in the column {column!r} that is not UTF-8 ({error.reason})") from None
+            raise BadRecordError(
+                f"has text in the column {column!r} that is not UTF-8 ({error.reason})"
+            ) from None
         return value
-    if isinstance(value, list | np.ndarray) and len(value) and isinstance(value[0], int | np.integer):
-        raise MisfitError(f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false")
-    raise MisfitError(f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of text")
+    if (
+        isinstance(value, list | np.ndarray)
+        and len(value)
+        and isinstance(value[0], int | np.integer)
+    ):
+        raise MismatchError(
+            f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false"
+        )
+    raise MismatchError(
+        f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of text"
+    )
 
 
 def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
         return value
     if isinstance(value, bytes | str):
-        raise MisfitError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true")
+        raise MismatchError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true")
     items = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(items, list | tuple) or not set(map(type, items)) <= {int, np.int32, np.int64}:
-        raise MisfitError(f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids")
+    if not isinstance(items, list | tuple) or not set(map(type, items)) <= {
+        int,
+        np.int32,
+        np.int64,
+    }:
+        raise MismatchError(
+            f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids"
+        )
     try:
         return np.array(items, np.int64)
     except OverflowError:
@@ -136,7 +162,7 @@ def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
 
 
 def _out_of_range(id: int, column: str, spec: SourceSpec) -> BadRecordError:
-    return MisfitError(
+    return MismatchError(
         f"has the id {id} in the column {column!r}, but ids must be from 0 to 2**31 - 1 to fit int32. "
         f"Check {spec.columns_key}, and how the ids were saved"
     )

@@ -9,6 +9,7 @@ import numpy as np
 from ..base import ConfigError, Ragged, common_prefix
 from ..config import TaskSettings
 from ..formats import Record
+from ..rows import TOKENS, Array, Documents, Field, MismatchError, RowFormat
 from ..tokenizers import HuggingFace
 from .chat.columns import HISTORY, SYSTEM, TOOLS, PairColumns, pair_columns
 from .chat.conversations import ConversationReader, is_blank, with_json_chats
@@ -17,12 +18,14 @@ from .chat.messages import Message
 from .chat.renderer import renderer_of
 from .chat.template_files import find_templates
 from .columns import TokenColumns, as_text
-from .documents import Documents, MisfitError
-from .fields import TOKENS, Array, Field, RowFormat
 from .task import Task, Values
 
 _MASK = "mask"
-_CHAT_COLUMNS = {SYSTEM: "system", HISTORY: "content", TOOLS: "tools"}  # each with its name in chat_ignore
+_CHAT_COLUMNS = {
+    SYSTEM: "system",
+    HISTORY: "content",
+    TOOLS: "tools",
+}  # each with its name in chat_ignore
 
 
 class PairRows(RowFormat):
@@ -39,9 +42,15 @@ class PairRows(RowFormat):
 
     def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
         kinds = {"ids": fields[TOKENS], "mask": fields[_MASK]}
-        return {f"{name}_{kind}": kinds[kind][:, part] for name, part in self.parts.items() for kind in kinds}
+        return {
+            f"{name}_{kind}": kinds[kind][:, part]
+            for name, part in self.parts.items()
+            for kind in kinds
+        }
 
-    def real_and_learnt(self, row: Mapping[str, Array], batch: Mapping[str, Array]) -> tuple[np.ndarray, np.ndarray]:
+    def real_and_learnt(
+        self, row: Mapping[str, Array], batch: Mapping[str, Array]
+    ) -> tuple[np.ndarray, np.ndarray]:
         real = row[_MASK][0] > 0
         learnt = np.arange(self.length) >= self.parts["prompt"].stop
         return real, learnt
@@ -78,7 +87,9 @@ class DpoTask(Task):
         if inputs.tokenizes and isinstance(inputs.tokenizer.reference, HuggingFace):
             # Plain texts need no template. A worker can use only the files that have been read here.
             with contextlib.suppress(ConfigError):
-                self.template_texts = find_templates(inputs.settings.template, inputs.tokenizer).fingerprinted
+                self.template_texts = find_templates(
+                    inputs.settings.template, inputs.tokenizer
+                ).fingerprinted
 
     def row_format(self, settings: TaskSettings) -> PairRows:
         return PairRows(settings.row_length, settings.prompt_length)
@@ -112,7 +123,9 @@ class DpoTask(Task):
                     prompt = named
             return PairColumns(prompt=prompt, chosen="chosen", rejected="rejected")
         if not all(name in record for name in self.inputs.spec.columns):
-            raise MisfitError("gets no 'chosen' and 'rejected' from formatting_func_path. Return a dict with them")
+            raise MismatchError(
+                "gets no 'chosen' and 'rejected' from formatting_func_path. Return a dict with them"
+            )
         return pair_columns(self.inputs.spec)
 
     def _is_chat(self, record: Record, columns: PairColumns) -> bool:
@@ -131,7 +144,7 @@ class DpoTask(Task):
             return True
         for name in held:
             if _CHAT_COLUMNS[name] not in self.inputs.settings.template.ignored:
-                raise MisfitError(
+                raise MismatchError(
                     f"has a column {name!r}, which only a chat template can write, but its pair is plain text. "
                     f"Name it and a prompt in {spec.columns_key} to use the template, or set "
                     f"chat_ignore=[{_CHAT_COLUMNS[name]}] to train without it"
@@ -145,7 +158,9 @@ class DpoTask(Task):
         shared, chosen, rejected = _split(given, chosen, rejected)
         others = {name: value for name, value in record.items() if name not in columns.names}
         prompt = self._reader.conversation(others, shared, [])
-        chat_format = renderer_of(self.inputs.settings.template, self.inputs.tokenizer).format_of(prompt)
+        chat_format = renderer_of(self.inputs.settings.template, self.inputs.tokenizer).format_of(
+            prompt
+        )
         texts = chat_format.pair_texts(prompt, chosen, rejected)
         return _Pair("chat", *(as_text(text, columns.chosen, self.inputs.spec) for text in texts))
 
@@ -157,10 +172,14 @@ class DpoTask(Task):
             with_prompt = [row for row in rows if pairs[row].prompt is not None]
             # A template writes its own special tokens, and none stands between a prompt and its reply.
             is_text = form == "text"
-            prompt_ids = self._encode([pairs[row].prompt for row in with_prompt], "prompt", is_text, False)
+            prompt_ids = self._encode(
+                [pairs[row].prompt for row in with_prompt], "prompt", is_text, False
+            )
             prompts = dict(zip(with_prompt, prompt_ids, strict=True))
             chosen = self._encode([pairs[row].chosen for row in rows], "chosen", is_text, is_text)
-            rejected = self._encode([pairs[row].rejected for row in rows], "rejected", is_text, is_text)
+            rejected = self._encode(
+                [pairs[row].rejected for row in rows], "rejected", is_text, is_text
+            )
             for row, first, second in zip(rows, chosen, rejected, strict=True):
                 if form == "ids" and row in prompts:
                     found[row] = _PairIds(prompts[row], first, second)
@@ -180,7 +199,11 @@ class DpoTask(Task):
         trimmed = np.zeros((len(values), 2), np.int64)
         is_spoilt = np.zeros(len(values), bool)
         for row, whole in enumerate(self._ids(values)):
-            kept = _PairIds(whole.prompt[-prompt.stop :], whole.chosen[:reply_length], whole.rejected[:reply_length])
+            kept = _PairIds(
+                whole.prompt[-prompt.stop :],
+                whole.chosen[:reply_length],
+                whole.rejected[:reply_length],
+            )
             starts = (prompt.stop - len(kept.prompt), chosen.start, rejected.start)
             for start, part in zip(starts, kept, strict=True):
                 ids[row, start : start + len(part)] = part
@@ -190,7 +213,10 @@ class DpoTask(Task):
             if max(len(whole.chosen), len(whole.rejected)) > reply_length:
                 is_spoilt[row] = np.array_equal(kept.chosen, kept.rejected)
         offsets = np.arange(len(values) + 1) * self._rows.length
-        fields = {TOKENS: Ragged.cut(ids.ravel(), offsets), _MASK: Ragged.cut(is_real.ravel(), offsets)}
+        fields = {
+            TOKENS: Ragged.cut(ids.ravel(), offsets),
+            _MASK: Ragged.cut(is_real.ravel(), offsets),
+        }
         return Documents(fields=fields, trimmed=trimmed, is_spoilt=is_spoilt)
 
 
@@ -206,16 +232,22 @@ def _cut_after_prompt(prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarr
     return _PairIds(prompt[:shared], chosen[shared:], rejected[shared:])
 
 
-def _split(given: list[Message], chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], ...]:
+def _split(
+    given: list[Message], chosen: list[Message], rejected: list[Message]
+) -> tuple[list[Message], ...]:
     """The prompt and the two replies. Whole conversations hold the prompt as the messages they share."""
     if not chosen or not rejected:
-        raise MisfitError("has a reply with no messages")
-    repeats_prompt = all(len(reply) > len(given) and reply[: len(given)] == given for reply in (chosen, rejected))
+        raise MismatchError("has a reply with no messages")
+    repeats_prompt = all(
+        len(reply) > len(given) and reply[: len(given)] == given for reply in (chosen, rejected)
+    )
     if given and not repeats_prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
         return given, chosen, rejected
     most = min(len(chosen), len(rejected)) - 1
     count = next((index for index in range(most) if chosen[index] != rejected[index]), most)
     said = [(message["role"], message["content"]) for message in chosen[:count]]
     if not count or any((message["role"], message["content"]) not in said for message in given):
-        raise MisfitError("has replies that are neither the assistant's alone, nor conversations that share its prompt")
+        raise MismatchError(
+            "has replies that are neither the assistant's alone, nor conversations that share its prompt"
+        )
     return chosen[:count], chosen[count:], rejected[count:]

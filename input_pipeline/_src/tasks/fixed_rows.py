@@ -6,9 +6,8 @@ import numpy as np
 
 from ..base import Ragged
 from ..formats import Column, Record, RecordBatch
+from ..rows import TOKENS, Array, Documents, Field
 from .columns import TokenColumns
-from .documents import Documents
-from .fields import TOKENS, Array, Field
 from .task import Task, Values
 
 _LAST_TARGET, _IS_CLEAN = "last_target", "is_clean"
@@ -25,13 +24,19 @@ class _StoredRows(Task):
         return Ragged.of(batch.stored)
 
     def _rows(self, values: Values, width: int) -> np.ndarray:
-        return TokenColumns(self.inputs).encode(values, self.data_columns[0]).values.reshape(-1, width)
+        return (
+            TokenColumns(self.inputs).encode(values, self.data_columns[0]).values.reshape(-1, width)
+        )
 
     def _documents(self, rows: np.ndarray, for_each: np.ndarray) -> Documents:
         """`for_each` has the value of the task's field for each row."""
         starts = np.arange(len(rows)) * rows.shape[1]
-        attached = {self.fields[0].name: Ragged.cut(for_each.astype(np.int32), np.arange(len(rows) + 1))}
-        return Documents({TOKENS: Ragged(rows.ravel(), starts, starts + self.row_length)}, None, attached)
+        attached = {
+            self.fields[0].name: Ragged.cut(for_each.astype(np.int32), np.arange(len(rows) + 1))
+        }
+        return Documents(
+            {TOKENS: Ragged(rows.ravel(), starts, starts + self.row_length)}, None, attached
+        )
 
 
 class MegatronSamples(_StoredRows):
@@ -60,7 +65,9 @@ class OlmoRows(_StoredRows):
 
     def encode(self, values: Values) -> Documents:
         rows = self._rows(values, self.row_length)
-        return self._documents(rows, ~have_repeats(rows) if self.inputs.settings.masks_repeats else np.ones(len(rows)))
+        return self._documents(
+            rows, ~have_repeats(rows) if self.inputs.settings.masks_repeats else np.ones(len(rows))
+        )
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
         del batch["targets_position"]
@@ -77,7 +84,9 @@ def have_repeats(rows: np.ndarray) -> np.ndarray:
     found = np.zeros(len(rows), bool)
     for period in range(1, min(_LONGEST_PERIOD, rows.shape[1] // _MOST_REPEATS) + 1):
         same = rows[:, period:] == rows[:, :-period]
-        suspects = (np.packbits(same, axis=1) == 0xFF).any(axis=1)  # Any long run covers a whole byte.
+        suspects = (np.packbits(same, axis=1) == 0xFF).any(
+            axis=1
+        )  # Any long run covers a whole byte.
         for row in np.flatnonzero(suspects & ~found):
             breaks = np.flatnonzero(np.concatenate([[True], ~same[row], [True]]))
             found[row] = np.diff(breaks).max() > (_MOST_REPEATS - 1) * period

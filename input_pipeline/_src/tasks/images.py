@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import describe
-from .documents import BadRecordError, MisfitError
+from ..rows import BadRecordError, MismatchError
 
 MOST_PIXELS = 1 << 26
 # Pillow would hand some other formats to outside programs.
@@ -62,9 +62,13 @@ def images_of(value: Any) -> list[StoredImage]:
     if isinstance(value, Mapping) and "bytes" in value:
         value = value["bytes"] or value.get("path") or value["bytes"]
     if not isinstance(value, bytes | str | None):
-        raise MisfitError(f"has a {type(value).__name__} in the place of an image's bytes. Check the image column")
+        raise MismatchError(
+            f"has a {type(value).__name__} in the place of an image's bytes. Check the image column"
+        )
     if isinstance(value, str) and value:
-        raise MisfitError("has a path or text in the place of an image. Store its bytes; audio and video are not read")
+        raise MismatchError(
+            "has a path or text in the place of an image. Store its bytes; audio and video are not read"
+        )
     if value is None:
         return []
     if isinstance(value, str) or not value:  # A tf.train.Example gives empty bytes as text.
@@ -83,15 +87,21 @@ def _checked(data: bytes) -> StoredImage:
         if width * height > MOST_PIXELS:
             raise BadRecordError(too_large)
         if image.mode in ("I", "F"):
-            raise BadRecordError("has an image of signed or 32-bit values, which have no white. Store 8 or 16 bits")
-        image.draft("RGB", (1, 1))  # A JPEG is then parsed whole, but decoded at an eighth of its size.
+            raise BadRecordError(
+                "has an image of signed or 32-bit values, which have no white. Store 8 or 16 bits"
+            )
+        image.draft(
+            "RGB", (1, 1)
+        )  # A JPEG is then parsed whole, but decoded at an eighth of its size.
         image.convert("RGB")
     except BadRecordError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadRecordError(too_large) from None
     except Image.UnidentifiedImageError:
-        raise BadRecordError(f"has an image that is damaged, or none of {', '.join(_FORMATS)}") from None
+        raise BadRecordError(
+            f"has an image that is damaged, or none of {', '.join(_FORMATS)}"
+        ) from None
     except Exception as error:
         raise BadRecordError(f"has a damaged image ({describe(error)})") from None
     if _orientation(image) in _ON_ITS_SIDE:

@@ -6,9 +6,8 @@ import numpy as np
 
 from ..base import ConfigError, Ragged
 from ..formats import Column, Record, RecordBatch
+from ..rows import LEARNT, TOKENS, BadRecordError, Documents, MismatchError
 from .columns import TokenColumns, mask_of
-from .documents import BadRecordError, Documents, MisfitError
-from .fields import LEARNT, TOKENS
 from .task import Task, Values
 
 _NO_LOSS = -100
@@ -24,16 +23,23 @@ class LabelledIds(Task):
                 f"use_sft=true renders conversations as text, so it needs {spec.tokenize_key}=true. "
                 f"For ids, set {spec.columns_key}=[input_ids, labels]."
             )
-        self._name, self._columns = spec.columns[spec.columns[0] == "labels"], TokenColumns(self.inputs)
+        self._name, self._columns = (
+            spec.columns[spec.columns[0] == "labels"],
+            TokenColumns(self.inputs),
+        )
 
     def read(self, record: Record, rng: Any) -> tuple[np.ndarray, np.ndarray] | None:
         ids = np.asarray(self._columns.read(record, self._name))
         stored = {**record, mask_of("labels"): record.get(mask_of(self._name))}
         labels = np.asarray(self._columns.read(stored, "labels"))
         if np.size(record["labels"]) != np.size(record[self._name]):
-            raise BadRecordError(f"has {np.size(record['labels']):,} labels for {np.size(record[self._name]):,} ids")
+            raise BadRecordError(
+                f"has {np.size(record['labels']):,} labels for {np.size(record[self._name]):,} ids"
+            )
         if ((learnt := labels != _NO_LOSS) & (labels != ids)).any():
-            raise MisfitError(f"has labels that are neither its ids nor {_NO_LOSS}. Save them unshifted")
+            raise MismatchError(
+                f"has labels that are neither its ids nor {_NO_LOSS}. Save them unshifted"
+            )
         return (ids, learnt) if len(ids) else None
 
     def encode(self, values: Values) -> Documents:
@@ -56,4 +62,6 @@ class PreparedChats(Task):
         stored = Ragged.of(values)
         learnt = stored.values >= 0
         fields = {TOKENS: np.where(learnt, stored.values, ~stored.values), LEARNT: learnt}
-        return Documents({name: Ragged(each, stored.starts, stored.stops) for name, each in fields.items()})
+        return Documents(
+            {name: Ragged(each, stored.starts, stored.stops) for name, each in fields.items()}
+        )

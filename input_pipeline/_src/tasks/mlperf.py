@@ -6,8 +6,7 @@ import numpy as np
 
 from ..base import Ragged, offsets_of
 from ..formats import Record
-from .documents import Documents
-from .fields import TOKENS, Array, Field
+from ..rows import TOKENS, Array, Documents, Field
 from .pretrain import PretrainTask
 from .task import Task, Values
 
@@ -19,8 +18,14 @@ class _MlperfColumns(Task):
         self._is_one_stream, self._eos, self._pad = is_one_stream, eos, pad
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
-        inputs, segments, xp = batch["inputs"], batch["inputs_segmentation"], batch["inputs"].__array_namespace__()
-        last = xp.where(segments[:, -1:] > 0, self._eos if self._is_one_stream else _END, 0).astype(xp.int32)
+        inputs, segments, xp = (
+            batch["inputs"],
+            batch["inputs_segmentation"],
+            batch["inputs"].__array_namespace__(),
+        )
+        last = xp.where(segments[:, -1:] > 0, self._eos if self._is_one_stream else _END, 0).astype(
+            xp.int32
+        )
         targets = xp.concat([inputs[:, 1:], last], axis=1)
         if not self._is_one_stream:  # No text has the id 0 any more, so that is padding.
             segments = segments * ((targets != _END) & (targets != self._pad) & (targets != 0))

@@ -6,9 +6,8 @@ import numpy as np
 
 from ..base import ConfigError, Texts
 from ..formats import Column, Record, RecordBatch
+from ..rows import TOKENS, Documents
 from .columns import TokenColumns
-from .documents import Documents
-from .fields import TOKENS
 from .task import Task, Values
 
 _HUGE_BYTES, _BYTES_PER_KEPT_TOKEN = 4 << 20, 32

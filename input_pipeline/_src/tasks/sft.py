@@ -6,14 +6,13 @@ import numpy as np
 
 from ..base import Ragged
 from ..formats import Record
+from ..rows import LEARNT, TOKENS, Documents, MismatchError
 from .chat.columns import ChatColumns, chat_columns
 from .chat.conversations import ConversationReader
 from .chat.coverage import check_ignored
 from .chat.masks import TokenEdge, token_edges
 from .chat.renderer import ChatDocument, renderer_of
 from .columns import as_text
-from .documents import Documents, MisfitError
-from .fields import LEARNT, TOKENS
 from .task import Task, Values
 
 
@@ -24,7 +23,9 @@ class SftTask(Task):
         inputs = self.inputs
         check_ignored(inputs.settings.template.ignored)
         self._reader = ConversationReader(inputs)
-        self._columns = ChatColumns(reply="messages") if self._reader.formatter else chat_columns(inputs.spec)
+        self._columns = (
+            ChatColumns(reply="messages") if self._reader.formatter else chat_columns(inputs.spec)
+        )
         self._tokenizer = inputs.tokenizer.fastest
         self._renderer = renderer_of(inputs.settings.template, inputs.tokenizer)
         self._replies_only = inputs.settings.template.completion_only
@@ -38,14 +39,18 @@ class SftTask(Task):
         if self._reader.formatter:
             record = self._reader.formatted(record)
             if record.get("messages") is None:
-                raise MisfitError("gets no list of messages from formatting_func_path. Return {'messages': [...]}")
+                raise MismatchError(
+                    "gets no list of messages from formatting_func_path. Return {'messages': [...]}"
+                )
         conversation = self._reader.chat(record, self._columns)
         if not conversation.messages:
             return None
         chat_format = self._renderer.format_of(conversation)
         documents = chat_format.documents(conversation, self._replies_only, self._ends_replies)
         for document in documents:
-            as_text(document.text, self._columns.reply, self.inputs.spec)  # It refuses what is not UTF-8.
+            as_text(
+                document.text, self._columns.reply, self.inputs.spec
+            )  # It refuses what is not UTF-8.
         return documents
 
     def encode(self, values: Values) -> Documents:
@@ -53,7 +58,9 @@ class SftTask(Task):
         tokens = Ragged.of(self._tokenizer.encode([chat.text for chat in chats]))
         documents = Documents({TOKENS: tokens})
         if len(chats) > len(values):
-            documents = documents._replace(owners=np.repeat(np.arange(len(values)), [len(each) for each in values]))
+            documents = documents._replace(
+                owners=np.repeat(np.arange(len(values)), [len(each) for each in values])
+            )
         has_masks = self._replies_only or any(chat.learnt is not None for chat in chats)
         if not has_masks and not self._ends_replies:
             return documents
@@ -67,12 +74,16 @@ class SftTask(Task):
         if has_masks:
             documents = documents._replace(fields={TOKENS: tokens, LEARNT: Ragged.of(masks)})
         if self._ends_replies:
-            documents = documents._replace(reply_ends=Ragged.of([np.array(ends, np.int64) for ends in reply_ends]))
+            documents = documents._replace(
+                reply_ends=Ragged.of([np.array(ends, np.int64) for ends in reply_ends])
+            )
         return documents
 
     def _edges(self, ids: np.ndarray, chat: ChatDocument) -> dict[int, TokenEdge]:
         """The place among the tokens of each place that the document names in its text."""
-        places = sorted({*chat.reply_ends, *(place for stretch in chat.learnt or () for place in stretch)})
+        places = sorted(
+            {*chat.reply_ends, *(place for stretch in chat.learnt or () for place in stretch)}
+        )
         return dict(zip(places, token_edges(self._tokenizer, ids, chat.text, places), strict=True))
 
 

@@ -10,10 +10,8 @@ import numpy as np
 from ..base import ConfigError, PipelineError, describe
 from ..config import SourceSpec, TaskSettings
 from ..formats import Column, DataFile, Record, RecordBatch
+from ..rows import Array, CausalRows, Documents, Field, RowFormat, documents_of
 from ..tokenizers import RunTokenizer, TokenizerLoader
-from .causal import CausalRows
-from .documents import Documents, documents_of
-from .fields import Array, Field, RowFormat
 from .images import StoredImage, images_of
 
 Values = Any
@@ -62,7 +60,9 @@ class Task(abc.ABC):
 
     def load(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arrays of one row's late fields, from what its document holds under their names."""
-        raise ConfigError(f"The task {type(self).__name__} has a late field, but no method `load`. Write one.")
+        raise ConfigError(
+            f"The task {type(self).__name__} has a late field, but no method `load`. Write one."
+        )
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
         """The last word on the batch. JAX traces it on some of the rows, on a copy that has had no `setup`."""
@@ -71,7 +71,9 @@ class Task(abc.ABC):
     @property
     def tokenizer(self) -> RunTokenizer:
         if not self.inputs.tokenizes:
-            raise ConfigError(f"{type(self).__name__} uses the tokenizer. Set {self.inputs.spec.tokenize_key}=true.")
+            raise ConfigError(
+                f"{type(self).__name__} uses the tokenizer. Set {self.inputs.spec.tokenize_key}=true."
+            )
         return RunTokenizer(self.inputs.tokenizer)
 
     @property
@@ -95,12 +97,16 @@ class Task(abc.ABC):
     reads_token_files = False  # whether bare ids are enough for it
     holds_the_gil = True  # whether most of its work is in Python, so that threads cannot share it
     runs_in_workers = True
-    template_texts: Mapping[str, str] = {"default": ""}  # the texts that shape its tokens, which a state must check
+    template_texts: Mapping[str, str] = {
+        "default": ""
+    }  # the texts that shape its tokens, which a state must check
 
     def row_format(self, settings: TaskSettings) -> RowFormat:
         """Every host calls this, also one that reads nothing and has no tokenizer."""
         if not all(isinstance(field, Field) for field in self.fields):
-            raise ConfigError(f"`fields` of the task {type(self).__name__} must be a list of ip.Field.")
+            raise ConfigError(
+                f"`fields` of the task {type(self).__name__} must be a list of ip.Field."
+            )
         fields = [field.checked(type(self).__name__) for field in self.fields]
         finish = None if type(self).columns is Task.columns else self.columns
         return CausalRows(settings.row_length, *fields, packs=self.packs, finish=finish)
@@ -111,8 +117,12 @@ class Task(abc.ABC):
             problem = f"{inputs.spec.key} is a token file, which the task {inputs.settings.name} cannot use."
             raise ConfigError(f"{problem} Give the records.")
         if inputs.file_class.ids_only and (inputs.spec.filters or inputs.spec.exclusions):
-            key = inputs.spec.exclusions[0].key if inputs.spec.exclusions else inputs.spec.filters_key
-            raise ConfigError(f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources.")
+            key = (
+                inputs.spec.exclusions[0].key if inputs.spec.exclusions else inputs.spec.filters_key
+            )
+            raise ConfigError(
+                f"{key} needs columns, but {inputs.spec.key} is a token file. Give it to other sources."
+            )
         task = copy.copy(self)
         private = {"inputs": inputs, "prototype": self, "rows": self.row_format(inputs.settings)}
         vars(task).update(private)
@@ -121,9 +131,17 @@ class Task(abc.ABC):
         except PipelineError:
             raise
         except Exception as error:
-            raise ConfigError(f"`setup` of the task {type(self).__name__} raised {describe(error)}.") from error
-        for name in (name for name in private if name in vars(self) or getattr(task, name) is not private[name]):
-            raise ConfigError(f"The task {type(self).__name__} sets self.{name}, which the pipeline uses. Rename it.")
+            raise ConfigError(
+                f"`setup` of the task {type(self).__name__} raised {describe(error)}."
+            ) from error
+        for name in (
+            name
+            for name in private
+            if name in vars(self) or getattr(task, name) is not private[name]
+        ):
+            raise ConfigError(
+                f"The task {type(self).__name__} sets self.{name}, which the pipeline uses. Rename it."
+            )
         return task
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -143,7 +161,9 @@ class Task(abc.ABC):
         if isinstance(encoded, Documents):
             return encoded
         name = self.inputs.settings.name
-        groups: list[Sequence[Any]] = [each if isinstance(each, list | tuple) else [each] for each in encoded]
+        groups: list[Sequence[Any]] = [
+            each if isinstance(each, list | tuple) else [each] for each in encoded
+        ]
         if len(groups) != len(values):
             raise ConfigError(
                 f"`encode` of the task {name} must give one document, or one list of them, for each value."

@@ -10,9 +10,8 @@ import numpy as np
 
 from ..base import ConfigError, Json
 from ..formats import Record
+from ..rows import LEARNT, TOKENS, BadRecordError, Field, MismatchError
 from .columns import as_text, column_of
-from .documents import BadRecordError, MisfitError
-from .fields import LEARNT, TOKENS, Field
 from .images import StoredImage
 from .task import Task
 
@@ -27,7 +26,9 @@ def _with_scalars(normalize: Callable[..., np.ndarray]) -> Callable[..., np.ndar
         first = np.float32(np.ravel(values)[0])
         return first if (np.asarray(values) == first).all() else values
 
-    return functools.wraps(normalize)(lambda images, mean, std: normalize(images, scalar(mean), scalar(std)))
+    return functools.wraps(normalize)(
+        lambda images, mean, std: normalize(images, scalar(mean), scalar(std))
+    )
 
 
 class MaxTextVision(Task):
@@ -42,7 +43,9 @@ class MaxTextVision(Task):
         self._config = config = types.SimpleNamespace(**keys)
         shape = processor.get_dummy_image_shape_for_init(config.model_name)[1:]
         if not shape or "maxtext-omni" in config.model_name:
-            raise ConfigError(f"use_multimodal=true, but we have no images for model_name={config.model_name}.")
+            raise ConfigError(
+                f"use_multimodal=true, but we have no images for model_name={config.model_name}."
+            )
         self._family, most = str(config.vision_encoder_block), config.max_num_images_per_example
         self._most = 1
         if self._family == "gemma3":
@@ -50,13 +53,21 @@ class MaxTextVision(Task):
             self._most = min(most, fitting) if most > 0 else fitting
             shape = (self._most, *shape[1:])
             if not fitting:
-                raise ConfigError(f"max_target_length={config.max_target_length} has no room for an image. Raise it.")
+                raise ConfigError(
+                    f"max_target_length={config.max_target_length} has no room for an image. Raise it."
+                )
         elif most > 1:
             raise ConfigError(self._parted(f"max_num_images_per_example={most}"))
-        if self._family.startswith("qwen"):  # Every image is resized alike, so any shows what they all become.
+        if self._family.startswith(
+            "qwen"
+        ):  # Every image is resized alike, so any shows what they all become.
             if not config.image_size_for_vit:
-                raise ConfigError("image_size_for_vit=null would give each image another shape. Set a size.")
-            sample = processor.preprocess_image_for_training([np.zeros((64, 64, 3), np.uint8)], config)
+                raise ConfigError(
+                    "image_size_for_vit=null would give each image another shape. Set a size."
+                )
+            sample = processor.preprocess_image_for_training(
+                [np.zeros((64, 64, 3), np.uint8)], config
+            )
             shape, self._grid = sample.pixel_values.shape[1:], sample.pixel_grid_thw
         self.fields = [Field("images", tuple(map(int, shape)), np.float32, late=True)]
         self.fields += [Field("image_masks", (1, shape[0]), late=True)] * (self._family == "llama4")
@@ -71,8 +82,14 @@ class MaxTextVision(Task):
     def setup(self) -> None:
         spec = self.inputs.spec
         if len(spec.columns) != 2:
-            raise ConfigError(f"{spec.columns_key}={list(spec.columns)}, but use_multimodal needs [prompt, response].")
-        if len(spec.image_columns) > 1 and self._family != "gemma3" and self._config.max_num_images_per_example != 1:
+            raise ConfigError(
+                f"{spec.columns_key}={list(spec.columns)}, but use_multimodal needs [prompt, response]."
+            )
+        if (
+            len(spec.image_columns) > 1
+            and self._family != "gemma3"
+            and self._config.max_num_images_per_example != 1
+        ):
             raise ConfigError(self._parted(f"The image columns are {list(spec.image_columns)}"))
         self._encode, self._bos = self.tokenizer.encode, self.tokenizer.bos_id
 
@@ -81,13 +98,17 @@ class MaxTextVision(Task):
 
         config, images, length = self._config, self._images(record), self.row_length
         prompt, response = self._texts(record)
-        prompt = processor.reformat_prompt(prompt, config.image_placeholder, config.model_name, len(images))
+        prompt = processor.reformat_prompt(
+            prompt, config.image_placeholder, config.model_name, len(images)
+        )
         asked = self._encode(prompt)[:length]
         if processor.reformatted_prompt_needs_bos(config.model_name):
             asked = np.append(np.int32(self._bos or 0), asked)
         if images:
             asked = processor.prepare_text_for_image_fusion(asked, config, self._outline(images))
-        ids = np.append(asked, self._encode(processor.reformat_response(response, config.model_name)))
+        ids = np.append(
+            asked, self._encode(processor.reformat_response(response, config.model_name))
+        )
         document = {TOKENS: ids, LEARNT: np.arange(len(ids)) >= len(asked), "images": images}
         if config.use_mrope:
             document[_POSITIONS] = self._positions(ids, images)
@@ -97,9 +118,11 @@ class MaxTextVision(Task):
         names = self.inputs.spec.image_columns
         missing = [name for name in names if name not in record]
         if missing and not self.inputs.file_class.omits_nulls:
-            raise MisfitError(f"has no column {missing[0]!r}. Set train_image_column and eval_image_column")
+            raise MismatchError(
+                f"has no column {missing[0]!r}. Set train_image_column and eval_image_column"
+            )
         if len(missing) == len(names) and isinstance(record.get("image"), bytes | list):
-            raise MisfitError(
+            raise MismatchError(
                 f"has an image, but not in {list(names)}. Set train_image_column and eval_image_column to image"
             )
         images = self.images([record.get(name) for name in names])
@@ -107,13 +130,17 @@ class MaxTextVision(Task):
         if len(names) > 1 and most > 0:
             images = images[:most]
         if len(images) > self._most:
-            raise BadRecordError(f"has {len(images)} images, but a row of this model and length holds {self._most}")
+            raise BadRecordError(
+                f"has {len(images)} images, but a row of this model and length holds {self._most}"
+            )
         return images
 
     def _texts(self, record: Record) -> tuple[str, str]:
         spec, (asks, answers) = self.inputs.spec, self.data_columns
         default = self._config.default_prompt
-        prompt = default if default and record.get(asks) in (None, "") else column_of(record, asks, spec)
+        prompt = (
+            default if default and record.get(asks) in (None, "") else column_of(record, asks, spec)
+        )
         return as_text(prompt, asks, spec), self._response(record, answers)
 
     def _response(self, record: Record, column: str) -> str:
@@ -122,9 +149,15 @@ class MaxTextVision(Task):
         stored = column_of(record, column, spec)
         if not len(stored):
             raise BadRecordError(f"has no response in the column {column!r}")
-        responses = [as_text(each, column, spec) for each in (stored if isinstance(stored, list) else [stored])]
-        if len(set(responses)) > 1 and _OTHER_RESPONSES not in self.inputs.settings.template.ignored:
-            raise MisfitError(
+        responses = [
+            as_text(each, column, spec)
+            for each in (stored if isinstance(stored, list) else [stored])
+        ]
+        if (
+            len(set(responses)) > 1
+            and _OTHER_RESPONSES not in self.inputs.settings.template.ignored
+        ):
+            raise MismatchError(
                 f"has {len(set(responses))} different responses in the column {column!r}. "
                 f"To learn only the first, set chat_ignore=[{_OTHER_RESPONSES}]"
             )
@@ -139,7 +172,9 @@ class MaxTextVision(Task):
             from maxtext.multimodal import processor_llama4 as llama
 
             width, height = images[0].size
-            canvas = llama.get_best_resolution(height, width, llama.find_supported_resolutions(), False)
+            canvas = llama.get_best_resolution(
+                height, width, llama.find_supported_resolutions(), False
+            )
             outline.aspect_ratios = np.array([canvas]) // llama.LLAMA4_TILE_SIZE
         return outline
 
@@ -162,8 +197,12 @@ class MaxTextVision(Task):
 
         if not (images := stored["images"]):
             return {}
-        output = processor.preprocess_image_for_training([image.pixels() for image in images], self._config)
+        output = processor.preprocess_image_for_training(
+            [image.pixels() for image in images], self._config
+        )
         pixels = np.asarray(output.pixel_values).reshape(-1, *self.fields[0].shape[1:])
         if missing := self.fields[0].shape[0] - len(pixels):
             pixels = np.pad(pixels, [(0, missing)] + [(0, 0)] * (pixels.ndim - 1))
-        return {"images": pixels} | ({"image_masks": output.pixel_mask} if self._family == "llama4" else {})
+        return {"images": pixels} | (
+            {"image_masks": output.pixel_mask} if self._family == "llama4" else {}
+        )

@@ -1,6 +1,5 @@
 """Finds and loads a tokenizer."""
 
-from .files import TokenizerFiles
-from .loader import Backend, TokenizerLoader
+from .loader import TokenizerLoader
 from .public import RunTokenizer
 from .reference import HuggingFace, Tokenizer

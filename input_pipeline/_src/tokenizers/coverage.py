@@ -16,7 +16,9 @@ from .families import SPACE, Keys, steps_of
 _CODE_POINTS = 0x110000
 # Currencies, symbols and emoji. A library that does not know one splits text as if it did.
 _SYMBOL_RANGES = ((0x20A0, 0x20CF), (0x2190, 0x2BFF), (0x1F000, 0x1FAFF))
-_NFC_MAKES_ASCII = "\u037e\u1fef\u212a"  # These become ";", "`" and "K", and so can spell an added token.
+_NFC_MAKES_ASCII = (
+    "\u037e\u1fef\u212a"  # These become ";", "`" and "K", and so can spell an added token.
+)
 
 
 class UnsupportedModel(Exception):
@@ -29,7 +31,9 @@ class Coverage:
 
     strings: frozenset[str]
     characters: str = ""
-    recent_characters: bool = False  # those that the libraries' tables of Unicode may class differently
+    recent_characters: bool = (
+        False  # those that the libraries' tables of Unicode may class differently
+    )
 
     def covers(self, texts: Texts) -> np.ndarray:
         """Gives a flag for each text. `texts.values` must hold nothing but these texts."""
@@ -96,7 +100,11 @@ def sentencepiece_coverage(stored: bytes) -> Coverage:
         raise UnsupportedModel("the model is not BPE with byte fallback")
     if normalizer.precompiled_charsmap:
         raise UnsupportedModel(f"the model has the normalizer {normalizer.name}")
-    if normalizer.remove_extra_whitespaces or not normalizer.escape_whitespaces or trainer.treat_whitespace_as_suffix:
+    if (
+        normalizer.remove_extra_whitespaces
+        or not normalizer.escape_whitespaces
+        or trainer.treat_whitespace_as_suffix
+    ):
         raise UnsupportedModel("the model removes spaces, or does not join them to the next word")
 
     by_type: dict[int, dict[str, float]] = defaultdict(dict)
@@ -113,8 +121,12 @@ def sentencepiece_coverage(stored: bytes) -> Coverage:
     barred = {*by_type[types.CONTROL], *by_type[types.UNKNOWN], "<0x"}
     # sentencepiece looks for user-defined pieces after it has marked the spaces and added its dummy
     # prefix. gigatoken looks first, so it misses those with a space and repeats the prefix.
-    spaced = {piece: score for piece, score in user_defined.items() if SPACE in piece or " " in piece}
-    leading = {piece.piece for piece in takewhile(lambda piece: piece.type != types.NORMAL, model.pieces)}
+    spaced = {
+        piece: score for piece, score in user_defined.items() if SPACE in piece or " " in piece
+    }
+    leading = {
+        piece.piece for piece in takewhile(lambda piece: piece.type != types.NORMAL, model.pieces)
+    }
     if normalizer.add_dummy_prefix:
         barred = {piece.removeprefix(SPACE) for piece in [*barred, *user_defined]}
     elif not (spaced.keys() <= leading and _merges_rebuild(spaced, ordinary)):
@@ -122,7 +134,9 @@ def sentencepiece_coverage(stored: bytes) -> Coverage:
 
     strings = frozenset(piece.replace(SPACE, " ") for piece in barred)
     if "" in strings or " " in strings:
-        raise UnsupportedModel("the model has special or user-defined pieces that match almost any text")
+        raise UnsupportedModel(
+            "the model has special or user-defined pieces that match almost any text"
+        )
     names_spaces = any(SPACE in piece for piece in [*barred, *spaced])
     return Coverage(strings=strings, characters=SPACE if names_spaces else "")
 
@@ -131,12 +145,16 @@ def _check_merges(ordinary: dict[str, float]) -> None:
     """Checks that the list of merges that gigatoken makes can stand for the scores."""
     for character in set("".join(ordinary)):
         if character not in ordinary:
-            raise UnsupportedModel("the model has pieces with a character that is no ordinary piece")
+            raise UnsupportedModel(
+                "the model has pieces with a character that is no ordinary piece"
+            )
 
     # The libraries break ties differently. Llama's runs of spaces tie only with one another, and
     # the probes in `fast.py` try each length of those.
     scores = [score for piece, score in ordinary.items() if len(piece) > 1 and piece.strip(SPACE)]
-    scores += {score for piece, score in ordinary.items() if len(piece) > 1 and not piece.strip(SPACE)}
+    scores += {
+        score for piece, score in ordinary.items() if len(piece) > 1 and not piece.strip(SPACE)
+    }
     if len(set(scores)) < len(scores):
         raise UnsupportedModel("the model has pieces with equal scores")
 
@@ -151,7 +169,9 @@ def _merges_rebuild(spaced: dict[str, float], ordinary: dict[str, float]) -> boo
     if spaced.keys() != runs or len(set(spaced.values())) != 1:
         return False
     best_ordinary = max((score for piece, score in ordinary.items() if len(piece) > 1), default=0)
-    return min(spaced.values()) >= best_ordinary and not any(2 * SPACE in piece for piece in ordinary)
+    return min(spaced.values()) >= best_ordinary and not any(
+        2 * SPACE in piece for piece in ordinary
+    )
 
 
 def huggingface_coverage(tokenizer: Keys) -> Coverage:
@@ -166,13 +186,17 @@ def huggingface_coverage(tokenizer: Keys) -> Coverage:
             raise UnsupportedModel(f"the model has the normalizer {step['type']}")
     for step in splitters:
         if step["type"] not in ("ByteLevel", "Split", "Metaspace") or step.get("add_prefix_space"):
-            raise UnsupportedModel(f"the model has a pre-tokenizer {step['type']} that gigatoken may not follow")
+            raise UnsupportedModel(
+                f"the model has a pre-tokenizer {step['type']} that gigatoken may not follow"
+            )
 
     added = tokenizer["added_tokens"]
     if normalizers:
         for token in added:
             if token["normalized"] and (" " in token["content"] or not token["content"].isascii()):
-                raise UnsupportedModel(f"the added token {token['content']!r} is matched in normalized text")
+                raise UnsupportedModel(
+                    f"the added token {token['content']!r} is matched in normalized text"
+                )
     return Coverage(
         strings=frozenset(token["content"] for token in added if token["content"]),
         characters=_NFC_MAKES_ASCII if _has_type(normalizers, "NFC") else "",

@@ -20,7 +20,9 @@ SPACE = "\u2581"  # how sentencepiece writes a space
 class Family:
     """What one class of `transformers` puts in the place of a folder's own rules."""
 
-    steps: Callable[[Keys], dict[str, Json]]  # from the tokenizer's config to keys of `tokenizer.json`
+    steps: Callable[
+        [Keys], dict[str, Json]
+    ]  # from the tokenizer's config to keys of `tokenizer.json`
     default_tokens: Mapping[str, str]  # for those that the config does not mention
     falls_back_to_bytes: bool = False
     uses_unknown_token: bool = False
@@ -36,7 +38,12 @@ def _llama_steps(config: Keys) -> dict[str, Json]:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": None,
-        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False},
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": SPACE,
+            "prepend_scheme": scheme,
+            "split": False,
+        },
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
 
@@ -50,7 +57,12 @@ def _gemma_steps(config: Keys) -> dict[str, Json]:
 
 
 def _qwen_steps(pattern: str, config: Keys) -> dict[str, Json]:
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
     to_bytes = _byte_level(config, splits=False)
     return {
         "normalizer": {"type": "NFC"},
@@ -71,7 +83,12 @@ def _space_decoders() -> list[Json]:
 
 def _byte_level(config: Keys, splits: bool) -> dict[str, Json]:
     adds_space = bool(config.get("add_prefix_space"))
-    return {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": False, "use_regex": splits}
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": adds_space,
+        "trim_offsets": False,
+        "use_regex": splits,
+    }
 
 
 _QWEN2_PATTERN = (
@@ -92,16 +109,23 @@ _FAMILIES = {
     ),
     "GemmaTokenizer": Family(
         steps=_gemma_steps,
-        default_tokens={f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+        default_tokens={
+            f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")
+        },
         falls_back_to_bytes=True,
         uses_unknown_token=True,
     ),
     "Qwen2Tokenizer": Family(
-        steps=partial(_qwen_steps, _QWEN2_PATTERN), default_tokens=_QWEN_TOKENS, resets_special_tokens=True
+        steps=partial(_qwen_steps, _QWEN2_PATTERN),
+        default_tokens=_QWEN_TOKENS,
+        resets_special_tokens=True,
     ),
-    "Qwen3_5Tokenizer": Family(steps=partial(_qwen_steps, _QWEN3_5_PATTERN), default_tokens=_QWEN_TOKENS),
+    "Qwen3_5Tokenizer": Family(
+        steps=partial(_qwen_steps, _QWEN3_5_PATTERN), default_tokens=_QWEN_TOKENS
+    ),
     "GPT2Tokenizer": Family(
-        steps=_gpt2_steps, default_tokens=dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+        steps=_gpt2_steps,
+        default_tokens=dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
     ),
 }
 
@@ -133,7 +157,9 @@ def family_of(tokenizer: Keys, tokenizer_config: Keys, model_config: Keys) -> Fa
 
     steps = steps_of(tokenizer.get("pre_tokenizer")) + steps_of(tokenizer.get("decoder"))
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
-    if name == "LlamaTokenizer" and is_byte_level:  # Llama 3's vocabulary, under the name of Llama 2's class
+    if (
+        name == "LlamaTokenizer" and is_byte_level
+    ):  # Llama 3's vocabulary, under the name of Llama 2's class
         return None
     return _FAMILIES.get(name)
 

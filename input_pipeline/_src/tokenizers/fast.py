@@ -31,7 +31,9 @@ _PROBES = [
 ]
 SHORT_TEXT_BYTES = 2000  # The reference tokenizes so much in about a millisecond.
 _CHECK_ONE_IN = 509  # texts of any length. A prime, so that no round length is favoured.
-_MOST_CACHED_BYTES = 256 << 20  # of text. Then the cache of its words is dropped, since it has no limit of its own.
+_MOST_CACHED_BYTES = (
+    256 << 20
+)  # of text. Then the cache of its words is dropped, since it has no limit of its own.
 
 
 def coverage_of(reference: Tokenizer, files: TokenizerFiles) -> Coverage:
@@ -47,7 +49,9 @@ def coverage_of(reference: Tokenizer, files: TokenizerFiles) -> Coverage:
     return sentencepiece_coverage(files.model)
 
 
-def load_fast(reference: Tokenizer, files: TokenizerFiles, coverage: Coverage, is_alone: bool) -> "FastTokenizer":
+def load_fast(
+    reference: Tokenizer, files: TokenizerFiles, coverage: Coverage, is_alone: bool
+) -> "FastTokenizer":
     """Loads the model into gigatoken and tries it on fixed texts, or raises `UnsupportedModel`."""
     import gigatoken
 
@@ -77,7 +81,9 @@ class FastTokenizer:
 
     library = "gigatoken"
 
-    def __init__(self, load: Callable[[], Any], reference: Tokenizer, coverage: Coverage, is_alone: bool) -> None:
+    def __init__(
+        self, load: Callable[[], Any], reference: Tokenizer, coverage: Coverage, is_alone: bool
+    ) -> None:
         self.reference = reference
         self.bos = reference.bos
         self.eos = reference.eos
@@ -109,7 +115,9 @@ class FastTokenizer:
         ours = np.flatnonzero(covered)
         others = np.flatnonzero(~covered)
         our_ids = self._checked(texts.take(ours).compact())
-        other_ids = [ids.astype(our_ids.values.dtype) for ids in self.reference.encode(texts.take(others))]
+        other_ids = [
+            ids.astype(our_ids.values.dtype) for ids in self.reference.encode(texts.take(others))
+        ]
         joined = Ragged.concatenate([our_ids, Ragged.of(other_ids)])
         return joined.take(np.argsort(np.concatenate([ours, others])))
 
@@ -120,7 +128,9 @@ class FastTokenizer:
         """Tokenizes with gigatoken, and raises if the reference disagrees on a sample."""
         ids = self.unchecked(texts)
         sample = spot_checks(texts)
-        for index, expected in zip(sample.tolist(), self.reference.encode(texts.take(sample)), strict=True):
+        for index, expected in zip(
+            sample.tolist(), self.reference.encode(texts.take(sample)), strict=True
+        ):
             if not np.array_equal(ids[index], expected):
                 raise ConfigError(
                     f"tokenizer_backend=auto: gigatoken gives other ids than {self.reference.library} for the text of "
@@ -139,7 +149,9 @@ class FastTokenizer:
         import awkward
 
         offsets = awkward.index.Index64(np.append(texts.starts, texts.stops[-1]))
-        array = awkward.Array(awkward.contents.ListOffsetArray(offsets, awkward.contents.NumpyArray(texts.values)))
+        array = awkward.Array(
+            awkward.contents.ListOffsetArray(offsets, awkward.contents.NumpyArray(texts.values))
+        )
         layout = self._model.encode_batch(array, parallel=False).layout
         return Ragged.cut(layout.content.data, layout.offsets.data)
 
@@ -148,7 +160,9 @@ class FastTokenizer:
             self._model = self._load()
             self._cached_bytes = 0
         self._cached_bytes += len(texts.values)
-        return Ragged.of([self._model.encode(text) for text in Blobs(texts.values, texts.starts, texts.stops)])
+        return Ragged.of(
+            [self._model.encode(text) for text in Blobs(texts.values, texts.starts, texts.stops)]
+        )
 
 
 def spot_checks(texts: Texts) -> np.ndarray:

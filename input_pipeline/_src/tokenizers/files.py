@@ -13,7 +13,14 @@ from ..config import TokenizerSettings, maxtext_folder
 from ..storage import Storage, is_remote, join_path, local_path, refuse_lfs_pointer, retries
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
-_OLDER_FILES = ("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
+_OLDER_FILES = (
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+)
 
 
 class Remembered:
@@ -51,7 +58,9 @@ class TokenizerFiles:
         except ValueError:
             keys = None
         if not isinstance(keys, dict):
-            raise ConfigError(f"tokenizer_path={self.path!r}: its {name} is not a JSON object. Mend or remove it.")
+            raise ConfigError(
+                f"tokenizer_path={self.path!r}: its {name} is not a JSON object. Mend or remove it."
+            )
         return keys
 
     def settings(self) -> dict[str, Json]:
@@ -63,27 +72,46 @@ def find_tokenizer(settings: TokenizerSettings, storage: Storage, revision: str)
     """`revision` overrules the one in the name of a tokenizer on the Hub."""
     path = _among_assets(settings.path or settings.default_path) or settings.path
     if not path:
-        raise ConfigError("tokenizer_path is empty. Set it, or set tokenize_train_data=false if the data holds ids.")
+        raise ConfigError(
+            "tokenizer_path is empty. Set it, or set tokenize_train_data=false if the data holds ids."
+        )
     kind = settings.kind
-    on_hub = not os.path.exists(local_path(path)) and not path.endswith(".json") and _HUB_NAME.fullmatch(path)
-    if kind == "sentencepiece":  # This is the default, so it gives way where the path leaves no doubt.
+    on_hub = (
+        not os.path.exists(local_path(path))
+        and not path.endswith(".json")
+        and _HUB_NAME.fullmatch(path)
+    )
+    if (
+        kind == "sentencepiece"
+    ):  # This is the default, so it gives way where the path leaves no doubt.
         if path.endswith(".tiktoken"):
             kind = "tiktoken"
         elif path.endswith(".json") or os.path.isdir(path):
             kind = "huggingface"
         elif settings.prefer_hub and not path.endswith(".model"):
-            is_folder = is_remote(path) and storage.read_if_there(join_path(path, "tokenizer.json")) is not None
+            is_folder = (
+                is_remote(path)
+                and storage.read_if_there(join_path(path, "tokenizer.json")) is not None
+            )
             kind = "huggingface" if on_hub or is_folder else kind
     folder = (path.rpartition("/")[0] or ".") if path.endswith(".json") else path
     whole_folder = kind == "huggingface" and folder == path
-    hub = _Hub(on_hub[1], revision or on_hub[2] or "", storage.hf_token) if on_hub and whole_folder else None
+    hub = (
+        _Hub(on_hub[1], revision or on_hub[2] or "", storage.hf_token)
+        if on_hub and whole_folder
+        else None
+    )
 
     @Remembered
     def beside(name: str) -> bytes | None:
         return hub.read(name) if hub else storage.read_if_there(join_path(folder, name))
 
     model = beside("tokenizer.json") if whole_folder else storage.read_if_there(path)
-    if model is None and whole_folder and (older := [name for name in _OLDER_FILES if beside(name)]):
+    if (
+        model is None
+        and whole_folder
+        and (older := [name for name in _OLDER_FILES if beside(name)])
+    ):
         raise ConfigError(
             f"tokenizer_path={path!r} has {' and '.join(older)}, but no tokenizer.json. Write one with transformers' "
             "AutoTokenizer.from_pretrained(path).save_pretrained(folder), or name a .model file itself with "
@@ -104,7 +132,10 @@ def _among_assets(path: str) -> str | None:
     if not root or not path or os.path.exists(path):
         return None
     name = re.sub(r"^(src/maxtext/)?(assets/)?(tokenizers/)?", "", path)
-    return next((str(file) for file in (Path(root, "tokenizers", name), Path(root, name)) if file.exists()), None)
+    return next(
+        (str(file) for file in (Path(root, "tokenizers", name), Path(root, name)) if file.exists()),
+        None,
+    )
 
 
 @dataclass
@@ -119,7 +150,9 @@ class _Hub:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = Path(hf_hub_download(self.repo, name, revision=self.revision or None, token=self.token))
+            path = Path(
+                hf_hub_download(self.repo, name, revision=self.revision or None, token=self.token)
+            )
         except Exception as error:
             unreachable = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not unreachable:
@@ -133,5 +166,7 @@ class _Hub:
                 f"tokenizer_path={self.repo!r} is not on disk, and the Hub did not give its {name} "
                 f"({describe(error)}). Check the name; a gated model needs HF_TOKEN."
             ) from None
-        self.revision = path.parents[name.count("/")].name  # The cache has a folder for each commit.
+        self.revision = path.parents[
+            name.count("/")
+        ].name  # The cache has a folder for each commit.
         return path.read_bytes()

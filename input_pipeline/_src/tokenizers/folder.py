@@ -8,13 +8,23 @@ from .families import Family, Keys, family_of
 from .files import TokenizerFiles
 
 # In the order in which those that the vocabulary lacks get their ids.
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_NAMED_TOKENS = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "sep_token",
+    "pad_token",
+    "cls_token",
+    "mask_token",
+)
 
 
 @dataclass(frozen=True)
 class Folder:
     tokenizer: dict[str, Json]  # a tokenizer.json that needs no other file
-    settings: dict[str, Json]  # the special tokens as strings, the chat template and other keys that are set
+    settings: dict[
+        str, Json
+    ]  # the special tokens as strings, the chat template and other keys that are set
 
 
 def read_folder(files: TokenizerFiles) -> Folder:
@@ -24,7 +34,9 @@ def read_folder(files: TokenizerFiles) -> Folder:
     family = family_of(tokenizer, config, files.json("config.json"))
 
     if config.get("additional_special_tokens") and not config.get("extra_special_tokens"):
-        config["extra_special_tokens"] = config["additional_special_tokens"]  # These win over the map's.
+        config["extra_special_tokens"] = config[
+            "additional_special_tokens"
+        ]  # These win over the map's.
     if "added_tokens_decoder" in config:
         listed = {int(id): _as_token(token) for id, token in config["added_tokens_decoder"].items()}
     else:  # An older folder spreads the same facts over three files.
@@ -95,7 +107,9 @@ def _model_of(family: Family, model: Keys, config: Keys) -> dict[str, Json]:
     }
 
 
-def _tokens_of_older_folder(files: TokenizerFiles, tokenizer: Keys, config: Keys) -> dict[int, Keys]:
+def _tokens_of_older_folder(
+    files: TokenizerFiles, tokenizer: Keys, config: Keys
+) -> dict[int, Keys]:
     specials = {token["content"] for token in _special_tokens(config)}
     tokens: dict[int, Keys] = {}
     for content, id in files.json("added_tokens.json").items():
@@ -108,7 +122,11 @@ def _tokens_of_older_folder(files: TokenizerFiles, tokenizer: Keys, config: Keys
 def _special_tokens(config: Keys) -> list[Keys]:
     """Lists the tokens of a config: the usual ones, those of the model, and the extra ones."""
     values = [config.get(key) for key in _NAMED_TOKENS]
-    values += [value for key, value in config.items() if key.endswith("_token") and key not in _NAMED_TOKENS]
+    values += [
+        value
+        for key, value in config.items()
+        if key.endswith("_token") and key not in _NAMED_TOKENS
+    ]
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     values += extra.values() if isinstance(extra, dict) else extra
 

@@ -84,7 +84,10 @@ class TokenizerLoader:
         except UnsupportedModel as error:
             log.info("Tokenizing with %s: %s.", self.reference.library, error)
             return self.reference, str(error)
-        return fast, f"it supports this model; texts with special strings go to {self.reference.library}"
+        return (
+            fast,
+            f"it supports this model; texts with special strings go to {self.reference.library}",
+        )
 
     @functools.cached_property
     def _coverage(self) -> Coverage:

@@ -27,7 +27,9 @@ class RunTokenizer:
     def id_of(self, token: str) -> int:
         """Of a special token, or any text that is one token."""
         if len(ids := self.encode(token)) != 1:
-            raise ConfigError(f"The tokenizer {self._loader.files.path} has no single token for {token!r}. Add one.")
+            raise ConfigError(
+                f"The tokenizer {self._loader.files.path} has no single token for {token!r}. Add one."
+            )
         return int(ids[0])
 
     @property

@@ -49,7 +49,11 @@ class SentencePiece:
     @functools.cached_property
     def specials(self) -> list[str]:
         model = self._model
-        return [model.id_to_piece(id) for id in range(self.size) if model.is_control(id) or model.is_unknown(id)]
+        return [
+            model.id_to_piece(id)
+            for id in range(self.size)
+            if model.is_control(id) or model.is_unknown(id)
+        ]
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
         return self._model.encode(list(texts), return_type="numpy", num_threads=1) if texts else []
@@ -91,14 +95,18 @@ class Tiktoken:
         self.eos: int | None = len(ranks) + 1
         self.size = len(ranks) + len(self.specials)
         special_ids = {name: len(ranks) + i for i, name in enumerate(self.specials)}
-        self._model = tiktoken.Encoding("", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=special_ids)
+        self._model = tiktoken.Encoding(
+            "", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=special_ids
+        )
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
         def encode(text: str) -> np.ndarray:
             return self._model.encode_to_numpy(text, disallowed_special=())
 
         return [
-            encode(text) if len(text) <= self._LONGEST_WORD else np.concatenate([*map(encode, self._cut(text))])
+            encode(text)
+            if len(text) <= self._LONGEST_WORD
+            else np.concatenate([*map(encode, self._cut(text))])
             for text in texts
         ]
 
@@ -106,7 +114,9 @@ class Tiktoken:
         longest = self._LONGEST_WORD
         for at in range(0, len(text), self._LONGEST_TEXT):
             part, start = text[at : at + self._LONGEST_TEXT], 0
-            for word in re.finditer(rf"(?<!\s)\s{{{longest + 1},}}|(?<!\S)\S{{{longest + 1},}}", part):
+            for word in re.finditer(
+                rf"(?<!\s)\s{{{longest + 1},}}|(?<!\S)\S{{{longest + 1},}}", part
+            ):
                 for stop in range(word.start() + longest, word.end(), longest):
                     yield part[start:stop]
                     start = stop
@@ -125,15 +135,21 @@ class HuggingFace:
     _USUAL_EOS = ("</s>", "<|end_of_text|>", "<eos>", "<|endoftext|>", "[SEP]", "[EOS]")
 
     def __init__(self, files: TokenizerFiles) -> None:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our own threads already fill the cores.
+        os.environ.setdefault(
+            "TOKENIZERS_PARALLELISM", "false"
+        )  # Our own threads already fill the cores.
         import tokenizers
 
         folder = read_folder(files)
         self._files = files
         self.settings = folder.settings
-        self.definition = json.dumps(folder.tokenizer, ensure_ascii=False, separators=(",", ":")).encode()
+        self.definition = json.dumps(
+            folder.tokenizer, ensure_ascii=False, separators=(",", ":")
+        ).encode()
         # The definition without its bulk, for those who need only its rules.
-        self.outline = folder.tokenizer | {"model": folder.tokenizer["model"] | {"vocab": None, "merges": None}}
+        self.outline = folder.tokenizer | {
+            "model": folder.tokenizer["model"] | {"vocab": None, "merges": None}
+        }
 
         self._model: Any = tokenizers.Tokenizer.from_str(self.definition.decode())
         self.compiled = hasattr(self._model, "compile")  # from version 1.0 on
@@ -193,7 +209,10 @@ class HuggingFace:
                 texts, add_special_tokens=False, encode_special_tokens=self._spells_specials
             )
             return [np.from_dlpack(one.ids_dlpack) for one in encoded]
-        return [np.array(one.ids, np.uint32) for one in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            np.array(one.ids, np.uint32)
+            for one in self._model.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids), skip_special_tokens=False)

@@ -20,9 +20,14 @@ class MemoryBudget:
     """
 
     def __init__(self, given: int | None, workers: int = 0) -> None:
-        self.is_strict, self.limit = given is not None, given or DEFAULT_BYTES + BYTES_PER_WORKER * workers
+        self.is_strict, self.limit = (
+            given is not None,
+            given or DEFAULT_BYTES + BYTES_PER_WORKER * workers,
+        )
         self.buffer_limit = self.limit // 2
-        self.reading = threading.Semaphore(threads.CORES + 1)  # A chapter is counted only once it has been read.
+        self.reading = threading.Semaphore(
+            threads.CORES + 1
+        )  # A chapter is counted only once it has been read.
         self._lock = threading.Lock()
         self._buffers = weakref.WeakKeyDictionary[object, int]()
         self._windows = weakref.WeakKeyDictionary[object, int]()
@@ -68,7 +73,9 @@ class MemoryBudget:
         if (now := time.monotonic()) < self._next_look:
             return
         self._next_look, resident = now + _LOOK_EVERY_S, resident_memory()
-        if now > self._next_release or resident > self._least_resident + max(self.limit // 8, _LEAST_GROWTH):
+        if now > self._next_release or resident > self._least_resident + max(
+            self.limit // 8, _LEAST_GROWTH
+        ):
             release_freed_memory()
             self._least_resident, self._next_release = resident_memory(), now + _RELEASE_EVERY_S
         self._least_resident = min(self._least_resident, resident)

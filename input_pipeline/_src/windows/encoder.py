@@ -10,13 +10,20 @@ import numpy as np
 from ..base import ConfigError, DataError, HostMetrics, PipelineError, Ragged, describe, order
 from ..config import SourceSpec
 from ..formats import BadRecord, Column, Record, RecordBatch, WantedColumns
-from ..tasks import LEARNT, BadRecordError, Documents, Task, generator_of
-from . import long_records
-from .assembly import Provenance, RowRules, Rows, assemble
+from ..rows import (
+    LEARNT,
+    BadRecordError,
+    Documents,
+    Provenance,
+    RowRules,
+    Rows,
+    assemble,
+    long_records,
+)
+from ..sources import ExcludedValues, SelectionMismatch, select
+from ..tasks import Task, generator_of
 from .bundles import Fetched
-from .exclusions import ExcludedValues
 from .plan import WindowSummary
-from .selection import SelectionMisfit, select
 
 Origin = list[int]
 """A record's file, and its number in it."""
@@ -32,7 +39,9 @@ class RecordFault(Exception):
 
 class BadRecords(NamedTuple):
     first: list[tuple[Origin, BadRecord]]
-    are_misfits: bool = False  # No record gives a document, and all of them for a reason in the config.
+    are_mismatches: bool = (
+        False  # No record gives a document, and all of them for a reason in the config.
+    )
 
 
 class EncodedWindow(NamedTuple):
@@ -46,7 +55,10 @@ class EncodedWindow(NamedTuple):
     def parts(self, parts: Sequence[tuple[int, int, int]]) -> "EncodedWindow":
         """Each part is a document with a first and an end token."""
         chosen, starts, stops = np.array(parts, np.int64).reshape(-1, 3).T
-        firsts, is_whole = self._firsts()[chosen], stops - starts == self.documents.tokens.lengths[chosen]
+        firsts, is_whole = (
+            self._firsts()[chosen],
+            stops - starts == self.documents.tokens.lengths[chosen],
+        )
         firsts = np.where(is_whole, firsts, np.maximum(firsts, 0) + starts)
         documents = self.documents.parts(chosen, starts, stops)
         return self._replace(documents=documents, origins=self.origins[chosen], firsts=firsts)
@@ -60,8 +72,15 @@ class EncodedWindow(NamedTuple):
         bad = BadRecords([each for part in parts for each in part.bad.first][:_TOLD_PER_WINDOW])
         documents = Documents.concatenate([part.documents for part in parts])
         origins = np.concatenate([part.origins for part in parts])
-        summary, hashes = WindowSummary(*counts)._replace(last=int(last)), np.concatenate([p.hashes for p in parts])
-        firsts = np.concatenate([p._firsts() for p in parts]) if any(p.firsts is not None for p in parts) else None
+        summary, hashes = (
+            WindowSummary(*counts)._replace(last=int(last)),
+            np.concatenate([p.hashes for p in parts]),
+        )
+        firsts = (
+            np.concatenate([p._firsts() for p in parts])
+            if any(p.firsts is not None for p in parts)
+            else None
+        )
         return cls(documents, origins, bad, summary, hashes, firsts)
 
 
@@ -110,7 +129,9 @@ class WindowEncoder:
     @property
     def is_random(self) -> bool:
         """Whether a record gives another document in each epoch."""
-        return self.task.is_random or any(hasattr(each, "random_map") for each in self.task.inputs.spec.transforms)
+        return self.task.is_random or any(
+            hasattr(each, "random_map") for each in self.task.inputs.spec.transforms
+        )
 
     @property
     def _kept_tokens(self) -> int | None:
@@ -121,7 +142,9 @@ class WindowEncoder:
         encoded = self.encode(job.fetched, job.epoch_seed, metrics)
         if job.packs:
             return self.pack(encoded, job.packing_seed, metrics)
-        return encoded._replace(documents=encoded.documents.narrowed())  # It will be held for a while.
+        return encoded._replace(
+            documents=encoded.documents.narrowed()
+        )  # It will be held for a while.
 
     def encode(self, fetched: Fetched, epoch_seed: int, metrics: HostMetrics) -> EncodedWindow:
         skipped = fetched.blanks * self.task.inputs.file_class.skips_filtered
@@ -136,18 +159,24 @@ class WindowEncoder:
         if LEARNT in documents.fields:
             end = self._kept_tokens
             kept = np.flatnonzero([learnt[1:end].any() for learnt in documents.fields[LEARNT]])
-            left_out.without_loss, documents, origins = len(origins) - len(kept), documents.take(kept), origins[kept]
-        if self.shuffles:  # Sorted, a cached window does not depend on the epoch that first read it.
+            left_out.without_loss, documents, origins = (
+                len(origins) - len(kept),
+                documents.take(kept),
+                origins[kept],
+            )
+        if (
+            self.shuffles
+        ):  # Sorted, a cached window does not depend on the epoch that first read it.
             in_order = np.lexsort(origins.T[::-1])
             documents, origins = documents.take(in_order), origins[in_order]
             left_out.bad.sort(key=lambda each: each[0])
-        are_misfits = not len(origins) + left_out.without_loss + left_out.dropped and all(
-            bad.misfit for _, bad in left_out.bad
+        are_mismatches = not len(origins) + left_out.without_loss + left_out.dropped and all(
+            bad.mismatch for _, bad in left_out.bad
         )
         summary = WindowSummary(
             span=fetched.span, last=int(fetched.last), **vars(left_out) | {"bad": len(left_out.bad)}
         )
-        bad = BadRecords(left_out.bad[:_TOLD_PER_WINDOW], are_misfits)
+        bad = BadRecords(left_out.bad[:_TOLD_PER_WINDOW], are_mismatches)
         return EncodedWindow(documents, origins, bad, summary, hashes)
 
     def check_columns(self, batch: RecordBatch) -> None:
@@ -155,7 +184,11 @@ class WindowEncoder:
         self._select(self._sound(batch, _LeftOut()), _LeftOut(), is_first=True)
 
     def pack(
-        self, encoded: EncodedWindow, seed: int | None, metrics: HostMetrics, excluded: Sequence[ExcludedValues] = ()
+        self,
+        encoded: EncodedWindow,
+        seed: int | None,
+        metrics: HostMetrics,
+        excluded: Sequence[ExcludedValues] = (),
     ) -> Window:
         """Packs the documents into rows. Without a seed, the documents and rows keep their order.
 
@@ -181,10 +214,17 @@ class WindowEncoder:
                 records = np.count_nonzero(provenance.origins[:, 2] == 0)
                 summary = summary._replace(extra_rows=max(0, summary.rows - int(records)))
             if is_excluded.any():
-                rows = assemble(documents, provenance._replace(is_excluded=is_excluded), self.rules, seed and seed ^ 1)
+                rows = assemble(
+                    documents,
+                    provenance._replace(is_excluded=is_excluded),
+                    self.rules,
+                    seed and seed ^ 1,
+                )
         return Window(rows, provenance.origins, encoded.bad, summary, provenance.firsts)
 
-    def _refuse_long(self, documents: Documents, origins: np.ndarray, is_excluded: np.ndarray) -> None:
+    def _refuse_long(
+        self, documents: Documents, origins: np.ndarray, is_excluded: np.ndarray
+    ) -> None:
         is_long = long_records.too_long(documents, self.rules.row_format.length) & ~is_excluded
         if not is_long.any():
             return
@@ -198,12 +238,18 @@ class WindowEncoder:
         )
         raise RecordFault(ConfigError, origins[first, :2].tolist(), message)
 
-    def _fit(self, origins: np.ndarray, documents: Documents, left_out: _LeftOut) -> tuple[np.ndarray, Documents]:
+    def _fit(
+        self, origins: np.ndarray, documents: Documents, left_out: _LeftOut
+    ) -> tuple[np.ndarray, Documents]:
         """Gives each document its origin, and leaves out the empty ones and those dropped for their length."""
         owners = documents.owner_of_each()
         numbers_in_record = np.arange(len(owners)) - owners.searchsorted(owners)
-        left_out.too_long += int(long_records.too_long(documents, self.rules.row_format.length).sum())
-        documents, is_dropped = long_records.fit(documents, self.rules.long_records, self.rules.row_format.length)
+        left_out.too_long += int(
+            long_records.too_long(documents, self.rules.row_format.length).sum()
+        )
+        documents, is_dropped = long_records.fit(
+            documents, self.rules.long_records, self.rules.row_format.length
+        )
         has_tokens = documents.tokens.lengths > 0
         left_out.empty += len(origins) - len(np.unique(owners[has_tokens]))
         left_out.dropped += int(is_dropped.sum())
@@ -214,13 +260,15 @@ class WindowEncoder:
             return origins, documents
         return origins[kept], documents.take(kept)
 
-    def _select(self, batch: RecordBatch, left_out: _LeftOut, is_first: bool = False) -> tuple[RecordBatch, np.ndarray]:
+    def _select(
+        self, batch: RecordBatch, left_out: _LeftOut, is_first: bool = False
+    ) -> tuple[RecordBatch, np.ndarray]:
         """The records that pass the filters, and the `hashes` of an `EncodedWindow`."""
         spec = self.task.inputs.spec
         try:
             selection = select(batch, spec, self.task.inputs.file_class, self.columns, is_first)
-        except SelectionMisfit as misfit:
-            raise RecordFault(ConfigError, batch.origins[0].tolist(), f", {misfit}") from None
+        except SelectionMismatch as mismatch:
+            raise RecordFault(ConfigError, batch.origins[0].tolist(), f", {mismatch}") from None
         left_out.filtered += selection.filtered
         left_out.bad += selection.bad
         if not spec.exclusions:
@@ -233,24 +281,37 @@ class WindowEncoder:
             batch = batch.take(np.flatnonzero(~np.isin(batch.origins[:, 0], self.left_out_files)))
         if isinstance(batch.stored, list) and BadRecord in map(type, batch.stored):
             damaged = np.array([type(item) is BadRecord for item in batch.stored])
-            left_out.bad += [(batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)]
+            left_out.bad += [
+                (batch.origins[i].tolist(), batch.stored[i]) for i in np.flatnonzero(damaged)
+            ]
             batch = batch.take(np.flatnonzero(~damaged))
         return batch
 
-    def _read(self, batch: RecordBatch, epoch_seed: int, left_out: _LeftOut) -> tuple[np.ndarray, Column]:
+    def _read(
+        self, batch: RecordBatch, epoch_seed: int, left_out: _LeftOut
+    ) -> tuple[np.ndarray, Column]:
         """The origins of the records that the task takes, and what it takes from each."""
-        if len(batch) and not self.task.inputs.spec.transforms and (column := self.task.read_all(batch)) is not None:
+        if (
+            len(batch)
+            and not self.task.inputs.spec.transforms
+            and (column := self.task.read_all(batch)) is not None
+        ):
             return batch.origins, column
         origins, values, spec = [], [], self.task.inputs.spec
         for origin, record in zip(
-            batch.origins.tolist(), self.task.inputs.file_class.decode(batch, self.columns), strict=True
+            batch.origins.tolist(),
+            self.task.inputs.file_class.decode(batch, self.columns),
+            strict=True,
         ):
             try:
                 if isinstance(record, BadRecord):
                     left_out.bad.append((origin, record))
                 elif record is None and not self.task.inputs.file_class.filters_itself:
                     left_out.empty += 1
-                elif record is None or (record := transformed(record, spec, origin, epoch_seed)) is None:
+                elif (
+                    record is None
+                    or (record := transformed(record, spec, origin, epoch_seed)) is None
+                ):
                     left_out.filtered += 1
                 elif (value := self._read_one(record, origin, epoch_seed)) is None:
                     left_out.empty += 1
@@ -262,12 +323,20 @@ class WindowEncoder:
             except ConfigError:
                 raise
             except Exception as error:
-                culprit = "the task or a transform" if spec.has_user_task else "a transform or formatter"
-                raise RecordFault(DataError, origin, f": {culprit} raised {describe(error)}") from error
+                culprit = (
+                    "the task or a transform" if spec.has_user_task else "a transform or formatter"
+                )
+                raise RecordFault(
+                    DataError, origin, f": {culprit} raised {describe(error)}"
+                ) from error
         return np.array(origins, np.int64).reshape(-1, 2), values
 
     def _read_one(self, record: Record, origin: Origin, epoch_seed: int) -> object:
-        rng = generator_of(order.seed_of(epoch_seed, *origin, "task")) if self.task.is_random else None
+        rng = (
+            generator_of(order.seed_of(epoch_seed, *origin, "task"))
+            if self.task.is_random
+            else None
+        )
         try:
             return self.task.read(record, rng)
         except DataError as error:
@@ -279,7 +348,9 @@ class WindowEncoder:
         except DataError as error:
             raise _as_bad_record(error) from None
 
-    def _encode(self, origins: np.ndarray, values: Column, left_out: _LeftOut) -> tuple[np.ndarray, Documents]:
+    def _encode(
+        self, origins: np.ndarray, values: Column, left_out: _LeftOut
+    ) -> tuple[np.ndarray, Documents]:
         """Encodes all at once. If that fails, it looks for the records to blame and leaves them out."""
         try:
             return origins, self._documents(values)
@@ -295,14 +366,20 @@ class WindowEncoder:
                 except BadRecordError as error:
                     left_out.bad.append((origin, error.bad))
                 except BaseException as error:
-                    raise RecordFault(DataError, origin, f": the {culprit} raised {describe(error)}") from error
+                    raise RecordFault(
+                        DataError, origin, f": the {culprit} raised {describe(error)}"
+                    ) from error
             if len(good) == len(origins):
                 raise DataError(f"The {culprit} raised {describe(failure)}") from failure
         return origins[good], self._documents([values[i] for i in good])
 
     def _check_vocabulary(self, tokens: Ragged, origins: np.ndarray) -> None:
         """JAX would clamp a larger id without a word."""
-        if self.vocabulary_limit and len(origins) and int(tokens.values.max()) >= self.vocabulary_limit:
+        if (
+            self.vocabulary_limit
+            and len(origins)
+            and int(tokens.values.max()) >= self.vocabulary_limit
+        ):
             for ids, origin in zip(tokens, origins[:, :2].tolist(), strict=True):
                 if (largest := int(ids.max())) >= self.vocabulary_limit:
                     problem = f", has the id {largest}, but {self.vocabulary_name}{self.vocabulary_limit}."
@@ -310,7 +387,9 @@ class WindowEncoder:
                     raise RecordFault(ConfigError, origin, f"{problem} {advice}")
 
 
-def _are_excluded(origins: np.ndarray, hashes: np.ndarray, excluded: Sequence[ExcludedValues]) -> np.ndarray:
+def _are_excluded(
+    origins: np.ndarray, hashes: np.ndarray, excluded: Sequence[ExcludedValues]
+) -> np.ndarray:
     """Marks the documents whose record is in any of the lists. `hashes` are those of an `EncodedWindow`."""
     is_listed = np.zeros(len(hashes), bool)
     for index, values in enumerate(excluded):

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ..formats import FORMATS, DataFile, Listing, ReadOptions
+from ..formats import FORMATS, DataFile, ReadOptions
+from ..sources import Listing, SourceLayout
 from ..storage import is_remote
-from .layout import SourceLayout
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -31,7 +31,9 @@ class SourceFiles:
         self.remote = any(is_remote(file.path) for file in listing.files)
         self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
         self._opened: weakref.WeakValueDictionary[int, DataFile] = weakref.WeakValueDictionary()
-        self._last_scanned: DataFile | None = None  # held, so that its next part need not fetch its footer again
+        self._last_scanned: DataFile | None = (
+            None  # held, so that its next part need not fetch its footer again
+        )
 
     @functools.cached_property
     def unfiltered(self) -> "SourceFiles":
@@ -49,7 +51,9 @@ class SourceFiles:
             )
             if opened.file.sequential_parts:
                 self._last_scanned = opened
-            if holder is not None and (opened in _held or opened.is_virtual or len(_held) < _most_open_files()):
+            if holder is not None and (
+                opened in _held or opened.is_virtual or len(_held) < _most_open_files()
+            ):
                 holder[file] = opened
                 _held.add(opened)
             return opened
@@ -59,4 +63,6 @@ class SourceFiles:
 
     def gather(self, function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Keeps requests in flight together where they are slow."""
-        return list((self.options.storage.pools.requests.map if self.remote else map)(function, items))
+        return list(
+            (self.options.storage.pools.requests.map if self.remote else map)(function, items)
+        )

@@ -25,7 +25,7 @@ def check_fraction(spec: SourceSpec, source: SourceFiles, seed: int) -> None:
             *(fraction, spec.name, advice),
         )
         return
-    windows, fan_in = [(0, 0)], layout.geometry.open_bundles
+    windows, fan_in = [(0, 0)], layout.layout_sizes.open_bundles
     for first in range(0, layout.bundles, fan_in):
         bundles = [
             open_bundle(source, number, seed, MemoryBudget(None))
@@ -34,9 +34,14 @@ def check_fraction(spec: SourceSpec, source: SourceFiles, seed: int) -> None:
         for window in itertools.takewhile(lambda _: bundles, itertools.count()):  # noqa: B023
             fetched = [bundle.fetch(window) for bundle in bundles]
             windows.append(
-                (sum(each.span for each in fetched), sum(len(each.records) + each.blanks for each in fetched))
+                (
+                    sum(each.span for each in fetched),
+                    sum(len(each.records) + each.blanks for each in fetched),
+                )
             )
-            bundles = [bundle for bundle, each in zip(bundles, fetched, strict=True) if not each.last]
+            bundles = [
+                bundle for bundle, each in zip(bundles, fetched, strict=True) if not each.last
+            ]
     spans, records = np.cumsum(windows, axis=0).T
     share = np.interp(fraction * spans[-1], spans, records) / max(records[-1], 1)
     if abs(share - fraction) > _TOLERANCE:

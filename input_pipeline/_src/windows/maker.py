@@ -7,25 +7,34 @@ from dataclasses import dataclass
 
 from ..base import ConfigError, HostMetrics, log, order, redact
 from ..config import DataSettings, SourceSpec, TaskSettings
-from ..formats import WantedColumns, first_records, stored_names
+from ..formats import WantedColumns, stored_names
+from ..sources import ExcludedValues, first_records, row_rules
 from ..tasks import OPTIONAL_COLUMNS, Task, mask_of
-from .assembly import row_rules
 from .bundles import Fetched
 from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
-from .exclusions import ExcludedValues
 from .files import SourceFiles
 from .plan import Recipe, WindowKey
 
 
 def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
     """Blocks are sized by the `names`, so those include whatever is large."""
-    needs_all = spec.transforms or settings.formatter_path or spec.has_user_task or settings.name == "distillation"
+    needs_all = (
+        spec.transforms
+        or settings.formatter_path
+        or spec.has_user_task
+        or settings.name == "distillation"
+    )
     names = None if needs_all else (*spec.columns, *spec.image_columns)
     masks = [] if spec.tokenize else list(map(mask_of, spec.columns))
     tested = [condition.column for group in spec.filters for condition in group]
     tested += [exclusion.column for exclusion in spec.exclusions]
     optional = OPTIONAL_COLUMNS if settings.name in ("sft", "dpo") and spec.tokenize else ()
-    extra = [*masks, *optional, *settings.extra_columns, *(stored for name in tested for stored in stored_names(name))]
+    extra = [
+        *masks,
+        *optional,
+        *settings.extra_columns,
+        *(stored for name in tested for stored in stored_names(name)),
+    ]
     return WantedColumns(names, spec.columns[0], tuple(dict.fromkeys(extra)))
 
 
@@ -35,7 +44,9 @@ class WindowMaker:
     encoder: WindowEncoder
     settings: DataSettings
     excluded: Sequence[ExcludedValues] = ()  # for each of the source's exclusions
-    successor: "tuple[int, WindowMaker] | None" = None  # with its first epoch, if the source is then laid out anew
+    successor: "tuple[int, WindowMaker] | None" = (
+        None  # with its first epoch, if the source is then laid out anew
+    )
     _earlier: "dict[Recipe, WindowMaker]" = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -73,11 +84,18 @@ class WindowMaker:
             rule = "split" if recipe.long_records == "error" else recipe.long_records
             inputs = self.task.inputs
             spec = inputs.spec._replace(
-                filters=recipe.filters, filters_key="the state's filters", exclusions=(), long_records=rule
+                filters=recipe.filters,
+                filters_key="the state's filters",
+                exclusions=(),
+                long_records=rule,
             )
-            settings = inputs.settings._replace(row_length=recipe.row_length, prompt_length=recipe.prompt_length)
+            settings = inputs.settings._replace(
+                row_length=recipe.row_length, prompt_length=recipe.prompt_length
+            )
             task = self.task.prototype.bound(inputs._replace(spec=spec, settings=settings))
-            options = self.files.options._replace(columns=wanted_columns(spec, settings), filters=())
+            options = self.files.options._replace(
+                columns=wanted_columns(spec, settings), filters=()
+            )
             files = SourceFiles(self.files.listing, self.files.layout, options)
             self._earlier[recipe] = self.of(task, files, self.settings, rule)
         return self._earlier[recipe]
@@ -102,14 +120,20 @@ class WindowMaker:
     def window_bytes(self) -> int:
         """A guess at the size of a window, from its files' sizes and the vocabulary."""
         inputs, layout = self.task.inputs, self.files.layout
-        vocabulary = inputs.tokenizer.reference.size if inputs.tokenizes else self.encoder.vocabulary_limit or 0
-        usual = layout.load / (layout.bundles * layout.bundle_windows * layout.window_bytes)
-        tokens = layout.window_blocks * layout.geometry.block_tokens * usual
+        vocabulary = (
+            inputs.tokenizer.reference.size
+            if inputs.tokenizes
+            else self.encoder.vocabulary_limit or 0
+        )
+        usual = layout.data_bytes / (layout.bundles * layout.bundle_windows * layout.window_bytes)
+        tokens = layout.window_blocks * layout.layout_sizes.block_tokens * usual
         return round(tokens * (4.5 if vocabulary > 1 << 16 else 2.5))
 
     def seed_of(self, key: WindowKey, epoch_seed: int) -> int | None:
         """The seed that shuffles a window's documents and rows, or None if they keep their order."""
-        return order.seed_of(epoch_seed, key.bundle, key.window) if self.files.layout.shuffle else None
+        return (
+            order.seed_of(epoch_seed, key.bundle, key.window) if self.files.layout.shuffle else None
+        )
 
     def run(self, job: Job) -> EncodedWindow | Window:
         """On this thread."""
@@ -140,8 +164,10 @@ class WindowMaker:
         """Logs the first bad records if they are being skipped, and raises if the config is to blame for them."""
         if self.skips_bad_records:
             for problem in self.problems(made):
-                log.warning("Skipping a bad record (one of %d read together): %s", made.summary.bad, problem)
-        elif made.bad.first and made.bad.are_misfits:
+                log.warning(
+                    "Skipping a bad record (one of %d read together): %s", made.summary.bad, problem
+                )
+        elif made.bad.first and made.bad.are_mismatches:
             raise ConfigError(self.problems(made)[0])
 
     def problems(self, made: EncodedWindow | Window) -> list[str]:

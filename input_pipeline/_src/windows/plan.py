@@ -13,7 +13,7 @@ Place = tuple[int, int]
 class WindowKey(NamedTuple):
     source: int
     epoch: int
-    scale: int  # about how many of the layout's windows it joins: see `joined_bundles`
+    join_factor: int  # about how many of the layout's windows it joins: see `joined_bundles`
     bundle: int
     window: int  # its number in the bundle
 
@@ -27,9 +27,9 @@ PlainKey = tuple[int, int, int, int, int]
 """The fields of a `WindowKey`, which it equals. The look-ahead uses these, since they are much quicker to make."""
 
 
-def joined_bundles(scale: int, bundle_windows: int) -> int:
+def joined_bundles(join_factor: int, bundle_windows: int) -> int:
     """A window joins `scale` windows of its bundle. If bundles are shorter than that, it joins this many of them."""
-    return -(-scale // bundle_windows)
+    return -(-join_factor // bundle_windows)
 
 
 class Recipe(NamedTuple):

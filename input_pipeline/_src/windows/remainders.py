@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     Window 0 joins the ranges in `first`, and window 1 those in `second`. Each later window takes
     as many again.
 
-    >>> Reading.of_bundles([7], scale=2).ranges(3)
+    >>> Reading.of_bundles([7], join_factor=2).ranges(3)
     [WindowRange(bundle=7, start=6, stop=8)]
     """
 
@@ -32,9 +32,11 @@ class Reading(NamedTuple):
     second: Sequence[WindowRange]
 
     @classmethod
-    def of_bundles(cls, bundles: Sequence[int], scale: int, start: int = 0) -> "Reading":
-        first = [WindowRange(bundle, start, start + scale) for bundle in bundles]
-        second = [WindowRange(bundle, start + scale, start + 2 * scale) for bundle in bundles]
+    def of_bundles(cls, bundles: Sequence[int], join_factor: int, start: int = 0) -> "Reading":
+        first = [WindowRange(bundle, start, start + join_factor) for bundle in bundles]
+        second = [
+            WindowRange(bundle, start + join_factor, start + 2 * join_factor) for bundle in bundles
+        ]
         return cls(first, second)
 
     @classmethod
@@ -78,41 +80,45 @@ class Reading(NamedTuple):
 
 class Remainders(NamedTuple):
     readings: Sequence[Reading]  # of what the open bundles had left
-    scale: int  # of the windows of those readings
+    join_factor: int  # of the windows of those readings
     bundle_windows: int  # of the layout
     undelivered: Mapping[Place, Undelivered]  # of the layout's windows that had been begun
 
-    def bundles(self, scale: int) -> range:
+    def bundles(self, join_factor: int) -> range:
         """The negative numbers of the bundles that they make, if the source now has this scale."""
-        count = -(-len(self.readings) // self._readings_per_bundle(scale))
+        count = -(-len(self.readings) // self._readings_per_bundle(join_factor))
         return range(-1, -1 - count, -1)
 
-    def reading_of(self, bundle: int, scale: int) -> Reading:
-        size = self._readings_per_bundle(scale)
+    def reading_of(self, bundle: int, join_factor: int) -> Reading:
+        size = self._readings_per_bundle(join_factor)
         start = (-1 - bundle) * size
-        windows = self._windows_per_window(scale)
-        return Reading.side_by_side([each.joined(windows) for each in self.readings[start : start + size]])
+        windows = self._windows_per_window(join_factor)
+        return Reading.side_by_side(
+            [each.joined(windows) for each in self.readings[start : start + size]]
+        )
 
-    def still_needed(self, cursors: Iterable[Cursor], scale: int) -> "Remainders | None":
+    def still_needed(self, cursors: Iterable[Cursor], join_factor: int) -> "Remainders | None":
         """Forgets the windows that these cursors have passed. Returns None if they have passed all."""
         starts: dict[int, int] = {}
         for bundle, window, _, _ in cursors:
             if bundle < 0:
-                starts |= self.reading_of(bundle, scale).starts(window)
+                starts |= self.reading_of(bundle, join_factor).starts(window)
         if not starts:
             return None
         return self._replace(undelivered=not_passed(self.undelivered, starts))
 
-    def _windows_per_window(self, scale: int) -> int:
-        return -(-scale // self.scale)
+    def _windows_per_window(self, join_factor: int) -> int:
+        return -(-join_factor // self.join_factor)
 
-    def _readings_per_bundle(self, scale: int) -> int:
+    def _readings_per_bundle(self, join_factor: int) -> int:
         """On average, an open bundle has half of its windows left."""
-        bundle_windows = -(-self.bundle_windows // self.scale)
-        return joined_bundles(2 * self._windows_per_window(scale), bundle_windows)
+        bundle_windows = -(-self.bundle_windows // self.join_factor)
+        return joined_bundles(2 * self._windows_per_window(join_factor), bundle_windows)
 
 
-def not_passed(undelivered: Mapping[Place, Undelivered], starts: Mapping[int, int]) -> dict[Place, Undelivered]:
+def not_passed(
+    undelivered: Mapping[Place, Undelivered], starts: Mapping[int, int]
+) -> dict[Place, Undelivered]:
     """The entries of the bundles in `starts`, from those windows on."""
     return {
         (bundle, window): left
@@ -121,10 +127,12 @@ def not_passed(undelivered: Mapping[Place, Undelivered], starts: Mapping[int, in
     }
 
 
-def reading_of(bundle: int, scale: int, bundles: int, bundle_windows: int, remainders: Remainders | None) -> Reading:
+def reading_of(
+    bundle: int, join_factor: int, bundles: int, bundle_windows: int, remainders: Remainders | None
+) -> Reading:
     """How any bundle is read. `bundles` and `bundle_windows` are those of the layout."""
     if bundle < 0:
         assert remainders is not None
-        return remainders.reading_of(bundle, scale)
-    stop = min(bundle + joined_bundles(scale, bundle_windows), bundles)
-    return Reading.of_bundles(range(bundle, stop), scale)
+        return remainders.reading_of(bundle, join_factor)
+    stop = min(bundle + joined_bundles(join_factor, bundle_windows), bundles)
+    return Reading.of_bundles(range(bundle, stop), join_factor)

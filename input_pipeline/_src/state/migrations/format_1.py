@@ -14,7 +14,15 @@ def migrate(content: dict[str, Json], present: Present) -> None:
     length = content["settings"]["max_target_length"]
     recipe = json.dumps([length, content["settings"]["dpo.max_prompt_length"], []])
     for source in content["sources"].values():
-        source.update(recipe=recipe, layout_length=length, changes="[]", scale=1, done=0, without_loss=0, excluded=0)
+        source.update(
+            recipe=recipe,
+            layout_length=length,
+            changes="[]",
+            join_factor=1,
+            done=0,
+            without_loss=0,
+            excluded=0,
+        )
         if source["reading"].startswith("dataset"):  # Its fingerprint had the source's name in it.
             source["files"] = order.fingerprint(source["bytes"])
         _update_template(source, present)
@@ -34,12 +42,18 @@ def _update_template(source: dict[str, Json], present: Present) -> None:
 
 def _find_renamed_sources(sources: dict[str, dict[str, Json]]) -> None:
     """A source that was renamed at weight 0 was saved as a new one, beside a removed one."""
-    unused = [name for name, source in sources.items() if not source["sample"] and not source["rows"]]
+    unused = [
+        name for name, source in sources.items() if not source["sample"] and not source["rows"]
+    ]
     for name in unused:
         new = sources.get(name)
         for old_name, old in sources.items():
             is_removed = old["weight"] == "removed" and old_name != name
-            if new and is_removed and (old["files"], old["reading"]) == (new["files"], new["reading"]):
+            if (
+                new
+                and is_removed
+                and (old["files"], old["reading"]) == (new["files"], new["reading"])
+            ):
                 sources[name] = old | {"weight": new["weight"], "sample": ""}
                 del sources[old_name]
                 break

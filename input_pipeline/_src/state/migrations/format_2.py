@@ -38,11 +38,15 @@ def migrate(content: dict[str, Json], present: Present) -> None:
     for source in content["sources"].values():
         source["reading"] = _parse_reading(source["reading"], present)
         source["recipe"] = json.dumps([*json.loads(source["recipe"]), rule])
-        source["changes"] = json.dumps([_change(change, rule) for change in json.loads(source["changes"])])
+        source["changes"] = json.dumps(
+            [_change(change, rule) for change in json.loads(source["changes"])]
+        )
         source["default_long_records"] = rule if was_truncating else ""
         source["tokenizer"] = _tokenizer(source["tokenizer"], content, present)
         source.update(checksums="", remainders="null", older_windows="[]")
-        source.update(truncated_documents=0, dropped=0, dropped_tokens=0, repeated=0, seen_extra_rows=0)
+        source.update(
+            truncated_documents=0, dropped=0, dropped_tokens=0, repeated=0, seen_extra_rows=0
+        )
 
 
 def _tokens_in_a_row(settings: dict[str, Json]) -> int:
@@ -53,8 +57,14 @@ def _tokens_in_a_row(settings: dict[str, Json]) -> int:
 
 def _change(change: list[Json], rule: str) -> dict[str, Json]:
     """Format 2 kept every change until it was drained, and joined the windows of each anew."""
-    recipe, scale, cursors, _ = change
-    return {"recipe": [*recipe, rule], "scale": scale, "cursors": cursors, "older_windows": [], "keeps_joins": True}
+    recipe, join_factor, cursors, _ = change
+    return {
+        "recipe": [*recipe, rule],
+        "scale": join_factor,
+        "cursors": cursors,
+        "older_windows": [],
+        "keeps_joins": True,
+    }
 
 
 def _tokenizer(saved: str, content: dict[str, Json], present: Present) -> str:
@@ -63,10 +73,15 @@ def _tokenizer(saved: str, content: dict[str, Json], present: Present) -> str:
     if now is None or not saved:
         return saved
     templates = list(now.templates.values())
-    if saved in (now.fingerprint(templates), now.fingerprint([""])) and not content["settings"]["use_dpo"]:
+    if (
+        saved in (now.fingerprint(templates), now.fingerprint([""]))
+        and not content["settings"]["use_dpo"]
+    ):
         return saved
     if content["tokenizer_revision"] not in ("", present.tokenizer_revision):
-        return ""  # The state names a commit on the Hub, which is loaded later and decides all that.
+        return (
+            ""  # The state names a commit on the Hub, which is loaded later and decides all that.
+        )
     for then in now.with_other_special_ids():
         # Plain text has no template, and that of pairs was not noted.
         if saved in (then.fingerprint(templates), then.fingerprint([""])):

@@ -62,7 +62,10 @@ def pair_columns(spec: SourceSpec) -> PairColumns:
             "[prompt, chosen, rejected] or [chosen, rejected]."
         )
     if "chosen" in names and "rejected" in names:
-        names = [name for name in names if name not in ("chosen", "rejected")] + ["chosen", "rejected"]
+        names = [name for name in names if name not in ("chosen", "rejected")] + [
+            "chosen",
+            "rejected",
+        ]
     if len(names) == 3:
         prompt = names[0]
     elif HISTORY in spec.columns:

@@ -8,18 +8,28 @@ from typing import NamedTuple
 from ...base import ConfigError, Json
 from ...config import RESERVED_ARGUMENTS, load_object
 from ...formats import Record
+from ...rows import MismatchError
 from ..columns import as_text, column_of
-from ..documents import MisfitError
 from ..task import TaskInputs
 from .columns import ARGUMENTS, HISTORY, SYSTEM, TOOLS, ChatColumns
-from .messages import MALFORMED, SYSTEM_ROLES, Message, is_message, messages_of, objects_of, tools_of
+from .messages import (
+    MALFORMED,
+    SYSTEM_ROLES,
+    Message,
+    is_message,
+    messages_of,
+    objects_of,
+    tools_of,
+)
 
 
 class Conversation(NamedTuple):
     messages: list[Message]  # in the one form
     tools: list[Json] | None = None
     arguments: str = "{}"  # for the template, as JSON
-    context: range = range(0)  # messages that were given as the prompt, so that no reply among them is learnt
+    context: range = range(
+        0
+    )  # messages that were given as the prompt, so that no reply among them is learnt
 
 
 class ConversationReader:
@@ -51,12 +61,19 @@ class ConversationReader:
         prompt = self._prompt(record, columns)
         return self.conversation(record, prompt, self.side(record, "assistant", columns.reply))
 
-    def conversation(self, record: Record, prompt: list[Message], rest: list[Message]) -> Conversation:
+    def conversation(
+        self, record: Record, prompt: list[Message], rest: list[Message]
+    ) -> Conversation:
         """These messages, with the record's system prompt, history, tools and template arguments."""
         messages = [*prompt, *rest]
         history = self._history(record.get(HISTORY))
         at = 0
-        if history and messages and messages[0]["role"] in SYSTEM_ROLES and history[0]["role"] not in SYSTEM_ROLES:
+        if (
+            history
+            and messages
+            and messages[0]["role"] in SYSTEM_ROLES
+            and history[0]["role"] not in SYSTEM_ROLES
+        ):
             at = 1  # A system message stays first.
         if messages[at : at + len(history)] != history:  # The messages may repeat it.
             messages[at:at] = history
@@ -93,7 +110,7 @@ class ConversationReader:
         try:
             return messages_of(value, self._has_added_nulls)
         except MALFORMED:
-            raise MisfitError(
+            raise MismatchError(
                 f"has no list of messages, each with a role and content, in the column {column!r}. "
                 f"Check {self._spec.columns_key}, or set formatting_func_path"
             ) from None
@@ -116,7 +133,9 @@ class ConversationReader:
             return []
         try:
             items = json.loads(stored) if isinstance(stored, str | bytes) else stored
-            if not isinstance(items, list) or not all(isinstance(item, list | tuple) for item in items):
+            if not isinstance(items, list) or not all(
+                isinstance(item, list | tuple) for item in items
+            ):
                 return messages_of(items, self._has_added_nulls)
             turns = []
             for question, answer in items:
@@ -124,7 +143,7 @@ class ConversationReader:
                 turns.append({"role": "assistant", "content": answer})
             return messages_of(turns, self._has_added_nulls)
         except MALFORMED:
-            raise MisfitError(
+            raise MismatchError(
                 f"has neither messages nor pairs of a question and an answer in the column {HISTORY!r}. "
                 "Change or remove it with formatting_func_path"
             ) from None
@@ -133,7 +152,7 @@ class ConversationReader:
         try:
             return tools_of(stored, self._has_added_nulls)
         except MALFORMED:
-            raise MisfitError(
+            raise MismatchError(
                 f"has no list of tools, and no JSON of one, in the column {TOOLS!r}. "
                 "Change or remove it with formatting_func_path"
             ) from None
@@ -159,7 +178,10 @@ def with_json_chats(record: Record, columns: Sequence[str]) -> Record:
 
 def _chat_in_json(value: Json) -> list[Json]:
     texts = value if isinstance(value, list) else [value]
-    if not all(isinstance(text, str | bytes) and text.lstrip()[:1] in ("[", "{", b"[", b"{") for text in texts):
+    if not all(
+        isinstance(text, str | bytes) and text.lstrip()[:1] in ("[", "{", b"[", b"{")
+        for text in texts
+    ):
         return []
     try:
         items = objects_of(texts[0] if len(texts) == 1 else texts)
@@ -180,7 +202,9 @@ def _arguments(stored: Json) -> str:
             return json.dumps(given, sort_keys=True)
     except MALFORMED:
         pass
-    raise MisfitError(f"needs an object in the column {ARGUMENTS!r}, with none of {', '.join(RESERVED_ARGUMENTS)}")
+    raise MismatchError(
+        f"needs an object in the column {ARGUMENTS!r}, with none of {', '.join(RESERVED_ARGUMENTS)}"
+    )
 
 
 def _load_formatter(inputs: TaskInputs) -> Callable[[Record], Json] | None:
@@ -192,5 +216,9 @@ def _load_formatter(inputs: TaskInputs) -> Callable[[Record], Json] | None:
         try:
             arguments["template_config"] = json.loads(inputs.tokenizer.read_file(str(path)) or b"")
         except ValueError:
-            raise ConfigError(f"formatting_func_kwargs.template_path={path!r} is missing or not JSON.") from None
-    return functools.partial(load_object(inputs.settings.formatter_path, "formatting_func_path"), **arguments)
+            raise ConfigError(
+                f"formatting_func_kwargs.template_path={path!r} is missing or not JSON."
+            ) from None
+    return functools.partial(
+        load_object(inputs.settings.formatter_path, "formatting_func_path"), **arguments
+    )

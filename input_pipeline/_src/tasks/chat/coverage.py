@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...base import ConfigError, suggest
-from ..documents import MisfitError
+from ...rows import MismatchError
 from .conversations import Conversation
 from .messages import REASONING
 from .outlines import KINDS, MARK, Outline, Outliner
@@ -41,7 +41,9 @@ def check_ignored(names: Sequence[str]) -> None:
     """Refuses a name in `chat_ignore` that is no kind of part."""
     for name in names:
         if name not in KINDS:
-            raise ConfigError(f"chat_ignore has {name!r}, but knows only {', '.join(KINDS)}.{suggest(name, KINDS)}")
+            raise ConfigError(
+                f"chat_ignore has {name!r}, but knows only {', '.join(KINDS)}.{suggest(name, KINDS)}"
+            )
 
 
 def advice_on(ignored: Sequence[str], lost: Sequence[str]) -> str:
@@ -59,7 +61,9 @@ class CoverageCheck:
         self._outliner = Outliner(template.source, keeps_texts=_shortens_texts(template))
         self._coverage_of = functools.lru_cache(_KEPT_SHAPES)(self._cover)
 
-    def check(self, conversation: Conversation, learnt: frozenset[int], may_split: bool = True) -> Coverage:
+    def check(
+        self, conversation: Conversation, learnt: frozenset[int], may_split: bool = True
+    ) -> Coverage:
         """Raises `MisfitError` if a part would be lost. `learnt` are the replies that carry loss."""
         coverage = self._coverage_of(self._outliner.outline(conversation), learnt, may_split)
         lost = [part for part in coverage.missing if part.kind not in self._ignored]
@@ -67,13 +71,15 @@ class CoverageCheck:
             raise self._refusal(conversation, lost)
         return coverage
 
-    def _refusal(self, conversation: Conversation, lost: list[Part]) -> MisfitError:
+    def _refusal(self, conversation: Conversation, lost: list[Part]) -> MismatchError:
         first = lost[0]
         what = KINDS[first.kind]
         if first.message is not None:
             what += f" (message {first.message + 1}, with the role {conversation.messages[first.message]['role']!r})"
         advice = advice_on(self._ignored, [part.kind for part in lost])
-        return MisfitError(f"has {what} that would be lost. {self._template.name} leaves it out. {advice}")
+        return MismatchError(
+            f"has {what} that would be lost. {self._template.name} leaves it out. {advice}"
+        )
 
     def _cover(self, outline: Outline, learnt: frozenset[int], may_split: bool) -> Coverage:
         trial = _Trial(self._template, outline)
@@ -98,14 +104,21 @@ class CoverageCheck:
                 stops = [document.stop for document in documents]
             else:
                 stops = [document.stop for document in documents if part.message in document]
-                if outline.messages[part.message]["role"] == "assistant" and part.message not in learnt:
+                if (
+                    outline.messages[part.message]["role"] == "assistant"
+                    and part.message not in learnt
+                ):
                     # It is only context, of which a template may hide what it hides when the model is served.
                     stops.append(part.message + 1)
             if any(number in trial.shown(stop) for stop in stops):
                 visible.add(part.message)
             else:
                 missing.append(part)
-        blank = frozenset(part.message for part in missing if part.message is not None and part.message not in visible)
+        blank = frozenset(
+            part.message
+            for part in missing
+            if part.message is not None and part.message not in visible
+        )
         return Coverage(documents=documents, missing=missing, blank=blank)
 
 
@@ -147,7 +160,9 @@ class _Trial:
             turn_stop += 1
         for stop in range(turn_stop, index + 1, -1):
             replies = [each for each in range(start, stop) if each in learnt]
-            if replies[-1] == stop - 1 and not any(self.is_hidden_by_later_messages(each, stop) for each in replies):
+            if replies[-1] == stop - 1 and not any(
+                self.is_hidden_by_later_messages(each, stop) for each in replies
+            ):
                 return stop
         return index + 1
 
@@ -165,7 +180,9 @@ def _shortens_texts(template: ChatTemplate) -> bool:
         )
         return sum(template.attempt(chat).count(PROBE) for chat in chats)
 
-    return probes_shown(f"{PROBE} {'word ' * _LONG_TEXT_WORDS}{PROBE}") < probes_shown(f"{PROBE} {PROBE}")
+    return probes_shown(f"{PROBE} {'word ' * _LONG_TEXT_WORDS}{PROBE}") < probes_shown(
+        f"{PROBE} {PROBE}"
+    )
 
 
 def _marks_in(text: str) -> set[int]:

@@ -26,7 +26,9 @@ class Passage(NamedTuple):
         return self.start >= 0
 
 
-def find_passages(template: ChatTemplate, messages: list[Message], tools: Json, text: str) -> list[Passage] | None:
+def find_passages(
+    template: ChatTemplate, messages: list[Message], tools: Json, text: str
+) -> list[Passage] | None:
     """The passages of adapted messages in the order of their text, or None if marks change that text."""
     marker = _Marker()
     marked = [marker.message(index, message) for index, message in enumerate(messages)]
@@ -45,7 +47,9 @@ def find_passages(template: ChatTemplate, messages: list[Message], tools: Json, 
         passages.append(Passage(index, own[0], own[-1]))
     unmarked = set(range(len(messages))) - {passage.message for passage in passages}
     for index in sorted(unmarked):
-        at = next((at for at, passage in enumerate(passages) if passage.message > index), len(passages))
+        at = next(
+            (at for at, passage in enumerate(passages) if passage.message > index), len(passages)
+        )
         passages.insert(at, Passage(index))
     return passages
 
@@ -63,7 +67,9 @@ class _Marker:
         self._index = index
         marked = dict(message)
         if is_text_parts(message["content"]):
-            marked["content"] = [part | {"text": self._text(part["text"])} for part in message["content"]]
+            marked["content"] = [
+                part | {"text": self._text(part["text"])} for part in message["content"]
+            ]
         else:
             marked["content"] = self._value(message["content"])
         for key in REASONING_KEYS:
@@ -79,7 +85,10 @@ class _Marker:
             return self._leaves(value)
         # A tool's result may hold only numbers, so a key is marked too. The greatest keeps its place in a sort.
         greatest = max(value)
-        return {key + self._mark() if key == greatest else key: self._leaves(item) for key, item in value.items()}
+        return {
+            key + self._mark() if key == greatest else key: self._leaves(item)
+            for key, item in value.items()
+        }
 
     def _leaves(self, value: Json) -> Json:
         if isinstance(value, str):

@@ -19,14 +19,20 @@ class TokenEdge(NamedTuple):
     after: int  # the first token that lies wholly after it
 
 
-def token_edges(tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]) -> list[TokenEdge]:
+def token_edges(
+    tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]
+) -> list[TokenEdge]:
     """The edge for each of these places, which must be in rising order."""
     if not places:
         return []
-    return edges_from_nearby_text(tokenizer, ids, text, places) or edges_from_prefixes(tokenizer, ids, text, places)
+    return edges_from_nearby_text(tokenizer, ids, text, places) or edges_from_prefixes(
+        tokenizer, ids, text, places
+    )
 
 
-def edges_from_prefixes(tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]) -> list[TokenEdge]:
+def edges_from_prefixes(
+    tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]
+) -> list[TokenEdge]:
     """Tokenizes all the text before each place."""
     edges = []
     for prefix in tokenizer.encode([text[:place] for place in places]):
@@ -35,7 +41,9 @@ def edges_from_prefixes(tokenizer: Tokenizer, ids: np.ndarray, text: str, places
     return edges
 
 
-def edges_from_nearby_text(tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]) -> list[TokenEdge]:
+def edges_from_nearby_text(
+    tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]
+) -> list[TokenEdge]:
     """The same in linear time, from the tokens that each stretch adds to the text just before it.
 
     Returns [] if the counts do not add up to the ids.

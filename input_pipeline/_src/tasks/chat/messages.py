@@ -14,7 +14,7 @@ import json
 from collections.abc import Callable
 
 from ...base import Json
-from ..documents import BadRecordError, MisfitError
+from ...rows import BadRecordError, MismatchError
 
 Message = dict[str, Json]
 
@@ -101,7 +101,9 @@ def is_text_parts(content: Json) -> bool:
     """Whether content is a list of text parts, and not a tool's result that happens to be a list."""
     if not isinstance(content, list):
         return False
-    return all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in content)
+    return all(
+        isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in content
+    )
 
 
 def carries_loss(reply: Message) -> bool:
@@ -109,7 +111,9 @@ def carries_loss(reply: Message) -> bool:
     for key in _LOSS_KEYS:
         value = reply.get(key, 1)
         if value not in (0, 1):
-            raise MisfitError(f"has a reply with the {key} {value!r}, but only 0 and 1 are supported")
+            raise MismatchError(
+                f"has a reply with the {key} {value!r}, but only 0 and 1 are supported"
+            )
         if not value:
             return False
     return True
@@ -157,7 +161,11 @@ def _stored_messages(stored: Json) -> list[Json]:
 
 def _is_plain(stored: Json) -> bool:
     """Whether a message is in the one form already, as most are."""
-    return len(stored) == 2 and type(stored.get("content")) is str and stored.get("role") in _PLAIN_ROLES
+    return (
+        len(stored) == 2
+        and type(stored.get("content")) is str
+        and stored.get("role") in _PLAIN_ROLES
+    )
 
 
 def _with_role_and_content(stored: Json) -> Message:
@@ -165,7 +173,9 @@ def _with_role_and_content(stored: Json) -> Message:
     if "role" not in message:
         speaker = message.pop("from")
         if speaker not in _SPEAKERS:
-            raise BadRecordError(f"has the unknown speaker {speaker!r}. The known ones are {', '.join(_SPEAKERS)}")
+            raise BadRecordError(
+                f"has the unknown speaker {speaker!r}. The known ones are {', '.join(_SPEAKERS)}"
+            )
         message["role"] = speaker
         if "value" in message:
             message["content"] = message.pop("value")
@@ -234,15 +244,17 @@ def _text_of(value: Json) -> str:
     for key in ("text", "value", "thinking", "reasoning", "content"):
         if value.get(key) is not None:
             return _text_of(value[key])
-    raise MisfitError(f"has a part with the keys {', '.join(value)} in a message, but with no text")
+    raise MismatchError(
+        f"has a part with the keys {', '.join(value)} in a message, but with no text"
+    )
 
 
 def _text_part(part: Json) -> Json:
     return {"type": "text", "text": _text_of(part)}
 
 
-def _unknown_part(kind: Json) -> MisfitError:
-    return MisfitError(
+def _unknown_part(kind: Json) -> MismatchError:
+    return MismatchError(
         f"has a part of the type {kind!r} in a message, but only text, reasoning, calls and results are read. "
         "Change or remove it with formatting_func_path"
     )

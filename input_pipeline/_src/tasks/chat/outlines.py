@@ -10,7 +10,15 @@ from collections.abc import Callable
 
 from ...base import Json
 from .conversations import Conversation
-from .messages import REASONING, RESULT_ROLES, SYSTEM_ROLES, Message, function_of, is_text_parts, with_field
+from .messages import (
+    REASONING,
+    RESULT_ROLES,
+    SYSTEM_ROLES,
+    Message,
+    function_of,
+    is_text_parts,
+    with_field,
+)
 from .samples import FUNCTION, sample_parameters
 
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
@@ -46,7 +54,9 @@ class Outline:
     messages: list[Message] = dataclasses.field(compare=False)
     tools: Json = dataclasses.field(compare=False)
     kinds: list[str] = dataclasses.field(compare=False)  # of each part
-    owners: list[int | None] = dataclasses.field(compare=False)  # each part's message; None for a tool
+    owners: list[int | None] = dataclasses.field(
+        compare=False
+    )  # each part's message; None for a tool
 
 
 def mark_of(number: int) -> str:
@@ -74,7 +84,13 @@ class Outliner:
             messages.append(self._message(message, marks))
         marks.owner = None
         tools = _tools(conversation.tools, marks)
-        return Outline(repr((messages, tools)), messages=messages, tools=tools, kinds=marks.kinds, owners=marks.owners)
+        return Outline(
+            repr((messages, tools)),
+            messages=messages,
+            tools=tools,
+            kinds=marks.kinds,
+            owners=marks.owners,
+        )
 
     def _message(self, message: Message, marks: "_Marks") -> Message:
         outline = {"role": message["role"], "content": self._content(message, marks)}
@@ -102,14 +118,19 @@ class Outliner:
         if isinstance(content, str):
             return self._text(content, kind, marks, may_reason)
         if is_text_parts(content):
-            return [{"type": "text", "text": self._text(part["text"], kind, marks, may_reason)} for part in content]
+            return [
+                {"type": "text", "text": self._text(part["text"], kind, marks, may_reason)}
+                for part in content
+            ]
         return _value(content, kind, marks.new)
 
     def _text(self, text: str, kind: str, marks: "_Marks", may_reason: bool = False) -> str:
         """The text's tags, with a mark for each stretch between them."""
         if not text or text.isspace():
             return text
-        has_tags = ("<" in text or "[" in text) and self._tag.search(text)  # The first two tests are quicker.
+        has_tags = ("<" in text or "[" in text) and self._tag.search(
+            text
+        )  # The first two tests are quicker.
         if not has_tags:
             return self._stretch(text, kind, marks)
         pieces = self._tag.split(text)
@@ -120,7 +141,9 @@ class Outliner:
             thought = range(start, stop)
         for at in range(0, len(pieces), 2):
             if pieces[at].strip():
-                pieces[at] = self._stretch(pieces[at], "reasoning" if at in thought else kind, marks)
+                pieces[at] = self._stretch(
+                    pieces[at], "reasoning" if at in thought else kind, marks
+                )
         return "".join(pieces)
 
     def _stretch(self, text: str, kind: str, marks: "_Marks") -> str:
@@ -220,7 +243,9 @@ def _tool(tool: Json, mark: Callable[[str], str]) -> Json:
         elif key in ("parameters", "input_schema"):
             outline[key] = _parameters(value, mark)
         elif key == "type":
-            outline[key] = value if "name" in function else mark("tools")  # A built-in tool has only a type.
+            outline[key] = (
+                value if "name" in function else mark("tools")
+            )  # A built-in tool has only a type.
     return outline if function is tool else tool | {"function": outline}
 
 
@@ -231,7 +256,9 @@ def _parameters(schema: Json, mark: Callable[[str], str]) -> Json:
         return sample_parameters(mark("tools"))
     if "properties" in schema or isinstance(schema.get("type"), str) or not schema:
         return {"type": "object", "properties": {}}
-    return sample_parameters(mark("tools"))["properties"]  # The parameters by name, with no schema around them.
+    return sample_parameters(mark("tools"))[
+        "properties"
+    ]  # The parameters by name, with no schema around them.
 
 
 def _entries(value: Json, kind: str, marks: _Marks) -> Json:

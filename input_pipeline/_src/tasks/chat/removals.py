@@ -9,7 +9,10 @@ Removal = Callable[[Conversation], Conversation]
 
 
 def _without_reasoning(conversation: Conversation) -> Conversation:
-    messages = [{key: value for key, value in each.items() if key != REASONING} for each in conversation.messages]
+    messages = [
+        {key: value for key, value in each.items() if key != REASONING}
+        for each in conversation.messages
+    ]
     return conversation._replace(messages=messages)
 
 
@@ -20,7 +23,11 @@ def _without_later_system_messages(conversation: Conversation) -> Conversation:
 def _without_system_messages(conversation: Conversation, first: int = 0) -> Conversation:
     """Removes those from the index `first` on."""
     messages = conversation.messages
-    kept = [index for index, message in enumerate(messages) if index < first or message["role"] not in SYSTEM_ROLES]
+    kept = [
+        index
+        for index, message in enumerate(messages)
+        if index < first or message["role"] not in SYSTEM_ROLES
+    ]
     context = [at for at, index in enumerate(kept) if index in conversation.context]
     return conversation._replace(
         messages=[messages[index] for index in kept],

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from ...base import ConfigError, Json, describe, warn_once
 from ...config import TemplateSettings
+from ...rows import BadRecordError, MismatchError
 from ...tokenizers import HuggingFace, TokenizerLoader
-from ..documents import BadRecordError, MisfitError
 from .conversations import Conversation
 from .coverage import CoverageCheck, advice_on
 from .messages import Message, carries_loss, is_text_parts
@@ -28,7 +28,9 @@ class _TemplateRefusal(Exception):
 
 class ChatDocument(NamedTuple):
     text: str
-    learnt: list[tuple[int, int]] | None = None  # the start and stop of each stretch with loss; None for all
+    learnt: list[tuple[int, int]] | None = (
+        None  # the start and stop of each stretch with loss; None for all
+    )
     reply_ends: Sequence[int] = ()
 
 
@@ -39,7 +41,11 @@ class ChatFormat:
     """
 
     def __init__(
-        self, template: ChatTemplate, stops: Sequence[str], specials: Sequence[str], ignored: Sequence[str] = ()
+        self,
+        template: ChatTemplate,
+        stops: Sequence[str],
+        specials: Sequence[str],
+        ignored: Sequence[str] = (),
     ) -> None:
         self._template = template
         self._stops = stops
@@ -60,24 +66,38 @@ class ChatFormat:
     ) -> list[ChatDocument]:
         """The documents of a conversation for SFT. `ends_replies` asks for their `reply_ends`."""
         conversation = self._without_own_endings(conversation)
-        return self._write(lambda remove: self._documents(remove(conversation), replies_only, ends_replies))
+        return self._write(
+            lambda remove: self._documents(remove(conversation), replies_only, ends_replies)
+        )
 
-    def pair_texts(self, prompt: Conversation, chosen: list[Message], rejected: list[Message]) -> list[str]:
+    def pair_texts(
+        self, prompt: Conversation, chosen: list[Message], rejected: list[Message]
+    ) -> list[str]:
         """The text of a prompt for DPO, and of the whole conversation with each reply."""
         wholes = [prompt._replace(messages=prompt.messages + reply) for reply in (chosen, rejected)]
         conversations = [self._without_own_endings(each) for each in (prompt, *wholes)]
         return self._write(lambda remove: self._pair_texts(*map(remove, conversations)))
 
-    def _documents(self, conversation: Conversation, replies_only: bool, ends_replies: bool) -> list[ChatDocument]:
-        replies = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+    def _documents(
+        self, conversation: Conversation, replies_only: bool, ends_replies: bool
+    ) -> list[ChatDocument]:
+        replies = [
+            index
+            for index, message in enumerate(conversation.messages)
+            if message["role"] == "assistant"
+        ]
         if replies_only and not replies:
-            raise MisfitError("has no message with the role 'assistant', so nothing in it would be learnt")
+            raise MismatchError(
+                "has no message with the role 'assistant', so nothing in it would be learnt"
+            )
         learnt = frozenset(index for index in replies if carries_loss(conversation.messages[index]))
         if replies_only:
             learnt = learnt.difference(conversation.context)
         coverage = self._coverage.check(conversation, learnt)
         learnt -= coverage.blank  # An empty reply is not what the record says.
-        is_all_learnt = not replies_only and len(learnt) == len(replies) and len(coverage.documents) == 1
+        is_all_learnt = (
+            not replies_only and len(learnt) == len(replies) and len(coverage.documents) == 1
+        )
 
         messages = self._template.adapt(conversation.messages)
         if is_all_learnt and not ends_replies:
@@ -87,7 +107,9 @@ class ChatFormat:
             if replies_only and documents and learnt.isdisjoint(new):
                 continue
             text = self._template.render(messages[: new.stop], conversation.tools)
-            text_with_stop, found = self.finder().find(messages[: new.stop], conversation.tools, text)
+            text_with_stop, found = self.finder().find(
+                messages[: new.stop], conversation.tools, text
+            )
             if replies_only or new.stop < len(messages):
                 text = text_with_stop
             if replies_only:
@@ -96,7 +118,11 @@ class ChatFormat:
             else:
                 stretches = _all_but_context(len(text), found, new.start, learnt)
             ends = _reply_ends(len(text), found) if ends_replies else []
-            documents.append(ChatDocument(text=text, learnt=None if is_all_learnt else stretches, reply_ends=ends))
+            documents.append(
+                ChatDocument(
+                    text=text, learnt=None if is_all_learnt else stretches, reply_ends=ends
+                )
+            )
         return documents
 
     def _pair_texts(self, prompt: Conversation, *wholes: Conversation) -> list[str]:
@@ -126,10 +152,10 @@ class ChatFormat:
                     return written
             except _TemplateRefusal:
                 continue
-            except MisfitError:
+            except MismatchError:
                 if is_ignored:
                     raise
-            raise MisfitError(f"{problem}. {advice_on(self._ignored, kinds)}")
+            raise MismatchError(f"{problem}. {advice_on(self._ignored, kinds)}")
         raise BadRecordError(problem)
 
     def _attempt(self, write: Callable[[Removal], _Written], removal: Removal) -> _Written:
@@ -138,13 +164,18 @@ class ChatFormat:
         except (ConfigError, BadRecordError):
             raise
         except ReplyNotFound as error:
-            raise MisfitError(f"cannot be masked. {self._template.name} {error}. Set another template") from None
+            raise MismatchError(
+                f"cannot be masked. {self._template.name} {error}. Set another template"
+            ) from None
         except Exception as error:
             raise _TemplateRefusal(describe(error)) from None
 
     def _without_own_endings(self, conversation: Conversation) -> Conversation:
         """Takes from each reply the stop tokens at its end, if the template writes one itself."""
-        messages = [self._without_own_ending(m) if m["role"] == "assistant" else m for m in conversation.messages]
+        messages = [
+            self._without_own_ending(m) if m["role"] == "assistant" else m
+            for m in conversation.messages
+        ]
         return conversation._replace(messages=messages)
 
     def _without_own_ending(self, reply: Message) -> Message:
@@ -163,7 +194,9 @@ class ChatRenderer:
 
     def __init__(self, settings: TemplateSettings, tokenizer: TokenizerLoader) -> None:
         if not isinstance(tokenizer.reference, HuggingFace):
-            raise ConfigError("Conversations need tokenizer_type=huggingface, which knows a template's special tokens.")
+            raise ConfigError(
+                "Conversations need tokenizer_type=huggingface, which knows a template's special tokens."
+            )
         self._reference = tokenizer.reference
         self._ignored = settings.ignored
         self.templates = find_templates(settings, tokenizer)
@@ -185,7 +218,9 @@ class ChatRenderer:
             for_tools=key == "tool_use",
             arguments=arguments,
         )
-        return ChatFormat(template, self._reference.stops(), self._reference.specials, self._ignored)
+        return ChatFormat(
+            template, self._reference.stops(), self._reference.specials, self._ignored
+        )
 
     def _warn_of_unused(self, arguments: Mapping[str, Json]) -> None:
         for name in arguments:
@@ -196,7 +231,9 @@ class ChatRenderer:
 renderer_of = functools.lru_cache(maxsize=1)(ChatRenderer)  # All sources share one.
 
 
-def _own_endings(template: ChatTemplate, stops: Sequence[str], specials: Sequence[str]) -> tuple[str, ...]:
+def _own_endings(
+    template: ChatTemplate, stops: Sequence[str], specials: Sequence[str]
+) -> tuple[str, ...]:
     """The tokens that a reply need not end with, because the template ends it."""
     ending = template.attempt([QUESTION, ANSWER]).partition(ANSWER["content"])[2].lstrip()
     written = [token for token in (*stops, *specials) if token and ending.startswith(token)]

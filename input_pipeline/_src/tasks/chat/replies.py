@@ -37,7 +37,9 @@ class _Header(NamedTuple):
 class ReplyFinder:
     """`stops` are the tokens that end generation, and `specials` all that stand for themselves."""
 
-    def __init__(self, template: ChatTemplate, stops: Sequence[str], specials: Sequence[str]) -> None:
+    def __init__(
+        self, template: ChatTemplate, stops: Sequence[str], specials: Sequence[str]
+    ) -> None:
         self._template = template
         self._stop = _any_of(stops)
         self._empty_thoughts: list[str] = []
@@ -51,14 +53,18 @@ class ReplyFinder:
             messages = template.adapt([QUESTION, ANSWER])
             self.find(messages, template.own_tools, template.render(messages, template.own_tools))
         except ReplyNotFound as error:
-            raise ConfigError(f"{template.name} {error}, so its replies cannot be masked. Set another.") from None
+            raise ConfigError(
+                f"{template.name} {error}, so its replies cannot be masked. Set another."
+            ) from None
 
     def find(self, messages: list[Message], tools: Json, text: str) -> tuple[str, list[Reply]]:
         """The text of adapted messages, with a stop token added if it lacks its last; and its replies."""
         passages = find_passages(self._template, messages, tools, text)
         if passages is None:
             raise ReplyNotFound("rewrites what the messages say")
-        if messages[-1]["role"] == "assistant" and not self._stop.search(text, max(each.stop for each in passages)):
+        if messages[-1]["role"] == "assistant" and not self._stop.search(
+            text, max(each.stop for each in passages)
+        ):
             text += self._missing_call_stop if "tool_calls" in messages[-1] else self._missing_stop
 
         replies: list[Reply] = []
@@ -66,7 +72,9 @@ class ReplyFinder:
         for at, passage in enumerate(passages):
             message = messages[passage.message]
             if message["role"] == "assistant":
-                high = next((each.start for each in passages[at + 1 :] if each.is_marked), len(text))
+                high = next(
+                    (each.start for each in passages[at + 1 :] if each.is_marked), len(text)
+                )
                 before = passages[at - 1] if at else None
                 last_stop = replies[-1].stop if replies else 0
                 start = self._start(text, messages, passage, before, range(low, high), last_stop)
@@ -81,12 +89,22 @@ class ReplyFinder:
         return text, replies
 
     def _start(
-        self, text: str, messages: list[Message], passage: Passage, before: Passage | None, room: range, last_stop: int
+        self,
+        text: str,
+        messages: list[Message],
+        passage: Passage,
+        before: Passage | None,
+        room: range,
+        last_stop: int,
     ) -> int | None:
         """Where the model begins to write this passage. `room` lies between what its neighbours say."""
         message = messages[passage.message]
         previous_role = messages[before.message]["role"] if before else "user"
-        headers = self._headers_after_result if previous_role in RESULT_ROLES else self._headers_after_user
+        headers = (
+            self._headers_after_result
+            if previous_role in RESULT_ROLES
+            else self._headers_after_user
+        )
         high = passage.start if passage.is_marked else room.stop
         # A message with no marks may lie in the room too, and then the last header is the right one.
         follows_unmarked = before is None or not before.is_marked
@@ -103,10 +121,14 @@ class ReplyFinder:
             raise ReplyNotFound("does not write its generation prompt before a reply")
         return passage.start  # The template has no headers.
 
-    def _past_given_text(self, text: str, start: int, high: int, header: _Header, message: Message) -> int:
+    def _past_given_text(
+        self, text: str, start: int, high: int, header: _Header, message: Message
+    ) -> int:
         """Skips the rest of the generation prompt, or an empty thought that the template added."""
         given = [header.prompt_rest, ""]
-        prompt_has_thought = "</think>" in header.prompt_rest and text.startswith(header.prompt_rest, start, high)
+        prompt_has_thought = "</think>" in header.prompt_rest and text.startswith(
+            header.prompt_rest, start, high
+        )
         if not prompt_has_thought and "</think>" not in str(message["content"]):
             given += self._empty_thoughts
         return start + max(len(each) for each in given if text.startswith(each, start, high))
@@ -116,7 +138,9 @@ class ReplyFinder:
         if stop:
             return stop.end()
         if has_calls:
-            warn_once(f"{self._template.name} ends a tool call with no stop token. The model may not stop there.")
+            warn_once(
+                f"{self._template.name} ends a tool call with no stop token. The model may not stop there."
+            )
         closer = self._closer.search(text, low, high)
         if closer:
             return closer.end()
@@ -126,7 +150,9 @@ class ReplyFinder:
             raise ReplyNotFound("writes nothing that ends a tool call")
         return low
 
-    def _between(self, messages: list[Message], after: str, tools: Json = None, prompt: bool = False) -> str:
+    def _between(
+        self, messages: list[Message], after: str, tools: Json = None, prompt: bool = False
+    ) -> str:
         """What the template writes after this text, up to the probe or the end."""
         text = self._template.attempt(messages, tools, prompt)
         return text.partition(after)[2].partition(PROBE)[0]
@@ -136,7 +162,12 @@ class ReplyFinder:
         said = before[-1]["content"]
         prompted = self._between(before, said, tools, prompt=True)
         answer = ANSWER | {"content": PROBE}
-        replies = ([answer], [answer, QUESTION, ANSWER], [sample_call(PROBE)], [answer | {REASONING: PROBE}])
+        replies = (
+            [answer],
+            [answer, QUESTION, ANSWER],
+            [sample_call(PROBE)],
+            [answer | {REASONING: PROBE}],
+        )
         openings = [self._between([*before, *reply], said, tools) for reply in replies]
         symbols = [re.findall(rf"{TAG}|(?s:.)", text) for text in (prompted, *openings) if text]
         shared = "".join(os.path.commonprefix(symbols))
@@ -162,7 +193,9 @@ class ReplyFinder:
     def _learn_endings(self, stops: Sequence[str], special: re.Pattern[str]) -> None:
         """Finds out what follows a reply and a call, at the end of a chat and within one."""
         last = self._between([QUESTION, ANSWER], ANSWER["content"])
-        earlier = self._between([QUESTION, ANSWER, QUESTION | {"content": PROBE}], ANSWER["content"])
+        earlier = self._between(
+            [QUESTION, ANSWER, QUESTION | {"content": PROBE}], ANSWER["content"]
+        )
         last_call = self._between([QUESTION, sample_call()], ARGUMENT, sample_tools())
         earlier_call = self._between([QUESTION, sample_call(), RESULT], ARGUMENT, sample_tools())
 

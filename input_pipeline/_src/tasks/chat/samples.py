@@ -19,7 +19,11 @@ def sample_call(name: str = FUNCTION, content: str = "") -> Message:
 
 
 def sample_parameters(name: str = "key") -> Json:
-    return {"type": "object", "properties": {name: {"type": "string", "description": "a"}}, "required": [name]}
+    return {
+        "type": "object",
+        "properties": {name: {"type": "string", "description": "a"}},
+        "required": [name],
+    }
 
 
 def sample_tools(name: str = FUNCTION) -> list[Json]:

@@ -23,7 +23,9 @@ _MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a pow
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = (str, dict, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
 _USUAL_ENCODER = json.JSONEncoder(ensure_ascii=False)
-_TODAY = datetime.datetime(2024, 7, 26)  # The real date would change the batches from one day to the next.
+_TODAY = datetime.datetime(
+    2024, 7, 26
+)  # The real date would change the batches from one day to the next.
 
 
 class _Generation(jinja2.ext.Extension):
@@ -50,7 +52,9 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self, name: str) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+        )
         self.filters |= {"tojson": _to_json, "counted": self._counted}
         self.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}  # type: ignore[dict-item]
         self.name = name
@@ -84,7 +88,9 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def _spend(self, steps: float) -> None:
         self.budget.steps -= steps
         if self.budget.steps < 0:
-            raise ConfigError(f"{self.name} does not finish within {MOST_STEPS:,} steps. Mend its loops.")
+            raise ConfigError(
+                f"{self.name} does not finish within {MOST_STEPS:,} steps. Mend its loops."
+            )
 
     @jinja2.pass_context  # so that the compiler does not call it for constants
     def _counted(self, context: jinja2.runtime.Context, items: Any) -> Any:
@@ -92,7 +98,9 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self._spend(len(items))
         return items
 
-    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def call(
+        self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **keywords: Any
+    ) -> Any:
         self._spend(10)  # A call takes about as long as ten turns of a loop.
         if type(function) is types.BuiltinMethodType and type(function.__self__) in (str, dict):
             # Such a method has passed `getattr`, and wants nothing of Jinja's context.
@@ -101,9 +109,13 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             return function(*arguments, **keywords)
         return super().call(context, function, *arguments, **keywords)
 
-    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(
+        self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any
+    ) -> Any:
         for one, other in ((left, right), (right, left)):
-            if isinstance(other, int) and (isinstance(one, Sized) or (operator == "**" and other is right)):
+            if isinstance(other, int) and (
+                isinstance(one, Sized) or (operator == "**" and other is right)
+            ):
                 size = len(one) if isinstance(one, Sized) else int(one).bit_length()
                 self._spend(size * max(other, 0) * MOST_STEPS / _MOST_PRODUCT)
         return super().call_binop(context, operator, left, right)
@@ -116,7 +128,9 @@ def _compiled(source: str, name: str) -> tuple[_Sandbox, jinja2.Template]:
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
     template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
-    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a `ChainMap`.
+    template.globals = dict(
+        template.globals
+    )  # Each rendering copies them, which is slow for a `ChainMap`.
     return sandbox, template
 
 
@@ -125,12 +139,18 @@ def compile_template(
 ) -> Callable[..., str]:
     """A function from messages, tools and whether to add the generation prompt, to text."""
     sandbox, template = _compiled(source, name)
-    tokens = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
+    tokens = {
+        key: value
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(value, str)
+    }
     variables = {**tokens, "documents": None, **arguments}
 
     def render(messages: list[dict[str, Json]], tools: Json = None, prompt: bool = False) -> str:
         # Some templates look at every message for each message.
         sandbox.budget.steps = MOST_STEPS + 1000 * len(messages) + 50 * len(messages) ** 2
-        return template.render(variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+        return template.render(
+            variables, messages=messages, tools=tools, add_generation_prompt=prompt
+        )
 
     return render

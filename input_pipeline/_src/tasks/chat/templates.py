@@ -6,7 +6,15 @@ import json
 from collections.abc import Mapping
 
 from ...base import ConfigError, Json
-from .messages import REASONING, REASONING_KEYS, RESULT_ROLES, Message, function_of, is_text_parts, with_field
+from .messages import (
+    REASONING,
+    REASONING_KEYS,
+    RESULT_ROLES,
+    Message,
+    function_of,
+    is_text_parts,
+    with_field,
+)
 from .samples import ANSWER, PROBE, QUESTION, RESULT, sample_call, sample_tools
 from .sandbox import compile_template
 
@@ -48,9 +56,13 @@ class ChatTemplate:
         except ConfigError:
             raise
         except Exception as error:
-            raise ConfigError(f"{name} fails on a plain question and answer: {error}. Mend it.") from None
+            raise ConfigError(
+                f"{name} fails on a plain question and answer: {error}. Mend it."
+            ) from None
         if ANSWER["content"] not in plain:
-            raise ConfigError(f"{name} leaves out the assistant's replies. Set chat_template to another.")
+            raise ConfigError(
+                f"{name} leaves out the assistant's replies. Set chat_template to another."
+            )
         self._learn_calls()
         self._learn_results()
         self._learn_reasoning()
@@ -116,7 +128,9 @@ class ChatTemplate:
         reads_text = self._shows_probe(chat)
         self._spelling.wants_parts = True
         text = self.attempt(chat)
-        self._spelling.reads_parts = PROBE in text and "'text'" not in text  # and not Python's repr of them
+        self._spelling.reads_parts = (
+            PROBE in text and "'text'" not in text
+        )  # and not Python's repr of them
         self._spelling.wants_parts = self._spelling.reads_parts and not reads_text
 
     def _learn_calls(self) -> None:
@@ -125,8 +139,14 @@ class ChatTemplate:
             self._spelling.wants_null_content = null_content
             self._spelling.wants_text_arguments = text_arguments
             if self._shows_probe([QUESTION, reply], sample_tools()):
-                bare = reply | {"tool_calls": [function_of(call) | {"id": call["id"]} for call in reply["tool_calls"]]}
-                self._spelling.wants_wrapped_calls = not self._shows_probe([QUESTION, bare], sample_tools())
+                bare = reply | {
+                    "tool_calls": [
+                        function_of(call) | {"id": call["id"]} for call in reply["tool_calls"]
+                    ]
+                }
+                self._spelling.wants_wrapped_calls = not self._shows_probe(
+                    [QUESTION, bare], sample_tools()
+                )
                 return
         self._spelling.wants_null_content = False
         self._spelling.wants_text_arguments = False
@@ -134,7 +154,11 @@ class ChatTemplate:
     def _learn_results(self) -> None:
         number = 70707
         hidden: list[type] = []
-        for types, content in (((dict,), {"key": number}), ((list,), [{"key": number}]), ((int, float), number)):
+        for types, content in (
+            ((dict,), {"key": number}),
+            ((list,), [{"key": number}]),
+            ((int, float), number),
+        ):
             chat = [QUESTION, sample_call(), RESULT | {"content": content}, ANSWER]
             if str(number) not in self.attempt(chat, sample_tools()):
                 hidden.extend(types)
@@ -152,7 +176,9 @@ class ChatTemplate:
         bare_tools = [function_of(tool) for tool in sample_tools(PROBE)]
         self._spelling.wants_wrapped_tools = not self._shows_probe([QUESTION, ANSWER], bare_tools)
         developer = {"role": "developer", "content": PROBE}
-        self._spelling.wants_system_for_developer = not self._shows_probe([developer, QUESTION, ANSWER])
+        self._spelling.wants_system_for_developer = not self._shows_probe(
+            [developer, QUESTION, ANSWER]
+        )
 
 
 def _wrapped_tool(tool: Json) -> Json:

@@ -1,0 +1,86 @@
+"""What becomes of a document that is longer than a row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .documents import Documents
+
+
+def whole_lengths(documents: Documents) -> np.ndarray:
+    """Each document's tokens, without a task's padding and with what a task has cut off."""
+    if documents.trimmed is None:
+        return documents.tokens.lengths
+    padding, cut = documents.trimmed.T
+    return documents.tokens.lengths - padding + cut
+
+
+def too_long(documents: Documents, row_length: int) -> np.ndarray:
+    """Marks the documents that do not fit a row, and those that their task has cut to fit."""
+    is_long = documents.tokens.lengths > row_length
+    if documents.trimmed is None:
+        return is_long
+    return is_long | (documents.trimmed[:, 1] > 0)
+
+
+class Fitted(NamedTuple):
+    documents: Documents
+    is_dropped: np.ndarray
+
+
+def fit(documents: Documents, rule: str, row_length: int) -> Fitted:
+    """Applies `whole_turns` or `drop` to the documents as a task gave them.
+
+    Packing applies the other rules.
+    """
+    if rule == "whole_turns":
+        return _end_after_whole_turns(documents, row_length)
+    if rule == "drop":
+        return Fitted(documents, too_long(documents, row_length))
+    if rule == "truncate" and documents.is_spoilt is not None:
+        return Fitted(documents, documents.is_spoilt)
+    return Fitted(documents, np.zeros(len(documents.tokens), bool))
+
+
+def _end_after_whole_turns(documents: Documents, row_length: int) -> Fitted:
+    lengths = documents.tokens.lengths
+    stops = lengths.copy()
+    is_dropped = too_long(documents, row_length)
+    for index in np.flatnonzero(lengths > row_length).tolist():
+        ends = _reply_ends(documents, index)
+        fitting = ends[ends <= row_length]
+        if len(fitting):
+            stops[index] = fitting.max()
+            is_dropped[index] = False
+    shortened = documents.parts(np.arange(len(stops)), np.zeros_like(stops), stops)
+    trimmed = np.column_stack([np.zeros_like(stops), lengths - stops])
+    if documents.trimmed is not None:
+        trimmed += documents.trimmed
+    return Fitted(shortened._replace(trimmed=trimmed), is_dropped)
+
+
+def _reply_ends(documents: Documents, index: int) -> np.ndarray:
+    """Where the task does not say, a reply ends with each stretch of learnt tokens."""
+    if documents.reply_ends is not None:
+        return documents.reply_ends[index]
+    learnt = documents.learnt[index]
+    is_next_learnt = np.append(learnt[1:], False)
+    return np.flatnonzero(learnt & ~is_next_learnt) + 1
+
+
+def refusal(
+    tokens: int, long_documents: int, documents: int, row_length: int, is_pair: bool
+) -> str:
+    """Explains the rule `error`, in words that go on from the place of a record."""
+    problem = f"has {tokens:,} tokens, but max_target_length={row_length}"
+    choices = "whole_turns, truncate, drop or split"
+    if is_pair:
+        problem = (
+            "has a prompt longer than dpo.max_prompt_length, or a reply longer than the rest of "
+            f"max_target_length={row_length}"
+        )
+        choices = "truncate or drop"
+    share = (
+        f"{long_documents:,} of the {documents:,} read with it ({long_documents / documents:.1%})"
+    )
+    return f", {problem}. Too long are {share}. Make the rows longer, or set long_records to {choices}."
