@@ -21,8 +21,9 @@ SPECIALS = ["<s>", "</s>", "<turn>"]
 FULL_TEMPLATE = (  # As many do, it shows reasoning only after the last question.
     "{% set last = namespace(question=0) %}"
     "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}"
+    "{% for each in documents or [] %}{{ each.text }} {% endfor %}{{ instructions }} "
     "{% if tools %}<turn> system {{ tools | tojson }} </s>{% endif %}"
-    "{% for m in messages %}<turn> {{ m.role }} "
+    "{% for m in messages %}<turn> {{ m.role }} {{ m.name }} "
     "{% if m.reasoning_content and loop.index > last.question %}{{ m.reasoning_content }} {% endif %}"
     "{{ m.content }}{% for call in m.tool_calls or [] %} {{ call.function | tojson }}{% endfor %} </s>{% endfor %}"
     "{% if add_generation_prompt %}<turn> assistant {% endif %}"
@@ -234,6 +235,47 @@ def struct_of_lists(marks):
     }
 
 
+def dolly(marks):
+    return {
+        "instruction": marks.text(False),
+        "context": marks.text(False),
+        "response": marks.text(True),
+        "system_prompt": marks.text(False),
+    }
+
+
+def older_functions(marks):
+    return older_function_call(marks) | {"functions": _tools(marks)}
+
+
+def template_variables(marks):
+    marks.needs_full_template = True
+    return plain_messages(marks) | {
+        "documents": [{"text": marks.text(False)}],
+        "chat_template_kwargs": {"instructions": marks.text(False), "enable_thinking": False},
+    }
+
+
+def other_roles_and_keys(marks):
+    marks.needs_full_template = True
+    messages = [
+        {"role": "human", "content": marks.text(False), "name": marks.word(False)},
+        {"role": "model", "content": marks.text(False), "masked": True},
+        {"role": "User", "content": marks.text(False)},
+        {"role": "bot", "content": None, "refusal": marks.text(True)},
+    ]
+    return {"messages": json.dumps(messages)}
+
+
+def pair_with_unnamed_prompt(marks):
+    return {
+        "instruction": marks.text(False),
+        "input": marks.text(False),
+        "rejected_response": " " + marks.text(True),
+        "chosen_response": " " + marks.text(True),
+    }
+
+
 def pair_of_texts(marks):
     return {
         "chosen": " " + marks.text(True),
@@ -279,6 +321,14 @@ SHAPES = {
     older_function_call: (CHAT, NESTED),
     sharegpt: (CHAT, NESTED),
     struct_of_lists: (CHAT, NESTED),
+    dolly: (CHAT | {"train_data_columns": ["instruction", "response"]}, [*NESTED, "csv"]),
+    older_functions: (CHAT, NESTED),
+    template_variables: (CHAT, NESTED),
+    other_roles_and_keys: (CHAT, NESTED),
+    pair_with_unnamed_prompt: (
+        PAIR | {"train_data_columns": ["rejected_response", "chosen_response"]},
+        NESTED,
+    ),
     pair_of_texts: (PAIR, NESTED),
     pair_of_messages: (PAIR, NESTED),
     two_texts_for_a_task: ({"task": Both}, NESTED),

@@ -1,6 +1,7 @@
 """Direct preference optimization: a record is a prompt with a chosen and a rejected reply."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -11,21 +12,34 @@ from ..config import TaskSettings
 from ..formats import Record
 from ..rows import TOKENS, Array, Documents, Field, MismatchError, RowFormat
 from ..tokenizers import HuggingFace
-from .chat.columns import HISTORY, SYSTEM, TOOLS, PairColumns, pair_columns
-from .chat.conversations import ConversationReader, is_blank, with_json_chats
+from .chat.columns import (
+    ARGUMENTS,
+    DOCUMENTS,
+    HISTORY,
+    PROMPTS,
+    SYSTEM_COLUMNS,
+    TOOL_COLUMNS,
+    PairColumns,
+    pair_columns,
+)
+from .chat.conversations import ConversationReader, variables_of, with_json_chats
 from .chat.coverage import check_ignored
-from .chat.messages import Message
+from .chat.messages import Message, is_blank
+from .chat.prompts import is_quoted, refuse_unless_ignored, with_numbers_as_text, with_whole_prompt
 from .chat.renderer import renderer_of
 from .chat.template_files import find_templates
+from .chat.variables import is_switch
 from .columns import TokenColumns, as_text
 from .task import Task, Values
 
 _MASK = "mask"
+# The columns that only a chat template can write, each with its name in `chat_ignore`.
 _CHAT_COLUMNS = {
-    SYSTEM: "system",
+    **dict.fromkeys(SYSTEM_COLUMNS, "system"),
+    **dict.fromkeys(TOOL_COLUMNS, "tools"),
     HISTORY: "content",
-    TOOLS: "tools",
-}  # each with its name in chat_ignore
+    DOCUMENTS: DOCUMENTS,
+}
 
 
 class PairRows(RowFormat):
@@ -65,14 +79,24 @@ class _Pair(NamedTuple):
     rejected: Any
 
 
+class _PairMessages(NamedTuple):
+    """The messages that both replies follow, and those of each reply."""
+
+    prompt: list[Message]
+    chosen: list[Message]
+    rejected: list[Message]
+
+
 class _PairIds(NamedTuple):
+    """The ids of a pair. The replies do not repeat the prompt."""
+
     prompt: np.ndarray
     chosen: np.ndarray
     rejected: np.ndarray
 
 
 class DpoTask(Task):
-    """A document is a whole row."""
+    """Turns each pair into one document, which is a whole row with its padding."""
 
     is_random = False
     holds_the_gil = False
@@ -85,7 +109,7 @@ class DpoTask(Task):
         self._rows = self.row_format(inputs.settings)
         self._columns = None if self._reader.formatter else pair_columns(inputs.spec)
         if inputs.tokenizes and isinstance(inputs.tokenizer.reference, HuggingFace):
-            # Plain texts need no template. A worker can use only the files that have been read here.
+            # Plain texts need no template. A worker can use only the files that are read here.
             with contextlib.suppress(ConfigError):
                 self.template_texts = find_templates(
                     inputs.settings.template, inputs.tokenizer
@@ -99,22 +123,77 @@ class DpoTask(Task):
         if columns is None:
             record = self._reader.formatted(record)
             columns = self._formatted_columns(record)
-        if self.inputs.tokenizes:
-            record = with_json_chats(record, columns.names)
-            if self._is_chat(record, columns):
-                return self._render(record, columns)
+        if not self.inputs.tokenizes:
+            return self._stored_ids(record, columns)
 
-        prompt = self._tokens.read(record, columns.prompt) if columns.prompt else None
+        record = with_numbers_as_text(record, columns.names)
+        record = with_json_chats(record, columns.names)
+        if columns.prompt in ("", HISTORY):
+            prompt = self._unnamed_prompt(record, columns) or columns.prompt
+            columns = columns._replace(prompt=prompt)
+        if columns.prompt:
+            record = with_numbers_as_text(record, columns.names)
+            record = with_json_chats(record, columns.names)
+            record = with_whole_prompt(record, columns.prompt, columns.inputs, self.inputs)
+        if self._is_chat(record, columns):
+            return self._render(record, columns)
+        return self._plain_texts(record, columns)
+
+    def _stored_ids(self, record: Record, columns: PairColumns) -> _Pair:
+        if columns.inputs:
+            raise MismatchError(
+                f"holds ids, to which no {columns.inputs[0]!r} can be added. Take it out of "
+                f"{self.inputs.spec.columns_key}"
+            )
+        prompt = None
+        if columns.prompt:
+            prompt = self._tokens.read(record, columns.prompt)
         chosen = self._tokens.read(record, columns.chosen)
         rejected = self._tokens.read(record, columns.rejected)
-        if not self.inputs.tokenizes:
-            return _Pair("ids", prompt, chosen, rejected)
-        if prompt is None:
-            return _Pair("text", None, chosen, rejected)
-        return _Pair("text", prompt, f"{prompt}{chosen}", f"{prompt}{rejected}")
+        if prompt is None and _holds_ids(record.get("prompt")):
+            unnamed = self._tokens.read(record, "prompt")
+            if not _starts_with(chosen, unnamed) or not _starts_with(rejected, unnamed):
+                refuse_unless_ignored("prompt", self.inputs)
+        return _Pair(form="ids", prompt=prompt, chosen=chosen, rejected=rejected)
+
+    def _plain_texts(self, record: Record, columns: PairColumns) -> _Pair:
+        prompt = None
+        if columns.prompt:
+            prompt = self._tokens.read(record, columns.prompt)
+        opening = prompt or ""
+        chosen = f"{opening}{self._tokens.read(record, columns.chosen)}"
+        rejected = f"{opening}{self._tokens.read(record, columns.rejected)}"
+        return _Pair(form="text", prompt=prompt, chosen=chosen, rejected=rejected)
+
+    def _unnamed_prompt(self, record: Record, columns: PairColumns) -> str:
+        """Finds the column of a prompt that the config does not name and the replies lack."""
+        held = [name for name in PROMPTS if not is_blank(record.get(name))]
+        column = next((name for name in held if name not in columns.names), "")
+        if not column:
+            return ""
+        chosen = self._reader.messages_in(record, columns.chosen, "assistant")
+        rejected = self._reader.messages_in(record, columns.rejected, "assistant")
+        record = with_numbers_as_text(record, [column])
+        given = self._reader.messages_in(record, column, "user")
+        said = [message["content"] for message in given]
+        if columns.prompt and is_quoted(said, record.get(columns.prompt)):
+            return ""  # The history ends with it.
+
+        shared = _shared_messages(chosen, rejected)
+        if shared:  # The replies are whole conversations, so there is no place for another prompt.
+            if not is_quoted(said, chosen[:shared]):
+                refuse_unless_ignored(column, self.inputs)
+            return ""
+        texts = [record[columns.chosen], record[columns.rejected]]
+        are_texts = all(isinstance(text, str | bytes) for text in texts)
+        if are_texts:
+            opening = os.path.commonprefix([chosen[0]["content"], rejected[0]["content"]])
+            if is_quoted(said, opening):
+                return ""
+        return column
 
     def _formatted_columns(self, record: Record) -> PairColumns:
-        """The function gives the usual names, or else those of the config."""
+        """Finds the columns in what the formatting function gave: the usual ones, or the named."""
         if "chosen" in record and "rejected" in record:
             prompt = "prompt" if "prompt" in record else ""
             with contextlib.suppress(ConfigError):
@@ -139,30 +218,40 @@ class DpoTask(Task):
         spec = self.inputs.spec
         others = [name for name in _CHAT_COLUMNS if name not in columns.names]
         held = [name for name in others if not is_blank(record.get(name)) and record[name] != "[]"]
-        is_named = any(name in spec.columns for name in others)
-        if columns.prompt and is_named:
+        if columns.prompt and any(name in spec.columns for name in (*others, ARGUMENTS)):
             return True
-        for name in held:
-            if _CHAT_COLUMNS[name] not in self.inputs.settings.template.ignored:
+        kinds = {name: _CHAT_COLUMNS[name] for name in held}
+        variables = variables_of({ARGUMENTS: record.get(ARGUMENTS)})
+        if not all(is_switch(name, value) for name, value in variables.items()):
+            kinds[ARGUMENTS] = ARGUMENTS
+        for name, kind in kinds.items():
+            if kind not in self.inputs.settings.template.ignored:
                 raise MismatchError(
-                    f"has a column {name!r}, which only a chat template can write, but its pair is plain text. "
-                    f"Name it and a prompt in {spec.columns_key} to use the template, or set "
-                    f"chat_ignore=[{_CHAT_COLUMNS[name]}] to train without it"
+                    f"has a column {name!r}, which only a chat template can write, but its pair is "
+                    f"plain text. Name it and a prompt in {spec.columns_key} to use the template, "
+                    f"or set chat_ignore=[{kind}] to train without it"
                 )
         return False
 
     def _render(self, record: Record, columns: PairColumns) -> _Pair:
-        given = self._reader.side(record, "user", columns.prompt) if columns.prompt else []
-        chosen = self._reader.side(record, "assistant", columns.chosen)
-        rejected = self._reader.side(record, "assistant", columns.rejected)
-        shared, chosen, rejected = _split(given, chosen, rejected)
-        others = {name: value for name, value in record.items() if name not in columns.names}
-        prompt = self._reader.conversation(others, shared, [])
-        chat_format = renderer_of(self.inputs.settings.template, self.inputs.tokenizer).format_of(
-            prompt
+        """Puts a pair through the chat template."""
+        spec = self.inputs.spec
+        given = []
+        if columns.prompt:
+            given = self._reader.messages_in(record, columns.prompt, "user")
+        stored = _PairMessages(
+            prompt=given,
+            chosen=self._reader.messages_in(record, columns.chosen, "assistant"),
+            rejected=self._reader.messages_in(record, columns.rejected, "assistant"),
         )
-        texts = chat_format.pair_texts(prompt, chosen, rejected)
-        return _Pair("chat", *(as_text(text, columns.chosen, self.inputs.spec) for text in texts))
+        pair = _split(stored, spec.columns_key)
+        others = {name: value for name, value in record.items() if name not in columns.names}
+        conversation = self._reader.conversation(others, pair.prompt, [])
+        renderer = renderer_of(self.inputs.settings.template, self.inputs.tokenizer)
+        chat_format = renderer.format_of(conversation)
+        texts = chat_format.pair_texts(conversation, pair.chosen, pair.rejected)
+        prompt, chosen, rejected = [as_text(text, columns.chosen, spec) for text in texts]
+        return _Pair(form="chat", prompt=prompt, chosen=chosen, rejected=rejected)
 
     def _ids(self, pairs: list[_Pair]) -> list[_PairIds]:
         """Each pair's ids. Those of one form are tokenized together."""
@@ -170,7 +259,7 @@ class DpoTask(Task):
         for form in ("ids", "text", "chat"):
             rows = [row for row, pair in enumerate(pairs) if pair.form == form]
             with_prompt = [row for row in rows if pairs[row].prompt is not None]
-            # A template writes its own special tokens, and none stands between a prompt and its reply.
+            # A template writes its own special tokens. None stands between prompt and reply.
             is_text = form == "text"
             prompt_ids = self._encode(
                 [pairs[row].prompt for row in with_prompt], "prompt", is_text, False
@@ -226,28 +315,44 @@ def _holds_messages(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
+def _holds_ids(value: object) -> bool:
+    if not isinstance(value, list | np.ndarray) or not len(value):
+        return False
+    return isinstance(value[0], int | np.integer)
+
+
+def _starts_with(ids: Any, prefix: Any) -> bool:
+    return np.array_equal(ids[: len(prefix)], prefix)
+
+
 def _cut_after_prompt(prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> _PairIds:
     """Splits two whole sequences where the first of them stops following the prompt."""
     shared = min(common_prefix(prompt, chosen), common_prefix(prompt, rejected))
     return _PairIds(prompt[:shared], chosen[shared:], rejected[shared:])
 
 
-def _split(
-    given: list[Message], chosen: list[Message], rejected: list[Message]
-) -> tuple[list[Message], ...]:
-    """The prompt and the two replies. Whole conversations hold the prompt as the messages they share."""
+def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
+    """Counts the messages with which both start. Each keeps at least its last as its own."""
+    most = max(min(len(chosen), len(rejected)) - 1, 0)
+    return next((index for index in range(most) if chosen[index] != rejected[index]), most)
+
+
+def _split(stored: _PairMessages, columns_key: str) -> _PairMessages:
+    """Parts the prompt from the replies. Whole conversations hold it as the messages they share."""
+    given, chosen, rejected = stored
     if not chosen or not rejected:
         raise MismatchError("has a reply with no messages")
     repeats_prompt = all(
         len(reply) > len(given) and reply[: len(given)] == given for reply in (chosen, rejected)
     )
     if given and not repeats_prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        return given, chosen, rejected
-    most = min(len(chosen), len(rejected)) - 1
-    count = next((index for index in range(most) if chosen[index] != rejected[index]), most)
+        return stored
+    count = _shared_messages(chosen, rejected)
     said = [(message["role"], message["content"]) for message in chosen[:count]]
     if not count or any((message["role"], message["content"]) not in said for message in given):
         raise MismatchError(
-            "has replies that are neither the assistant's alone, nor conversations that share its prompt"
+            "has replies that are neither the assistant's alone, nor conversations that share its "
+            f"prompt. Set {columns_key} to the prompt and the two replies, or to two conversations "
+            "that start alike"
         )
-    return chosen[:count], chosen[count:], rejected[count:]
+    return _PairMessages(prompt=chosen[:count], chosen=chosen[count:], rejected=rejected[count:])

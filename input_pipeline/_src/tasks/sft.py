@@ -17,15 +17,17 @@ from .task import Task, Values
 
 
 class SftTask(Task):
+    """Renders chats with the template, tokenizes them, and marks the tokens that are learnt."""
+
     is_random = False
 
     def setup(self) -> None:
         inputs = self.inputs
         check_ignored(inputs.settings.template.ignored)
         self._reader = ConversationReader(inputs)
-        self._columns = (
-            ChatColumns(reply="messages") if self._reader.formatter else chat_columns(inputs.spec)
-        )
+        self._columns = ChatColumns(reply="messages")
+        if not self._reader.formatter:
+            self._columns = chat_columns(inputs.spec)
         self._tokenizer = inputs.tokenizer.fastest
         self._renderer = renderer_of(inputs.settings.template, inputs.tokenizer)
         self._replies_only = inputs.settings.template.completion_only
@@ -48,9 +50,7 @@ class SftTask(Task):
         chat_format = self._renderer.format_of(conversation)
         documents = chat_format.documents(conversation, self._replies_only, self._ends_replies)
         for document in documents:
-            as_text(
-                document.text, self._columns.reply, self.inputs.spec
-            )  # It refuses what is not UTF-8.
+            as_text(document.text, self._columns.reply, self.inputs.spec)  # It must be UTF-8.
         return documents
 
     def encode(self, values: Values) -> Documents:
@@ -82,13 +82,13 @@ class SftTask(Task):
     def _edges(self, ids: np.ndarray, chat: ChatDocument) -> dict[int, TokenEdge]:
         """The place among the tokens of each place that the document names in its text."""
         places = sorted(
-            {*chat.reply_ends, *(place for stretch in chat.learnt or () for place in stretch)}
+            {*chat.reply_ends, *(place for span in chat.learnt or () for place in span)}
         )
         return dict(zip(places, token_edges(self._tokenizer, ids, chat.text, places), strict=True))
 
 
 def _mask(length: int, chat: ChatDocument, edges: dict[int, TokenEdge]) -> np.ndarray:
-    """Which tokens are learnt. One that straddles the edge of a stretch counts as part of it."""
+    """Which tokens are learnt. One that straddles the edge of a span counts as part of it."""
     if chat.learnt is None:
         return np.ones(length, bool)
     mask = np.zeros(length, bool)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...base import ConfigError, Json
@@ -11,31 +11,36 @@ from ...formats import Record
 from ...rows import MismatchError
 from ..columns import as_text, column_of
 from ..task import TaskInputs
-from .columns import ARGUMENTS, HISTORY, SYSTEM, TOOLS, ChatColumns
+from .columns import ARGUMENTS, DOCUMENTS, HISTORY, SYSTEM_COLUMNS, TOOL_COLUMNS, ChatColumns
 from .messages import (
     MALFORMED,
     SYSTEM_ROLES,
     Message,
+    function_of,
+    is_blank,
     is_message,
     messages_of,
     objects_of,
     tools_of,
+    without_nulls,
 )
+from .prompts import with_numbers_as_text, with_whole_prompt
 
 
 class Conversation(NamedTuple):
+    """All that a template is given for one chat."""
+
     messages: list[Message]  # in the one form
     tools: list[Json] | None = None
-    arguments: str = "{}"  # for the template, as JSON
-    context: range = range(
-        0
-    )  # messages that were given as the prompt, so that no reply among them is learnt
+    arguments: str = "{}"  # the record's own variables for the template, as JSON
+    context: range = range(0)  # the messages given as the prompt. No reply among them is learnt.
 
 
 class ConversationReader:
     """Reads the parts of a source's conversations, for SFT and DPO alike."""
 
     def __init__(self, inputs: TaskInputs) -> None:
+        self._inputs = inputs
         self._spec = inputs.spec
         self._has_added_nulls = inputs.file_class.adds_nulls
         self.formatter = _load_formatter(inputs)
@@ -49,62 +54,45 @@ class ConversationReader:
         result = self.formatter(dict(record))
         if not isinstance(result, Mapping):
             result = {"messages": result}
-        kept = {name: record[name] for name in (TOOLS, ARGUMENTS) if name in record}
-        return kept | dict(result)
+        kept = [ARGUMENTS]
+        if not any(name in result for name in TOOL_COLUMNS):
+            kept.extend(TOOL_COLUMNS)
+        return {name: record[name] for name in kept if name in record} | dict(result)
 
     def chat(self, record: Record, columns: ChatColumns) -> Conversation:
-        """The conversation in a record for SFT."""
+        """Reads the conversation in a record for SFT."""
         if not columns.prompt:
             messages = self._messages(column_of(record, columns.reply, self._spec), columns.reply)
             return self.conversation(record, [], messages)
+        record = with_numbers_as_text(record, (columns.prompt, columns.reply))
         record = with_json_chats(record, (columns.prompt, columns.reply))
-        prompt = self._prompt(record, columns)
-        return self.conversation(record, prompt, self.side(record, "assistant", columns.reply))
+        record = with_whole_prompt(record, columns.prompt, columns.inputs, self._inputs)
+        prompt = self.messages_in(record, columns.prompt, "user")
+        reply = self.messages_in(record, columns.reply, "assistant")
+        return self.conversation(record, prompt, reply)
 
     def conversation(
         self, record: Record, prompt: list[Message], rest: list[Message]
     ) -> Conversation:
-        """These messages, with the record's system prompt, history, tools and template arguments."""
-        messages = [*prompt, *rest]
-        history = self._history(record.get(HISTORY))
-        at = 0
-        if (
-            history
-            and messages
-            and messages[0]["role"] in SYSTEM_ROLES
-            and history[0]["role"] not in SYSTEM_ROLES
-        ):
-            at = 1  # A system message stays first.
-        if messages[at : at + len(history)] != history:  # The messages may repeat it.
-            messages[at:at] = history
-        if messages:
-            messages[:0] = self._system(record.get(SYSTEM), messages)
+        """Adds the record's system prompt, history, tools and variables to these messages."""
+        messages = _with_history([*prompt, *rest], self._history(record.get(HISTORY)))
+        for column in reversed(SYSTEM_COLUMNS):
+            if messages and column in record:
+                messages[:0] = self._system(record[column], column, messages)
         prompt_stop = len(messages) - len(rest)
         return Conversation(
             messages=messages,
-            tools=self._tools(record.get(TOOLS)),
-            arguments=_arguments(record.get(ARGUMENTS)),
+            tools=self._tools(record),
+            arguments=_as_json(variables_of(record)),
             context=range(prompt_stop - len(prompt), prompt_stop),
         )
 
-    def side(self, record: Record, role: str, column: str) -> list[Message]:
-        """The messages in a column. A plain text is one message with this role."""
+    def messages_in(self, record: Record, column: str, role: str) -> list[Message]:
+        """Reads the messages in a column. A plain text is one message with this role."""
         value = column_of(record, column, self._spec)
         if isinstance(value, str | bytes):
             return [{"role": role, "content": as_text(value, column, self._spec)}]
         return self._messages(value, column)
-
-    def _prompt(self, record: Record, columns: ChatColumns) -> list[Message]:
-        if not columns.input:
-            return self.side(record, "user", columns.prompt)
-        # A line of JSON may leave the input out, but a table that lacks the column has it under another name.
-        if self._has_added_nulls and columns.input not in record:
-            column_of(record, columns.input, self._spec)
-        if is_blank(record.get(columns.input)):
-            return self.side(record, "user", columns.prompt)
-        names = (columns.prompt, columns.input)
-        texts = [as_text(column_of(record, name, self._spec), name, self._spec) for name in names]
-        return [{"role": "user", "content": "\n\n".join(texts)}]
 
     def _messages(self, value: Json, column: str) -> list[Message]:
         try:
@@ -115,13 +103,13 @@ class ConversationReader:
                 f"Check {self._spec.columns_key}, or set formatting_func_path"
             ) from None
 
-    def _system(self, stored: Json, messages: list[Message]) -> list[Message]:
+    def _system(self, stored: Json, column: str, messages: list[Message]) -> list[Message]:
         """The message for a `system` column, unless the conversation starts with it already."""
         if is_blank(stored):
             return []
         if isinstance(stored, str | bytes):
-            stored = as_text(stored, SYSTEM, self._spec)
-        system = self._messages([{"role": "system", "content": stored}], SYSTEM)
+            stored = as_text(stored, column, self._spec)
+        system = self._messages([{"role": "system", "content": stored}], column)
         first = messages[0]
         if first["role"] in SYSTEM_ROLES and first["content"] == system[0]["content"]:
             return []
@@ -144,31 +132,47 @@ class ConversationReader:
             return messages_of(turns, self._has_added_nulls)
         except MALFORMED:
             raise MismatchError(
-                f"has neither messages nor pairs of a question and an answer in the column {HISTORY!r}. "
-                "Change or remove it with formatting_func_path"
+                f"has neither messages nor pairs of a question and an answer in the column "
+                f"{HISTORY!r}. Change or remove it with formatting_func_path"
             ) from None
 
-    def _tools(self, stored: Json) -> list[Json] | None:
-        try:
-            return tools_of(stored, self._has_added_nulls)
-        except MALFORMED:
-            raise MismatchError(
-                f"has no list of tools, and no JSON of one, in the column {TOOLS!r}. "
-                "Change or remove it with formatting_func_path"
-            ) from None
+    def _tools(self, record: Record) -> list[Json] | None:
+        """Reads the tools of both their columns. One that stands in both is taken once."""
+        tools: list[Json] = []
+        for column in TOOL_COLUMNS:
+            try:
+                listed = tools_of(record.get(column), self._has_added_nulls)
+            except MALFORMED:
+                raise MismatchError(
+                    f"has no list of tools, and no JSON of one, in the column {column!r}. "
+                    "Change or remove it with formatting_func_path"
+                ) from None
+            if listed and tools:
+                known = [function_of(tool) for tool in tools]
+                tools = tools + [tool for tool in listed if function_of(tool) not in known]
+            elif listed:
+                tools = listed
+        return tools or None
 
 
-def is_blank(value: Json) -> bool:
-    """Whether an optional column holds nothing."""
-    if value is None:
-        return True
-    if isinstance(value, str | bytes):
-        return not value.strip()
-    return isinstance(value, Sized) and len(value) == 0
+def _with_history(messages: list[Message], history: list[Message]) -> list[Message]:
+    """Puts earlier turns before the messages, unless those repeat them."""
+    if not history:
+        return messages
+    at = 0
+    opens_with_system = bool(messages) and messages[0]["role"] in SYSTEM_ROLES
+    if opens_with_system and history[0]["role"] not in SYSTEM_ROLES:
+        at = 1  # A system message stays first.
+    if messages[at : at + len(history)] == history:
+        return messages
+    return [*messages[:at], *history, *messages[at:]]
 
 
 def with_json_chats(record: Record, columns: Sequence[str]) -> Record:
-    """Parses the columns that hold messages as JSON. If only one does, it is a text that quotes a chat."""
+    """Parses the columns that hold messages as JSON.
+
+    If only one does, it is a text that quotes a chat.
+    """
     chats = {name: _chat_in_json(record.get(name)) for name in columns}
     chats = {name: chat for name, chat in chats.items() if chat}
     if len(chats) < 2:
@@ -190,16 +194,50 @@ def _chat_in_json(value: Json) -> list[Json]:
     return items if all(map(is_message, items)) else []
 
 
-def _arguments(stored: Json) -> str:
-    """A record's variables for the template, as JSON."""
-    if is_blank(stored):
+def variables_of(record: Record) -> dict[str, Json]:
+    """Reads a record's own variables for the template, of which its documents are one."""
+    variables = _arguments(record.get(ARGUMENTS))
+    documents = _documents(record.get(DOCUMENTS))
+    if documents and documents != variables.get(DOCUMENTS):
+        variables[DOCUMENTS] = [*documents, *_documents(variables.get(DOCUMENTS))]
+    return variables
+
+
+def _as_json(variables: dict[str, Json]) -> str:
+    if not variables:
         return "{}"
+    return json.dumps(variables, default=str)
+
+
+def _documents(stored: Json) -> list[Json]:
+    """Brings the documents of a RAG chat to the form that templates read: a list of objects."""
+    if is_blank(stored):
+        return []
+    stored = without_nulls(stored)
+    if not isinstance(stored, list):
+        stored = [stored]
+    documents = []
+    for entry in stored:
+        if isinstance(entry, bytes):
+            entry = entry.decode(errors="replace")
+        try:
+            objects = objects_of(entry)
+        except MALFORMED:
+            objects = [entry]
+        for each in objects:
+            documents.append(each if isinstance(each, dict) else {"text": each})
+    return documents
+
+
+def _arguments(stored: Json) -> dict[str, Json]:
+    if is_blank(stored):
+        return {}
     try:
         value = json.loads(stored) if isinstance(stored, str | bytes) else stored
         # Parquet gives every record the keys of all the others, as nulls.
         given = {key: each for key, each in (value or {}).items() if each is not None}
         if not given.keys() & RESERVED_ARGUMENTS:
-            return json.dumps(given, sort_keys=True)
+            return json.loads(json.dumps(given, sort_keys=True))
     except MALFORMED:
         pass
     raise MismatchError(

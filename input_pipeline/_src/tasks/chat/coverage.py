@@ -12,12 +12,17 @@ from typing import NamedTuple
 
 from ...base import ConfigError, suggest
 from ...rows import MismatchError
+from .columns import ARGUMENTS, DOCUMENTS
 from .conversations import Conversation
-from .messages import REASONING
+from .messages import KNOWN_ROLES, REASONING
 from .outlines import KINDS, MARK, Outline, Outliner
+from .prompts import OTHER_COLUMNS
 from .samples import ANSWER, PROBE, QUESTION, RESULT, sample_call
 from .templates import ChatTemplate
+from .variables import kind_of_variable, lost_variables
 
+_UNKNOWN_ROLES = "unknown_roles"
+_IGNORABLE = (*KINDS, DOCUMENTS, ARGUMENTS, OTHER_COLUMNS, _UNKNOWN_ROLES)
 _KEPT_SHAPES = 1024
 _LONG_TEXT_WORDS = 20_000
 
@@ -40,9 +45,10 @@ class Coverage(NamedTuple):
 def check_ignored(names: Sequence[str]) -> None:
     """Refuses a name in `chat_ignore` that is no kind of part."""
     for name in names:
-        if name not in KINDS:
+        if name not in _IGNORABLE:
             raise ConfigError(
-                f"chat_ignore has {name!r}, but knows only {', '.join(KINDS)}.{suggest(name, KINDS)}"
+                f"chat_ignore has {name!r}, but knows only {', '.join(_IGNORABLE)}."
+                f"{suggest(name, _IGNORABLE)}"
             )
 
 
@@ -64,18 +70,46 @@ class CoverageCheck:
     def check(
         self, conversation: Conversation, learnt: frozenset[int], may_split: bool = True
     ) -> Coverage:
-        """Raises `MisfitError` if a part would be lost. `learnt` are the replies that carry loss."""
+        """Raises `MismatchError` if a part would be lost. `learnt` are the replies with loss."""
         coverage = self._coverage_of(self._outliner.outline(conversation), learnt, may_split)
         lost = [part for part in coverage.missing if part.kind not in self._ignored]
         if lost:
             raise self._refusal(conversation, lost)
+        self._check_variables(conversation)
         return coverage
+
+    def check_roles(self, conversation: Conversation) -> None:
+        """Refuses a role that neither we nor the template know, since it may be the assistant's."""
+        if _UNKNOWN_ROLES in self._ignored:
+            return
+        for index, message in enumerate(conversation.messages):
+            role = message["role"]
+            if role in KNOWN_ROLES or index in conversation.context:
+                continue
+            if f"'{role}'" in self._template.source or f'"{role}"' in self._template.source:
+                continue
+            raise MismatchError(
+                f"has the unknown role {role!r} (message {index + 1}), which would carry no loss. "
+                "Rename it with formatting_func_path, or set "
+                f"chat_ignore=[{', '.join([*self._ignored, _UNKNOWN_ROLES])}] if it is only context"
+            )
+
+    def _check_variables(self, conversation: Conversation) -> None:
+        names = lost_variables(self._template, conversation)
+        lost = [name for name in names if kind_of_variable(name) not in self._ignored]
+        if lost:
+            advice = advice_on(self._ignored, [kind_of_variable(name) for name in lost])
+            raise MismatchError(
+                f"has text in the template variable {lost[0]!r} that would be lost. "
+                f"{self._template.name} leaves it out. {advice}"
+            )
 
     def _refusal(self, conversation: Conversation, lost: list[Part]) -> MismatchError:
         first = lost[0]
         what = KINDS[first.kind]
         if first.message is not None:
-            what += f" (message {first.message + 1}, with the role {conversation.messages[first.message]['role']!r})"
+            role = conversation.messages[first.message]["role"]
+            what += f" (message {first.message + 1}, with the role {role!r})"
         advice = advice_on(self._ignored, [part.kind for part in lost])
         return MismatchError(
             f"has {what} that would be lost. {self._template.name} leaves it out. {advice}"
@@ -108,7 +142,7 @@ class CoverageCheck:
                     outline.messages[part.message]["role"] == "assistant"
                     and part.message not in learnt
                 ):
-                    # It is only context, of which a template may hide what it hides when the model is served.
+                    # It is only context, so the template may hide what it hides at serving.
                     stops.append(part.message + 1)
             if any(number in trial.shown(stop) for stop in stops):
                 visible.add(part.message)
@@ -168,7 +202,7 @@ class _Trial:
 
 
 def _shortens_texts(template: ChatTemplate) -> bool:
-    """Whether a template cuts long texts, so that a mark in the place of one would prove nothing."""
+    """Whether a template cuts long texts, so that a mark in the place of one proves nothing."""
 
     def probes_shown(text: str) -> int:
         question = QUESTION | {"content": text}

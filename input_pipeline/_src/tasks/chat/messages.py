@@ -11,7 +11,7 @@ A value that has the wrong structure raises one of `MALFORMED`. The caller knows
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 
 from ...base import Json
 from ...rows import BadRecordError, MismatchError
@@ -22,23 +22,37 @@ MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
-RESULT_ROLES = ("tool", "ipython")
+RESULT_ROLES = ("tool",)
+KNOWN_ROLES = ("user", "assistant", "environment", *SYSTEM_ROLES, *RESULT_ROLES)
 
-_LOSS_KEYS = ("weight", "loss", "loss_weight")
+# For each key by which a message can ask for no loss, the value that does so.
+_NO_LOSS = {
+    "weight": 0,
+    "loss_weight": 0,
+    "loss": False,
+    "train": False,
+    "training": False,
+    "masked": True,
+}
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _CALL = "tool_call"  # the role of a message that holds nothing but calls
 _ROLE_ALIASES = {
     "human": "user",
     "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "chatbot": "assistant",
+    "ai": "assistant",
+    "ipython": "tool",
     "function_call": _CALL,
     "function": "tool",
     "function_response": "tool",
     "observation": "tool",
     "tool_response": "tool",
 }
-_SPEAKERS = ("system", "user", "assistant", "tool", _CALL, *_ROLE_ALIASES)  # of ShareGPT
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_ROLES = {role: role for role in (*KNOWN_ROLES, _CALL)} | _ROLE_ALIASES  # by spelling in lower case
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _MEDIA_PARTS = ("image", "audio", "video", "file", "input_image", "input_audio", "input_file")
@@ -93,12 +107,12 @@ def is_message(value: Json) -> bool:
     if not isinstance(value, dict):
         return False
     if "role" in value:
-        return any(key in value for key in ("content", *_CALL_KEYS))
+        return any(key in value for key in ("content", "refusal", *_CALL_KEYS))
     return "from" in value and "value" in value
 
 
 def is_text_parts(content: Json) -> bool:
-    """Whether content is a list of text parts, and not a tool's result that happens to be a list."""
+    """Whether content is a list of text parts. A tool's result may be any other list."""
     if not isinstance(content, list):
         return False
     return all(
@@ -106,15 +120,43 @@ def is_text_parts(content: Json) -> bool:
     )
 
 
-def carries_loss(reply: Message) -> bool:
-    """Whether a reply is to be learnt, by its own `weight`, `loss` or `loss_weight`."""
-    for key in _LOSS_KEYS:
-        value = reply.get(key, 1)
-        if value not in (0, 1):
+def is_blank(value: Json) -> bool:
+    """Whether an optional column holds nothing."""
+    if value is None:
+        return True
+    if isinstance(value, str | bytes):
+        return not value.strip()
+    return isinstance(value, Sized) and len(value) == 0
+
+
+def texts_in(value: Json) -> list[str]:
+    """Lists the texts that are not blank in a value, however deep they lie."""
+    if is_blank(value):
+        return []
+    if isinstance(value, bytes):
+        return [value.decode(errors="replace")]
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in texts_in(item)]
+    return []
+
+
+def carries_loss(message: Message) -> bool:
+    """Whether a message may be learnt, by its own keys such as `weight` or `masked`."""
+    if len(message) == 2:  # It has only a role and content.
+        return True
+    for key, no_loss in _NO_LOSS.items():
+        if key not in message:
+            continue
+        if message[key] not in (0, 1):
             raise MismatchError(
-                f"has a reply with the {key} {value!r}, but only 0 and 1 are supported"
+                f"has a message with the {key} {message[key]!r}, but only 0 and 1 are supported. "
+                "Change it with formatting_func_path"
             )
-        if not value:
+        if message[key] == no_loss:
             return False
     return True
 
@@ -172,16 +214,18 @@ def _with_role_and_content(stored: Json) -> Message:
     message = {key: value for key, value in stored.items() if value is not None}
     if "role" not in message:
         speaker = message.pop("from")
-        if speaker not in _SPEAKERS:
+        if str(speaker).lower() not in _ROLES:
             raise BadRecordError(
-                f"has the unknown speaker {speaker!r}. The known ones are {', '.join(_SPEAKERS)}"
+                f"has the unknown speaker {speaker!r}. The known ones are {', '.join(_ROLES)}"
             )
         message["role"] = speaker
         if "value" in message:
             message["content"] = message.pop("value")
     if not isinstance(message["role"], str):
         raise TypeError("A role is text.")
-    message["role"] = _ROLE_ALIASES.get(message["role"], message["role"])
+    message["role"] = _ROLES.get(message["role"].lower(), message["role"])
+    if message.get("refusal") and is_blank(message.get("content")):
+        message["content"] = message.pop("refusal")
     if "content" not in message:
         if not any(key in message for key in _CALL_KEYS):
             raise KeyError("content")
@@ -241,7 +285,7 @@ def _text_of(value: Json) -> str:
         return value
     if isinstance(value, list):
         return "".join(map(_text_of, value))
-    for key in ("text", "value", "thinking", "reasoning", "content"):
+    for key in ("text", "value", "thinking", "reasoning", "refusal", "content"):
         if value.get(key) is not None:
             return _text_of(value[key])
     raise MismatchError(
@@ -255,8 +299,8 @@ def _text_part(part: Json) -> Json:
 
 def _unknown_part(kind: Json) -> MismatchError:
     return MismatchError(
-        f"has a part of the type {kind!r} in a message, but only text, reasoning, calls and results are read. "
-        "Change or remove it with formatting_func_path"
+        f"has a part of the type {kind!r} in a message, but only text, reasoning, calls and "
+        "results are read. Change or remove it with formatting_func_path"
     )
 
 
@@ -301,7 +345,7 @@ def _calls_in_part(part: Json) -> list[Json]:
 
 
 def _calls_as_reply(message: Message) -> Message:
-    """The assistant's message for one whose content is calls, which may come after its reasoning."""
+    """Makes a reply of a message whose content is calls, which may come after its reasoning."""
     content = message["content"]
     if isinstance(content, str) and content.lstrip().startswith("<think>"):
         thought, _, content = content.partition("</think>")

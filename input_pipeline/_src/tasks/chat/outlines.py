@@ -17,6 +17,7 @@ from .messages import (
     Message,
     function_of,
     is_text_parts,
+    texts_in,
     with_field,
 )
 from .samples import FUNCTION, sample_parameters
@@ -31,6 +32,7 @@ KINDS = {
     "tool_results": "a tool's result",
     "text_beside_calls": "text beside a tool call",
     "content": "text",
+    "names": "a speaker's name",
 }
 """The kinds of part by their names in `chat_ignore`, each with what an error calls it."""
 
@@ -54,9 +56,7 @@ class Outline:
     messages: list[Message] = dataclasses.field(compare=False)
     tools: Json = dataclasses.field(compare=False)
     kinds: list[str] = dataclasses.field(compare=False)  # of each part
-    owners: list[int | None] = dataclasses.field(
-        compare=False
-    )  # each part's message; None for a tool
+    owners: list[int | None] = dataclasses.field(compare=False)  # their messages; None for a tool
 
 
 def mark_of(number: int) -> str:
@@ -81,7 +81,7 @@ class Outliner:
         messages = []
         for index, message in enumerate(conversation.messages):
             marks.owner = index
-            messages.append(self._message(message, marks))
+            messages.append(self._message(message, conversation, marks))
         marks.owner = None
         tools = _tools(conversation.tools, marks)
         return Outline(
@@ -92,7 +92,7 @@ class Outliner:
             owners=marks.owners,
         )
 
-    def _message(self, message: Message, marks: "_Marks") -> Message:
+    def _message(self, message: Message, conversation: Conversation, marks: "_Marks") -> Message:
         outline = {"role": message["role"], "content": self._content(message, marks)}
         if len(message) == len(outline):
             return outline
@@ -103,6 +103,8 @@ class Outliner:
                 outline[key] = [_call(call, marks) for call in value]
             elif key == "tool_call_id":
                 outline[key] = marks.call_id(value)
+            elif key == "name" and _has_own_name(message, conversation):
+                outline[key] = marks.new("names")
             elif key == "name":
                 outline[key] = FUNCTION
             elif key in _KINDS_OF_KEYS:
@@ -125,14 +127,12 @@ class Outliner:
         return _value(content, kind, marks.new)
 
     def _text(self, text: str, kind: str, marks: "_Marks", may_reason: bool = False) -> str:
-        """The text's tags, with a mark for each stretch between them."""
+        """The text's tags, with a mark for each run of text between them."""
         if not text or text.isspace():
             return text
-        has_tags = ("<" in text or "[" in text) and self._tag.search(
-            text
-        )  # The first two tests are quicker.
-        if not has_tags:
-            return self._stretch(text, kind, marks)
+        may_have_tags = "<" in text or "[" in text  # This is quicker than the search.
+        if not may_have_tags or not self._tag.search(text):
+            return self._mark_for(text, kind, marks)
         pieces = self._tag.split(text)
         thought = range(0)
         if may_reason and "</think>" in pieces:
@@ -141,12 +141,12 @@ class Outliner:
             thought = range(start, stop)
         for at in range(0, len(pieces), 2):
             if pieces[at].strip():
-                pieces[at] = self._stretch(
+                pieces[at] = self._mark_for(
                     pieces[at], "reasoning" if at in thought else kind, marks
                 )
         return "".join(pieces)
 
-    def _stretch(self, text: str, kind: str, marks: "_Marks") -> str:
+    def _mark_for(self, text: str, kind: str, marks: "_Marks") -> str:
         if self._keeps_texts:
             return marks.new(kind) + text + marks.new(kind)
         return marks.new(kind)
@@ -178,6 +178,20 @@ def _has_choice_of_function(conversation: Conversation) -> bool:
         return True
     calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
     return len({str(function_of(call).get("name")) for call in calls}) > 1
+
+
+def _has_own_name(message: Message, conversation: Conversation) -> bool:
+    """Whether a message's name says more than its role, or than the call that it answers."""
+    name = str(message["name"])
+    if name.strip().lower() in ("", message["role"]):
+        return False
+    if message["role"] not in RESULT_ROLES:
+        return True
+    replies = [each for each in conversation.messages if each["role"] == "assistant"]
+    for reply in replies:
+        if any(function_of(call).get("name") == name for call in reply.get("tool_calls", ())):
+            return False
+    return not any(name in text for text in texts_in(replies))  # The call may be plain text.
 
 
 def _kind_of_content(message: Message) -> str:
@@ -242,10 +256,10 @@ def _tool(tool: Json, mark: Callable[[str], str]) -> Json:
             outline[key] = _value(value, "tools", mark)
         elif key in ("parameters", "input_schema"):
             outline[key] = _parameters(value, mark)
+        elif key == "type" and "name" in function:
+            outline[key] = value
         elif key == "type":
-            outline[key] = (
-                value if "name" in function else mark("tools")
-            )  # A built-in tool has only a type.
+            outline[key] = mark("tools")  # A built-in tool has only a type.
     return outline if function is tool else tool | {"function": outline}
 
 
@@ -256,9 +270,8 @@ def _parameters(schema: Json, mark: Callable[[str], str]) -> Json:
         return sample_parameters(mark("tools"))
     if "properties" in schema or isinstance(schema.get("type"), str) or not schema:
         return {"type": "object", "properties": {}}
-    return sample_parameters(mark("tools"))[
-        "properties"
-    ]  # The parameters by name, with no schema around them.
+    # The parameters are listed by name, with no schema around them.
+    return sample_parameters(mark("tools"))["properties"]
 
 
 def _entries(value: Json, kind: str, marks: _Marks) -> Json:

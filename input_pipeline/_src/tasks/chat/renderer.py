@@ -1,4 +1,4 @@
-"""Turns conversations into texts, and says which stretches of them are learnt."""
+"""Turns conversations into texts, and says which spans of them are learnt."""
 
 import functools
 import json
@@ -9,6 +9,7 @@ from ...base import ConfigError, Json, describe, warn_once
 from ...config import TemplateSettings
 from ...rows import BadRecordError, MismatchError
 from ...tokenizers import HuggingFace, TokenizerLoader
+from .columns import DOCUMENTS
 from .conversations import Conversation
 from .coverage import CoverageCheck, advice_on
 from .messages import Message, carries_loss, is_text_parts
@@ -26,11 +27,18 @@ class _TemplateRefusal(Exception):
     """The template raised at a conversation."""
 
 
+class Span(NamedTuple):
+    """A range of characters in a text."""
+
+    start: int
+    stop: int
+
+
 class ChatDocument(NamedTuple):
+    """The text of a chat, or of its beginning, and what is learnt of it."""
+
     text: str
-    learnt: list[tuple[int, int]] | None = (
-        None  # the start and stop of each stretch with loss; None for all
-    )
+    learnt: list[Span] | None = None  # None if all of it is learnt
     reply_ends: Sequence[int] = ()
 
 
@@ -56,7 +64,7 @@ class ChatFormat:
         self._finder: ReplyFinder | None = None
 
     def finder(self) -> ReplyFinder:
-        """It is made when first needed, since a run that learns every token can use any template."""
+        """Makes the finder when first needed. A run that learns every token needs none."""
         if self._finder is None:
             self._finder = ReplyFinder(self._template, self._stops, self._specials)
         return self._finder
@@ -86,13 +94,13 @@ class ChatFormat:
             for index, message in enumerate(conversation.messages)
             if message["role"] == "assistant"
         ]
-        if replies_only and not replies:
-            raise MismatchError(
-                "has no message with the role 'assistant', so nothing in it would be learnt"
-            )
         learnt = frozenset(index for index in replies if carries_loss(conversation.messages[index]))
         if replies_only:
+            self._coverage.check_roles(conversation)
+            _check_has_reply(replies)
             learnt = learnt.difference(conversation.context)
+        else:
+            _check_prompts_carry_loss(conversation.messages)
         coverage = self._coverage.check(conversation, learnt)
         learnt -= coverage.blank  # An empty reply is not what the record says.
         is_all_learnt = (
@@ -114,14 +122,12 @@ class ChatFormat:
                 text = text_with_stop
             if replies_only:
                 own = learnt.intersection(new)
-                stretches = [(reply.start, reply.stop) for reply in found if reply.message in own]
+                spans = [Span(reply.start, reply.stop) for reply in found if reply.message in own]
             else:
-                stretches = _all_but_context(len(text), found, new.start, learnt)
+                spans = _all_but_context(len(text), found, new.start, learnt)
             ends = _reply_ends(len(text), found) if ends_replies else []
             documents.append(
-                ChatDocument(
-                    text=text, learnt=None if is_all_learnt else stretches, reply_ends=ends
-                )
+                ChatDocument(text=text, learnt=None if is_all_learnt else spans, reply_ends=ends)
             )
         return documents
 
@@ -195,7 +201,8 @@ class ChatRenderer:
     def __init__(self, settings: TemplateSettings, tokenizer: TokenizerLoader) -> None:
         if not isinstance(tokenizer.reference, HuggingFace):
             raise ConfigError(
-                "Conversations need tokenizer_type=huggingface, which knows a template's special tokens."
+                "Conversations need tokenizer_type=huggingface, which knows a template's special "
+                "tokens."
             )
         self._reference = tokenizer.reference
         self._ignored = settings.ignored
@@ -205,12 +212,15 @@ class ChatRenderer:
 
     def format_of(self, conversation: Conversation) -> ChatFormat:
         has_own_template = conversation.tools is not None and "tool_use" in self.templates.texts
-        return self._format("tool_use" if has_own_template else "default", conversation.arguments)
+        key = "tool_use" if has_own_template else "default"
+        if conversation.arguments == "{}":
+            return self._format(key, "{}")
+        # A variable that no template reads needs no format of its own.
+        return self._format(key, json.dumps(self._used(json.loads(conversation.arguments))))
 
     def _make_format(self, key: str, own_arguments: str) -> ChatFormat:
-        """`key` is "default" or "tool_use", and `own_arguments` is the JSON of a record's variables."""
-        arguments = json.loads(self.templates.arguments) | json.loads(own_arguments)
-        self._warn_of_unused(arguments)
+        """Compiles the template "default" or "tool_use" with the JSON of a record's variables."""
+        arguments = self._used(json.loads(self.templates.arguments)) | json.loads(own_arguments)
         template = ChatTemplate(
             source=self.templates.texts[key],
             name=self.templates.name,
@@ -222,13 +232,35 @@ class ChatRenderer:
             template, self._reference.stops(), self._reference.specials, self._ignored
         )
 
-    def _warn_of_unused(self, arguments: Mapping[str, Json]) -> None:
-        for name in arguments:
-            if not any(name in text for text in self.templates.texts.values()):
+    def _used(self, arguments: Mapping[str, Json]) -> dict[str, Json]:
+        """Keeps the variables that a template names, and warns of the others."""
+        used = {}
+        for name, value in arguments.items():
+            if any(name in text for text in self.templates.texts.values()):
+                used[name] = value
+            elif name != DOCUMENTS:
                 warn_once(f"{self.templates.name} does not use {name!r} of chat_template_kwargs.")
+        return used
 
 
 renderer_of = functools.lru_cache(maxsize=1)(ChatRenderer)  # All sources share one.
+
+
+def _check_has_reply(replies: list[int]) -> None:
+    if not replies:
+        raise MismatchError(
+            "has no message with the role 'assistant', so nothing in it would be learnt"
+        )
+
+
+def _check_prompts_carry_loss(messages: list[Message]) -> None:
+    """Refuses a prompt that asks for no loss in a run that learns the prompts."""
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" and not carries_loss(message):
+            raise MismatchError(
+                f"asks for no loss on message {index + 1}, which has the role {message['role']!r}, "
+                "but prompts are learnt too. Set sft_train_on_completion_only=true"
+            )
 
 
 def _own_endings(
@@ -251,19 +283,19 @@ def _without_endings(text: str, endings: tuple[str, ...]) -> str:
 
 def _all_but_context(
     length: int, replies: list[Reply], first_new: int, learnt: frozenset[int]
-) -> list[tuple[int, int]]:
+) -> list[Span]:
     """All of a text but what an earlier document has, and the replies that carry no loss."""
     start = max((reply.stop for reply in replies if reply.message < first_new), default=0)
-    stretches = []
+    spans = []
     for reply in replies:
         if reply.message >= first_new and reply.message not in learnt:
-            stretches.append((start, reply.start))
+            spans.append(Span(start, reply.start))
             start = reply.stop
-    stretches.append((start, length))
-    return [(start, stop) for start, stop in stretches if start < stop]
+    spans.append(Span(start, length))
+    return [span for span in spans if span.start < span.stop]
 
 
 def _reply_ends(length: int, replies: list[Reply]) -> list[int]:
-    """A reply may be written in several stretches, of which the last one ends it."""
+    """A reply may be written in several spans, of which the last one ends it."""
     ends = {reply.message: min(reply.stop, length) for reply in replies}
     return sorted(ends.values())

@@ -1,4 +1,4 @@
-"""Compiles a chat template as `transformers` does, with a limit on the work that one rendering may take."""
+"""Compiles a chat template as `transformers` does, with a limit on the work of one rendering."""
 
 import datetime
 import functools
@@ -29,7 +29,7 @@ _TODAY = datetime.datetime(
 
 
 class _Generation(jinja2.ext.Extension):
-    """Lets `{% generation %}` through. We find replies in a way that works for templates without it too."""
+    """Lets `{% generation %}` through. Replies are found in a way that does not need it."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -146,11 +146,15 @@ def compile_template(
     }
     variables = {**tokens, "documents": None, **arguments}
 
-    def render(messages: list[dict[str, Json]], tools: Json = None, prompt: bool = False) -> str:
+    def render(
+        messages: list[dict[str, Json]],
+        tools: Json = None,
+        prompt: bool = False,
+        overrides: Mapping[str, Json] | None = None,
+    ) -> str:
         # Some templates look at every message for each message.
         sandbox.budget.steps = MOST_STEPS + 1000 * len(messages) + 50 * len(messages) ** 2
-        return template.render(
-            variables, messages=messages, tools=tools, add_generation_prompt=prompt
-        )
+        given = {**variables, **overrides} if overrides else variables
+        return template.render(given, messages=messages, tools=tools, add_generation_prompt=prompt)
 
     return render

@@ -35,7 +35,7 @@ class _Spelling:
 
 
 class ChatTemplate:
-    """A compiled template. `for_tools` says that it is used only for conversations that have tools."""
+    """A compiled template. With `for_tools`, it serves only conversations that have tools."""
 
     def __init__(
         self,
@@ -72,16 +72,31 @@ class ChatTemplate:
         """Messages of the one form, in this template's spelling."""
         return [self._adapt(dict(message)) for message in messages]
 
-    def render(self, messages: list[Message], tools: Json = None, prompt: bool = False) -> str:
-        """The text of adapted messages. `prompt` adds the generation prompt."""
+    def render(
+        self,
+        messages: list[Message],
+        tools: Json = None,
+        prompt: bool = False,
+        variables: Mapping[str, Json] | None = None,
+    ) -> str:
+        """Renders adapted messages.
+
+        `prompt` adds the generation prompt, and `variables` go over the template's own.
+        """
         if tools and self._spelling.wants_wrapped_tools:
             tools = [_wrapped_tool(tool) for tool in tools]
-        return self._render(messages, tools, prompt)
+        return self._render(messages, tools, prompt, variables)
 
-    def attempt(self, messages: list[Message], tools: Json = None, prompt: bool = False) -> str:
-        """The text of a made-up conversation, or "" if the template refuses it."""
+    def attempt(
+        self,
+        messages: list[Message],
+        tools: Json = None,
+        prompt: bool = False,
+        variables: Mapping[str, Json] | None = None,
+    ) -> str:
+        """Renders a made-up conversation, and gives "" if the template refuses it."""
         try:
-            return self.render(self.adapt(messages), tools or self.own_tools, prompt)
+            return self.render(self.adapt(messages), tools or self.own_tools, prompt, variables)
         except ConfigError:
             raise
         except Exception:
@@ -128,9 +143,8 @@ class ChatTemplate:
         reads_text = self._shows_probe(chat)
         self._spelling.wants_parts = True
         text = self.attempt(chat)
-        self._spelling.reads_parts = (
-            PROBE in text and "'text'" not in text
-        )  # and not Python's repr of them
+        shows_repr = "'text'" in text  # Python's own spelling of the parts
+        self._spelling.reads_parts = PROBE in text and not shows_repr
         self._spelling.wants_parts = self._spelling.reads_parts and not reads_text
 
     def _learn_calls(self) -> None:
