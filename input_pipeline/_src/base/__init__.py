@@ -1,4 +1,4 @@
-"""Errors, seeded orders, ragged arrays, threads and metrics, which every other folder uses."""
+"""What every other folder uses: errors, seeded orders, ragged arrays, files, threads, metrics."""
 
 from .errors import (
     ConfigError,

@@ -31,41 +31,59 @@ class StateError(PipelineError, ValueError):
 
 
 _SECRETS = re.compile(
-    r"(?<=://)(?:[^/@\s]*:[^@\s]*|[^/@\s]+)(?=@)|(?<=\w\?)[\w-]+=[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+"
+    r"""
+      (?<=://) (?:[^/@\s]*:[^@\s]* | [^/@\s]+) (?=@)  # a URL's user and password
+    | (?<=\w\?) [\w-]+=[^\s'"]+                       # a URL's query, which may be a signature
+    | \bhf_[A-Za-z0-9]{20,}                           # a Hugging Face token
+    | (?<=Bearer\ ) \S+                               # the token in a header
+    """,
+    re.VERBOSE,
 )
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escape(text: str) -> str:
     """Writes out the characters that a terminal would act on."""
-    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
+    return _CONTROLS.sub(lambda match: ascii(match.group()).strip("'"), text)
 
 
 def redact(text: str) -> str:
-    """Makes a message safe to log: no passwords or signatures of URLs, no tokens and no control characters."""
+    """Makes a message safe to log: it hides secrets, and escapes control characters."""
     return escape(_SECRETS.sub("***", text))
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Logs a warning, unless this process has logged the same one before."""
     log.warning("%s", redact(message), extra={"once": True})
 
 
 def suggest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Returns " Did you mean 'x'?", or "" if no choice is near."""
     near = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)
-    return f" Did you mean {near[0]!r}?" if near else ""
+    if not near:
+        return ""
+    return f" Did you mean {near[0]!r}?"
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
+    """Returns an error's message, after the name of its type if it is not one of ours."""
+    if isinstance(error, PipelineError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def cause_of(error: BaseException | None) -> BaseException | None:
-    """What an error of ours that retells `error` may be chained to: nothing, if its traceback would show a secret."""
-    cause = error.__cause__ if isinstance(error, PipelineError) else error
-    return (
-        None
-        if cause is None or _SECRETS.search("".join(traceback.format_exception(cause)))
-        else cause
-    )
+    """Returns what to put after `from` when an error of ours retells `error`.
+
+    That is the foreign error behind it, or None if the traceback of that would show a secret.
+    """
+    cause = error
+    if isinstance(error, PipelineError):
+        cause = error.__cause__
+    if cause is None:
+        return None
+    shown = "".join(traceback.format_exception(cause))
+    if _SECRETS.search(shown):
+        return None
+    return cause

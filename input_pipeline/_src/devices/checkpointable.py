@@ -1,4 +1,4 @@
-"""What all our iterators share: Grain's interface, and one checkpoint file for any number of hosts."""
+"""What all our iterators share: Grain's interface, and one checkpoint file for all hosts."""
 
 import abc
 import asyncio
@@ -18,11 +18,12 @@ from ..tokenizers import RunTokenizer
 
 
 def read_state(directory: Any) -> Json:
-    """The state that `save` wrote in a folder, given as a `pathlib` or `epath` path."""
+    """Reads the state that `save` wrote in a folder, given as a `pathlib` or `epath` path."""
     file = directory / codec.FILE
     if not file.exists():
-        stock = any(directory.glob("process_*.json"))
-        found = "only the state of another Grain pipeline" if stock else f"no {codec.FILE}"
+        found = f"no {codec.FILE}"
+        if any(directory.glob("process_*.json")):
+            found = "only the state of another Grain pipeline"
         raise StateError(f"{directory} holds {found}, so the data cannot resume from it.")
     try:
         return json.loads(file.read_text())
@@ -40,6 +41,8 @@ class Snapshot:
     writer: int  # the one process that writes it
 
     async def save(self, directory: Any) -> Awaitable[None]:
+        """Returns the task that writes the state, once Orbax has made the folder."""
+
         async def write() -> None:
             path = await directory.await_creation()
             if jax.process_index() == self.writer:
@@ -71,10 +74,12 @@ class EvaluationPass:
         return next(self._iterator)
 
     def get_state(self) -> dict[str, Json]:
+        """Returns where this pass stands."""
         return self._paused_at or self._iterator.get_state()
 
     def set_state(self, state: dict[str, Json]) -> None:
-        self._iterator._hand_to(self)
+        """Makes this the latest pass, and takes the iterator to `state`."""
+        self._iterator._switch_to(self)
         self._iterator.set_state(state)
         self._paused_at = None
 
@@ -83,6 +88,11 @@ class EvaluationPass:
 
 
 class CheckpointableIterator(grain.DatasetIterator):
+    """An iterator of global batches, whose state is the same on all hosts.
+
+    `writer` is the JAX process that writes the state into a checkpoint.
+    """
+
     source_names: list[str]
     """The names that the `source` column counts through."""
 
@@ -94,40 +104,48 @@ class CheckpointableIterator(grain.DatasetIterator):
         self._latest_pass: weakref.ref[EvaluationPass] | None = None
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        """Training goes on from where it is. Evaluation starts a new pass, as a list does."""
+        """Starts a new pass of evaluation, as a list does. Training goes on from where it is."""
         if self._is_training:
             return self
         self._assert_not_closed()
         new_pass = EvaluationPass(self)
-        self._hand_to(new_pass)
+        self._switch_to(new_pass)
         # It rewinds now, since Tunix calls iter() and then reads from the iterator itself.
         # One that is at its start keeps what it has read ahead.
         if self._has_moved:
             self.reset()
         return new_pass
 
-    def _hand_to(self, new_pass: EvaluationPass) -> None:
-        latest = self._latest_pass and self._latest_pass()
-        if latest and latest is not new_pass:
-            latest._pause()
+    def _switch_to(self, new_pass: EvaluationPass) -> None:
+        """Makes `new_pass` the latest pass, and pauses the one before if anyone still holds it."""
+        if self._latest_pass:
+            latest = self._latest_pass()
+            if latest and latest is not new_pass:
+                latest._pause()
         self._latest_pass = weakref.ref(new_pass)
 
     @abc.abstractmethod
     def reset(self) -> None:
-        """Rewinds evaluation; starts the next pass of training data. Every host must call it at the same step."""
+        """Rewinds evaluation, or starts the next pass of training data.
+
+        Every host must call it at the same step.
+        """
 
     @abc.abstractmethod
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
-        """From the next batch on, for the sources that it names; None returns to the config's. Every host calls it."""
+        """Sets the weights of the sources that it names, from the next batch on.
+
+        None returns to the config's weights. Every host must call it at the same step.
+        """
 
     @property
     @abc.abstractmethod
     def tokenizer(self) -> RunTokenizer:
-        """That of the config."""
+        """The tokenizer that the config names."""
 
     @abc.abstractmethod
     def stats(self) -> dict[str, float]:
-        """Flat numbers that are equal on all hosts."""
+        """Returns counts of what has been delivered, as a flat dict that is equal on all hosts."""
 
     def __enter__(self) -> Self:
         return self
@@ -136,11 +154,11 @@ class CheckpointableIterator(grain.DatasetIterator):
         self.close()
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax v1. Takes the state now, and returns the task that writes it."""
+        """Takes the state now, and returns the task that writes it. Orbax v1 calls this."""
         return await Snapshot(self.get_state(), self._writer).save(directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """For Orbax v1."""
+        """Returns the task that reads a state and goes to it. Orbax v1 calls this."""
 
         async def read() -> None:
             self.set_state(await asyncio.to_thread(read_state, directory))

@@ -1,4 +1,4 @@
-"""`dataset_type=synthetic`: one fixed batch of random ids, for measuring a trainer without its input."""
+"""`dataset_type=synthetic`: one fixed batch of random ids, to measure a trainer without input."""
 
 import functools
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from ..stream import Batch
 from ..tokenizers import RunTokenizer, TokenizerLoader
 from .checkpointable import CheckpointableIterator
 from .collectives import DeviceTransport
-from .mesh import dividing, sharded_axes, spec_of
+from .mesh import BatchAxes, dividing, sharded_axes, spec_of
 
 
 class SyntheticIterator(CheckpointableIterator):
-    """Training never ends. Evaluation has `eval_steps` batches, or one."""
+    """Repeats one batch: for ever in training, and `eval_steps` times, or once, in evaluation."""
 
     def __init__(self, config: Config, hosts: DeviceTransport, train: bool) -> None:
         super().__init__(hosts.processes[0], is_training=train)
@@ -36,33 +36,35 @@ class SyntheticIterator(CheckpointableIterator):
         ):
             if getattr(config, key) != Config.model_fields[key].default:
                 raise ConfigError(
-                    f"dataset_type=synthetic has only the six usual columns, and none for {key}. Give real data."
+                    f"dataset_type=synthetic has only the six usual columns, and none for {key}. "
+                    "Give real data."
                 )
-        self.source_names, self._config = ["synthetic"], config
+        self.source_names = ["synthetic"]
+        self._config = config
         self._batching = batching_of(config, hosts.mesh.size, train)
         self._batches = {
             rows: _batch(config, hosts.mesh, rows, height)
             for rows, height in self._batching.shapes().items()
         }
-        self._length, self._limit = (
-            config.max_target_length,
-            None if train else max(config.eval_steps, 1),
-        )
-        self._step = self._rows = 0
+        self._step = 0
+        self._rows = 0  # given so far
 
     def __next__(self) -> Batch:
         self._assert_not_closed()
-        if self._step == self._limit:
+        if not self._is_training and self._step == max(self._config.eval_steps, 1):
             raise StopIteration
         rows = self._batching.rows_at(self._step)
-        self._step, self._rows = self._step + 1, self._rows + rows
+        self._step += 1
+        self._rows += rows
         self._has_moved = True
         return dict(self._batches[rows])
 
     def reset(self) -> None:
-        if self._limit is not None:
-            self._step = self._rows = 0
-            self._has_moved = False
+        if self._is_training:
+            return
+        self._step = 0
+        self._rows = 0
+        self._has_moved = False
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
         raise ConfigError("dataset_type=synthetic has no sources for set_weights. Give real data.")
@@ -73,13 +75,15 @@ class SyntheticIterator(CheckpointableIterator):
         return RunTokenizer(TokenizerLoader(task_settings(self._config).tokenizer, storage))
 
     def stats(self) -> dict[str, float]:
-        counts = {
+        return {
             "batches": self._step,
             "rows": self._rows,
             "documents": self._rows,
-            "tokens": self._rows * self._length,
+            "tokens": self._rows * self._config.max_target_length,
+            "padding_fraction": 0.0,
+            "seconds_waited": 0.0,
+            "synchronous_exchanges": 0,
         }
-        return counts | {"padding_fraction": 0.0, "seconds_waited": 0.0, "synchronous_exchanges": 0}
 
     def get_state(self) -> dict[str, Json]:
         return codec.encode_synthetic(self._step, self._rows)
@@ -90,32 +94,33 @@ class SyntheticIterator(CheckpointableIterator):
 
 
 def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:
-    length = config.max_target_length
-    drawn = order.permute(
-        np.arange(rows * length), 1 << 62, order.seed_of(config.data_shuffle_seed)
-    )
-    edges = np.arange(rows + 1) * length
-    fields = {
-        TOKENS: drawn % config.vocab_size,
-        SEGMENTS: encode_segments(edges, edges, edges[1:] - 1).values,
-    }
-    columns = CausalRows(length).columns(
-        {name: values.reshape(rows, -1) for name, values in fields.items()}
-    )
-    columns |= {"source": np.zeros(rows)} if config.add_source_column else {}
+    """Makes a batch of `height` rows, of which the first `rows` are real."""
     axes = sharded_axes(config, mesh.shape)
+    columns = _columns(config, rows)
+    return {name: _on_devices(column, height, mesh, axes) for name, column in columns.items()}
 
-    def place(column: np.ndarray) -> jax.Array:
-        whole = np.full((height, *column.shape[1:]), -1, np.int32)
-        whole[:rows] = column
-        spec = spec_of(
-            *(
-                dividing(entry, mesh.shape, size)
-                for entry, size in zip(axes, whole.shape, strict=False)
-            )
-        )
-        return jax.make_array_from_callback(
-            whole.shape, NamedSharding(mesh, spec), whole.__getitem__
-        )
 
-    return {name: place(column) for name, column in columns.items()}
+def _columns(config: Config, rows: int) -> dict[str, np.ndarray]:
+    """Makes the columns of rows that are each one document of random ids."""
+    length = config.max_target_length
+    seed = order.seed_of(config.data_shuffle_seed)
+    tokens = order.permute(np.arange(rows * length), 1 << 62, seed) % config.vocab_size
+    edges = np.arange(rows + 1) * length
+    segments = encode_segments(edges, edges, edges[1:] - 1).values
+    fields = {TOKENS: tokens.reshape(rows, -1), SEGMENTS: segments.reshape(rows, -1)}
+    columns = CausalRows(length).columns(fields)
+    if config.add_source_column:
+        columns["source"] = np.zeros(rows)
+    return columns
+
+
+def _on_devices(column: np.ndarray, height: int, mesh: Mesh, axes: BatchAxes) -> jax.Array:
+    """Pads a column to `height` with placeholder rows of -1, and shards it."""
+    padded = np.full((height, *column.shape[1:]), -1, np.int32)
+    padded[: len(column)] = column
+    row_axes = dividing(axes.rows, mesh.shape, height)
+    token_axes: tuple[str, ...] = ()
+    if column.ndim > 1:
+        token_axes = dividing(axes.tokens, mesh.shape, column.shape[1])
+    sharding = NamedSharding(mesh, spec_of(row_axes, token_axes))
+    return jax.make_array_from_callback(padded.shape, sharding, padded.__getitem__)

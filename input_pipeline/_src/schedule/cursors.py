@@ -1,29 +1,51 @@
-"""Where a source stands in each of its open bundles. A pod has thousands open, so they are the rows of one array."""
+"""Where a source stands in each of its open bundles.
+
+A pod has thousands of bundles open, so their cursors are the lines of one table of integers, and a
+step moves them all with a few array operations.
+"""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ..windows import Cursor, WindowSummary
+from ..windows import Cursor, Place, WindowSummary
 
-BUNDLE, WINDOW, ROW, CHECKSUM, ROWS, LAST, HOST, DENSITY = range(8)
-"""The columns of a table: a `Cursor`, then notes from its window's summary. `ROWS` is -1 until they are made."""
-_NO_NOTES = (-1, 0, 0, 0)
+# The table's first columns are a `Cursor`, which is what a state saves.
+BUNDLE = 0
+WINDOW = 1
+NEXT_ROW = 2
+CHECKSUM = 3  # 0 until the window is entered
+# The others are notes from the window's summary, which spare a look-up at every step.
+IS_NOTED = 4  # 1 once the notes are made. They are all 0 until then.
+ROWS = 5
+IS_LAST = 6  # 1 if the window ends its bundle
+HOST = 7
+DENSITY = 8  # the documents in `DENSITY_ROWS` such rows
+_COLUMNS = 9
+
+PLACE = slice(BUNDLE, WINDOW + 1)
+_CURSOR = slice(BUNDLE, CHECKSUM + 1)
+_NOTES = slice(IS_NOTED, _COLUMNS)
+
+DENSITY_ROWS = 1 << 20
 
 
 class Cursors:
-    """It is never changed, so that positions can share it."""
+    """A source's cursors, in the order in which they give rows.
+
+    The table is never changed, so that positions can share it. Each method returns a new one.
+    """
 
     def __init__(self, table: np.ndarray) -> None:
         self.table = table
 
     @classmethod
     def of(cls, cursors: Sequence[Cursor] = ()) -> "Cursors":
-        return cls(
-            np.array([(*cursor, *_NO_NOTES) for cursor in cursors], np.int64).reshape(
-                -1, DENSITY + 1
-            )
-        )
+        """Makes a table that has no notes yet."""
+        table = np.zeros((len(cursors), _COLUMNS), np.int64)
+        if cursors:
+            table[:, _CURSOR] = cursors
+        return cls(table)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -32,60 +54,75 @@ class Cursors:
         return isinstance(other, Cursors) and self.tolist() == other.tolist()
 
     def tolist(self) -> list[Cursor]:
-        return list(zip(*self.table[:, :ROWS].T.tolist(), strict=True))
+        """Returns the cursors without their notes."""
+        columns = self.table[:, _CURSOR].T.tolist()
+        return list(zip(*columns, strict=True))
 
     def opened(self, bundles: range) -> "Cursors":
-        return Cursors(
-            np.concatenate(
-                [self.table, Cursors.of([(bundle, 0, 0, 0) for bundle in bundles]).table]
-            )
-        )
+        """Adds a cursor at the start of each of these bundles."""
+        added = np.zeros((len(bundles), _COLUMNS), np.int64)
+        added[:, BUNDLE] = bundles
+        return Cursors(np.concatenate([self.table, added]))
 
-    def noted(self, lanes: np.ndarray, summaries: Sequence[WindowSummary]) -> "Cursors":
+    def noted(self, indices: np.ndarray, summaries: Sequence[WindowSummary]) -> "Cursors":
+        """Gives some cursors the checksums and the notes of their windows."""
+        lines = []
+        for summary in summaries:
+            density = max(summary.documents, 1) * DENSITY_ROWS // max(summary.rows, 1)
+            lines.append((summary.checksum, 1, summary.rows, summary.last, summary.host, density))
         table = self.table.copy()
-        table[lanes, CHECKSUM:] = [
-            (
-                each.checksum,
-                each.rows,
-                each.last,
-                each.host,
-                (max(each.documents, 1) << 20) // max(each.rows, 1),
-            )
-            for each in summaries
-        ]
+        table[indices, CHECKSUM:] = lines
         return Cursors(table)
 
-    def rewound(self, lane: int) -> "Cursors":
+    def rewound(self, index: int) -> "Cursors":
+        """Takes one cursor back to the start of its window."""
         table = self.table.copy()
-        table[lane, ROW] = 0
+        table[index, NEXT_ROW] = 0
         return Cursors(table)
 
-    def without_notes(self, windows: Collection[tuple[int, int]] | None = None) -> "Cursors":
-        """For windows whose summaries are forgotten: these, each as its bundle and number, or else all."""
+    def without_notes(self, places: Collection[Place] | None = None) -> "Cursors":
+        """Erases the notes on these windows, or on all, since their summaries are forgotten."""
         table = self.table.copy()
-        for lane in range(len(table)) if windows is None else self._lanes_of(windows):
-            table[lane, ROWS:] = _NO_NOTES
+        if places is None:
+            table[:, _NOTES] = 0
+            return Cursors(table)
+        bundles = [bundle for bundle, _ in places]
+        for index in np.flatnonzero(np.isin(table[:, BUNDLE], bundles)).tolist():
+            if tuple(table[index, PLACE].tolist()) in places:
+                table[index, _NOTES] = 0
         return Cursors(table)
 
-    def _lanes_of(self, windows: Collection[tuple[int, int]]) -> list[int]:
-        near = np.flatnonzero(
-            np.isin(self.table[:, BUNDLE], [bundle for bundle, _ in windows])
-        ).tolist()
-        return [lane for lane in near if tuple(self.table[lane, :ROW].tolist()) in windows]
+    def moved(self, sizes: np.ndarray, ended: np.ndarray, active: int, rotation: int) -> "Cursors":
+        """Moves the cursors past the rows that a round has taken.
 
-    def moved(self, sizes: np.ndarray, ended: np.ndarray, lanes: int, turn: int) -> "Cursors":
-        """The first lanes go on by `sizes`, and those `ended` to their next window, or close if there is none.
-
-        Then the first `turn` of the `lanes` in use go behind the others, which are next to get a spare row.
+        Args:
+            sizes: The rows taken from each of the first cursors.
+            ended: The indices of those that have reached the end of their window. Each goes on to
+                its bundle's next window, or is removed if there is none.
+            active: How many of the first cursors give rows. The others wait.
+            rotation: How many of the first have had a spare row. They go behind the other active
+                ones: with 3 active and a rotation of 1, `a b c d` becomes `b c a d`.
         """
         table = self.table.copy()
-        table[: len(sizes), ROW] += sizes
-        closed = False
-        for lane in ended.tolist():
-            if table[lane, LAST]:
-                table[lane, WINDOW], closed = -1, True
+        table[: len(sizes), NEXT_ROW] += sizes
+        closed = []
+        for index in ended.tolist():
+            if table[index, IS_LAST]:
+                closed.append(index)
             else:
-                table[lane, WINDOW:] = table[lane, WINDOW] + 1, 0, 0, *_NO_NOTES
-        if turn:
-            table = np.concatenate([table[turn:lanes], table[:turn], table[lanes:]])
-        return Cursors(table[table[:, WINDOW] >= 0] if closed else table)
+                table[index, WINDOW] += 1
+                table[index, NEXT_ROW:] = 0
+
+        table = _rotated(table, active, rotation)
+        if closed:
+            is_open = np.ones(len(table), bool)
+            is_open[closed] = False
+            table = table[_rotated(is_open, active, rotation)]
+        return Cursors(table)
+
+
+def _rotated(lines: np.ndarray, active: int, rotation: int) -> np.ndarray:
+    """Puts the first `rotation` lines behind the rest of the first `active`."""
+    if not rotation:
+        return lines
+    return np.concatenate([lines[rotation:active], lines[:rotation], lines[active:]])

@@ -1,18 +1,21 @@
-"""Chooses how many of a source's windows are packed together.
+"""Chooses a source's join factor: how many of its windows are packed together.
 
-Windows are cut by bytes, and each ends with a row that is part empty. That matters if a window has few rows: under a
-filter that keeps little, beside large unused fields, or with very long rows.
+Windows are cut by bytes, and each ends with a row that is part empty. That matters if a window has
+few rows: under a filter that keeps little, beside large unused fields, or with very long rows.
 """
 
 from collections.abc import Callable
 
 from ..windows import WindowSummary
+from .shares import divide_up
 
-_PROBES = (1, 8, 64)  # windows to look at, until they tell enough
-_TELLING_DOCUMENTS = 16
+_PROBES = (1, 8, 64)  # how many windows to look at, until they have enough documents
+_ENOUGH_DOCUMENTS = 16
 _FULL_PERCENT = 90
-_LONG_ROW, _LONG_FULL_PERCENT = 1 << 18, 97  # Any window has few rows that are longer than this.
-_MOST_SCALE = 4096
+_LONG_ROW = 1 << 18  # Every window has few rows, if they are longer than this.
+_LONG_FULL_PERCENT = 97
+_MOST_JOIN_FACTOR = 4096
+_LEAST_OPEN_BUNDLES = 4
 
 
 def choose_join_factor(
@@ -23,31 +26,63 @@ def choose_join_factor(
     least_rows: int,
     eager: bool,
 ) -> int:
-    """1, unless the windows that `probe` gives have fewer than `least_rows` each and are badly filled.
+    """Returns 1, unless the source's first windows have few rows and those are badly filled.
 
-    With `eager` they need not be badly filled. That is for configs that the first release did not have.
+    Then it aims at `1.5 * least_rows` full rows in a joined window. If `least_rows` is 32 and a
+    window has tokens for 4 rows, that is a factor of 12.
+
+    Args:
+        probe: Gives the summaries of so many of the source's first windows.
+        windows: How many windows the source has.
+        span: The size of the source, in the unit of a summary's `span`.
+        row_length: The tokens that a row has room for.
+        least_rows: A window with fewer has few rows. With 0, windows are never joined.
+        eager: Whether to join windows of few rows even if those are well filled.
     """
     if not least_rows or windows == 1:
         return 1
-    full = _LONG_FULL_PERCENT if row_length > _LONG_ROW else _FULL_PERCENT
     for count in _PROBES:
         seen = probe(min(count, windows))
-        rows, tokens = sum(each.rows for each in seen), sum(each.tokens for each in seen)
-        is_thin = rows < least_rows * sum(each.rows > 0 for each in seen)
-        is_loose = (
-            eager or count == 1 or 100 * tokens < full * rows * row_length
-        )  # One may be full by chance.
-        if any(each.failed for each in seen) or (rows and not (is_thin and is_loose)):
+        if any(summary.failed for summary in seen):
             return 1
-        if count > 1 and sum(each.documents for each in seen) >= _TELLING_DOCUMENTS:
+        if any(summary.rows for summary in seen):
+            if not _have_few_rows(seen, least_rows):
+                return 1
+            # A single window may be well filled by chance.
+            if not eager and count > 1 and _are_well_filled(seen, row_length):
+                return 1
+        if count > 1 and sum(summary.documents for summary in seen) >= _ENOUGH_DOCUMENTS:
             break
-    if not tokens:
+
+    seen_tokens = sum(summary.tokens for summary in seen)
+    seen_span = sum(summary.span for summary in seen)
+    if not seen_tokens:
         return 1
-    wanted = 3 * least_rows * row_length // 2  # tokens in a window
-    join_factor = -(-wanted * windows * sum(each.span for each in seen) // (tokens * span))
-    return max(1, min(join_factor, 2 * windows, _MOST_SCALE))
+    wanted_tokens = 3 * least_rows * row_length // 2
+    # An average window has `seen_tokens / seen_span * span / windows` tokens.
+    join_factor = divide_up(wanted_tokens * windows * seen_span, seen_tokens * span)
+    return max(1, min(join_factor, 2 * windows, _MOST_JOIN_FACTOR))
 
 
-def lanes_at(join_factor: int, fan_in: int) -> int:
-    """Joined windows mix more of a source and take longer to make, so fewer are open."""
-    return max(min(fan_in, 4), fan_in // max(join_factor, 1))
+def _have_few_rows(summaries: list[WindowSummary], least_rows: int) -> bool:
+    """Says whether the windows that have any rows have fewer than `least_rows` on average."""
+    rows = [summary.rows for summary in summaries if summary.rows]
+    return sum(rows) < least_rows * len(rows)
+
+
+def _are_well_filled(summaries: list[WindowSummary], row_length: int) -> bool:
+    """Says whether so little of the windows' rows is padding that joining would not pay."""
+    tokens = sum(summary.tokens for summary in summaries)
+    room = sum(summary.rows for summary in summaries) * row_length
+    if row_length > _LONG_ROW:
+        return 100 * tokens >= _LONG_FULL_PERCENT * room
+    return 100 * tokens >= _FULL_PERCENT * room
+
+
+def open_after_joining(open_bundles: int, join_factor: int) -> int:
+    """Lowers a source's number of open bundles by its join factor, but not below four.
+
+    Joined windows mix more of a source and take longer to make. 16 become 8 at a factor of 2.
+    """
+    least = min(open_bundles, _LEAST_OPEN_BUNDLES)
+    return max(least, open_bundles // max(join_factor, 1))

@@ -1,169 +1,266 @@
-"""Guesses which windows the schedule will need soon. A wrong guess costs time, and never changes a batch."""
+"""Guesses which windows the schedule will need soon.
+
+It plays each source forward by itself, at a steady number of rows a step, and guesses the sizes of
+the windows that have no summary yet. A wrong guess costs time, and never changes a batch.
+"""
 
 import contextlib
 import heapq
-import itertools
+from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base import ConfigError
-from ..windows import PlainKey, joined_bundles
-from .cursors import CHECKSUM, LAST, ROW, ROWS
-from .joining import lanes_at
-from .schedule import Position, Schedule
-from .source import EPOCH, FOREVER
+from ..windows import PlainKey, Summaries, joined_bundles
+from .cursors import BUNDLE, IS_LAST, IS_NOTED, NEXT_ROW, ROWS, WINDOW
+from .joining import open_after_joining
+from .position import Position
+from .schedule import Schedule
+from .source import EPOCH, FOREVER, ScheduledSource, SourceProgress
 
 LEAST_STEPS = 16
-_SPARE_WINDOWS = (
-    32  # A source of tiny windows looks only `LEAST_STEPS` ahead once it has this many.
-)
+_SPARE_WINDOWS = 32  # A source of tiny windows looks only `LEAST_STEPS` ahead once it has so many.
 
 
 class Wanted(NamedTuple):
+    """The windows to keep and to make."""
+
     entered: list[PlainKey]  # windows whose summaries the schedule has used
     coming: list[PlainKey]  # the others, in the order in which they will be needed
 
 
-class _Found(NamedTuple):
-    entered: list[PlainKey]
-    moments: dict[PlainKey, float]  # in steps from now
+@dataclass
+class _Findings:
+    """The windows that the forecasts have come to so far."""
+
+    entered: list[PlainKey] = field(default_factory=list)
+    steps_until: dict[PlainKey, float] = field(default_factory=dict)
+
+
+class _Pace(NamedTuple):
+    """How a source is taken to be read in the coming steps."""
+
+    rows_per_step: float
+    steps_until_start: int  # for which its weight is still 0
+    steps_ahead: int  # how far to look
+    open_bundles: int
+    end: int  # in units of `EPOCH`
 
 
 class Lookahead:
+    """Lists the windows of the next `steps` steps."""
+
     def __init__(self, schedule: Schedule, steps: int) -> None:
-        self._schedule, self._steps, self._last_step = (
-            schedule,
-            steps,
-            schedule.settings.max_steps or FOREVER,
-        )
-        self._window_rows = [source.window_rows for source in schedule.sources]
-        self._weights: dict[int, np.ndarray] = {}
+        self._schedule = schedule
+        self._steps = steps
+        self._last_step = schedule.settings.max_steps or FOREVER
+        self._window_rows = [source.window_rows for source in schedule.sources]  # as last seen
+        self._weights: dict[int, np.ndarray] = {}  # by step
 
     def wanted(self, position: Position) -> Wanted:
+        """Returns the windows that are in use at `position`, and those expected after them."""
         schedule = self._schedule
-        weights = self._coming_weights(position.step) * schedule.scales
+        weights = self._coming_weights(position.step) * schedule.rows_per_weight
         if schedule.survivors_go_on:
-            for index, (source, progress) in enumerate(
-                zip(schedule.sources, position.sources, strict=True)
-            ):
-                if source.is_exhausted(progress, schedule.end_of(index, progress)):
+            for index, progress in enumerate(position.sources):
+                if schedule.sources[index].is_exhausted(progress, schedule.end_of(index, progress)):
                     weights[:, index] = 0
-        found = _Found([], {})
-        ending = self._play_all(position, weights, found)
+
+        findings = _Findings()
+        ending = self._play_sources(position, weights, findings)
         if ending and schedule.survivors_go_on and not schedule.by_repetitions:
             weights[:, ending] = 0  # The survivors will take over their rows.
-            self._play_all(position, weights, found)
-        return Wanted(found.entered, sorted(found.moments, key=found.moments.__getitem__))
+            self._play_sources(position, weights, findings)
+        coming = sorted(findings.steps_until, key=findings.steps_until.__getitem__)
+        return Wanted(entered=findings.entered, coming=coming)
 
-    def _coming_weights(self, step: int) -> np.ndarray:
-        steps = range(step, step + (1 if self._schedule.constant else self._steps))
-        known, self._weights = self._weights, {}
-        for coming in steps:
-            with contextlib.suppress(ConfigError):  # The schedule raises it if training gets there.
-                self._weights[coming] = (
-                    known[coming]
-                    if coming in known
-                    else np.array(self._schedule.weights(coming), float)
-                )
-        return np.array([*self._weights.values(), np.zeros(len(self._window_rows))])
-
-    def _play_all(self, position: Position, weights: np.ndarray, found: _Found) -> list[int]:
-        """Plays each source at the largest share that it will have, and returns those that reach their end."""
-        totals = np.cumsum(weights, axis=1)[
-            :, -1:
-        ]  # Unlike a sum, it adds in one order on every processor.
-        shares = weights / np.maximum(totals, 1e-300)
-        waits = (shares > 0).argmax(axis=0).tolist()
-        peaks = shares.max(axis=0).tolist()
-        return [
-            i
-            for i, share in enumerate(peaks)
-            if share and self._play(position, i, share, waits[i], found)
-        ]
-
-    def _play(self, position: Position, index: int, share: float, wait: int, found: _Found) -> bool:
-        schedule, progress = self._schedule, position.sources[index]
-        source, known, join_factor = (
-            schedule.sources[index].at(progress.epoch),
-            schedule.summaries,
-            progress.join_factor or 1,
-        )
-        rate = share * schedule.settings.batching.rows
-        fan_in = lanes_at(join_factor, schedule.fan_in(index, progress, share, 1))
-        end = FOREVER if schedule.cycles else schedule.end_of(index, progress)
-        epoch, next_bundle, left = (
-            progress.epoch,
-            progress.next_bundle,
-            self._last_step - position.step,
-        )
-        if left <= 0 or (progress.remainders and not progress.join_factor):
-            return False
-        if epoch * EPOCH >= end:
-            return True
-        far, near, most = (
-            rate * min(self._steps, left),
-            rate * LEAST_STEPS,
-            3 * fan_in + _SPARE_WINDOWS,
-        )
-
-        # Most cursors are in the middle of a window that is known, and they take no step of Python each.
-        table = progress.cursors.table
-        is_noted = (table[:, ROWS] >= 0) & (np.arange(len(table)) < fan_in)
-        noted, waiting = table[is_noted], table[~is_noted][::-1, :CHECKSUM].tolist()
-        bundles, windows = noted[:, :ROW].T.tolist()
-        found.entered.extend(
-            zip(*map(itertools.repeat, (index, epoch, join_factor)), bundles, windows, strict=False)
-        )
-        # For each lane: the turn at which its window ends, its bundle, the window's number, and whether it is the last.
-        lanes = list(
-            zip(
-                (noted[:, ROWS] - noted[:, ROW]).tolist(),
-                bundles,
-                windows,
-                noted[:, LAST].tolist(),
-                strict=True,
-            )
-        )
-        heapq.heapify(lanes)
-        guess = (int(noted[-1, ROWS]) if lanes else 0) or self._window_rows[index]
-        turn, rows, count, moments = 0, 0, len(lanes), found.moments
-        stride, last_window = (
-            joined_bundles(join_factor, source.bundle_windows),
-            (source.bundle_windows - 1) // join_factor,
-        )
-
-        while epoch * EPOCH < end:
-            if len(lanes) < fan_in and waiting:
-                bundle, window, row = waiting.pop()
-            elif len(lanes) < fan_in and next_bundle < source.bundles:
-                bundle, window, row, next_bundle = next_bundle, 0, 0, next_bundle + stride
-            elif not lanes:
-                epoch, next_bundle = epoch + 1, 0
-                if source is not source.at(epoch):
-                    source, join_factor, stride = source.at(epoch), 1, 1
-                    last_window = source.bundle_windows - 1
+    def _coming_weights(self, first_step: int) -> np.ndarray:
+        """Returns `[steps, sources]`, with a last line of zeros so that it is never empty."""
+        count = 1 if self._schedule.has_constant_weights else self._steps
+        known = self._weights
+        self._weights = {}
+        for step in range(first_step, first_step + count):
+            if step in known:
+                self._weights[step] = known[step]
                 continue
+            with contextlib.suppress(ConfigError):  # The schedule raises it if training gets there.
+                self._weights[step] = np.array(self._schedule.weights(step), float)
+        zeros = np.zeros(len(self._schedule.sources))
+        return np.array([*self._weights.values(), zeros])
+
+    def _play_sources(
+        self, position: Position, weights: np.ndarray, findings: _Findings
+    ) -> list[int]:
+        """Plays each source at the largest share that it will have, and returns those that end."""
+        # Unlike `sum`, `cumsum` adds in the same order on every processor.
+        totals = np.cumsum(weights, axis=1)[:, -1:]
+        shares = weights / np.maximum(totals, 1e-300)
+        first_steps = (shares > 0).argmax(axis=0).tolist()
+        ending = []
+        for index, share in enumerate(shares.max(axis=0).tolist()):
+            if not share:
+                continue
+            pace = self._pace(position, index, share, first_steps[index])
+            if self._play_source(index, position.sources[index], pace, findings):
+                ending.append(index)
+        return ending
+
+    def _pace(self, position: Position, index: int, share: float, first_step: int) -> _Pace:
+        """Works out how a source is read if it gives `share` of each batch."""
+        schedule = self._schedule
+        progress = position.sources[index]
+        open_bundles = schedule.fan_in(index, progress, share, 1)
+        return _Pace(
+            rows_per_step=share * schedule.settings.batching.rows,
+            steps_until_start=first_step,
+            steps_ahead=min(self._steps, self._last_step - position.step),
+            open_bundles=open_after_joining(open_bundles, progress.join_factor),
+            end=FOREVER if schedule.cycles else schedule.end_of(index, progress),
+        )
+
+    def _play_source(
+        self, index: int, progress: SourceProgress, pace: _Pace, findings: _Findings
+    ) -> bool:
+        """Adds a source's windows to `findings`, and returns whether it reaches its end."""
+        has_unopened_remainders = progress.remainders and not progress.join_factor
+        if pace.steps_ahead <= 0 or has_unopened_remainders:
+            return False
+        if progress.epoch * EPOCH >= pace.end:
+            return True
+        forecast = _Forecast(
+            index=index,
+            source=self._schedule.sources[index],
+            progress=progress,
+            pace=pace,
+            summaries=self._schedule.summaries,
+            window_rows=self._window_rows[index],
+            findings=findings,
+        )
+        reaches_end = forecast.play()
+        self._window_rows[index] = forecast.window_rows
+        return reaches_end
+
+
+class _Forecast:
+    """Plays one source forward, from the end of one window to the end of the next.
+
+    Time goes in *turns*, in each of which every active cursor gives one row. If three cursors have
+    5, 9 and 20 rows left, the first needs its next window at turn 5, which is 15 rows from now.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        source: ScheduledSource,
+        progress: SourceProgress,
+        pace: _Pace,
+        summaries: Summaries,
+        window_rows: int,
+        findings: _Findings,
+    ) -> None:
+        self._index = index
+        self._pace = pace
+        self._summaries = summaries
+        self._findings = findings
+        self.window_rows = window_rows  # of the latest window whose size is known
+
+        self._source = source.at(progress.epoch)
+        self._epoch = progress.epoch
+        self._join_factor = progress.join_factor or 1
+        self._next_bundle = progress.next_bundle
+        self._turn = 0
+        self._rows = 0  # given up to that turn
+
+        # There may be thousands of these, so they are plain tuples.
+        # A heap of `(turn at which the window ends, bundle, window, whether it is the last)`.
+        self._active: list[tuple[int, int, int, int]] = []
+        # A stack of `[bundle, window, next row]`.
+        self._waiting: list[list[int]] = []
+        self._load_cursors(progress.cursors.table)
+        self._windows = len(self._active)  # found so far
+
+    def _load_cursors(self, table: np.ndarray) -> None:
+        """Makes the cursors active that are in a known window, all at once. The others wait."""
+        is_active = table[:, IS_NOTED] == 1
+        is_active[self._pace.open_bundles :] = False
+        waiting = table[~is_active]
+        self._waiting = waiting[::-1, BUNDLE : NEXT_ROW + 1].tolist()
+
+        active = table[is_active]
+        bundles = active[:, BUNDLE].tolist()
+        windows = active[:, WINDOW].tolist()
+        rows_left = (active[:, ROWS] - active[:, NEXT_ROW]).tolist()
+        are_last = active[:, IS_LAST].tolist()
+        self._active = list(zip(rows_left, bundles, windows, are_last, strict=True))
+        heapq.heapify(self._active)
+
+        shared = [repeat(self._index), repeat(self._epoch), repeat(self._join_factor)]
+        self._findings.entered.extend(zip(*shared, bundles, windows, strict=False))
+        if len(active):
+            self.window_rows = active.item(-1, ROWS) or self.window_rows
+
+    def play(self) -> bool:
+        """Goes on until it has looked far enough, and returns whether the source ended first."""
+        active = self._active
+        open_bundles = self._pace.open_bundles
+        while self._epoch * EPOCH < self._pace.end:
+            has_room = len(active) < open_bundles
+            if has_room and self._waiting:
+                bundle, window, row = self._waiting.pop()
+                self._enter(bundle, window, row)
+            elif has_room and self._next_bundle < self._source.bundles:
+                self._enter(self._next_bundle, 0, 0)
+                self._next_bundle += joined_bundles(self._join_factor, self._source.bundle_windows)
+            elif not active:
+                self._start_next_epoch()
             else:
-                rows += (lanes[0][0] - turn) * len(lanes)
-                if rows > far + 1 or (
-                    count > most and (rows > near + 1 or count > most + 4 * near)
-                ):
-                    break
-                turn, bundle, window, last = heapq.heappop(lanes)
-                if last:
-                    continue
-                window, row = window + 1, 0
-            key, count = (index, epoch, join_factor, bundle, window), count + 1
-            moments.setdefault(key, wait + (rows + len(lanes)) / rate)
-            if summary := known.get(key):
-                size, last, guess = (
-                    summary.rows,
-                    summary.last or summary.failed,
-                    summary.rows or guess,
-                )
-            else:
-                size, last = max(row + 1, guess * 3 // 4), window >= last_window
-            heapq.heappush(lanes, (turn + size - row, bundle, window, last))
-        self._window_rows[index] = guess
-        return epoch * EPOCH >= end
+                cursors = len(active)
+                turn, bundle, window, is_last = heapq.heappop(active)
+                self._rows += (turn - self._turn) * cursors
+                self._turn = turn
+                if self._is_far_enough():
+                    return False
+                if not is_last:
+                    self._enter(bundle, window + 1, 0)
+        return True
+
+    def _enter(self, bundle: int, window: int, row: int) -> None:
+        """Notes when a window is needed, and makes a cursor active at this row of it."""
+        pace = self._pace
+        key = (self._index, self._epoch, self._join_factor, bundle, window)
+        steps = pace.steps_until_start + (self._rows + len(self._active)) / pace.rows_per_step
+        self._findings.steps_until.setdefault(key, steps)
+        self._windows += 1
+
+        summary = self._summaries.get(key)
+        if summary:
+            size = summary.rows
+            is_last = summary.last or summary.failed
+            self.window_rows = summary.rows or self.window_rows
+        else:
+            # A guess that is too small only asks for the next window early.
+            size = max(row + 1, self.window_rows * 3 // 4)
+            is_last = (window + 1) * self._join_factor >= self._source.bundle_windows
+        heapq.heappush(self._active, (self._turn + size - row, bundle, window, is_last))
+
+    def _start_next_epoch(self) -> None:
+        self._epoch += 1
+        self._next_bundle = 0
+        successor = self._source.at(self._epoch)
+        if successor is not self._source:
+            self._source = successor
+            self._join_factor = 1  # The schedule has yet to choose it.
+
+    def _is_far_enough(self) -> bool:
+        """Says whether to stop: after all the steps, or sooner if the windows are very many."""
+        pace = self._pace
+        if self._rows > pace.rows_per_step * pace.steps_ahead + 1:
+            return True
+        usual_windows = 3 * pace.open_bundles + _SPARE_WINDOWS
+        if self._windows <= usual_windows:
+            return False
+        least_rows = pace.rows_per_step * LEAST_STEPS
+        # Empty windows give no rows, so their number needs a limit of its own.
+        return self._rows > least_rows + 1 or self._windows > usual_windows + 4 * least_rows

@@ -1,31 +1,55 @@
-"""Shares of a batch, in whole rows."""
+"""Divides a batch among sources by weight, in whole rows and exact arithmetic."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _ROW = 1 << 40
-"""Credit counts this many parts of a row."""
+"""One row, in the unit of a carry."""
 
 
-def whole(weight: float) -> int:
-    """A weight as an integer, so that all that follows is exact."""
+class Apportionment(NamedTuple):
+    """The outcome of one batch, with an entry for each source."""
+
+    rows: list[int]
+    carries: list[int]  # what rounding owes it, or below 0 what it has had too much
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    """Divides and rounds up, exactly even for numbers that a float cannot hold."""
+    return (dividend + divisor - 1) // divisor
+
+
+def integer_weight(weight: float) -> int:
+    """Turns a weight into `ceil(weight * 2**96)`, so that all that follows is exact."""
     numerator, denominator = weight.as_integer_ratio()
-    return -(-(numerator << 96) // denominator)
+    return divide_up(numerator << 96, denominator)
 
 
-def apportion(
-    rows: int, weights: Sequence[int], carries: Sequence[int]
-) -> tuple[list[int], list[int]]:
-    """Rounds each share up or down, up for those who are owed most, and returns the rows and the new credits.
+def apportion(rows: int, weights: Sequence[int], carries: Sequence[int]) -> Apportionment:
+    """Rounds each source's share of `rows` down, and gives the spare rows to those owed most.
 
-    >>> apportion(3, [1, 1], [0, 0])[0]
+    What rounding takes from a source is carried to the next batch, so it evens out:
+
+    >>> first = apportion(3, weights=[1, 1], carries=[0, 0])
+    >>> first.rows
     [2, 1]
+    >>> apportion(3, weights=[1, 1], carries=first.carries).rows
+    [1, 2]
     """
-    total, parts = sum(weights), rows * _ROW
-    shares = [divmod(weight * parts // total, _ROW) for weight in weights]
-    counts = [count for count, _ in shares]
-    owed = [carry + rest for carry, (_, rest) in zip(carries, shares, strict=True)]
-    candidates = sorted((i for i, (_, rest) in enumerate(shares) if rest), key=lambda i: -owed[i])
-    for i in candidates[: rows - sum(counts)]:
-        counts[i] += 1
-        owed[i] -= _ROW
-    return counts, owed
+    total = sum(weights)
+    counts = []
+    owed = []
+    rounded_down = []
+    for index, (weight, carry) in enumerate(zip(weights, carries, strict=True)):
+        count, fraction = divmod(weight * rows * _ROW // total, _ROW)
+        counts.append(count)
+        owed.append(carry + fraction)
+        if fraction:
+            rounded_down.append(index)
+
+    spare_rows = rows - sum(counts)
+    rounded_down.sort(key=owed.__getitem__, reverse=True)
+    for index in rounded_down[:spare_rows]:
+        counts[index] += 1
+        owed[index] -= _ROW
+    return Apportionment(rows=counts, carries=owed)

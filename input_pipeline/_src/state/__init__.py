@@ -1,4 +1,4 @@
-"""What a saved state holds, how it is written, and how it is laid over a config that has changed."""
+"""What a saved state holds, how it is written, and how it resumes under a changed config."""
 
 from .changes import settle_first_change, under_recipe
 from .migrations import Present, TokenizerFacts

@@ -1,4 +1,4 @@
-"""Gives a source another recipe at a resume: its row length, its filters or its rule for long records.
+"""Gives a source another recipe at a resume: its row length, filters or rule for long records.
 
 `under_recipe` notes the cursors that were open. The readers then make each of those windows once
 more under the old recipe, and `settle_first_change` writes what they have left into the state.
@@ -22,20 +22,20 @@ from .state import Change, SavedSource
 
 
 def under_recipe(source: SavedSource, recipe: Recipe, scheduled: ScheduledSource) -> SavedSource:
-    """The source with another recipe for all that it has not delivered."""
+    """Gives the source another recipe for all that it has not delivered."""
     if _gives_same_rows(source.recipe, recipe):
         return source._replace(recipe=recipe)
     progress = source.progress
     changes = list(source.changes)
     if progress.cursors:
-        changes.append(
-            Change(
-                source.recipe,
-                progress.join_factor,
-                progress.cursors.tolist(),
-                progress.older_windows,
-            )
+        change = Change(
+            recipe=source.recipe,
+            join_factor=progress.join_factor,
+            cursors=progress.cursors.tolist(),
+            older_windows=progress.older_windows,
         )
+        changes.append(change)
+    # Counts of rows mean nothing under the new recipe, so only the share of the epoch is kept.
     progress = dataclasses.replace(
         progress,
         done=scheduled.epoch_share(progress),
@@ -52,7 +52,7 @@ def under_recipe(source: SavedSource, recipe: Recipe, scheduled: ScheduledSource
 
 
 def _gives_same_rows(old: Recipe, new: Recipe) -> bool:
-    """Where `error` gives rows at all, it gives those of `split`."""
+    """Compares two recipes. Where `error` gives rows at all, it gives those of `split`."""
     if {old.long_records, new.long_records} == {"split", "error"}:
         return old._replace(long_records=new.long_records) == new
     return old == new
@@ -64,17 +64,20 @@ def settle_first_change(
     scheduled: ScheduledSource,
     found: Sequence[Mapping[Place, Undelivered] | None],
 ) -> SavedSource:
-    """Replaces the source's oldest change by what that left.
+    """Replaces the source's oldest change by the remainders that it left.
 
     `found` has an entry for each of the change's cursors: what its window has left, which is
     empty if it had not been entered, and None if its rows differ now.
     """
     change = source.changes[0]
     before = source.progress.remainders
-    undelivered = dict(before.undelivered) if before else {}
+    undelivered: dict[Place, Undelivered] = {}
+    if before:
+        undelivered.update(before.undelivered)
     readings = []
     repeated = source.progress.repeated
-    for (bundle, window, row, _), left in zip(change.cursors, found, strict=True):
+    for cursor, left in zip(change.cursors, found, strict=True):
+        bundle, window, row, _ = cursor
         reading = reading_of(
             bundle, change.join_factor, scheduled.bundles, scheduled.bundle_windows, before
         )
@@ -82,22 +85,36 @@ def settle_first_change(
         if left is not None:
             undelivered.update(left)
         elif (bundle, window) in change.older_windows:
-            repeated += row
+            repeated += row  # A correction has changed its rows, so all of it is read again.
         else:
             raise changed_rows(name)
 
-    starts = {bundle: start for reading in readings for bundle, start in reading.starts(0).items()}
+    remainders = _remainders(change, readings, undelivered, scheduled.bundle_windows)
+    progress = dataclasses.replace(source.progress, remainders=remainders, repeated=repeated)
+    return source._replace(progress=progress, changes=source.changes[1:])
+
+
+def _remainders(
+    change: Change,
+    readings: list[Reading],
+    undelivered: dict[Place, Undelivered],
+    bundle_windows: int,
+) -> Remainders:
+    """Makes the remainders of a change from what each of its cursors had yet to read."""
+    starts: dict[int, int] = {}
+    for reading in readings:
+        starts.update(reading.starts(0))
     join_factor = change.join_factor
-    if (
-        not change.keeps_joins
-    ):  # Joining what is joined already would make larger windows at every change.
+    # Joining what is joined already would make larger windows at every change.
+    if not change.keeps_joins:
+        join_factor = 1
         readings = [
             Reading.of_bundles([bundle], join_factor=1, start=start)
             for bundle, start in starts.items()
         ]
-        join_factor = 1
-    remainders = Remainders(
-        readings, join_factor, scheduled.bundle_windows, not_passed(undelivered, starts)
+    return Remainders(
+        readings=readings,
+        join_factor=join_factor,
+        bundle_windows=bundle_windows,
+        undelivered=not_passed(undelivered, starts),
     )
-    progress = dataclasses.replace(source.progress, remainders=remainders, repeated=repeated)
-    return source._replace(progress=progress, changes=source.changes[1:])

@@ -1,4 +1,8 @@
-"""Lays a saved state over the one that the present config would start from."""
+"""Lays a saved state over the one that the present config would start from.
+
+Sources may have been added, removed, renamed or given other weights. A source's files, and the way
+in which they are read, must be the same.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +15,8 @@ from .state import REMOVED, SavedSource, State
 _IN_RECIPES = ("max_target_length", "dpo.max_prompt_length")
 _START_ANEW = "or start the data anew."
 
+_Sources = Mapping[str, SavedSource]
+
 
 def check_keys(saved: State, keys: Keys) -> None:
     """Raises if a key that may not change at a resume has another value in `keys`."""
@@ -20,37 +26,28 @@ def check_keys(saved: State, keys: Keys) -> None:
     for key, value in saved.fixed_keys.items():
         if key not in free and keys.get(key, value) != value:
             raise StateError(
-                f"This state was saved with {key}={value!r}, but it is {keys[key]!r} now, which gives "
-                f"other rows. Set {key}={value!r}, {_START_ANEW}"
+                f"This state was saved with {key}={value!r}, but it is {keys[key]!r} now, "
+                f"which gives other rows. Set {key}={value!r}, {_START_ANEW}"
             )
 
 
 def resume(fresh: State, saved: State) -> State:
-    """Gives each of the config's sources its saved place. Their recipes are still the saved ones."""
-    matches = _match(fresh.sources, saved.sources)
-    if not matches:
+    """Gives each of the config's sources its saved place. Their recipes stay the saved ones."""
+    saved_names = _saved_names(fresh.sources, saved.sources)
+    if not saved_names:
         raise StateError(
-            f"This state is of the sources {list(saved.sources)}, and the config has none of them: it has "
-            f"{list(fresh.sources)}. To go on with other data only, keep one of them in the mixture with weight 0."
+            f"This state is of the sources {list(saved.sources)}, and the config has none of them: "
+            f"it has {list(fresh.sources)}. To go on with other data only, keep one of them in the "
+            "mixture with weight 0."
         )
-    sources = dict(fresh.sources)
-    for name, saved_name in matches.items():
-        sources[name] = _resumed_source(
-            name, fresh.sources[name].identity, saved.sources[saved_name]
-        )
-    for name, source in saved.sources.items():
-        if name not in matches.values():
-            sources[name] = source._replace(identity=source.identity._replace(weight=REMOVED))
+    sources = _resumed_sources(fresh.sources, saved.sources, saved_names)
+    changes = _describe_changes(sources, saved.sources, saved_names)
 
     step = saved.position.step
-    overrides = saved.overrides.renamed({old: name for name, old in matches.items()})
-    weights = {matches.get(name, name): source.identity.weight for name, source in sources.items()}
-    is_reweighted = weights != {
-        name: source.identity.weight for name, source in saved.sources.items()
-    }
+    overrides = saved.overrides.renamed({old: new for new, old in saved_names.items()})
+    is_reweighted = _is_reweighted(sources, saved.sources, saved_names)
     if is_reweighted or saved.batch_rows != fresh.batch_rows:
         overrides = overrides._replace(known_from=step)
-    changes = _describe_changes(sources, saved.sources, matches)
     if is_reweighted and overrides.at(step):
         overrides = overrides.with_call(step, {})
         changes.append("the config's weights take the place of those from set_weights")
@@ -62,23 +59,24 @@ def resume(fresh: State, saved: State) -> State:
     return state.with_sources(sources)
 
 
-def _match(present: Mapping[str, SavedSource], saved: Mapping[str, SavedSource]) -> dict[str, str]:
-    """The name of each source's saved entry: its own, or else that of an unclaimed one with its data."""
+def _saved_names(present: _Sources, saved: _Sources) -> dict[str, str]:
+    """Finds each source's name in the state: its own, or an unclaimed one that has its data."""
     unclaimed = {name: source.identity for name, source in saved.items() if name not in present}
-    matches = {}
+    saved_names = {}
     for name, source in present.items():
         if name in saved:
-            matches[name] = name
+            saved_names[name] = name
             continue
         for old_name, identity in unclaimed.items():
             if _is_same_data(identity, source.identity):
-                matches[name] = old_name
+                saved_names[name] = old_name
                 del unclaimed[old_name]
                 break
-    return matches
+    return saved_names
 
 
 def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
+    """Says whether two sources have the same files, and read them in the same way."""
     return (
         one.files == other.files
         and one.reading == other.reading
@@ -87,11 +85,26 @@ def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
 
 
 def _may_agree(one: str, other: str) -> bool:
-    """For fingerprints that are "" where they are not known."""
+    """Compares two fingerprints. One that is "" is not known, and agrees with any."""
     return not one or not other or one == other
 
 
+def _resumed_sources(
+    present: _Sources, saved: _Sources, saved_names: Mapping[str, str]
+) -> dict[str, SavedSource]:
+    """Returns the config's sources at their saved places, and then those that it has removed."""
+    sources = dict(present)
+    for name, saved_name in saved_names.items():
+        sources[name] = _resumed_source(name, present[name].identity, saved[saved_name])
+    claimed = set(saved_names.values())
+    for name, source in saved.items():
+        if name not in claimed:
+            sources[name] = source._replace(identity=source.identity._replace(weight=REMOVED))
+    return sources
+
+
 def _resumed_source(name: str, now: SourceIdentity, saved: SavedSource) -> SavedSource:
+    """Gives a saved source its present identity, and keeps the fingerprints that this lacks."""
     _check_same(name, now, saved.identity)
     sample = now.sample or saved.identity.sample
     checksums = now.checksums or saved.identity.checksums
@@ -99,37 +112,33 @@ def _resumed_source(name: str, now: SourceIdentity, saved: SavedSource) -> Saved
 
 
 def _check_same(name: str, now: SourceIdentity, saved: SourceIdentity) -> None:
+    """Raises if a source has other keys, other files or another tokenizer than it had."""
     if saved.reading != now.reading:
-        keys = [
-            key
-            for key in {**saved.reading, **now.reading}
-            if saved.reading.get(key) != now.reading.get(key)
-        ]
+        all_keys = {**saved.reading, **now.reading}
+        keys = [key for key in all_keys if saved.reading.get(key) != now.reading.get(key)]
         raise StateError(
-            f"The source {name!r} was read with {_values(saved.reading, keys)}, but is now read with "
-            f"{_values(now.reading, keys)}. Restore those keys, {_START_ANEW}"
+            f"The source {name!r} was read with {_values(saved.reading, keys)}, but is now read "
+            f"with {_values(now.reading, keys)}. Restore those keys, {_START_ANEW}"
         )
     # The elements of a grain.MapDataset are the user's code, which may change between epochs.
     begins_alike = _may_agree(saved.sample, now.sample) or now.reading["format"] == "dataset"
-    if (
-        saved.files != now.files
-        or not begins_alike
-        or not _may_agree(saved.checksums, now.checksums)
-    ):
+    has_same_bytes = begins_alike and _may_agree(saved.checksums, now.checksums)
+    if saved.files != now.files or not has_same_bytes:
         raise other_files(name, saved, now.file_count, now.bytes)
     if not _may_agree(saved.tokenizer, now.tokenizer):
         raise StateError(
-            f"The source {name!r} was saved with another tokenizer, chat template or chat_template_kwargs. "
-            f"Restore tokenizer_path and those keys, {_START_ANEW}"
+            f"The source {name!r} was saved with another tokenizer, chat template or "
+            f"chat_template_kwargs. Restore tokenizer_path and those keys, {_START_ANEW}"
         )
 
 
 def _values(reading: Keys, keys: list[str]) -> str:
+    """Words some keys of a source, as in "slice=0:10, no holdout"."""
     return ", ".join(f"{key}={reading[key]}" if key in reading else f"no {key}" for key in keys)
 
 
 def other_files(name: str, saved: SourceIdentity, file_count: int, size: int) -> StateError:
-    """The error for a source that has other files than a state knows."""
+    """Makes the error for a source that has other files than a state knows."""
     ways_on = "Restore the files"
     if file_count > saved.file_count:
         what = "added"
@@ -139,21 +148,32 @@ def other_files(name: str, saved: SourceIdentity, file_count: int, size: int) ->
     else:
         what = "rewritten or renamed"
     return StateError(
-        f"A file of the source {name!r} was {what} since this state was saved: it had {saved.file_count} "
-        f"files of {saved.bytes:,} bytes, and has {file_count} of {size:,}. {ways_on}, {_START_ANEW}"
+        f"A file of the source {name!r} was {what} since this state was saved: it had "
+        f"{saved.file_count} files of {saved.bytes:,} bytes, and has {file_count} of {size:,}. "
+        f"{ways_on}, {_START_ANEW}"
     )
 
 
+def _is_reweighted(sources: _Sources, saved: _Sources, saved_names: Mapping[str, str]) -> bool:
+    """Says whether a source was added, removed or given another weight. Renaming does not count."""
+    old_weights = {name: source.identity.weight for name, source in saved.items()}
+    new_weights = {
+        saved_names.get(name, name): source.identity.weight for name, source in sources.items()
+    }
+    return new_weights != old_weights
+
+
 def _describe_changes(
-    sources: Mapping[str, SavedSource], saved: Mapping[str, SavedSource], matches: Mapping[str, str]
+    sources: _Sources, saved: _Sources, saved_names: Mapping[str, str]
 ) -> list[str]:
+    """Words each difference between the saved mixture and the present one."""
     changes = []
     for name, source in sources.items():
         weight = source.identity.weight
-        if name in matches:
-            old_weight = saved[matches[name]].identity.weight
-            if matches[name] != name:
-                changes.append(f"{matches[name]!r} is now called {name!r}")
+        if name in saved_names:
+            old_weight = saved[saved_names[name]].identity.weight
+            if saved_names[name] != name:
+                changes.append(f"{saved_names[name]!r} is now called {name!r}")
             if old_weight != weight:
                 changes.append(f"{name!r} goes from {old_weight} to {weight}")
         elif weight != REMOVED:

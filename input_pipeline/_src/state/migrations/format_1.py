@@ -7,6 +7,7 @@ from .present import Present
 
 
 def migrate(content: dict[str, Json], present: Present) -> None:
+    """Adds what format 1 lacked: recipes, joined windows and the calls of `set_weights`."""
     if "sources" not in content:  # synthetic data
         return
     content["tokenizer_revision"] = ""
@@ -18,7 +19,7 @@ def migrate(content: dict[str, Json], present: Present) -> None:
             recipe=recipe,
             layout_length=length,
             changes="[]",
-            join_factor=1,
+            scale=1,
             done=0,
             without_loss=0,
             excluded=0,
@@ -30,7 +31,10 @@ def migrate(content: dict[str, Json], present: Present) -> None:
 
 
 def _update_template(source: dict[str, Json], present: Present) -> None:
-    """Format 1 noted only the template `default`, and had no `chat_template_kwargs`."""
+    """Fingerprints all the present templates, where format 1 had only the one named `default`.
+
+    Format 1 had no `chat_template_kwargs`, so with those the fingerprint stays, and differs.
+    """
     now = present.tokenizer
     if now is None or "tool_use" not in now.templates or "arguments" in now.templates:
         return
@@ -41,19 +45,18 @@ def _update_template(source: dict[str, Json], present: Present) -> None:
 
 
 def _find_renamed_sources(sources: dict[str, dict[str, Json]]) -> None:
-    """A source that was renamed at weight 0 was saved as a new one, beside a removed one."""
+    """Merges the two entries, a new and a removed one, of a source that was renamed at weight 0."""
     unused = [
         name for name, source in sources.items() if not source["sample"] and not source["rows"]
     ]
     for name in unused:
-        new = sources.get(name)
+        if name not in sources:  # It was the removed entry of an earlier one.
+            continue
+        new = sources[name]
         for old_name, old in sources.items():
             is_removed = old["weight"] == "removed" and old_name != name
-            if (
-                new
-                and is_removed
-                and (old["files"], old["reading"]) == (new["files"], new["reading"])
-            ):
+            is_same_data = old["files"] == new["files"] and old["reading"] == new["reading"]
+            if is_removed and is_same_data:
                 sources[name] = old | {"weight": new["weight"], "sample": ""}
                 del sources[old_name]
                 break

@@ -12,7 +12,9 @@ _REVISION = 1  # of the stream, under formats 1 and 2
 _READING = r"""
     (?P<format>\w+)\ (?P<holds>text|ids)
     (?:\ from\ (?P<columns>{columns}.*?))?
-    (?P<token_file_keys>(?:\ (?:mmap_\w+|reset_attention_mask|eod_mask_loss|packing_max\w+|token_dtype)=\S+)*)
+    (?P<token_file_keys>
+        (?:\ (?:mmap_\w+|reset_attention_mask|eod_mask_loss|packing_max\w+|token_dtype)=\S+)*
+    )
     (?:\ slice=(?P<slice>\S+))?
     (?:\ holdout=(?P<holdout>\S+))?
     (?P<held_out>\ \(held\ out\))?
@@ -25,6 +27,7 @@ _READING = r"""
 
 
 def migrate(content: dict[str, Json], present: Present) -> None:
+    """Adds the stream's revision and the rule for long records, and parses each `reading`."""
     if "sources" not in content:  # synthetic data
         return
     settings = content["settings"]
@@ -38,9 +41,8 @@ def migrate(content: dict[str, Json], present: Present) -> None:
     for source in content["sources"].values():
         source["reading"] = _parse_reading(source["reading"], present)
         source["recipe"] = json.dumps([*json.loads(source["recipe"]), rule])
-        source["changes"] = json.dumps(
-            [_change(change, rule) for change in json.loads(source["changes"])]
-        )
+        changes = [_change(change, rule) for change in json.loads(source["changes"])]
+        source["changes"] = json.dumps(changes)
         source["default_long_records"] = rule if was_truncating else ""
         source["tokenizer"] = _tokenizer(source["tokenizer"], content, present)
         source.update(checksums="", remainders="null", older_windows="[]")
@@ -50,13 +52,14 @@ def migrate(content: dict[str, Json], present: Present) -> None:
 
 
 def _tokens_in_a_row(settings: dict[str, Json]) -> int:
+    """Returns a row's room for tokens. The two replies of a pair share their prompt."""
     if settings["use_dpo"]:
         return 2 * settings["max_target_length"] - settings["dpo.max_prompt_length"]
     return settings["max_target_length"]
 
 
 def _change(change: list[Json], rule: str) -> dict[str, Json]:
-    """Format 2 kept every change until it was drained, and joined the windows of each anew."""
+    """Names the parts of a change. Format 2 joined the windows of each change anew."""
     recipe, join_factor, cursors, _ = change
     return {
         "recipe": [*recipe, rule],
@@ -68,20 +71,17 @@ def _change(change: list[Json], rule: str) -> dict[str, Json]:
 
 
 def _tokenizer(saved: str, content: dict[str, Json], present: Present) -> str:
-    """The saved fingerprint, or "" if it is of the present tokenizer and may have been corrected."""
+    """Returns the saved fingerprint, or "" if it is of the present tokenizer before a fix."""
     now = present.tokenizer
     if now is None or not saved:
         return saved
     templates = list(now.templates.values())
-    if (
-        saved in (now.fingerprint(templates), now.fingerprint([""]))
-        and not content["settings"]["use_dpo"]
-    ):
+    is_unchanged = saved in (now.fingerprint(templates), now.fingerprint([""]))
+    if is_unchanged and not content["settings"]["use_dpo"]:
         return saved
     if content["tokenizer_revision"] not in ("", present.tokenizer_revision):
-        return (
-            ""  # The state names a commit on the Hub, which is loaded later and decides all that.
-        )
+        # The state names a commit on the Hub, which is loaded later and decides all that.
+        return ""
     for then in now.with_other_special_ids():
         # Plain text has no template, and that of pairs was not noted.
         if saved in (then.fingerprint(templates), then.fingerprint([""])):
@@ -90,7 +90,7 @@ def _tokenizer(saved: str, content: dict[str, Json], present: Present) -> str:
 
 
 def _parse_reading(text: str, present: Present) -> dict[str, Json]:
-    """Format 2 said in a sentence how a source was read."""
+    """Turns the sentence in which format 2 said how a source was read into keys and values."""
     # The present columns are tried first, since a column's name may look like the words after it.
     columns = "".join(re.escape(",".join(names)) + "|" for names in present.columns)
     match = re.fullmatch(_READING.format(columns=columns), text, re.VERBOSE | re.DOTALL)

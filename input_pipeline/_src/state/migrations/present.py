@@ -16,10 +16,11 @@ class TokenizerFacts(NamedTuple):
     templates: Mapping[str, str]  # as in `Task.template_texts`
 
     def fingerprint(self, templates: Sequence[str]) -> str:
+        """Returns what a state notes for this tokenizer with these chat templates."""
         return order.fingerprint(self.model, self.bos, self.eos, *templates)
 
     def with_other_special_ids(self) -> Iterator["TokenizerFacts"]:
-        """The same tokenizer, as it looked before its BOS or its EOS was corrected."""
+        """Yields each way in which it may have looked before its BOS or its EOS was corrected."""
         for known_bos, known_eos in ((self.bos, self.eos), (None, None)):
             for id in (self.bos, self.eos, None, *self.special_ids):
                 yield self._replace(bos=known_bos, eos=id)
@@ -27,6 +28,8 @@ class TokenizerFacts(NamedTuple):
 
 
 class Present(NamedTuple):
+    """Facts of the present config that an older state did not note."""
+
     tokenizer: TokenizerFacts | None = None  # None if no source is tokenized
     tokenizer_revision: str = ""
     columns: Sequence[Sequence[str]] = ()  # of each source
