@@ -6,7 +6,7 @@
     train, evaluation = ip.create_data_iterator(config)
     batch = next(train)
 
-The names in `__all__`, and `input_pipeline.maxtext.install`, are public. Everything else is private.
+The names in `__all__`, and `input_pipeline.maxtext.install`, are public. All else is private.
 """
 
 import importlib
@@ -36,6 +36,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the heavy parts of the package when they are first used."""
     if name in ("create_data_iterator", "create_mesh", "estimate_steps"):  # Only these import JAX.
         return getattr(importlib.import_module("input_pipeline._src.devices"), name)
     if name == "Field":

@@ -20,16 +20,21 @@ WORDS = ["[UNK]", "filler", "system", "user", "assistant", "tool"]
 SPECIALS = ["<s>", "</s>", "<turn>"]
 FULL_TEMPLATE = (  # As many do, it shows reasoning only after the last question.
     "{% set last = namespace(question=0) %}"
-    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'user' %}"
+    "{% set last.question = loop.index %}{% endif %}{% endfor %}"
     "{% for each in documents or [] %}{{ each.text }} {% endfor %}{{ instructions }} "
     "{% if tools %}<turn> system {{ tools | tojson }} </s>{% endif %}"
     "{% for m in messages %}<turn> {{ m.role }} {{ m.name }} "
-    "{% if m.reasoning_content and loop.index > last.question %}{{ m.reasoning_content }} {% endif %}"
-    "{{ m.content }}{% for call in m.tool_calls or [] %} {{ call.function | tojson }}{% endfor %} </s>{% endfor %}"
+    "{% if m.reasoning_content and loop.index > last.question %}"
+    "{{ m.reasoning_content }} {% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}"
+    " {{ call.function | tojson }}{% endfor %} </s>{% endfor %}"
     "{% if add_generation_prompt %}<turn> assistant {% endif %}"
 )
-POOR_TEMPLATE = (  # It shows no tools, calls or reasoning, and only a system message that comes first.
-    "{% for m in messages %}{% if m.role != 'system' or loop.first %}<turn> {{ m.role }} {{ m.content }} </s>"
+# It shows no tools, calls or reasoning, and only a system message that comes first.
+POOR_TEMPLATE = (
+    "{% for m in messages %}{% if m.role != 'system' or loop.first %}"
+    "<turn> {{ m.role }} {{ m.content }} </s>"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<turn> assistant {% endif %}"
 )
 

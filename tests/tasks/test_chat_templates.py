@@ -158,10 +158,12 @@ def test_the_loss_covers_all_that_the_assistant_generates_and_nothing_of_others(
             )  # Gemma 4 writes a call's text after its result.
             assert goes_on or stretch.endswith(endings), (title, stretch)
             assert sum(map(stretch.count, set(stops))) <= 1, (title, stretch)
-        # What the model is given at inference is not learnt, and all that follows it is, but for an empty thought.
+        # What the model is given at inference is not learnt. All that follows it is, but for an
+        # empty thought.
         if messages[-1]["role"] == "assistant":
             prompt, start = template.render(messages[:-1], prompt=True), spans[-1][1]
-            # After a result the prompt may add nothing. After a call with text, Gemma 4 then joins two replies.
+            # After a result the prompt may add nothing. After a call with text, Gemma 4 then joins
+            # two replies.
             is_prompted = has_generation_prompt and title != "a call with text"
             if text.startswith(prompt) and (
                 is_prompted or prompt != template.render(messages[:-1])
@@ -368,6 +370,5 @@ def test_calls_and_tools_need_not_lie_under_function_and_a_result_may_be_an_obje
 
 if __name__ == "__main__":
     for title, chat in HARD_CHATS.items():
-        print(
-            f"{title}: {dict(sorted(collections.Counter(outcome(name, chat) for name in TEMPLATES).items()))}"
-        )
+        outcomes = collections.Counter(outcome(name, chat) for name in TEMPLATES)
+        print(f"{title}: {dict(sorted(outcomes.items()))}")

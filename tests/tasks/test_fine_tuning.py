@@ -28,7 +28,8 @@ CHATS = [
 TEMPLATES = {  # each with what ends a turn
     "the tokenizer's": ("", "<|im_end|>"),
     "brackets": (
-        "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }} {{ eos_token }}"
+        "{% for m in messages %}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content | trim }} {{ eos_token }}"
         "{% endgeneration %}{% else %}[INST] {{ m.content }} [/INST]\n{% endif %}{% endfor %}",
         " <|endoftext|>",
     ),
@@ -162,7 +163,8 @@ def test_packed_conversations_resume_exactly(tmp_path, keys, small_windows):
         (
             CHATS[0],
             {
-                "chat_template": "{{ raise_exception('no system') if messages | length > 2 else messages[1].content }}"
+                "chat_template": "{{ raise_exception('no system') if messages | length > 2 "
+                "else messages[1].content }}"
             },
             "line 1.*no system",
         ),

@@ -1,4 +1,4 @@
-"""The usual shapes of fine-tuning data give the batches of the same conversations written as `messages`."""
+"""The usual shapes of fine-tuning data give the batches of the same chats as `messages`."""
 
 import json
 
@@ -240,7 +240,7 @@ def test_dpo_refuses_conversations_that_do_not_hold_their_prompt(tmp_path, hf_to
 
 
 def labelled(batches):
-    """The rows of unpacked batches, as `transformers` would store them, with padding on the left."""
+    """The rows of unpacked batches, as `transformers` would store them, padded on the left."""
     for batch in batches:
         for ids, real, learnt in zip(
             *(batch[n] for n in ("inputs", "inputs_segmentation", "targets_segmentation")),

@@ -80,7 +80,7 @@ def test_an_eos_that_is_matched_in_normalized_text_has_its_id(tmp_path):
 
 
 def random_folder(folder, rng):
-    """Writes a folder of one of the five families, as some release of `transformers` or a user might."""
+    """Writes a folder of one of the five families, as `transformers` or a user might."""
     make, models = rng.choice([(spaced_bpe, SPACED_MODELS), (byte_bpe, BYTE_MODELS)])
     tokenizer = make()
     name = rng.choice(list(models))

@@ -1,10 +1,15 @@
-"""The `input-pipeline` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+"""The `input-pipeline` command.
+
+Each subcommand is a module with `configure(parser)` and `run(arguments)`.
+"""
 
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from ..base import PipelineError, redact
 from . import cluster
@@ -19,18 +24,47 @@ COMMANDS = {
     "converge": "check that training converges alike however many hosts read",
 }
 
+_INTERRUPTED = 130  # the shell's exit status after Ctrl-C
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and returns the exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if not argv or argv[0] not in COMMANDS:
-        overview = argparse.ArgumentParser(
-            prog="input-pipeline", description="Commands take [file.yml] key=value ..."
-        )
-        commands = overview.add_subparsers(required=True, metavar="command")
-        for name, summary in COMMANDS.items():
-            commands.add_parser(name, help=summary)
-        overview.parse_args(argv or ["--help"])
+        _exit_with_overview(argv)
     command = importlib.import_module(f"{__name__}.{argv[0]}")
+    arguments = _parse(command, argv)
+
+    # A config may name a module in the current folder. Python looks there for `python -m`, but
+    # not for an installed command.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The data may hold what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return command.run(arguments) or 0
+    except PipelineError as error:
+        message = f"{type(error).__name__}: {redact(str(error))}"
+        print(cluster.host_label() + message, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _exit_with_overview(argv: list[str]) -> None:
+    """Has argparse list the subcommands, or say that this is none of them."""
+    parser = argparse.ArgumentParser(
+        prog="input-pipeline", description="Commands take [file.yml] key=value ..."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(argv or ["--help"])
+
+
+def _parse(command: ModuleType, argv: list[str]) -> argparse.Namespace:
+    """Parses a subcommand's arguments. They keep `argv`, with which it can start itself again."""
     parser = argparse.ArgumentParser(
         prog=f"input-pipeline {argv[0]}", description=command.__doc__, allow_abbrev=False
     )
@@ -38,19 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:
         parser.error(
-            f"unrecognized arguments: {redact(' '.join(unknown))}. Config keys are key=value, with no dashes."
+            f"unrecognized arguments: {redact(' '.join(unknown))}. "
+            "Config keys are key=value, with no dashes."
         )
     arguments.argv = argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # The data may hold what the terminal cannot show.
-    try:
-        return command.run(arguments) or 0
-    except PipelineError as error:
-        print(
-            f"{cluster.host_label()}{type(error).__name__}: {redact(str(error))}", file=sys.stderr
-        )
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    return arguments

@@ -9,15 +9,27 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..base import ConfigError
 from .terminal import positive_int
 
-_LOCAL_HOST = "INPUT_PIPELINE_LOCAL_HOST"  # port, hosts, this host's number, and its devices
+_LOCAL_HOST = "INPUT_PIPELINE_LOCAL_HOST"  # holds the fields of `_LocalHost`, joined by commas
 _GRACE_S = 10
+_POLL_S = 0.02
+
+
+class _LocalHost(NamedTuple):
+    """What a process that `start` began is told of itself."""
+
+    port: int  # of JAX's coordinator
+    hosts: int
+    number: int
+    devices: int
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that start local hosts."""
     parser.add_argument(
         "--hosts", type=positive_int, help="start this many CPU hosts here, and join no cluster"
     )
@@ -26,22 +38,34 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _local_host() -> _LocalHost | None:
+    """Describes this process, if `start` began it."""
+    if _LOCAL_HOST not in os.environ:
+        return None
+    return _LocalHost(*map(int, os.environ[_LOCAL_HOST].split(",")))
+
+
 def is_local_host() -> bool:
+    """Whether `start` began this process."""
     return _LOCAL_HOST in os.environ
 
 
 def host_label() -> str:
     """What starts the log lines of a host that --hosts started, since they share one terminal."""
-    _, hosts, host, _ = os.environ.get(_LOCAL_HOST, ",1,,").split(",")
-    return f"[host {host}] " if hosts != "1" else ""
+    host = _local_host()
+    if host is None or host.hosts == 1:
+        return ""
+    return f"[host {host.number}] "
 
 
 def relaunch(arguments: argparse.Namespace, preemptible: bool = False) -> int | None:
-    """With --hosts, runs the same command on each and returns its exit status. Else joins the cluster."""
+    """Runs the same command on each of the --hosts, and returns its exit status.
+
+    Without that option, and on those hosts themselves, it joins the cluster and returns None.
+    """
     if arguments.hosts and not is_local_host():
-        return launch(
-            ["-m", "input_pipeline", *arguments.argv], arguments.hosts, arguments.devices_per_host
-        )
+        command = ["-m", "input_pipeline", *arguments.argv]
+        return launch(command, arguments.hosts, arguments.devices_per_host)
     join(preemptible)
     return None
 
@@ -52,19 +76,18 @@ def start(
     """Runs Python with `arguments` once for each host. Each must call `join`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return [
-        subprocess.Popen(
-            [sys.executable, *arguments],
-            env=os.environ
-            | {_LOCAL_HOST: f"{port},{hosts},{host},{devices_per_host}", "JAX_PLATFORMS": "cpu"},
-            stdin=subprocess.PIPE,
-        )
-        for host in range(hosts)
-    ]
+        _, port = probe.getsockname()
+    processes = []
+    for number in range(hosts):
+        host = _LocalHost(port=port, hosts=hosts, number=number, devices=devices_per_host)
+        variables = os.environ | {_LOCAL_HOST: ",".join(map(str, host)), "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, *arguments]
+        processes.append(subprocess.Popen(command, env=variables, stdin=subprocess.PIPE))
+    return processes
 
 
 def stop(processes: list[subprocess.Popen]) -> None:
+    """Kills the hosts that `start` began, and waits for them."""
     for process in processes:
         process.kill()
     for process in processes:
@@ -74,61 +97,85 @@ def stop(processes: list[subprocess.Popen]) -> None:
 def launch(
     arguments: Sequence[str], hosts: int, devices_per_host: int = 1, timeout_s: float = float("inf")
 ) -> int:
-    """Returns 0 if every host did. Once one has failed, the others get a few seconds to say why."""
+    """Runs local hosts to their end, and returns the status of the first that failed, or 0.
+
+    Once one has failed, the others get a few seconds to say why.
+    """
     processes = start(arguments, hosts, devices_per_host)
     deadline = time.monotonic() + timeout_s
     try:
-        while (
-            None in (codes := [process.poll() for process in processes])
-            and time.monotonic() < deadline
-        ):
-            if any(codes):
+        while True:
+            statuses = [process.poll() for process in processes]
+            failures = [status for status in statuses if status]
+            if None not in statuses:
+                return failures[0] if failures else 0
+            if time.monotonic() >= deadline:
+                return failures[0] if failures else 1
+            if failures:
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
-            time.sleep(0.02)
-        return next((code for code in codes if code), int(None in codes))
+            time.sleep(_POLL_S)
     finally:
         stop(processes)
 
 
 def join(preemptible: bool = False) -> None:
-    """If `preemptible`, JAX takes SIGTERM for notice of a preemption, and the process goes on."""
+    """Joins this process to its JAX cluster, if it has one.
+
+    If `preemptible`, JAX takes SIGTERM for notice of a preemption, and the process goes on.
+    """
     import jax
 
     if jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", preemptible)
-    if not is_local_host():
-        if os.environ.get("JAX_PLATFORMS") != "cpu" or "JAX_COORDINATOR_ADDRESS" in os.environ:
-            try:
-                jax.distributed.initialize()
-            except (
-                ValueError
-            ) as error:  # JAX finds no cluster, so this host is alone, unless it was told of one.
-                if "JAX_COORDINATOR_ADDRESS" in os.environ:
-                    raise ConfigError(
-                        f"JAX_COORDINATOR_ADDRESS names a coordinator, but JAX cannot join its cluster: {error} "
-                        "Start the command with Slurm, Open MPI or Kubernetes, or remove the variable."
-                    ) from None
+    host = _local_host()
+    if host:
+        _join_local_hosts(host)
+    else:
+        _join_real_cluster()
+
+
+def _join_real_cluster() -> None:
+    import jax
+
+    has_coordinator = "JAX_COORDINATOR_ADDRESS" in os.environ
+    if os.environ.get("JAX_PLATFORMS") == "cpu" and not has_coordinator:
         return
-    port, hosts, host, devices = map(int, os.environ[_LOCAL_HOST].split(","))
+    try:
+        jax.distributed.initialize()
+    except ValueError as error:
+        # JAX finds no cluster. So this host is alone, unless it was told of one.
+        if has_coordinator:
+            raise ConfigError(
+                "JAX_COORDINATOR_ADDRESS names a coordinator, but JAX cannot join its cluster: "
+                f"{error} Start the command with Slurm, Open MPI or Kubernetes, or remove the "
+                "variable."
+            ) from None
+
+
+def _join_local_hosts(host: _LocalHost) -> None:
+    import jax
+
     logging.setLogRecordFactory(_LabelledRecord)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # The CPU collectives announce each connection on standard output, where our results go.
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    jax.config.update("jax_num_cpu_devices", devices)
-    if hosts > 1:
-        address = f"127.0.0.1:{port}"
+    jax.config.update("jax_num_cpu_devices", host.devices)
+    if host.hosts > 1:
+        address = f"127.0.0.1:{host.port}"
         jax.distributed.initialize(
-            address,
-            hosts,
-            host,
+            coordinator_address=address,
+            num_processes=host.hosts,
+            process_id=host.number,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
 
 
 class _LabelledRecord(logging.LogRecord):
+    """A line of the log that says which host wrote it."""
+
     def getMessage(self) -> str:
         return host_label() + super().getMessage()
 

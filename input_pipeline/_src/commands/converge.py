@@ -1,8 +1,12 @@
-"""Trains a small transformer with all hosts reading, with a quarter reading, and killed midway and resumed on other
-hosts. It passes if the batches are identical, the losses agree, and the evaluation loss beats the unigram entropy.
+"""Checks that training converges alike, however many hosts read.
 
-With no --phase it does all of that on local hosts, on the demo's data unless other data is named. With --phase it joins
-the real cluster and does one part; scripts/test_convergence.sh runs them in turn.
+It trains a small transformer with all hosts reading, with a quarter reading, and killed midway and
+resumed on other hosts. It passes if the batches are identical, the losses agree, and the
+evaluation loss beats the unigram entropy.
+
+With no --phase it does all of that on local hosts, on the demo's data unless other data is named.
+With --phase it joins the real cluster and does one part. scripts/test_convergence.sh runs the
+parts in turn.
 """
 
 import argparse
@@ -11,6 +15,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -22,6 +27,10 @@ from . import cluster, convergence_report, sample_data, terminal
 
 _DEFAULTS = {"steps": 300, "max_target_length": 128, "global_batch_size": 16}
 _DEFAULT_FOLDER = "convergence"
+_DEFAULT_HOSTS = 4
+_FEWEST_STEPS = 8
+_PACKAGES = ("optax", "orbax", "matplotlib")
+_HOSTS_PER_READER = {"all": 1, "quarter": 4, "killed": 2, "resumed": 2}  # in each phase
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,17 +49,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if missing := [
-        name for name in ("optax", "orbax", "matplotlib") if not importlib.util.find_spec(name)
-    ]:
+    missing = [name for name in _PACKAGES if not importlib.util.find_spec(name)]
+    if missing:
         raise ConfigError(
-            f'converge needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[converge]"'
+            f"converge needs {', '.join(missing)}. "
+            'In the project\'s folder, run: pip install ".[converge]"'
         )
     config = load_config(*arguments.config)
     root = epath.Path(getattr(config, "base_output_directory", "") or _DEFAULT_FOLDER).resolve()
     folder = root / (getattr(config, "run_name", "") or "run")
     if arguments.phase is None:
-        if status := _run_locally(arguments, config, folder):
+        status = _run_locally(arguments, config, folder)
+        if status:
             return status
     elif arguments.phase != "report":
         cluster.join()
@@ -60,85 +70,55 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_locally(arguments: argparse.Namespace, config: Config, folder: epath.Path) -> int:
+    """Runs each phase on local hosts, and returns an exit status."""
+    _make_empty_folder(folder)
+    data_arguments = []
+    if not data_keys(config):
+        data_arguments = sample_data.make(Path(folder) / "data")
+    all_hosts = arguments.hosts or _DEFAULT_HOSTS
+    devices = all_hosts * arguments.devices_per_host
+    for phase, title in convergence_report.PHASES.items():
+        hosts = _fewer_hosts(all_hosts) if phase == "resumed" else all_hosts
+        terminal.say(f"{title}, on {hosts} hosts ...")
+        command = ["-m", "input_pipeline", "converge", "--phase", phase]
+        command += [*arguments.config, *data_arguments]
+        status = cluster.launch(command, hosts, devices // hosts)
+        # The phase "killed" fails on purpose, after it has written its metrics.
+        if status and not (folder / f"{phase}.json").exists():
+            return 1
+    return 0
+
+
+def _make_empty_folder(folder: epath.Path) -> None:
+    """Makes the folder for the results. It removes only one that this command made."""
+    marker = folder / convergence_report.MARKER
     if folder.exists():
-        if not (folder / convergence_report.MARKER).exists():
+        if not marker.exists():
             raise ConfigError(
                 f"{folder} holds something else. Set another run_name or base_output_directory."
             )
         folder.rmtree()
     folder.mkdir(parents=True)
-    (folder / convergence_report.MARKER).write_text(
-        "`input-pipeline converge` replaces this folder when it runs again.\n"
-    )
-    data = [] if data_keys(config) else sample_data.make(Path(folder) / "data")
-    hosts, devices = arguments.hosts or 4, arguments.devices_per_host
-    fewer = max(
-        count for count in range(1, hosts // 2 + 2) if hosts % count == 0 and count < max(hosts, 2)
-    )
-    for phase, title in convergence_report.PHASES.items():
-        count = fewer if phase == "resumed" else hosts
-        terminal.say(f"{title}, on {count} hosts ...")
-        command = ["-m", "input_pipeline", "converge", "--phase", phase, *arguments.config, *data]
-        if (
-            cluster.launch(command, count, hosts * devices // count)
-            and not (folder / f"{phase}.json").exists()
-        ):
-            return 1
-    return 0
+    marker.write_text("`input-pipeline converge` replaces this folder when it runs again.\n")
+
+
+def _fewer_hosts(hosts: int) -> int:
+    """The largest smaller number of hosts that can share the same devices evenly, or 1."""
+    return max((count for count in range(1, hosts) if hosts % count == 0), default=1)
 
 
 def _run_phase(config: Config, phase: str, folder: epath.Path) -> None:
+    """Trains on this host, and writes the phase's metrics."""
     import jax
-    import jax.numpy as jnp
     from jax.experimental import multihost_utils
 
     from input_pipeline.example_trainer import train
 
-    if not data_keys(config):
-        raise ConfigError(
-            "--phase needs data for training and evaluation. Set dataset_type and name the files."
-        )
-    given = config.model_fields_set | (
-        {"global_batch_size"} if "per_device_batch_size" in config.model_fields_set else set()
-    )
-    config = load_config(
-        config, **{key: value for key, value in _DEFAULTS.items() if key not in given}
-    )
-    if config.steps < 8:
-        raise ConfigError(
-            f"steps={config.steps} leaves no room to checkpoint, kill and resume. Set 8 or more."
-        )
-    interrupted = phase in ("killed", "resumed")
-    config = load_config(
-        config,
-        expansion_factor_real_data=4 if phase == "quarter" else 2 if interrupted else 1,
-        eval_interval=config.eval_interval
-        if config.eval_interval > 0
-        else max(1, config.steps // 3),
-        batch_layout="trained",
-    ).model_copy(
-        update={
-            "base_output_directory": str(folder),
-            "run_name": "interrupted" if interrupted else phase,
-            "checkpoint_period": config.steps * 2 // 5 if phase == "killed" else config.steps + 1,
-        }
-    )
+    config = _config_of_phase(config, phase, folder)
     if phase == "killed" and (folder / "killed.json").exists():
         raise ConfigError(f"{folder} holds an earlier run. Set another run_name.")
 
-    @jax.jit
-    def digest(batch: dict[str, jax.Array]) -> jax.Array:
-        """Changes with any value, and with its place."""
-        values = jnp.stack([batch[name] for name in sorted(batch) if batch[name].ndim == 2]).astype(
-            jnp.uint32
-        )
-        places = sum(
-            jax.lax.broadcasted_iota(jnp.uint32, values.shape, axis) * k
-            for axis, k in enumerate((7919, 1299709, 1))
-        )
-        mixed = (values + 1) * (2 * places * jnp.uint32(2654435761) + 1)
-        return ((mixed ^ mixed >> 15) * jnp.uint32(2246822519)).sum()
-
+    digest = jax.jit(_digest)
     steps = []
     for step, batch, metrics in train(config):
         steps.append({"step": step, "batch": int(digest(batch)), **metrics})
@@ -159,8 +139,62 @@ def _run_phase(config: Config, phase: str, folder: epath.Path) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _config_of_phase(config: Config, phase: str, folder: epath.Path) -> Config:
+    """Adds this command's defaults, and the keys by which the phases differ."""
+    if not data_keys(config):
+        raise ConfigError(
+            "--phase needs data for training and evaluation. Set dataset_type and name the files."
+        )
+    given = set(config.model_fields_set)
+    if "per_device_batch_size" in given:
+        given.add("global_batch_size")
+    defaults = {key: value for key, value in _DEFAULTS.items() if key not in given}
+    config = load_config(config, **defaults)
+    if config.steps < _FEWEST_STEPS:
+        raise ConfigError(
+            f"steps={config.steps} leaves no room to checkpoint, kill and resume. "
+            f"Set {_FEWEST_STEPS} or more."
+        )
+
+    eval_interval = config.eval_interval
+    if eval_interval <= 0:
+        eval_interval = config.steps // 3
+    config = load_config(
+        config,
+        expansion_factor_real_data=_HOSTS_PER_READER[phase],
+        eval_interval=eval_interval,
+        batch_layout="trained",
+    )
+    trainer_keys = {
+        "base_output_directory": str(folder),
+        "run_name": phase,
+        "checkpoint_period": config.steps + 1,  # never
+    }
+    if phase in ("killed", "resumed"):
+        trainer_keys["run_name"] = "interrupted"  # They share their checkpoints.
+    if phase == "killed":
+        trainer_keys["checkpoint_period"] = config.steps * 2 // 5  # shortly before the kill
+    return config.model_copy(update=trainer_keys)
+
+
+def _digest(batch: dict[str, Any]) -> Any:
+    """Hashes a batch on the devices. The hash changes with any value, and with its place."""
+    import jax
+    import jax.numpy as jnp
+
+    columns = [batch[name] for name in sorted(batch) if batch[name].ndim == 2]
+    values = jnp.stack(columns).astype(jnp.uint32)
+    places = sum(
+        jax.lax.broadcasted_iota(jnp.uint32, values.shape, axis) * stride
+        for axis, stride in enumerate((7919, 1299709, 1))
+    )
+    odd_factors = 2 * places * jnp.uint32(2654435761) + 1
+    mixed = (values + 1) * odd_factors
+    return ((mixed ^ (mixed >> 15)) * jnp.uint32(2246822519)).sum()
+
+
 def _unigram_entropy(config: Config) -> float:
-    """Of the evaluation targets: the lowest loss that a model which ignores its input can reach on them."""
+    """Computes the lowest evaluation loss that a model which ignores its input can reach."""
     import jax
     import jax.numpy as jnp
 
@@ -170,11 +204,8 @@ def _unigram_entropy(config: Config) -> float:
 
     @jax.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
     def histogram(batch: dict[str, jax.Array]) -> jax.Array:
-        return (
-            jnp.zeros(config.vocab_size, jnp.int32)
-            .at[batch["targets"]]
-            .add(batch["targets_segmentation"] > 0)
-        )
+        has_loss = batch["targets_segmentation"] > 0
+        return jnp.zeros(config.vocab_size, jnp.int32).at[batch["targets"]].add(has_loss)
 
     _, evaluation = ip.create_data_iterator(config, mesh)
     assert evaluation is not None

@@ -5,77 +5,108 @@ import math
 
 from etils import epath
 
-from ..base import DataError
+from ..base import DataError, Json
 from . import terminal
 
-MARKER = "README.txt"
+MARKER = "README.txt"  # the file by which the command knows a folder as its own
 PHASES = {
     "all": "All hosts read",
     "quarter": "A quarter of them read",
     "killed": "Killed midway",
     "resumed": "Resumed",
 }
+_LINES: dict[str, dict[str, Json]] = {
+    "all": {"linewidth": 6, "color": "0.8"},
+    "quarter": {"linewidth": 3, "color": "skyblue"},
+    "killed": {"linewidth": 1, "color": "C3"},
+    "resumed": {"linewidth": 1, "color": "C2"},
+}
 
 
 def judge(
     runs: terminal.Report, tolerance: float, threshold: float | None
 ) -> list[terminal.Report]:
-    """Each check, with what was found and whether it passed."""
-    base, planned = (
-        {step["step"]: step for step in runs["all"]["steps"]},
-        runs["all"]["planned_steps"],
-    )
-    numbers = {name: [step["step"] for step in run["steps"]] for name, run in runs.items()}
-    killed_at, resumed_at = len(numbers["killed"]), planned - len(numbers["resumed"])
-    whole = numbers["all"] == numbers["quarter"] == list(range(planned))
-    joined = 0 < resumed_at <= killed_at < planned and numbers["resumed"] == list(
-        range(resumed_at, planned)
-    )
-    pairs = [
-        (step, base.get(step["step"], {}))
-        for name in list(PHASES)[1:]
-        for step in runs[name]["steps"]
-    ]
-    different = sum(step["batch"] != other.get("batch") for step, other in pairs)
-    gaps = [
-        abs(step[key] - other.get(key, math.nan))
-        for step, other in pairs
-        for key in ("loss", "eval_loss")
-        if key in step
-    ]
-    gap = math.nan if any(map(math.isnan, gaps)) else max(gaps)
-    loss, entropy = (
-        runs["all"]["steps"][-1].get("eval_loss", math.nan),
-        runs["all"]["unigram_entropy"],
-    )
+    """Makes each check, and says what it found and whether it passed.
+
+    `runs` has the metrics of each phase. The phase "all" is the one that the others must match.
+    """
+    loss = runs["all"]["steps"][-1].get("eval_loss", math.nan)
+    entropy = runs["all"]["unigram_entropy"]
     checks = [
-        (
-            "every step was run",
-            f"{len(base)} of {planned}; killed at {killed_at}, resumed at {resumed_at}",
-            whole and joined,
-        ),
-        ("the batches are identical", f"{different} of {len(pairs)} differ", not different),
-        (f"the losses agree to {tolerance:g}", f"the largest gap is {gap:.2g}", gap <= tolerance),
-        (
+        _check_steps(runs),
+        *_compare_steps(runs, tolerance),
+        _check(
             "the evaluation loss beats the unigram entropy",
-            f"{loss:.3f} against {entropy:.3f}",
-            loss < entropy,
+            found=f"{loss:.3f} against {entropy:.3f}",
+            passed=loss < entropy,
         ),
     ]
     if threshold is not None:
         checks.append(
-            (
+            _check(
                 "the evaluation loss beats the threshold",
-                f"{loss:.3f} against {threshold:g}",
-                loss < threshold,
+                found=f"{loss:.3f} against {threshold:g}",
+                passed=loss < threshold,
             )
         )
-    return [{"check": check, "found": found, "passed": passed} for check, found, passed in checks]
+    return checks
+
+
+def _check(claim: str, found: str, passed: bool) -> terminal.Report:
+    return {"check": claim, "found": found, "passed": passed}
+
+
+def _check_steps(runs: terminal.Report) -> terminal.Report:
+    """Checks that the unbroken runs made every step, and the resumed one went on to the end."""
+    planned = runs["all"]["planned_steps"]
+    numbers = {name: [step["step"] for step in run["steps"]] for name, run in runs.items()}
+    killed_at = len(numbers["killed"])
+    resumed_at = planned - len(numbers["resumed"])
+    are_whole = numbers["all"] == numbers["quarter"] == list(range(planned))
+    leaves_no_gap = 0 < resumed_at <= killed_at < planned
+    goes_to_the_end = numbers["resumed"] == list(range(resumed_at, planned))
+    made = len(set(numbers["all"]))
+    return _check(
+        "every step was run",
+        found=f"{made} of {planned}; killed at {killed_at}, resumed at {resumed_at}",
+        passed=are_whole and leaves_no_gap and goes_to_the_end,
+    )
+
+
+def _compare_steps(runs: terminal.Report, tolerance: float) -> list[terminal.Report]:
+    """Compares the batch and the losses of each step with those of the phase "all"."""
+    expected_steps = {step["step"]: step for step in runs["all"]["steps"]}
+    steps = [step for name in PHASES if name != "all" for step in runs[name]["steps"]]
+    different = 0
+    gaps = []
+    for step in steps:
+        expected = expected_steps.get(step["step"], {})
+        if step["batch"] != expected.get("batch"):
+            different += 1
+        for key in ("loss", "eval_loss"):
+            if key in step:
+                gaps.append(abs(step[key] - expected.get(key, math.nan)))
+    largest_gap = max(gaps)
+    if any(map(math.isnan, gaps)):  # `max` may pass over a NaN.
+        largest_gap = math.nan
+    return [
+        _check(
+            "the batches are identical",
+            found=f"{different} of {len(steps)} differ",
+            passed=different == 0,
+        ),
+        _check(
+            f"the losses agree to {tolerance:g}",
+            found=f"the largest gap is {largest_gap:.2g}",
+            passed=largest_gap <= tolerance,
+        ),
+    ]
 
 
 def report(folder: epath.Path, tolerance: float, threshold: float | None) -> int:
     """Prints and saves the verdict, and returns the exit status."""
-    if missing := [name for name in PHASES if not (folder / f"{name}.json").exists()]:
+    missing = [name for name in PHASES if not (folder / f"{name}.json").exists()]
+    if missing:
         raise DataError(
             f"{folder} has no metrics of the phase {missing[0]!r}. Run that phase first."
         )
@@ -86,33 +117,28 @@ def report(folder: epath.Path, tolerance: float, threshold: float | None) -> int
         json.dumps({"passed": passed, "checks": checks, "runs": runs})
     )
     _plot(runs, folder / "convergence.png")
-    terminal.print_table(
-        "",
-        ["", "", ""],
-        [("ok" if c["passed"] else "FAILED", c["check"], c["found"]) for c in checks],
-    )
+    lines = []
+    for check in checks:
+        verdict = "ok" if check["passed"] else "FAILED"
+        lines.append((verdict, check["check"], check["found"]))
+    terminal.print_table(title="", header=["", "", ""], rows=lines)
     terminal.say(f"The metrics and the plot are in {folder}")
     return 0 if passed else 1
 
 
 def _plot(runs: terminal.Report, path: epath.Path) -> None:
+    """Draws the loss of each phase, each in a thinner line on top of the one before."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    for (name, title), width, colour in zip(
-        PHASES.items(), (6, 3, 1, 1), ("0.8", "skyblue", "C3", "C2"), strict=True
-    ):
-        steps, label = (
-            runs[name]["steps"],
-            f"{title} ({runs[name]['readers']} of {runs[name]['hosts']} hosts read)",
-        )
+    for name, title in PHASES.items():
+        run = runs[name]
         axes.plot(
-            [step["step"] for step in steps],
-            [step["loss"] for step in steps],
-            lw=width,
-            color=colour,
-            label=label,
+            [step["step"] for step in run["steps"]],
+            [step["loss"] for step in run["steps"]],
+            label=f"{title} ({run['readers']} of {run['hosts']} hosts read)",
+            **_LINES[name],
         )
     evaluated = [step for step in runs["all"]["steps"] if "eval_loss" in step]
     axes.plot(

@@ -1,4 +1,7 @@
-"""Runs four local hosts of which two read, resumes on two hosts, and compares the batches with an unbroken run's."""
+"""Runs four local hosts of which two read, and resumes on two hosts.
+
+It then compares the batches with those of an unbroken run.
+"""
 
 import argparse
 import hashlib
@@ -26,44 +29,47 @@ def run(arguments: argparse.Namespace) -> int:
         data = sample_data.make(arguments.keep or Path(scratch))
         keys = [key for key in data if not key.startswith("grain_eval_files")]
         keys += ["global_batch_size=16", "max_target_length=512", "expansion_factor_real_data=2"]
+        job = Path(scratch, "job.json")
 
-        def stage(title: str, hosts: int, steps: int, state: Json = None) -> terminal.Report:
-            terminal.say(title, "bold")
-            job = Path(scratch, "job.json")
-            job.write_text(json.dumps({"keys": keys, "steps": steps, "state": state}))
-            if cluster.launch(["-m", __name__, str(job)], hosts):
-                raise SystemExit("A host failed; its error is above.")
-            result = json.loads(job.read_text())
-            terminal.print_table(
-                "", ["host", "role", "requests", "MB read", "rows received"], result["hosts"]
-            )
-            return result
+        title = f"Steps 0 to {_STEPS - 1} on 4 hosts, with expansion_factor_real_data=2"
+        first = _run_hosts(title, job, keys, hosts=4, steps=_STEPS)
+        state_bytes = len(json.dumps(first["state"]))
+        title = f"The next {_STEPS} on 2 hosts, from one state of {state_bytes:,} bytes"
+        resumed = _run_hosts(title, job, keys, hosts=2, steps=_STEPS, state=first["state"])
+        title = f"All {2 * _STEPS} on 1 host, unbroken"
+        unbroken = _run_hosts(title, job, keys, hosts=1, steps=2 * _STEPS)
 
-        first = stage(
-            f"Steps 0 to {_STEPS - 1} on 4 hosts, with expansion_factor_real_data=2", 4, _STEPS
-        )
-        size = len(json.dumps(first["state"]))
-        rest = stage(
-            f"The next {_STEPS} on 2 hosts, from one state of {size:,} bytes",
-            2,
-            _STEPS,
-            first["state"],
-        )
-        unbroken = stage(f"All {2 * _STEPS} on 1 host, unbroken", 1, 2 * _STEPS)
-    equal = sum(
-        a == b for a, b in zip(first["digests"] + rest["digests"], unbroken["digests"], strict=True)
-    )
+    pairs = zip(first["digests"] + resumed["digests"], unbroken["digests"], strict=True)
+    equal = sum(1 for digest, expected in pairs if digest == expected)
     passed = equal == 2 * _STEPS
     terminal.say(
         f"{equal} of {2 * _STEPS} batches are identical to the unbroken run's.",
-        "green" if passed else "red",
+        style="green" if passed else "red",
     )
     if arguments.keep:
         terminal.say(f"The keys for this data: {' '.join(data)} eval_interval=100")
     return 0 if passed else 1
 
 
+def _run_hosts(
+    title: str, job: Path, keys: list[str], hosts: int, steps: int, state: Json = None
+) -> terminal.Report:
+    """Runs `_host` on local hosts, and prints what each did.
+
+    The file `job` takes the orders to them, and brings their result back.
+    """
+    terminal.say(title, "bold")
+    job.write_text(json.dumps({"keys": keys, "steps": steps, "state": state}))
+    if cluster.launch(["-m", __name__, str(job)], hosts):
+        raise SystemExit("A host failed; its error is above.")
+    result = json.loads(job.read_text())
+    header = ["host", "role", "requests", "MB read", "rows received"]
+    terminal.print_table(title="", header=header, rows=result["hosts"])
+    return result
+
+
 def _host(job: Path) -> None:
+    """Takes the batches that the job asks for, as one of its hosts."""
     cluster.join()
     from jax.experimental.multihost_utils import process_allgather
 
@@ -71,32 +77,28 @@ def _host(job: Path) -> None:
 
     from ..devices import DeviceTransport
 
-    task = json.loads(job.read_text())
-    config = ip.load_config(*task["keys"])
+    orders = json.loads(job.read_text())
+    config = ip.load_config(*orders["keys"])
     mesh = ip.create_mesh(config)
     train: Any = ip.create_data_iterator(config, mesh)[0]
-    if task["state"]:
-        train.set_state(task["state"])
-    digests, received = [], 0
-    for _ in range(task["steps"]):
+    if orders["state"]:
+        train.set_state(orders["state"])
+    digests = []
+    received = 0
+    for _ in range(orders["steps"]):
         batch = next(train)
         received += sum(len(shard.data) for shard in batch["inputs"].addressable_shards)
         whole = process_allgather(batch, tiled=True)
-        digests.append(
-            hashlib.sha256(b"".join(whole[name].tobytes() for name in sorted(whole))).hexdigest()
-        )
-    hosts, totals = DeviceTransport(mesh), train.metrics.totals()
+        content = b"".join(whole[name].tobytes() for name in sorted(whole))
+        digests.append(hashlib.sha256(content).hexdigest())
+
+    totals = train.metrics.totals()
+    hosts = DeviceTransport(mesh)
     hosts.choose_readers(config.expansion_factor_real_data)
     role = "reads" if hosts.index in hosts.readers else "receives"
-    rows = hosts.gather(
-        [
-            hosts.index,
-            role,
-            int(totals.get("requests", 0)),
-            f"{totals.get('bytes', 0) / 1e6:.1f}",
-            received,
-        ]
-    )
+    requests = int(totals.get("requests", 0))
+    megabytes = totals.get("bytes", 0) / 1e6
+    rows = hosts.gather([hosts.index, role, requests, f"{megabytes:.1f}", received])
     if hosts.index == 0:
         job.write_text(json.dumps({"digests": digests, "state": train.get_state(), "hosts": rows}))
 

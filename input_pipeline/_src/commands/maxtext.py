@@ -1,20 +1,43 @@
-"""Runs the installed MaxText's trainer on this pipeline. The arguments are MaxText's, and may include our keys."""
+"""Runs the installed MaxText's trainer on this pipeline.
+
+The arguments are MaxText's, and may include our keys.
+"""
 
 import argparse
 import importlib
 import importlib.util
 import os
+from typing import NamedTuple
 
 from ..base import ConfigError, log
 from ..config import Keys, maxtext_folder, merge, read_chain, split_arguments
 from . import cluster, terminal
 
-_TRAINERS = {  # each with its module, and its config when no file is given
-    "train": ("pre_train.train", "base.yml"),
-    "sft_native": ("post_train.sft.train_sft_native", "post_train/sft.yml"),
-    "sft": ("post_train.sft.train_sft", "post_train/sft.yml"),
-    "dpo": ("post_train.dpo.train_dpo", "post_train/dpo.yml"),
-    "distill": ("post_train.distillation.train_distill", "post_train/distillation.yml"),
+
+class _Trainer(NamedTuple):
+    """One of MaxText's trainers."""
+
+    module: str  # under `maxtext.trainers`
+    default_config: str  # under MaxText's `configs`, for when no file is given
+    needs_tunix: bool = False
+
+
+_TRAINERS = {
+    "train": _Trainer(module="pre_train.train", default_config="base.yml"),
+    "sft_native": _Trainer(
+        module="post_train.sft.train_sft_native", default_config="post_train/sft.yml"
+    ),
+    "sft": _Trainer(
+        module="post_train.sft.train_sft", default_config="post_train/sft.yml", needs_tunix=True
+    ),
+    "dpo": _Trainer(
+        module="post_train.dpo.train_dpo", default_config="post_train/dpo.yml", needs_tunix=True
+    ),
+    "distill": _Trainer(
+        module="post_train.distillation.train_distill",
+        default_config="post_train/distillation.yml",
+        needs_tunix=True,
+    ),
 }
 
 
@@ -31,36 +54,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path, given = split_arguments(arguments.config)
     keys = merge(read_chain(path) if path else {}, given)
-    trainer = arguments.trainer or _choose(keys)
-    if trainer in ("sft", "dpo", "distill") and not importlib.util.find_spec("tunix"):
+    name = arguments.trainer or _choose(keys)
+    trainer = _TRAINERS[name]
+    if trainer.needs_tunix and not importlib.util.find_spec("tunix"):
         raise ConfigError(
-            f"MaxText's {trainer} trainer needs Tunix. Run `pip install google-tunix==0.1.8`."
+            f"MaxText's {name} trainer needs Tunix. Run `pip install google-tunix==0.1.8`."
         )
-    # On a real cluster MaxText joins it itself.
-    if arguments.hosts and (status := cluster.relaunch(arguments, preemptible=True)) is not None:
-        return status
+    if arguments.hosts:  # A real cluster is joined by MaxText itself.
+        status = cluster.relaunch(arguments, preemptible=True)
+        if status is not None:
+            return status
     from ..maxtext import install
 
     install()
     from absl import app
 
-    module, default = _TRAINERS[trainer]
-    words = (
-        arguments.config if path else [f"{maxtext_folder()}/configs/{default}", *arguments.config]
-    )
-    local = _as_local_host(keys) if arguments.hosts else []
-    app.run(importlib.import_module(f"maxtext.trainers.{module}").main, [module, *words, *local])
+    argv = [trainer.module]
+    if not path:
+        argv.append(f"{maxtext_folder()}/configs/{trainer.default_config}")
+    argv += arguments.config
+    if arguments.hosts:
+        argv += _as_local_host(keys)
+    app.run(importlib.import_module(f"maxtext.trainers.{trainer.module}").main, argv)
     return 0
 
 
 def _as_local_host(keys: Keys) -> list[str]:
-    """The hosts share a disk, so each gets a folder of its own for local checkpoints."""
+    """Gives the further arguments of a local host.
+
+    The hosts share a disk, so each gets a folder of its own for local checkpoints.
+    """
     words = ["hardware=cpu", "skip_jax_distributed_system=true"]
-    if folder := keys.get("local_checkpoint_directory"):
+    shared_folder = keys.get("local_checkpoint_directory")
+    if shared_folder:
         import jax
         from orbax.checkpoint import multihost
 
-        os.makedirs(folder := os.path.join(folder, str(jax.process_index())), exist_ok=True)
+        folder = os.path.join(shared_folder, str(jax.process_index()))
+        os.makedirs(folder, exist_ok=True)
         if jax.process_count() > 1:  # MaxText does this only on accelerators.
             multihost.initialize_runtime_to_distributed_ids()
             multihost.initialize_distributed_to_device_ids()
@@ -69,6 +100,7 @@ def _as_local_host(keys: Keys) -> list[str]:
 
 
 def _choose(keys: Keys) -> str:
+    """Picks the trainer that these keys are meant for."""
     if keys.get("offline_data_dir") or keys.get("teacher_overrides"):
         return "distill"
     if keys.get("use_multimodal"):

@@ -1,4 +1,4 @@
-"""Arguments and output that the commands share. Nothing that is printed is ever taken for markup."""
+"""Arguments and output that the commands share. Nothing that is printed is taken for markup."""
 
 import argparse
 import json
@@ -17,18 +17,21 @@ Report = dict[str, Json]
 
 
 def positive_int(text: str) -> int:
+    """Parses an option that must be a whole number above 0."""
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
 
 
 def positive_float(text: str) -> float:
+    """Parses an option that must be a finite number above 0."""
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
     return float(text)
 
 
 def add_config(parser: argparse.ArgumentParser, with_json: bool = True) -> None:
+    """Adds the arguments that make a config, and perhaps --json."""
     parser.add_argument(
         "config", nargs="*", metavar="[file.yml] key=value", help="see the manual's page of keys"
     )
@@ -39,10 +42,12 @@ def add_config(parser: argparse.ArgumentParser, with_json: bool = True) -> None:
 
 
 def console(stderr: bool = False) -> Console:
+    """Makes a console that prints text as it is."""
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def say(text: str = "", style: str = "") -> None:
+    """Prints a line, with its control characters escaped."""
     console().print(escape(text), style=style, soft_wrap=True)
 
 
@@ -51,19 +56,29 @@ def print_json(value: Json) -> None:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints a table. Under a header, all columns but the first are set to the right."""
+    has_header = any(header)
     table = Table(
-        title=title or None, title_justify="left", box=box.SIMPLE_HEAD, show_header=any(header)
+        title=title or None, title_justify="left", box=box.SIMPLE_HEAD, show_header=has_header
     )
-    for i, name in enumerate(header):
-        table.add_column(name, justify="right" if i and any(header) else "left", overflow="fold")
+    for index, name in enumerate(header):
+        is_figure = has_header and index > 0
+        table.add_column(name, justify="right" if is_figure else "left", overflow="fold")
     for row in rows:
-        table.add_row(
-            *(escape(format(cell, {int: ",", float: ".2f"}.get(type(cell), ""))) for cell in row)
-        )
+        table.add_row(*(escape(_cell_text(cell)) for cell in row))
     console().print(table)
 
 
+def _cell_text(cell: object) -> str:
+    if type(cell) is int:
+        return f"{cell:,}"
+    if type(cell) is float:
+        return f"{cell:.2f}"
+    return f"{cell}"
+
+
 def progress_bar(shown: bool = True) -> Progress:
+    """Makes a progress bar on standard error."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -74,13 +89,14 @@ def progress_bar(shown: bool = True) -> Progress:
 
 
 def short(number: float) -> str:
-    """
+    """Writes a number with three digits and a suffix, or in full if that would round up to 1000.
+
     >>> short(12_345_678)
     '12.3M'
     """
-    power = min(4, int(math.log10(max(number, 1))) // 3)
-    return (
-        f"{number / 1000**power:.3g}{' kMGT'[power].strip()}"
-        if number < 999 * 1000**power
-        else f"{number:,.0f}"
-    )
+    suffixes = ("", "k", "M", "G", "T")
+    thousands = min(int(math.log10(max(number, 1))) // 3, len(suffixes) - 1)
+    unit = 1000**thousands
+    if number < 999 * unit:
+        return f"{number / unit:.3g}{suffixes[thousands]}"
+    return f"{number:,.0f}"

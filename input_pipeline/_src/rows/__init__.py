@@ -1,6 +1,25 @@
-"""What a row carries, and how documents are packed into rows."""
+"""What a row carries, and how documents are packed into rows.
 
-from .assembly import Provenance, RowRules, Rows, TokenFileRules, assemble
+fields.py        the fields of a row, and how they travel as int32 words
+documents.py     many documents, field by field
+long_records.py  what becomes of a document that is longer than a row
+rules.py         what `assemble` is told beside the documents
+packing.py       which pieces of which documents share a row
+segments.py      where attention and loss stop within a row
+assembly.py      `assemble`, which turns documents into `Rows`
+causal.py        how segments travel, and become the six columns of a batch
+"""
+
+from .assembly import Rows, assemble
 from .causal import CausalRows, encode_segments
-from .documents import BadRecordError, Documents, MismatchError, array_of, documents_of, late_values
+from .documents import (
+    BadRecordError,
+    Documents,
+    MismatchError,
+    array_of,
+    documents_of,
+    late_values,
+    trimmed_table,
+)
 from .fields import LATE, LEARNT, SEGMENTS, TOKENS, Array, Field, RowFormat
+from .rules import Provenance, RowRules, TokenFileRules

@@ -1,4 +1,4 @@
-"""Lays documents out as rows."""
+"""Turns documents into rows: packs them, orders the rows, and copies their fields."""
 
 import math
 from typing import NamedTuple
@@ -7,53 +7,45 @@ import google_crc32c
 import numpy as np
 
 from ..base import Ragged, offsets_of, order
-from ..config import PackingSettings
 from . import packing
 from .causal import encode_segments
 from .documents import Documents
 from .fields import LEARNT, SEGMENTS, TOKENS, RowFormat
+from .packing import Packed, Pieces
+from .rules import Provenance, RowRules
+from .segments import Edges, find_segments
 
 _CHECKED_TOKENS = 1 << 14  # at a time, so that their copy stays in the processor's cache
+_CHECKED_COUNTS = 3  # The checksum covers the first columns of `_Counts`. States hold it.
 
 
-class TokenFileRules(NamedTuple):
-    """How MaxText's `mmap_*` keys mark the documents in a file of tokens."""
+class _Counts(NamedTuple):
+    """The columns of `Rows.counts`, in order. Entry `i` of each is the total before row `i`."""
 
-    indexed: bool  # whether its records are documents. If not, they are rows.
-    eod_id: int
-    reset_attention: bool
-    mask_eod: bool
-    shortest_segment: int
-    record_length: int = 0  # if they are rows. It is the length that the epoch began with.
-
-
-class RowRules(NamedTuple):
-    row_format: RowFormat
-    packing: PackingSettings
-    token_file: TokenFileRules | None = None
-    drops_rest: bool = False  # whether a last row that is not full is left out
-    long_records: str = "split"
-
-    @property
-    def max_segments(self) -> int:
-        return (
-            self.packing.max_segments if self.packing.max_segments > 0 else self.row_format.length
-        )
-
-    def recuts(self, provenance: "Provenance") -> bool:
-        """Whether the documents are rows of a flat array that were cut to another length."""
-        length = self.token_file.record_length if self.token_file else 0
-        return length > 0 and (length != self.row_format.length or provenance.firsts is not None)
+    tokens: np.ndarray
+    documents: np.ndarray  # each counted in the row of its first token
+    truncated_tokens: np.ndarray
+    excluded_documents: np.ndarray
+    truncated_documents: np.ndarray
 
 
 class Rows(NamedTuple):
-    """Rows without their padding, one after another. Held as arrays, which the garbage collector need not walk."""
+    """Rows without their padding, one after another.
 
-    fields: dict[str, Ragged]  # each row's words, as uint16 if they all fit
-    # [rows + 1, 5], cumulative: tokens, documents, truncated tokens, excluded and truncated documents
+    All is held in arrays, which the garbage collector need not walk.
+
+    Attributes:
+        fields: the words of each row, as uint16 if they all fit.
+        counts: `[rows + 1, 5]`, the running totals of tokens, documents, truncated tokens,
+            excluded documents and truncated documents.
+        pieces: `[pieces, 3]`, each piece's document, and its start and stop in the record.
+        first_pieces: `[rows + 1]`. Row `i` has `pieces[first_pieces[i] : first_pieces[i + 1]]`.
+    """
+
+    fields: dict[str, Ragged]
     counts: np.ndarray
-    pieces: np.ndarray  # [pieces, 3]: a document, and the first and the end token
-    first_pieces: np.ndarray  # [rows + 1]
+    pieces: np.ndarray
+    first_pieces: np.ndarray
 
     @property
     def nbytes(self) -> int:
@@ -61,162 +53,194 @@ class Rows(NamedTuple):
         return tables + sum(rows.nbytes for rows in self.fields.values())
 
     def checksum(self) -> int:
-        """Of the tokens as int32, and of the counts. It is never 0."""
-        tokens, checksum = self.fields[TOKENS].values, 0
+        """Computes the CRC-32C of the tokens as int32 and of the counts. It is never 0."""
+        tokens = self.fields[TOKENS].values
+        checksum = 0
         for start in range(0, len(tokens), _CHECKED_TOKENS):
-            checksum = google_crc32c.extend(
-                checksum, tokens[start : start + _CHECKED_TOKENS].astype(np.int32)
-            )
-        return google_crc32c.extend(checksum, self.counts[:, :3].tobytes()) or 1
+            chunk = tokens[start : start + _CHECKED_TOKENS].astype(np.int32)
+            checksum = google_crc32c.extend(checksum, chunk)
+        checksum = google_crc32c.extend(checksum, self.counts[:, :_CHECKED_COUNTS].tobytes())
+        return checksum or 1
 
 
-class Provenance(NamedTuple):
-    """What a window knows of each document, beside its fields."""
+class _Arrangement(NamedTuple):
+    """Pieces in the order of their rows."""
 
-    origins: np.ndarray
-    firsts: (
-        np.ndarray | None
-    )  # for one that is only what is left of a record, its first token there; else -1
-    is_excluded: np.ndarray | None = None
+    pieces: Pieces
+    first_pieces: np.ndarray  # as in `Rows`
+
+    def totals(self, amounts: np.ndarray) -> np.ndarray:
+        """Sums an amount for each piece up to the start of each row, and to the end of the last."""
+        return offsets_of(amounts)[self.first_pieces]
+
+    def only(self, is_kept: np.ndarray) -> "_Arrangement":
+        """Takes the other pieces out. Every row stays, even one that is then empty."""
+        return _Arrangement(pieces=self.pieces.take(is_kept), first_pieces=self.totals(is_kept))
 
 
 def assemble(
     documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None
 ) -> Rows:
-    """With a seed the rows are shuffled. An excluded document is packed like the others, and then taken out."""
-    if any(field.name == LEARNT for field in rules.row_format.fields):
+    """Packs documents into rows. A seed shuffles the rows, which else keep their order."""
+    row_length = rules.row_format.length
+    lengths = documents.tokens.lengths
+    total_tokens = int(lengths.sum())
+    left_over = 0  # the tokens of a last row that is left out
+    if rules.drops_rest:
+        left_over = total_tokens % row_length
+    if left_over == total_tokens:
+        return _no_rows(rules.row_format)
+
+    kept_lengths = lengths
+    if rules.long_records == "truncate":
+        kept_lengths = np.minimum(lengths, row_length)
+    packed = _pack(kept_lengths, provenance, rules)
+    if left_over:
+        packed = packed.without_last_row()
+    arranged = _arrange(packed, seed)
+
+    excluded_documents = np.zeros(len(arranged.first_pieces), np.int64)
+    if provenance.is_excluded is not None:
+        is_excluded = provenance.is_excluded[arranged.pieces.documents]
+        starts_record = _in_records(arranged.pieces, provenance).starts == 0
+        excluded_documents = arranged.totals(is_excluded & starts_record)
+        arranged = arranged.only(~is_excluded)
+
+    pieces = arranged.pieces
+    in_records = _in_records(pieces, provenance)
+    parts = _copy_pieces(documents, pieces, rules.row_format)
+    edges = _edges(arranged, parts.tokens.values, provenance, rules)
+
+    padding = documents.added_padding[pieces.documents]
+    cut_tokens = documents.cut_tokens + lengths - kept_lengths
+    truncated = np.where(pieces.starts == 0, cut_tokens[pieces.documents], 0)
+    counts = _Counts(
+        tokens=arranged.totals(pieces.lengths - padding),
+        documents=_count_documents(arranged, in_records, edges, rules),
+        truncated_tokens=arranged.totals(truncated),
+        excluded_documents=excluded_documents,
+        truncated_documents=arranged.totals(truncated > 0),
+    )
+    counts.truncated_tokens[-1] += left_over
+    return Rows(
+        fields=_row_fields(documents, parts, arranged, edges, rules),
+        counts=np.column_stack(counts),
+        pieces=in_records.table(),
+        first_pieces=arranged.first_pieces,
+    )
+
+
+def _no_rows(row_format: RowFormat) -> Rows:
+    no_words = np.empty(0, np.int32)
+    edges = np.zeros(1, np.int64)
+    return Rows(
+        fields={field.name: Ragged.cut(no_words, edges) for field in row_format.fields},
+        counts=np.zeros((1, len(_Counts._fields)), np.int64),
+        pieces=np.empty((0, len(Pieces._fields)), np.int32),
+        first_pieces=edges,
+    )
+
+
+def _pack(lengths: np.ndarray, provenance: Provenance, rules: RowRules) -> Packed:
+    """Packs by the method that the rules ask for."""
+    row_length = rules.row_format.length
+    if rules.packing.method == "concatenate" or rules.recuts(provenance):
+        # The rows of a token file are always full. Its segments are limited afterwards.
+        max_pieces = row_length if rules.token_file else rules.max_segments
+        return packing.concatenate(lengths, row_length, max_pieces)
+    if rules.packing.method == "whole":
+        return packing.best_fit_decreasing(lengths, row_length, rules.max_segments)
+    return packing.one_each(lengths, row_length)
+
+
+def _arrange(packed: Packed, seed: int | None) -> _Arrangement:
+    """Orders the rows: at random with a seed, and else by the earliest token that each holds."""
+    pieces_in_row = np.bincount(packed.rows)
+    if seed is None:
+        in_reading_order = np.lexsort((packed.pieces.starts, packed.pieces.documents))
+        _, earliest_piece = np.unique(packed.rows[in_reading_order], return_index=True)
+        row_order = earliest_piece.argsort()
+    else:
+        # Every run of rows then holds its share of the documents. Weights by documents rely on it.
+        row_order = order.balanced(pieces_in_row, seed)
+    place_of_row = row_order.argsort()
+    piece_order = place_of_row[packed.rows].argsort(kind="stable")
+    return _Arrangement(
+        pieces=packed.pieces.take(piece_order), first_pieces=offsets_of(pieces_in_row[row_order])
+    )
+
+
+def _in_records(pieces: Pieces, provenance: Provenance) -> Pieces:
+    """Counts starts and stops from the start of the record, of which a document may be the end."""
+    if provenance.firsts is None:
+        return pieces
+    shifts = np.maximum(provenance.firsts, 0)[pieces.documents]
+    return pieces._replace(starts=pieces.starts + shifts, stops=pieces.stops + shifts)
+
+
+def _copy_pieces(documents: Documents, pieces: Pieces, row_format: RowFormat) -> Documents:
+    """Makes a document of each piece, so that each field's values lie end to end in one array."""
+    if any(field.name == LEARNT for field in row_format.fields):
         documents = documents._replace(fields={**documents.fields, LEARNT: documents.learnt})
-    lengths, (origins, firsts, is_excluded) = documents.tokens.lengths, provenance
-    rest = int(lengths.sum()) % rules.row_format.length if rules.drops_rest else 0
-    if not len(lengths) or rest == lengths.sum():
-        nothing, zero = np.empty(0, np.int32), np.zeros(1, np.int64)
-        fields = {field.name: Ragged.cut(nothing, zero) for field in rules.row_format.fields}
-        return Rows(fields, np.zeros((1, 5), np.int64), nothing.reshape(0, 3), zero)
-    if recuts := rules.recuts(provenance):
-        rules = rules._replace(packing=rules.packing._replace(method="concatenate"))
-    kept = (
-        np.minimum(lengths, rules.row_format.length)
-        if rules.long_records == "truncate"
-        else lengths
+    parts = documents.parts(pieces.documents, pieces.starts, pieces.stops)
+    return Documents(
+        fields={name: values.compact() for name, values in parts.fields.items()},
+        attached={name: values.compact() for name, values in parts.attached.items()},
     )
-    packed = _pack(kept, rules)
-    if rest:
-        packed = packing.Packed(*(each[packed.rows < packed.rows[-1]] for each in packed))
-    pieces, first_pieces = _arrange(packed, seed)
-    bases = np.zeros_like(lengths) if firsts is None else np.maximum(firsts, 0)
-    excluded = np.zeros(len(first_pieces), np.int64)
-    if is_excluded is not None:
-        is_out = is_excluded[pieces[:, 0]]
-        excluded = offsets_of(is_out & (pieces[:, 1] + bases[pieces[:, 0]] == 0))[first_pieces]
-        pieces, first_pieces = pieces[~is_out], offsets_of(~is_out)[first_pieces]
-    document, start, stop = pieces.T
-    parts = documents.parts(document, start, stop)
-    joined = {name: values.compact().values for name, values in parts.fields.items()}
-    padding, dropped = (0, 0) if documents.trimmed is None else documents.trimmed[document].T
-    truncated = (start == 0) * ((lengths - kept)[document] + dropped)
-    pieces = np.stack([document, start + bases[document], stop + bases[document]], axis=1)
-    counts = offsets_of(np.stack([stop - start - padding, pieces[:, 1] == 0, truncated], axis=1))[
-        first_pieces
-    ]
-    counts = np.column_stack([counts, excluded, offsets_of(truncated > 0)[first_pieces]])
-    counts[-1, 2] += rest
-    piece_edges = offsets_of(stop - start)
-    row_edges = piece_edges[first_pieces]
-    if recuts and rules.token_file:  # Neighbours in a flat array are one stretch of text.
-        files, numbers = origins[document, :2].T
-        places = numbers * rules.token_file.record_length
-        goes_on = (files[1:] == files[:-1]) & (
-            (places + pieces[:, 1])[1:] == (places + pieces[:, 2])[:-1]
-        )
-        piece_edges = np.union1d(row_edges, piece_edges[1:-1][~goes_on])
-    after_eod = (
-        np.flatnonzero(joined[TOKENS] == rules.token_file.eod_id) + 1
-        if rules.token_file
-        else piece_edges[:0]
-    )
+
+
+def _edges(
+    arranged: _Arrangement, tokens: np.ndarray, provenance: Provenance, rules: RowRules
+) -> Edges:
+    """Finds the edges of rows and pieces among `tokens`, which are those of all the pieces."""
+    piece_edges = offsets_of(arranged.pieces.lengths)
+    row_edges = piece_edges[arranged.first_pieces]
+    token_file = rules.token_file
+    if not token_file:
+        return Edges(rows=row_edges, pieces=piece_edges, after_eod=np.empty(0, np.int64))
+
+    if rules.recuts(provenance):
+        continues = _continues_previous(arranged.pieces, provenance, token_file.record_length)
+        piece_edges = np.union1d(row_edges, piece_edges[1:-1][~continues])
+    after_eod = np.flatnonzero(tokens == token_file.eod_id) + 1
+    return Edges(rows=row_edges, pieces=piece_edges, after_eod=after_eod)
+
+
+def _continues_previous(pieces: Pieces, provenance: Provenance, record_length: int) -> np.ndarray:
+    """For each piece but the first, whether it follows the one before it in a flat array."""
+    files, records = provenance.origins[pieces.documents, :2].T
+    in_records = _in_records(pieces, provenance)
+    starts_in_file = records * record_length + in_records.starts
+    stops_in_file = records * record_length + in_records.stops
+    return (files[1:] == files[:-1]) & (starts_in_file[1:] == stops_in_file[:-1])
+
+
+def _count_documents(
+    arranged: _Arrangement, in_records: Pieces, edges: Edges, rules: RowRules
+) -> np.ndarray:
+    """Counts the documents before each row. In a flat array, their end tokens count them."""
     if rules.token_file and not rules.token_file.indexed:
-        counts[:, 1] = np.searchsorted(after_eod, row_edges, side="right")
+        return np.searchsorted(edges.after_eod, edges.rows, side="right")
+    return arranged.totals(in_records.starts == 0)
+
+
+def _row_fields(
+    documents: Documents, parts: Documents, arranged: _Arrangement, edges: Edges, rules: RowRules
+) -> dict[str, Ragged]:
+    """Cuts the fields of the pieces, `parts`, into the words of each row."""
     fields = {}
-    for name, values in parts.attached.items():  # A row has one piece at most.
-        fields[name] = Ragged.cut(values.compact().values, offsets_of(values.lengths)[first_pieces])
+    for name, values in parts.attached.items():  # With such a field, a row has at most one piece.
+        fields[name] = Ragged.cut(values.values, arranged.totals(values.lengths))
     for field in rules.row_format.fields:
         if field.name == SEGMENTS:
-            edges, without_loss = _segments(
-                after_eod, documents.tokens.take(document), piece_edges, row_edges, rules
-            )
-            if LEARNT in joined:
-                without_loss = np.append(without_loss, np.flatnonzero(~joined[LEARNT][1:]))
-            fields[SEGMENTS] = encode_segments(row_edges, edges, without_loss)
+            whole_documents = documents.tokens.take(arranged.pieces.documents)
+            segments = find_segments(edges, whole_documents, rules)
+            without_loss = segments.without_loss
+            if LEARNT in parts.fields:
+                is_successor_learnt = parts.learnt.values[1:]
+                without_loss = np.append(without_loss, np.flatnonzero(~is_successor_learnt))
+            fields[SEGMENTS] = encode_segments(edges.rows, segments.edges, without_loss)
         elif field.per == "token":
-            words = field.to_narrow_words(joined[field.name])
-            fields[field.name] = Ragged.cut(words, row_edges * math.prod(field.shape))
-    return Rows(fields, counts, pieces, first_pieces)
-
-
-def _segments(
-    after_eod: np.ndarray,
-    owners: Ragged,
-    piece_edges: np.ndarray,
-    row_edges: np.ndarray,
-    rules: RowRules,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The edges of the segments, and the tokens whose successor is not learnt. `owners` has each piece's document."""
-    document_edges = segment_edges = piece_edges
-    if token_file := rules.token_file:
-        inner = after_eod
-        if token_file.indexed:
-            # The index is the better witness: the id splits a document only if the document also ends with it.
-            last_ids = owners.values[owners.stops[np.searchsorted(piece_edges, after_eod) - 1] - 1]
-            inner = after_eod[last_ids == token_file.eod_id]
-        document_edges, segment_edges = np.union1d(piece_edges, inner), row_edges
-        if token_file.reset_attention:
-            segment_edges = _merge(
-                document_edges, row_edges, token_file.shortest_segment, rules.max_segments
-            )
-    ends = (document_edges if rules.packing.mask_boundaries else np.unique(row_edges))[1:]
-    return segment_edges, (
-        np.append(ends, after_eod) if token_file and token_file.mask_eod else ends
-    ) - 1
-
-
-def _pack(lengths: np.ndarray, rules: RowRules) -> packing.Packed:
-    length = rules.row_format.length
-    if rules.packing.method == "whole":
-        return packing.best_fit_decreasing(lengths, length, rules.max_segments)
-    if rules.packing.method == "concatenate":
-        return packing.concatenate(
-            lengths, length, length if rules.token_file else rules.max_segments
-        )
-    return packing.one_each(lengths, length)
-
-
-def _arrange(packed: packing.Packed, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces in the order of their rows, and each row's first piece."""
-    pieces, rows = packed
-    sizes = np.bincount(rows)
-    if seed is None:
-        in_order = rows[np.lexsort((pieces[:, 1], pieces[:, 0]))]
-        ranking = np.unique(in_order, return_index=True)[1].argsort()
-    else:
-        # Every stretch of a window then holds its share of the documents, which weights by documents rely on.
-        ranking = order.balanced(sizes, seed)
-    return pieces[ranking.argsort()[rows].argsort(kind="stable")], offsets_of(sizes[ranking])
-
-
-def _merge(edges: np.ndarray, offsets: np.ndarray, shortest: int, max_segments: int) -> np.ndarray:
-    """Keeps an edge only if it is far enough past the last one kept, and the row may have another segment."""
-    rows = np.searchsorted(offsets, edges, side="right") - 1
-    kept = np.ones(len(edges), bool)
-    if shortest > 1:
-        close = np.flatnonzero((np.diff(edges) <= shortest) & (edges != offsets[rows])[1:])
-        dropped: list[int] = []
-        for i, before, edge in zip(
-            close.tolist(), edges[close].tolist(), edges[close + 1].tolist(), strict=True
-        ):
-            if not dropped or dropped[-1] != i:
-                last = before
-            if edge - last <= shortest:
-                dropped.append(i + 1)
-        kept[dropped] = False
-    edges, rows = edges[kept], rows[kept]
-    return edges[np.arange(len(edges)) - np.searchsorted(rows, rows) < max_segments]
+            words = field.to_narrow_words(parts.fields[field.name].values)
+            fields[field.name] = Ragged.cut(words, edges.rows * math.prod(field.shape))
+    return fields

@@ -1,13 +1,23 @@
-"""Rows for learning the next token: the six columns of MaxText's batches.
+"""Rows for learning the next token, which become the six columns of MaxText's batches.
 
-Besides its tokens, a row carries four words for each group of 32 tokens, in the field `SEGMENTS`:
+Only the tokens travel in full. The field `SEGMENTS` has four words for each group of 32 tokens.
+That is an eighth of the tokens' size, and from it a device derives every other column with no
+scan along the row.
 
-0. a bit for each token that starts a segment, with the first token's as the highest;
-1. a bit for each token whose successor is to be learnt;
-2. how many segments the row has begun before the group;
-3. how many tokens the segment has before the group, shifted past the number of the group's real tokens.
+For example, a row of the documents `a b c` and `d e` has one group:
 
-That is an eighth of the tokens' size, and a device derives every column from it with no scan along the row.
+    tokens           a b c d e
+    start bits       1 0 0 1 0
+    loss bits        1 1 0 1 0
+    segments before  0
+    position, count  0 and 5
+
+and gives these columns, each followed by zeros:
+
+    inputs_segmentation   1 1 1 2 2
+    inputs_position       0 1 2 0 1
+    targets               b c d e 0
+    targets_segmentation  1 1 0 2 0
 """
 
 from collections.abc import Callable, Mapping
@@ -17,115 +27,166 @@ import numpy as np
 from ..base import ConfigError, Ragged, offsets_of
 from .fields import SEGMENTS, TOKENS, Array, Field, RowFormat
 
-_GROUP, _WORDS, _COUNT_BITS = 32, 4, 6
+_GROUP = 32  # tokens
+
+# The words of a group. In the first two, the highest bit is that of the group's first token.
+_START_BITS = 0  # set for each token that starts a segment
+_LOSS_BITS = 1  # set for each token whose successor is learnt
+_SEGMENTS_BEFORE = 2  # how many segments the row has begun before the group
+_POSITION_AND_COUNT = 3  # `position << _COUNT_BITS | the number of the group's real tokens`
+_WORDS = 4
+_COUNT_BITS = 6  # `position` is how many tokens the last of those segments has before the group.
+
 Finish = Callable[[dict[str, Array]], Mapping[str, Array]]
+"""A task's method `columns`."""
 
 
 def encode_segments(
     row_edges: np.ndarray, segment_edges: np.ndarray, without_loss: np.ndarray
 ) -> Ragged:
-    """`SEGMENTS` for rows laid end to end. Edges are offsets that include the end, and the last lists tokens."""
-    every_edge, row_edges = (
-        row_edges,
-        np.unique(row_edges),
-    )  # A row is empty if its documents are all excluded.
-    lengths = np.diff(row_edges)
-    groups = -(-lengths // _GROUP)
-    first_groups = offsets_of(groups)
-    # From here on, offsets count as if each row began a new group.
-    shifts, size = first_groups[:-1] * _GROUP - row_edges[:-1], int(first_groups[-1])
+    """Makes the field `SEGMENTS` for rows whose tokens lie end to end.
 
-    def aligned(tokens: np.ndarray) -> np.ndarray:
-        return tokens + shifts[row_edges.searchsorted(tokens, "right") - 1]
+    Args:
+        row_edges: the offset at which each row starts, and then the number of tokens.
+        segment_edges: the same for the segments.
+        without_loss: the offsets of the tokens whose successor is not learnt.
+    """
+    filled_edges = np.unique(row_edges)  # A row is empty if its documents are all excluded.
+    lengths = np.diff(filled_edges)
+    groups_in_row = _groups_for(lengths)
+    group_edges = offsets_of(groups_in_row)
+    first_groups = group_edges[:-1]
+    last_groups = group_edges[1:] - 1
+    group_count = int(group_edges[-1])
+    padding_before_row = first_groups * _GROUP - filled_edges[:-1]
 
-    def bits(tokens: np.ndarray) -> np.ndarray:
-        flags = np.zeros(size * _GROUP, bool)
-        flags[tokens] = True
-        return np.packbits(flags).view(">u4")
+    def padded(offsets: np.ndarray) -> np.ndarray:
+        """Moves offsets to where they would be if each row were padded to whole groups."""
+        rows = filled_edges.searchsorted(offsets, "right") - 1
+        return offsets + padding_before_row[rows]
 
-    starts, offsets = aligned(segment_edges[:-1]), np.arange(0, size * _GROUP, _GROUP)
-    before = offsets_of(np.bincount(starts // _GROUP, minlength=size))[:-1]
-    real = np.full(size, _GROUP)
-    real[first_groups[1:] - 1] = (lengths - 1) % _GROUP + 1
-    words = np.empty((size, _WORDS), np.uint32)
-    words[:, 0] = bits(starts)
-    words[:, 1] = ~bits(aligned(without_loss))
-    words[:, 2] = before - before[first_groups[:-1]].repeat(groups)
-    words[:, 3] = (offsets - starts[np.maximum(before - 1, 0)]) << _COUNT_BITS | real
-    return Ragged.cut(
-        words.view(np.int32).ravel(), first_groups[row_edges.searchsorted(every_edge)] * _WORDS
-    )
+    starts = padded(segment_edges[:-1])
+    starts_in_group = np.bincount(starts // _GROUP, minlength=group_count)
+    starts_before = offsets_of(starts_in_group)[:-1]
+    latest_start = starts[np.maximum(starts_before - 1, 0)]
+    positions = np.arange(group_count) * _GROUP - latest_start
+    real_tokens = np.full(group_count, _GROUP)
+    real_tokens[last_groups] = (lengths - 1) % _GROUP + 1
+
+    words = np.empty((group_count, _WORDS), np.uint32)
+    words[:, _START_BITS] = _bits_at(starts, group_count)
+    words[:, _LOSS_BITS] = ~_bits_at(padded(without_loss), group_count)
+    words[:, _SEGMENTS_BEFORE] = starts_before - starts_before[first_groups].repeat(groups_in_row)
+    words[:, _POSITION_AND_COUNT] = positions << _COUNT_BITS | real_tokens
+    word_edges = group_edges[filled_edges.searchsorted(row_edges)] * _WORDS
+    return Ragged.cut(words.view(np.int32).ravel(), word_edges)
+
+
+def _groups_for(tokens: Array) -> Array:
+    return (tokens + _GROUP - 1) // _GROUP
+
+
+def _bits_at(offsets: np.ndarray, group_count: int) -> np.ndarray:
+    """Makes a word for each group, with the bits of the tokens at these offsets set."""
+    is_set = np.zeros(group_count * _GROUP, bool)
+    is_set[offsets] = True
+    return np.packbits(is_set).view(">u4")
+
+
+def _decode_segments(tokens: Array, words: Array, length: int) -> dict[str, Array]:
+    """Derives the six columns from a batch of `TOKENS` and `SEGMENTS`, with NumPy or JAX."""
+    xp = tokens.__array_namespace__()
+
+    def word(index: int) -> Array:
+        """One word of every group, as `[rows, groups, 1]`."""
+        return words[:, index::_WORDS, None].view(xp.uint32)
+
+    # With `place`, arrays broadcast to `[rows, groups, 32]`, which has an entry for each token.
+    place = xp.arange(_GROUP, dtype=xp.uint32)
+    later_tokens = _GROUP - 1 - place  # A shift by this makes a token's own bit the lowest.
+    is_real = place < word(_POSITION_AND_COUNT) % (1 << _COUNT_BITS)
+
+    def column(values: Array) -> Array:
+        """From `[rows, groups, 32]` to `[rows, length]`, with 0 for padding."""
+        masked = xp.where(is_real, values, 0).astype(xp.int32)
+        return masked.reshape(len(tokens), -1)[:, :length]
+
+    start_bits = word(_START_BITS)
+    starts_so_far = start_bits >> later_tokens
+    segments = word(_SEGMENTS_BEFORE) + xp.bitwise_count(starts_so_far)
+
+    # If a token's segment starts in its group, its position is the number of trailing zeros.
+    trailing_zeros = xp.bitwise_count(~starts_so_far & (starts_so_far - 1))
+    continued_position = (word(_POSITION_AND_COUNT) >> _COUNT_BITS) + place
+    positions = column(xp.where(starts_so_far > 0, trailing_zeros, continued_position))
+
+    # A target has the segment of the next token, which may lie in the next group.
+    next_groups_bits = xp.pad(start_bits[:, 1:], ((0, 0), (0, 1), (0, 0)))
+    next_start_bits = (start_bits << 1) | (next_groups_bits >> (_GROUP - 1))
+    target_segments = segments + ((next_start_bits >> later_tokens) & 1)
+    is_learnt = ((word(_LOSS_BITS) >> later_tokens) & 1) > 0
+    return {
+        "inputs": tokens,
+        "inputs_position": positions,
+        "inputs_segmentation": column(segments),
+        "targets": xp.pad(tokens[:, 1:], ((0, 0), (0, 1))),
+        "targets_position": positions,
+        "targets_segmentation": column(xp.where(is_learnt, target_segments, 0)),
+    }
 
 
 class CausalRows(RowFormat):
-    """Any further fields become columns as they are. `finish` is a task's `columns`."""
+    """The format of rows for learning the next token.
+
+    Any further fields become columns as they are. `finish` may then change the batch.
+    """
 
     def __init__(
         self, length: int, *fields: Field, packs: bool = True, finish: Finish | None = None
     ) -> None:
-        segments = Field(SEGMENTS, (-(-length // _GROUP) * _WORDS,), per="row")
+        segments = Field(SEGMENTS, shape=(_groups_for(length) * _WORDS,), per="row")
         super().__init__(length, segments, *fields, packs=packs)
-        self.finishes = (finish,) if finish else tuple[Finish, ...]()
+        self._further_fields = fields
+        self.finishes: tuple[Finish, ...] = ()
+        if finish:
+            self.finishes = (finish,)
 
     def extended(self, other: "CausalRows") -> "CausalRows":
-        both = CausalRows(
-            self.length, *self.fields[2:], *other.fields[2:], packs=self.packs and other.packs
-        )
+        """Makes a format with the fields of both, which finishes a batch as each does in turn."""
+        fields = (*self._further_fields, *other._further_fields)
+        both = CausalRows(self.length, *fields, packs=self.packs and other.packs)
         both.finishes = self.finishes + other.finishes
         return both
 
-    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        batch, rows = self.derived(fields), fields[TOKENS].shape[:1]
-        for finish in self.finishes:
-            given = finish(batch)
-            if not isinstance(given, Mapping) or any(
-                np.shape(each)[:1] != rows for each in given.values()
-            ):
-                raise ConfigError(
-                    "A task's `columns` must return a dict of arrays, each with an entry for every row."
-                )
-            batch = dict(given)
-        return batch
-
     def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        others = dict(fields)
-        tokens, words = others.pop(TOKENS), others.pop(SEGMENTS)
-        xp = tokens.__array_namespace__()
-        starts, loss, before, counts = (
-            words[:, i::_WORDS, None].view(xp.uint32) for i in range(_WORDS)
-        )
-        place = xp.arange(_GROUP, dtype=xp.uint32)
-        real = place < counts % (1 << _COUNT_BITS)
+        further = dict(fields)
+        tokens = further.pop(TOKENS)
+        words = further.pop(SEGMENTS)
+        return _decode_segments(tokens, words, self.length) | further
 
-        def column(groups: Array) -> Array:
-            return (
-                xp.where(real, groups, 0)
-                .astype(xp.int32)
-                .reshape(len(tokens), -1)[:, : self.length]
-            )
-
-        begun = starts >> (_GROUP - 1 - place)  # The token's own bit is now the lowest.
-        segments = before + xp.bitwise_count(begun)
-        positions = column(
-            xp.where(
-                begun > 0, xp.bitwise_count(~begun & (begun - 1)), (counts >> _COUNT_BITS) + place
-            )
-        )
-        next_starts = starts << 1 | xp.pad(starts[:, 1:], ((0, 0), (0, 1), (0, 0))) >> (_GROUP - 1)
-        starts_next, is_learnt = (bits >> (_GROUP - 1 - place) & 1 for bits in (next_starts, loss))
-        return {
-            "inputs": tokens,
-            "inputs_position": positions,
-            "inputs_segmentation": column(segments),
-            "targets": xp.pad(tokens[:, 1:], ((0, 0), (0, 1))),
-            "targets_position": positions,
-            "targets_segmentation": column((segments + starts_next) * is_learnt),
-        } | others
+    def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
+        batch = self.derived(fields)
+        for finish in self.finishes:
+            batch = _checked_batch(finish(batch), rows=len(fields[TOKENS]))
+        return batch
 
     def real_and_learnt(
         self, row: Mapping[str, Array], batch: Mapping[str, Array]
     ) -> tuple[np.ndarray, np.ndarray]:
         plain = self.derived({name: row[name] for name in (TOKENS, SEGMENTS)})
-        predicts_next = np.array_equal(batch["targets"][:, :-1], plain["targets"][:, :-1])
-        loss = (batch if predicts_next else plain)["targets_segmentation"]
-        return plain["inputs_segmentation"][0] > 0, np.append(False, loss[0, :-1] > 0)
+        # A task's own mask of the targets counts only if they are still the next tokens.
+        target_segments = plain["targets_segmentation"]
+        if np.array_equal(batch["targets"][:, :-1], plain["targets"][:, :-1]):
+            target_segments = batch["targets_segmentation"]
+        is_real = plain["inputs_segmentation"][0] > 0
+        is_learnt = np.append(False, target_segments[0, :-1] > 0)
+        return is_real, is_learnt
+
+
+def _checked_batch(batch: object, rows: int) -> dict[str, Array]:
+    """Checks what a task's `columns` has returned."""
+    if isinstance(batch, Mapping) and all(np.shape(each)[:1] == (rows,) for each in batch.values()):
+        return dict(batch)
+    raise ConfigError(
+        "A task's `columns` must return a dict of arrays, each with an entry for every row."
+    )

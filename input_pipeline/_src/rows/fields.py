@@ -1,6 +1,9 @@
-"""What a row carries, and how it travels: as int32 words that are 0 for padding, so that slabs can be summed."""
+"""The fields of a row, and how they travel.
 
-import contextlib
+Every field travels as int32 words, and padding is always the word 0. So slabs that different
+readers have filled can be joined by adding them.
+"""
+
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -10,121 +13,166 @@ import numpy as np
 from ..base import ConfigError
 
 Array = Any
-"""A NumPy or a JAX array. Code that takes either calls `__array_namespace__`, and so need not import JAX."""
+"""A NumPy or a JAX array. Code that takes either calls `__array_namespace__`, and needs no JAX."""
 
 TOKENS = "tokens"
 SEGMENTS = "segments"  # A row format that has this field gets it from packing: see causal.py.
 LEARNT = "learnt"  # Documents that have this field carry loss only where it is true.
 LATE = "late"  # Documents and rows hold here, pickled, what their late fields are loaded from.
-_TAKEN = (TOKENS, SEGMENTS, LEARNT, LATE, "source", "destination")
+
+_RESERVED_NAMES = (TOKENS, SEGMENTS, LEARNT, LATE, "source", "destination")
+_WORD_BYTES = 4
 _MOST_ROW_BYTES = 2**31
+_LARGEST_UINT16 = 2**16 - 1
 
 
 class Field(NamedTuple):
     """A column that a task adds to the batch.
 
-    It has an entry of `shape` for each token, or with `per="row"` one for the row. A `late` field is one for the row
-    that `Task.load` makes just before its step.
+    Attributes:
+        name: the column's name, and the key under which a document holds its values.
+        shape: the shape of one entry.
+        dtype: int32 or float32. A field for the row may also be uint8.
+        padding: the value where a row has no token, or a document lacks the field.
+        per: whether there is an entry for each token, or one for the row.
+        late: whether `Task.load` makes it just before its step. It is then one for the row.
     """
 
     name: str
     shape: tuple[int, ...] = ()
-    dtype: Any = np.int32  # or float32; for a row also uint8
+    dtype: Any = np.int32
     padding: float = 0
     per: Literal["token", "row"] = "token"
     late: bool = False
 
     def checked(self, owner: str) -> "Field":
-        """In its normal form."""
+        """Brings a user's field to its normal form, or says what is wrong with it."""
         shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
-        dtype = None
-        with contextlib.suppress(TypeError):
-            dtype = np.dtype(self.dtype).type
-        field = self._replace(shape=shape, dtype=dtype, per="row" if self.late else self.per)
-        is_bytes = (field.dtype, field.per, field.padding) == (np.uint8, "row", 0)
-        for is_wrong, advice in (
-            (field.name in _TAKEN, "has a name that the pipeline uses. Rename it"),
-            (field.per not in ("token", "row"), "must be per 'token' or per 'row'"),
-            (
-                field.dtype not in (np.int32, np.float32) and not is_bytes,
-                "must be int32, float32, or uint8 per row",
-            ),
-            (
-                not all(isinstance(size, int) and size > 0 for size in shape),
-                "needs a shape of whole numbers above 0",
-            ),
-        ):
-            if is_wrong:
-                raise ConfigError(f"The field {field.name!r} of {owner} {advice}.")
+        field = self._replace(shape=shape, dtype=_scalar_type(self.dtype))
+        if self.late:
+            field = field._replace(per="row")
+        problem = _problem_of(field)
+        if problem:
+            raise ConfigError(f"The field {field.name!r} of {owner} {problem}.")
         return field
 
     def to_words(self, values: np.ndarray) -> np.ndarray:
-        if (values.dtype, self.dtype) != (
-            np.uint32,
-            np.int32,
-        ):  # Tokenizers give uint32, which needs no copy.
+        """Turns a flat array of the field's values into int32 words."""
+        # Tokenizers give uint32, which needs no copy.
+        has_same_bits = values.dtype == np.uint32 and self.dtype == np.int32
+        if not has_same_bits:
             values = values.astype(self.dtype, copy=False)
-        if self.dtype is np.uint8 and len(values) % 4:
-            values = np.pad(values, (0, -len(values) % 4))
-        return self._flipped(values.view(np.int32))
+        if self.dtype is np.uint8 and len(values) % _WORD_BYTES:
+            values = np.pad(values, (0, -len(values) % _WORD_BYTES))
+        return self._swap_padding_and_zero(values.view(np.int32))
 
     def to_narrow_words(self, values: np.ndarray) -> np.ndarray:
-        """The words as uint16 if they all fit, which halves what a reader holds."""
-        if (values.dtype, self.dtype, self.padding) == (np.uint16, np.int32, 0):
+        """Gives the words as uint16 if they all fit, which halves what a reader holds."""
+        if values.dtype == np.uint16 and self.dtype == np.int32 and self.padding == 0:
             return values
         words = self.to_words(values)
-        return words if words.view(np.uint32).max(initial=0) >> 16 else words.astype(np.uint16)
+        if words.view(np.uint32).max(initial=0) > _LARGEST_UINT16:
+            return words
+        return words.astype(np.uint16)
 
     def from_words(self, words: Array) -> Array:
-        return self._flipped(words).view(self.dtype)
+        """Undoes `to_words`."""
+        return self._swap_padding_and_zero(words).view(self.dtype)
 
-    def _flipped(self, words: Array) -> Array:
-        return words ^ self.dtype(self.padding).view(np.int32) if self.padding else words
+    def _swap_padding_and_zero(self, words: Array) -> Array:
+        """Takes the XOR with the bits of `padding`, which is its own inverse."""
+        if not self.padding:
+            return words
+        return words ^ self.dtype(self.padding).view(np.int32)
+
+
+def _scalar_type(dtype: Any) -> type | None:
+    """NumPy's scalar type for any spelling of a dtype, or None if it is not one."""
+    try:
+        return np.dtype(dtype).type
+    except TypeError:
+        return None
+
+
+def _problem_of(field: Field) -> str:
+    """Says what is wrong with a field in its normal form, or gives ""."""
+    if field.name in _RESERVED_NAMES:
+        return "has a name that the pipeline uses. Rename it"
+    if field.per not in ("token", "row"):
+        return "must be per 'token' or per 'row'"
+    is_bytes = field.dtype is np.uint8 and field.per == "row" and field.padding == 0
+    if field.dtype not in (np.int32, np.float32) and not is_bytes:
+        return "must be int32, float32, or uint8 per row"
+    if not all(isinstance(size, int) and size > 0 for size in field.shape):
+        return "needs a shape of whole numbers above 0"
+    return ""
 
 
 class RowFormat:
-    """The fields of a row, and how they become the columns of a batch."""
+    """The fields of a row, and how they become the columns of a batch.
 
-    parts: Mapping[str, slice] = {}  # of a row, if it has named ones
+    Attributes:
+        length: the number of tokens in a row, with its padding.
+        fields: `TOKENS`, and then the others.
+        packs: whether documents may share a row. They never do if it has a field for the row.
+        parts: the named ranges of a row, if it has any, as a pair for DPO has.
+    """
+
+    parts: Mapping[str, slice] = {}
 
     def __init__(self, length: int, *fields: Field, packs: bool = True) -> None:
-        self.length, self.fields = length, (Field(TOKENS), *fields)
-        self.packs = packs and all(
-            field.per == "token" or field.name == SEGMENTS for field in fields
-        )
         names = [field.name for field in fields]
-        if twice := [name for name in names if names.count(name) > 1]:
+        repeated = [name for name in names if names.count(name) > 1]
+        if repeated:
             raise ConfigError(
-                f"The batch would have two columns named {twice[0]!r}. Check extra_columns and the task."
+                f"The batch would have two columns named {repeated[0]!r}. "
+                "Check extra_columns and the task."
             )
+        has_row_field = any(field.per != "token" and field.name != SEGMENTS for field in fields)
+        self.length = length
+        self.fields = (Field(TOKENS), *fields)
+        self.packs = packs and not has_row_field
 
     def shape_of(self, field: Field) -> tuple[int, ...]:
-        return (self.length, *field.shape) if field.per == "token" else field.shape
+        """The shape that a field has in one row."""
+        if field.per == "token":
+            return (self.length, *field.shape)
+        return field.shape
 
     def words_of(self, field: Field) -> int:
-        return -(-math.prod(self.shape_of(field)) * np.dtype(field.dtype).itemsize // 4)
+        """The number of words that a field takes in one row."""
+        size = math.prod(self.shape_of(field)) * np.dtype(field.dtype).itemsize
+        return (size + _WORD_BYTES - 1) // _WORD_BYTES
 
     def check_size(self) -> None:
-        if (size := 4 * sum(map(self.words_of, self.fields))) >= _MOST_ROW_BYTES:
+        """Refuses rows that are too large to travel."""
+        size = _WORD_BYTES * sum(self.words_of(field) for field in self.fields)
+        if size >= _MOST_ROW_BYTES:
             raise ConfigError(
-                f"A row would have {size:,} bytes, over the limit of 2 GiB. Make its fields smaller."
+                f"A row would have {size:,} bytes, over the limit of 2 GiB. "
+                "Make its fields smaller."
             )
 
     def read(self, field: Field, words: Array) -> Array:
-        """From `[rows, words]` to the field's own shape and type."""
+        """Turns `[rows, words]` into the field's own shape and type."""
         shape = self.shape_of(field)
-        return field.from_words(words)[:, : math.prod(shape)].reshape(len(words), *shape)
+        values = field.from_words(words)[:, : math.prod(shape)]
+        return values.reshape(len(words), *shape)
 
     def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        """The batch before a task's last word."""
+        """Makes the columns that follow from the fields, before a task has changed any."""
         return dict(fields)
 
     def columns(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        """Runs on the devices."""
+        """Makes the columns of the batch. It runs on the devices."""
         return self.derived(fields)
 
     def real_and_learnt(
         self, row: Mapping[str, Array], batch: Mapping[str, Array]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For `inspect`: which tokens are not padding, and which are learnt. It gets one row's fields and columns."""
-        return (np.ones(self.length, bool),) * 2
+        """Marks the tokens that are not padding, and those that are learnt, for `inspect`.
+
+        It is given the fields of one row, and the columns that were made of them.
+        """
+        every_token = np.ones(self.length, bool)
+        return every_token, every_token

@@ -4,26 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .documents import Documents
+from .documents import Documents, trimmed_table
 
 
 def whole_lengths(documents: Documents) -> np.ndarray:
     """Each document's tokens, without a task's padding and with what a task has cut off."""
-    if documents.trimmed is None:
-        return documents.tokens.lengths
-    padding, cut = documents.trimmed.T
-    return documents.tokens.lengths - padding + cut
+    return documents.tokens.lengths - documents.added_padding + documents.cut_tokens
 
 
 def too_long(documents: Documents, row_length: int) -> np.ndarray:
     """Marks the documents that do not fit a row, and those that their task has cut to fit."""
-    is_long = documents.tokens.lengths > row_length
-    if documents.trimmed is None:
-        return is_long
-    return is_long | (documents.trimmed[:, 1] > 0)
+    return (documents.tokens.lengths > row_length) | (documents.cut_tokens > 0)
 
 
 class Fitted(NamedTuple):
+    """Documents after a rule for long ones, and which of them it leaves out."""
+
     documents: Documents
     is_dropped: np.ndarray
 
@@ -43,6 +39,7 @@ def fit(documents: Documents, rule: str, row_length: int) -> Fitted:
 
 
 def _end_after_whole_turns(documents: Documents, row_length: int) -> Fitted:
+    """Ends each long document after its last reply that fits. If none does, it is dropped."""
     lengths = documents.tokens.lengths
     stops = lengths.copy()
     is_dropped = too_long(documents, row_length)
@@ -53,14 +50,14 @@ def _end_after_whole_turns(documents: Documents, row_length: int) -> Fitted:
             stops[index] = fitting.max()
             is_dropped[index] = False
     shortened = documents.parts(np.arange(len(stops)), np.zeros_like(stops), stops)
-    trimmed = np.column_stack([np.zeros_like(stops), lengths - stops])
-    if documents.trimmed is not None:
-        trimmed += documents.trimmed
+    trimmed = trimmed_table(
+        added_padding=documents.added_padding, cut_tokens=documents.cut_tokens + lengths - stops
+    )
     return Fitted(shortened._replace(trimmed=trimmed), is_dropped)
 
 
 def _reply_ends(documents: Documents, index: int) -> np.ndarray:
-    """Where the task does not say, a reply ends with each stretch of learnt tokens."""
+    """Where the task does not say, a reply ends with each run of learnt tokens."""
     if documents.reply_ends is not None:
         return documents.reply_ends[index]
     learnt = documents.learnt[index]
@@ -83,4 +80,5 @@ def refusal(
     share = (
         f"{long_documents:,} of the {documents:,} read with it ({long_documents / documents:.1%})"
     )
-    return f", {problem}. Too long are {share}. Make the rows longer, or set long_records to {choices}."
+    advice = f"Make the rows longer, or set long_records to {choices}"
+    return f", {problem}. Too long are {share}. {advice}."

@@ -12,10 +12,11 @@ from ..tokenizers import Tokenizer
 from .task import TaskInputs, Values
 
 _LARGEST_ID = 2**31 - 1
+_ID_TYPES = {int, np.int32, np.int64}
 
 
 class TokenColumns:
-    """Gives the ids of a source's columns: from text by way of the tokenizer, or as they are stored."""
+    """Gives the ids of a source's columns: by tokenizing their text, or as they are stored."""
 
     def __init__(self, inputs: TaskInputs) -> None:
         self._spec = inputs.spec
@@ -26,28 +27,30 @@ class TokenColumns:
             return
         self.tokenizer = inputs.tokenizer.fastest
         if inputs.settings.add_bos:
-            self._bos = (
-                self.tokenizer.bos
-            )  # A model without one, such as Qwen, expects nothing there.
+            # A model that has none, such as Qwen, expects nothing there.
+            self._bos = self.tokenizer.bos
         if inputs.settings.add_eos:
             self._eos = self.tokenizer.eos
             if self._eos is None:
                 raise ConfigError(
-                    f"add_eos=true, but the tokenizer {inputs.tokenizer.files.path} has no EOS token, so documents "
-                    "would have no end. Set add_eos=false, or use a tokenizer that names one."
+                    f"add_eos=true, but the tokenizer {inputs.tokenizer.files.path} has no EOS "
+                    "token, so documents would have no end. Set add_eos=false, or use a tokenizer "
+                    "that names one."
                 )
 
     def read(self, record: Record, column: str) -> str | np.ndarray:
+        """Takes a column's text, or its ids without those that its mask marks as padding."""
+        value = column_of(record, column, self._spec)
         if self.tokenizer:
-            return as_text(column_of(record, column, self._spec), column, self._spec)
-        ids = _as_ids(column_of(record, column, self._spec), column, self._spec)
-        if (mask := record.get(mask_of(column))) is None:
+            return as_text(value, column, self._spec)
+        ids = _as_ids(value, column, self._spec)
+        mask = record.get(mask_of(column))
+        if mask is None:
             return ids
         if np.shape(mask) == np.shape(ids):
             return ids[np.asarray(mask) != 0]
-        if (
-            "input_ids" in column and not self._spec.transforms
-        ):  # Otherwise the mask may be that of other ids.
+        # Under another name, or after a transform, the mask may be that of other ids.
+        if "input_ids" in column and not self._spec.transforms:
             raise BadRecordError(
                 f"has {len(ids)} ids in {column!r}, but {mask_of(column)!r} has another length"
             )
@@ -63,10 +66,7 @@ class TokenColumns:
         """
         if not self.tokenizer:
             ids = Ragged.of(values)
-            if ids.values.dtype != np.uint16 and len(ids.values):
-                for id in (int(ids.values.min()), int(ids.values.max())):
-                    if not 0 <= id <= _LARGEST_ID:
-                        raise _out_of_range(id, column, self._spec)
+            _check_range(ids.values, column, self._spec)
             return ids
         encoded = self.tokenizer.encode(values) if values else []
         ids = encoded if isinstance(encoded, Ragged) else Ragged.of(encoded)
@@ -79,6 +79,16 @@ class TokenColumns:
             after = [self._eos]
             ids = _without_last(ids, self._eos)
         return ids.compact(before, after)
+
+
+def _check_range(ids: np.ndarray, column: str, spec: SourceSpec) -> None:
+    """Refuses ids that do not fit int32, or are negative."""
+    if ids.dtype == np.uint16 or not len(ids):
+        return
+    if int(ids.min()) < 0:
+        raise _out_of_range(int(ids.min()), column, spec)
+    if int(ids.max()) > _LARGEST_ID:
+        raise _out_of_range(int(ids.max()), column, spec)
 
 
 def _without_first(ids: Ragged, token: int) -> Ragged:
@@ -99,12 +109,13 @@ def _without_last(ids: Ragged, token: int) -> Ragged:
 
 def mask_of(column: str) -> str:
     """The column that says which of these ids are padding, as `transformers` names it."""
-    return (
-        column.replace("input_ids", "attention_mask") if "input_ids" in column else "attention_mask"
-    )
+    if "input_ids" in column:
+        return column.replace("input_ids", "attention_mask")
+    return "attention_mask"
 
 
 def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
+    """Takes a column's value, which must be there and not be null."""
     if column not in record:
         names = [str(name) for name in record]
         found = f"has the columns {', '.join(names[:20])}" if names else "has no columns"
@@ -116,23 +127,21 @@ def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
 
 
 def as_text(value: object, column: str, spec: SourceSpec) -> str:
+    """Checks that a column's value is UTF-8 text, and decodes it if it is bytes."""
     if isinstance(value, bytes | str):
         if len(value) > MAX_RECORD_BYTES:
             raise BadRecordError(TOO_LARGE)
         try:
             if isinstance(value, bytes):
                 return value.decode()
-            value.isascii() or value.encode()  # JSON can spell half of a surrogate pair.
+            if not value.isascii():
+                value.encode()  # JSON can spell half of a surrogate pair.
         except (UnicodeDecodeError, UnicodeEncodeError) as error:
             raise BadRecordError(
                 f"has text in the column {column!r} that is not UTF-8 ({error.reason})"
             ) from None
         return value
-    if (
-        isinstance(value, list | np.ndarray)
-        and len(value)
-        and isinstance(value[0], int | np.integer)
-    ):
+    if holds_ids(value):
         raise MismatchError(
             f"has token ids in the column {column!r}. Set {spec.tokenize_key}=false"
         )
@@ -141,19 +150,24 @@ def as_text(value: object, column: str, spec: SourceSpec) -> str:
     )
 
 
+def holds_ids(value: object) -> bool:
+    """Whether a value looks like a list of token ids, by its first item."""
+    if not isinstance(value, list | np.ndarray) or not len(value):
+        return False
+    return isinstance(value[0], int | np.integer)
+
+
 def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
+    """Checks that a column's value is a list of integers, and gives it as an array."""
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
         return value
     if isinstance(value, bytes | str):
         raise MismatchError(f"has text in the column {column!r}. Set {spec.tokenize_key}=true")
     items = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(items, list | tuple) or not set(map(type, items)) <= {
-        int,
-        np.int32,
-        np.int64,
-    }:
+    if not isinstance(items, list | tuple) or not set(map(type, items)) <= _ID_TYPES:
         raise MismatchError(
-            f"has {_kind(value)} in the column {column!r}. Set {spec.columns_key} to a column of ids"
+            f"has {_kind(value)} in the column {column!r}. "
+            f"Set {spec.columns_key} to a column of ids"
         )
     try:
         return np.array(items, np.int64)
@@ -163,12 +177,13 @@ def _as_ids(value: object, column: str, spec: SourceSpec) -> np.ndarray:
 
 def _out_of_range(id: int, column: str, spec: SourceSpec) -> BadRecordError:
     return MismatchError(
-        f"has the id {id} in the column {column!r}, but ids must be from 0 to 2**31 - 1 to fit int32. "
-        f"Check {spec.columns_key}, and how the ids were saved"
+        f"has the id {id} in the column {column!r}, but ids must be from 0 to 2**31 - 1 to fit "
+        f"int32. Check {spec.columns_key}, and how the ids were saved"
     )
 
 
 def _kind(value: object) -> str:
+    """Describes the type of a value, for an error."""
     if isinstance(value, list | np.ndarray) and len(value):
         return f"a list of {', '.join(sorted({type(item).__name__ for item in value}))}"
     return f"a value of type {type(value).__name__}"

@@ -10,7 +10,7 @@ import numpy as np
 from ..base import ConfigError, Ragged, common_prefix
 from ..config import TaskSettings
 from ..formats import Record
-from ..rows import TOKENS, Array, Documents, Field, MismatchError, RowFormat
+from ..rows import TOKENS, Array, Documents, Field, MismatchError, RowFormat, trimmed_table
 from ..tokenizers import HuggingFace
 from .chat.columns import (
     ARGUMENTS,
@@ -29,7 +29,7 @@ from .chat.prompts import is_quoted, refuse_unless_ignored, with_numbers_as_text
 from .chat.renderer import renderer_of
 from .chat.template_files import find_templates
 from .chat.variables import is_switch
-from .columns import TokenColumns, as_text
+from .columns import TokenColumns, as_text, holds_ids
 from .task import Task, Values
 
 _MASK = "mask"
@@ -55,12 +55,11 @@ class PairRows(RowFormat):
         }
 
     def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        kinds = {"ids": fields[TOKENS], "mask": fields[_MASK]}
-        return {
-            f"{name}_{kind}": kinds[kind][:, part]
-            for name, part in self.parts.items()
-            for kind in kinds
-        }
+        columns = {}
+        for name, part in self.parts.items():
+            columns[f"{name}_ids"] = fields[TOKENS][:, part]
+            columns[f"{name}_mask"] = fields[_MASK][:, part]
+        return columns
 
     def real_and_learnt(
         self, row: Mapping[str, Array], batch: Mapping[str, Array]
@@ -93,6 +92,10 @@ class _PairIds(NamedTuple):
     prompt: np.ndarray
     chosen: np.ndarray
     rejected: np.ndarray
+
+    @property
+    def token_count(self) -> int:
+        return len(self.prompt) + len(self.chosen) + len(self.rejected)
 
 
 class DpoTask(Task):
@@ -150,7 +153,7 @@ class DpoTask(Task):
             prompt = self._tokens.read(record, columns.prompt)
         chosen = self._tokens.read(record, columns.chosen)
         rejected = self._tokens.read(record, columns.rejected)
-        if prompt is None and _holds_ids(record.get("prompt")):
+        if prompt is None and holds_ids(record.get("prompt")):
             unnamed = self._tokens.read(record, "prompt")
             if not _starts_with(chosen, unnamed) or not _starts_with(rejected, unnamed):
                 refuse_unless_ignored("prompt", self.inputs)
@@ -210,8 +213,8 @@ class DpoTask(Task):
     def _is_chat(self, record: Record, columns: PairColumns) -> bool:
         """Whether a pair goes through the chat template.
 
-        Plain texts do so only if the config names a column that needs it. If that were left to each
-        record, one source would mix two formats.
+        Plain texts do so only if the config names a column that needs it. If that were left to
+        each record, one source would mix two formats.
         """
         if any(_holds_messages(record.get(name)) for name in columns.names):
             return True
@@ -253,72 +256,78 @@ class DpoTask(Task):
         prompt, chosen, rejected = [as_text(text, columns.chosen, spec) for text in texts]
         return _Pair(form="chat", prompt=prompt, chosen=chosen, rejected=rejected)
 
-    def _ids(self, pairs: list[_Pair]) -> list[_PairIds]:
-        """Each pair's ids. Those of one form are tokenized together."""
-        found = {}
-        for form in ("ids", "text", "chat"):
-            rows = [row for row, pair in enumerate(pairs) if pair.form == form]
-            with_prompt = [row for row in rows if pairs[row].prompt is not None]
-            # A template writes its own special tokens. None stands between prompt and reply.
-            is_text = form == "text"
-            prompt_ids = self._encode(
-                [pairs[row].prompt for row in with_prompt], "prompt", is_text, False
-            )
-            prompts = dict(zip(with_prompt, prompt_ids, strict=True))
-            chosen = self._encode([pairs[row].chosen for row in rows], "chosen", is_text, is_text)
-            rejected = self._encode(
-                [pairs[row].rejected for row in rows], "rejected", is_text, is_text
-            )
-            for row, first, second in zip(rows, chosen, rejected, strict=True):
-                if form == "ids" and row in prompts:
-                    found[row] = _PairIds(prompts[row], first, second)
-                else:
-                    found[row] = _cut_after_prompt(prompts.get(row, first), first, second)
-        return [found[row] for row in range(len(pairs))]
-
-    def _encode(self, values: Values, part: str, opens: bool, closes: bool) -> list[np.ndarray]:
-        column = getattr(self._columns, part, "") or part
-        return list(self._tokens.encode(values, column, opens, closes)) if values else []
-
     def encode(self, values: Values) -> Documents:
-        prompt, chosen, rejected = self._rows.parts.values()
-        reply_length = chosen.stop - chosen.start
-        ids = np.zeros((len(values), self._rows.length), np.int32)
+        """Lays each pair out as a row. A long prompt keeps its end, and a long reply its start."""
+        length = self._rows.length
+        prompt_stop = self._rows.parts["prompt"].stop
+        rejected_start = self._rows.parts["rejected"].start
+        reply_length = rejected_start - prompt_stop
+
+        ids = np.zeros((len(values), length), np.int32)
         is_real = np.zeros(ids.shape, bool)
-        trimmed = np.zeros((len(values), 2), np.int64)
+        padding = np.zeros(len(values), np.int64)
+        cut_tokens = np.zeros(len(values), np.int64)
         is_spoilt = np.zeros(len(values), bool)
         for row, whole in enumerate(self._ids(values)):
             kept = _PairIds(
-                whole.prompt[-prompt.stop :],
-                whole.chosen[:reply_length],
-                whole.rejected[:reply_length],
+                prompt=whole.prompt[-prompt_stop:],
+                chosen=whole.chosen[:reply_length],
+                rejected=whole.rejected[:reply_length],
             )
-            starts = (prompt.stop - len(kept.prompt), chosen.start, rejected.start)
+            starts = (prompt_stop - len(kept.prompt), prompt_stop, rejected_start)
             for start, part in zip(starts, kept, strict=True):
                 ids[row, start : start + len(part)] = part
                 is_real[row, start : start + len(part)] = True
-            kept_count = sum(map(len, kept))
-            trimmed[row] = (self._rows.length - kept_count, sum(map(len, whole)) - kept_count)
+            padding[row] = length - kept.token_count
+            cut_tokens[row] = whole.token_count - kept.token_count
             if max(len(whole.chosen), len(whole.rejected)) > reply_length:
                 is_spoilt[row] = np.array_equal(kept.chosen, kept.rejected)
-        offsets = np.arange(len(values) + 1) * self._rows.length
+
+        offsets = np.arange(len(values) + 1) * length
         fields = {
             TOKENS: Ragged.cut(ids.ravel(), offsets),
             _MASK: Ragged.cut(is_real.ravel(), offsets),
         }
+        trimmed = trimmed_table(added_padding=padding, cut_tokens=cut_tokens)
         return Documents(fields=fields, trimmed=trimmed, is_spoilt=is_spoilt)
+
+    def _ids(self, pairs: list[_Pair]) -> list[_PairIds]:
+        """Gives each pair's ids. Those of one form are tokenized together."""
+        found = {}
+        for form in ("ids", "text", "chat"):
+            rows = [row for row, pair in enumerate(pairs) if pair.form == form]
+            ids = self._ids_of_one_form([pairs[row] for row in rows], form)
+            found.update(zip(rows, ids, strict=True))
+        return [found[row] for row in range(len(pairs))]
+
+    def _ids_of_one_form(self, pairs: list[_Pair], form: str) -> list[_PairIds]:
+        # A template writes its own BOS and EOS. No EOS stands between a prompt and its reply.
+        is_text = form == "text"
+        given = [pair.prompt for pair in pairs if pair.prompt is not None]
+        prompts = iter(self._encode(given, "prompt", opens=is_text, closes=False))
+        all_chosen = self._encode([pair.chosen for pair in pairs], "chosen", is_text, is_text)
+        all_rejected = self._encode([pair.rejected for pair in pairs], "rejected", is_text, is_text)
+        found = []
+        for pair, chosen, rejected in zip(pairs, all_chosen, all_rejected, strict=True):
+            if pair.prompt is None:
+                found.append(_cut_after_prompt(chosen, chosen, rejected))
+            elif form == "ids":
+                found.append(_PairIds(prompt=next(prompts), chosen=chosen, rejected=rejected))
+            else:
+                found.append(_cut_after_prompt(next(prompts), chosen, rejected))
+        return found
+
+    def _encode(self, values: Values, part: str, opens: bool, closes: bool) -> list[np.ndarray]:
+        if not values:
+            return []
+        column = getattr(self._columns, part, "") or part  # for errors
+        return list(self._tokens.encode(values, column, opens, closes))
 
 
 def _holds_messages(value: object) -> bool:
     if isinstance(value, list) and value:
         return isinstance(value[0], Mapping)
     return isinstance(value, Mapping)
-
-
-def _holds_ids(value: object) -> bool:
-    if not isinstance(value, list | np.ndarray) or not len(value):
-        return False
-    return isinstance(value[0], int | np.integer)
 
 
 def _starts_with(ids: Any, prefix: Any) -> bool:
@@ -328,7 +337,7 @@ def _starts_with(ids: Any, prefix: Any) -> bool:
 def _cut_after_prompt(prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> _PairIds:
     """Splits two whole sequences where the first of them stops following the prompt."""
     shared = min(common_prefix(prompt, chosen), common_prefix(prompt, rejected))
-    return _PairIds(prompt[:shared], chosen[shared:], rejected[shared:])
+    return _PairIds(prompt=prompt[:shared], chosen=chosen[shared:], rejected=rejected[shared:])
 
 
 def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:

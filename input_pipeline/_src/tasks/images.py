@@ -1,4 +1,4 @@
-"""Images as a record stores them. A window holds them encoded, which takes a hundredth of the room."""
+"""Images as a record stores them. They stay encoded, which takes a hundredth of the room."""
 
 import io
 import struct
@@ -24,7 +24,7 @@ _TURNS = {  # for each EXIF orientation, the `PIL.Image.Transpose` that sets the
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_ON_ITS_SIDE = (5, 6, 7, 8)
+_QUARTER_TURNS = (5, 6, 7, 8)
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK = struct.Struct(">I4s")  # the length of its data, and its type
@@ -34,6 +34,8 @@ _PNG_EXIF_TEXT = b"Raw profile type exif\0"  # where ImageMagick keeps the orien
 
 
 class StoredImage(NamedTuple):
+    """An encoded image that is known to decode."""
+
     data: bytes
     size: tuple[int, int]  # width and height, once it is upright
 
@@ -56,7 +58,10 @@ class StoredImage(NamedTuple):
 
 
 def images_of(value: Any) -> list[StoredImage]:
-    """The images in a column's value: bytes, Hugging Face's `{bytes, path}`, null, or a list of these."""
+    """Lists the images in a column's value.
+
+    That may be bytes, Hugging Face's `{bytes, path}`, null, or a list of these.
+    """
     if isinstance(value, list | tuple):
         return [image for each in value for image in images_of(each)]
     if isinstance(value, Mapping) and "bytes" in value:
@@ -67,7 +72,8 @@ def images_of(value: Any) -> list[StoredImage]:
         )
     if isinstance(value, str) and value:
         raise MismatchError(
-            "has a path or text in the place of an image. Store its bytes; audio and video are not read"
+            "has a path or text in the place of an image. Store its bytes; audio and video are "
+            "not read"
         )
     if value is None:
         return []
@@ -77,7 +83,7 @@ def images_of(value: Any) -> list[StoredImage]:
 
 
 def _checked(data: bytes) -> StoredImage:
-    """Decodes an image once, since its record can no longer be left out when its step is planned."""
+    """Decodes an image once, since its record cannot be left out once its step is planned."""
     from PIL import Image
 
     too_large = f"has an image of more than the limit of {MOST_PIXELS:,} pixels"
@@ -90,9 +96,8 @@ def _checked(data: bytes) -> StoredImage:
             raise BadRecordError(
                 "has an image of signed or 32-bit values, which have no white. Store 8 or 16 bits"
             )
-        image.draft(
-            "RGB", (1, 1)
-        )  # A JPEG is then parsed whole, but decoded at an eighth of its size.
+        # A JPEG is then parsed whole, but decoded at an eighth of its size.
+        image.draft("RGB", (1, 1))
         image.convert("RGB")
     except BadRecordError:
         raise
@@ -104,7 +109,7 @@ def _checked(data: bytes) -> StoredImage:
         ) from None
     except Exception as error:
         raise BadRecordError(f"has a damaged image ({describe(error)})") from None
-    if _orientation(image) in _ON_ITS_SIDE:
+    if _orientation(image) in _QUARTER_TURNS:
         return StoredImage(data, (height, width))
     return StoredImage(data, (width, height))
 
@@ -146,7 +151,7 @@ def _as_rgb(image: Any) -> Any:
     """Eight bits a colour, on white where the image is transparent."""
     from PIL import Image
 
-    if image.mode.startswith("I;16"):  # `convert` would clip these values, and not scale them.
+    if image.mode.startswith("I;16"):  # `convert` would clip these values, and not shrink them.
         values = np.asarray(image)
         grey = (values >> 8).astype(np.uint8)
         if "transparency" in image.info:

@@ -133,9 +133,10 @@ class FastTokenizer:
         ):
             if not np.array_equal(ids[index], expected):
                 raise ConfigError(
-                    f"tokenizer_backend=auto: gigatoken gives other ids than {self.reference.library} for the text of "
-                    f"{texts.lengths[index]:,} bytes that begins {texts[index][:80]!r}. Earlier texts of that kind "
-                    "may have got other ids too. Set tokenizer_backend=reference, and resume."
+                    f"tokenizer_backend=auto: gigatoken gives other ids than "
+                    f"{self.reference.library} for the text of {texts.lengths[index]:,} bytes that "
+                    f"begins {texts[index][:80]!r}. Earlier texts of that kind may have got other "
+                    "ids too. Set tokenizer_backend=reference, and resume."
                 )
         return ids
 

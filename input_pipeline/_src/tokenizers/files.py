@@ -13,6 +13,7 @@ from ..config import TokenizerSettings, maxtext_folder
 from ..storage import Storage, is_remote, join_path, local_path, refuse_lfs_pointer, retries
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
+_CHECK_THE_PATH = "Check the path; a name on the Hub needs tokenizer_type=huggingface."
 _OLDER_FILES = (
     "vocab.json",
     "merges.txt",
@@ -24,10 +25,14 @@ _OLDER_FILES = (
 
 
 class Remembered:
-    """Reads each small file once. A copy in a worker knows only those, so it cannot see other contents."""
+    """Reads each small file once.
+
+    A copy in a worker knows only those files, so it can never see other contents.
+    """
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
-        self._read, self._files = read, dict[str, bytes | None]()
+        self._read = read
+        self._files: dict[str, bytes | None] = {}
 
     def __call__(self, name: str) -> bytes | None:
         if name not in self._files:
@@ -40,6 +45,8 @@ class Remembered:
 
 @dataclass(frozen=True)
 class TokenizerFiles:
+    """The bytes of a tokenizer's model, and a way to read the files beside it."""
+
     path: str
     kind: str
     model: bytes
@@ -69,64 +76,75 @@ class TokenizerFiles:
 
 
 def find_tokenizer(settings: TokenizerSettings, storage: Storage, revision: str) -> TokenizerFiles:
-    """`revision` overrules the one in the name of a tokenizer on the Hub."""
+    """Reads the tokenizer that `tokenizer_path` names: a file, a folder or a name on the Hub.
+
+    `revision` overrules the one in a name on the Hub.
+    """
     path = _among_assets(settings.path or settings.default_path) or settings.path
     if not path:
         raise ConfigError(
-            "tokenizer_path is empty. Set it, or set tokenize_train_data=false if the data holds ids."
+            "tokenizer_path is empty. Set it, or set tokenize_train_data=false if the data holds "
+            "ids."
         )
-    kind = settings.kind
-    on_hub = (
-        not os.path.exists(local_path(path))
-        and not path.endswith(".json")
-        and _HUB_NAME.fullmatch(path)
-    )
-    if (
-        kind == "sentencepiece"
-    ):  # This is the default, so it gives way where the path leaves no doubt.
-        if path.endswith(".tiktoken"):
-            kind = "tiktoken"
-        elif path.endswith(".json") or os.path.isdir(path):
-            kind = "huggingface"
-        elif settings.prefer_hub and not path.endswith(".model"):
-            is_folder = (
-                is_remote(path)
-                and storage.read_if_there(join_path(path, "tokenizer.json")) is not None
-            )
-            kind = "huggingface" if on_hub or is_folder else kind
-    folder = (path.rpartition("/")[0] or ".") if path.endswith(".json") else path
-    whole_folder = kind == "huggingface" and folder == path
-    hub = (
-        _Hub(on_hub[1], revision or on_hub[2] or "", storage.hf_token)
-        if on_hub and whole_folder
-        else None
-    )
+    hub_name = None
+    if not os.path.exists(local_path(path)) and not path.endswith(".json"):
+        hub_name = _HUB_NAME.fullmatch(path)
+    kind = _kind_of(path, settings, storage, may_be_on_hub=hub_name is not None)
+
+    folder = path
+    if path.endswith(".json"):
+        folder = path.rpartition("/")[0] or "."
+    is_folder = kind == "huggingface" and folder == path
+    hub = None
+    if hub_name and is_folder:
+        hub = _Hub(hub_name[1], revision or hub_name[2] or "", storage.hf_token)
 
     @Remembered
     def beside(name: str) -> bytes | None:
-        return hub.read(name) if hub else storage.read_if_there(join_path(folder, name))
+        if hub:
+            return hub.read(name)
+        return storage.read_if_there(join_path(folder, name))
 
-    model = beside("tokenizer.json") if whole_folder else storage.read_if_there(path)
-    if (
-        model is None
-        and whole_folder
-        and (older := [name for name in _OLDER_FILES if beside(name)])
-    ):
-        raise ConfigError(
-            f"tokenizer_path={path!r} has {' and '.join(older)}, but no tokenizer.json. Write one with transformers' "
-            "AutoTokenizer.from_pretrained(path).save_pretrained(folder), or name a .model file itself with "
-            "tokenizer_type=sentencepiece."
-        )
+    model = beside("tokenizer.json") if is_folder else storage.read_if_there(path)
+    if model is None and is_folder:
+        raise _lacks_model(path, older_files=[name for name in _OLDER_FILES if beside(name)])
     if model is None:
-        raise ConfigError(
-            f"tokenizer_path={path!r} {'has no tokenizer.json' if whole_folder else 'does not exist'}. "
-            "Check the path; a name on the Hub needs tokenizer_type=huggingface."
-        )
+        raise ConfigError(f"tokenizer_path={path!r} does not exist. {_CHECK_THE_PATH}")
     refuse_lfs_pointer(path, model)
-    return TokenizerFiles(path, kind, model, beside, hub.revision if hub else "")
+    return TokenizerFiles(
+        path=path, kind=kind, model=model, beside=beside, revision=hub.revision if hub else ""
+    )
+
+
+def _kind_of(path: str, settings: TokenizerSettings, storage: Storage, may_be_on_hub: bool) -> str:
+    """Gives `tokenizer_type`, whose default gives way where the path leaves no doubt."""
+    if settings.kind != "sentencepiece":
+        return settings.kind
+    if path.endswith(".tiktoken"):
+        return "tiktoken"
+    if path.endswith(".json") or os.path.isdir(path):
+        return "huggingface"
+    if not settings.prefer_hub or path.endswith(".model"):
+        return settings.kind
+    if is_remote(path) and storage.read_if_there(join_path(path, "tokenizer.json")) is not None:
+        return "huggingface"
+    if may_be_on_hub:
+        return "huggingface"
+    return settings.kind
+
+
+def _lacks_model(folder: str, older_files: list[str]) -> ConfigError:
+    if not older_files:
+        return ConfigError(f"tokenizer_path={folder!r} has no tokenizer.json. {_CHECK_THE_PATH}")
+    return ConfigError(
+        f"tokenizer_path={folder!r} has {' and '.join(older_files)}, but no tokenizer.json. Write "
+        "one with transformers' AutoTokenizer.from_pretrained(path).save_pretrained(folder), or "
+        "name a .model file itself with tokenizer_type=sentencepiece."
+    )
 
 
 def _among_assets(path: str) -> str | None:
+    """Looks among MaxText's own tokenizers for a path that does not exist."""
     maxtext = maxtext_folder()
     root = os.environ.get("MAXTEXT_ASSETS_ROOT") or (maxtext and maxtext / "assets")
     if not root or not path or os.path.exists(path):
@@ -140,7 +158,7 @@ def _among_assets(path: str) -> str | None:
 
 @dataclass
 class _Hub:
-    """Takes all the files from the commit that gave the first, since a branch may move in between."""
+    """Reads from the Hub. All files come from the commit of the first, since a branch may move."""
 
     repo: str
     revision: str

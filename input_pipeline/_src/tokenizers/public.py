@@ -10,13 +10,13 @@ from .loader import TokenizerLoader
 
 
 class RunTokenizer:
-    """It is loaded when it is first used."""
+    """The run's tokenizer, which is loaded when it is first used."""
 
     def __init__(self, loader: TokenizerLoader) -> None:
         self._loader = loader
 
     def encode(self, text: str) -> np.ndarray:
-        """The ids, with no BOS or EOS."""
+        """Gives the ids of a text, with no BOS or EOS."""
         # The fast tokenizer would have the reference check a short text anyway.
         tokenizer = self._loader.fastest if len(text) > SHORT_TEXT_BYTES else self._loader.reference
         return next(iter(tokenizer.encode([text]))).astype(np.int32)
@@ -25,10 +25,12 @@ class RunTokenizer:
         return self._loader.reference.decode(np.asarray(ids).tolist())
 
     def id_of(self, token: str) -> int:
-        """Of a special token, or any text that is one token."""
-        if len(ids := self.encode(token)) != 1:
+        """Gives the id of a special token, or of any text that is one token."""
+        ids = self.encode(token)
+        if len(ids) != 1:
             raise ConfigError(
-                f"The tokenizer {self._loader.files.path} has no single token for {token!r}. Add one."
+                f"The tokenizer {self._loader.files.path} has no single token for {token!r}. "
+                "Add one."
             )
         return int(ids[0])
 

@@ -1,4 +1,7 @@
-"""The reference libraries, which define the ids. Each adds no BOS or EOS, and runs on the calling thread."""
+"""The reference libraries, which define the ids.
+
+Each adds no BOS or EOS, and runs on the calling thread.
+"""
 
 import base64
 import functools
@@ -78,11 +81,13 @@ class Tiktoken:
         *(f"reserved_special_token_{number}" for number in range(3, 248)),
     )
     _PATTERN = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    # Llama 3 defines its ids with texts cut at these lengths, beyond which the library can overflow its stack.
-    _LONGEST_TEXT, _LONGEST_WORD = 400_000, 25_000
+    # Llama 3 defines its ids with texts cut at these lengths. Beyond them the library can overflow
+    # its stack.
+    _LONGEST_TEXT = 400_000
+    _LONGEST_WORD = 25_000
 
     def __init__(self, files: TokenizerFiles) -> None:
         import tiktoken
@@ -100,23 +105,22 @@ class Tiktoken:
         )
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
-        def encode(text: str) -> np.ndarray:
-            return self._model.encode_to_numpy(text, disallowed_special=())
+        return [self._encode(text) for text in texts]
 
-        return [
-            encode(text)
-            if len(text) <= self._LONGEST_WORD
-            else np.concatenate([*map(encode, self._cut(text))])
-            for text in texts
-        ]
+    def _encode(self, text: str) -> np.ndarray:
+        encode = self._model.encode_to_numpy
+        if len(text) <= self._LONGEST_WORD:
+            return encode(text, disallowed_special=())
+        return np.concatenate([encode(part, disallowed_special=()) for part in self._cut(text)])
 
     def _cut(self, text: str) -> Iterator[str]:
+        """Cuts a long text, and then within each long run of spaces or of other characters."""
         longest = self._LONGEST_WORD
+        long_word = re.compile(rf"(?<!\s)\s{{{longest + 1},}}|(?<!\S)\S{{{longest + 1},}}")
         for at in range(0, len(text), self._LONGEST_TEXT):
-            part, start = text[at : at + self._LONGEST_TEXT], 0
-            for word in re.finditer(
-                rf"(?<!\s)\s{{{longest + 1},}}|(?<!\S)\S{{{longest + 1},}}", part
-            ):
+            part = text[at : at + self._LONGEST_TEXT]
+            start = 0
+            for word in long_word.finditer(part):
                 for stop in range(word.start() + longest, word.end(), longest):
                     yield part[start:stop]
                     start = stop
@@ -177,7 +181,8 @@ class HuggingFace:
             self._model = self._model.compile()
         except ValueError as error:
             raise ConfigError(
-                f"tokenizer_path={self._files.path!r} needs an older library ({error}). Install 'tokenizers<1'."
+                f"tokenizer_path={self._files.path!r} needs an older library ({error}). "
+                "Install 'tokenizers<1'."
             ) from None
 
     def stops(self) -> list[str]:
@@ -230,6 +235,7 @@ def load_reference(files: TokenizerFiles) -> Tokenizer:
         raise
     except Exception as error:
         raise ConfigError(
-            f"tokenizer_path={files.path!r} is not a {files.kind} tokenizer ({describe(error)[:200]}). "
+            f"tokenizer_path={files.path!r} is not a {files.kind} tokenizer "
+            f"({describe(error)[:200]}). "
             f"Set tokenizer_type to one of {', '.join(kinds)}."
         ) from None

@@ -67,7 +67,7 @@ def chat_columns(spec: SourceSpec) -> ChatColumns:
 
 
 def pair_columns(spec: SourceSpec) -> PairColumns:
-    """Sorts out the columns of a pair for DPO: by their names where those tell, else by position."""
+    """Sorts out the columns of a pair for DPO: by their names if those tell, else by position."""
     names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]
     inputs: tuple[str, ...] = ()
     if len(names) > 3:

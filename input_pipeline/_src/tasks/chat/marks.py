@@ -29,7 +29,7 @@ class Passage(NamedTuple):
 def find_passages(
     template: ChatTemplate, messages: list[Message], tools: Json, text: str
 ) -> list[Passage] | None:
-    """The passages of adapted messages in the order of their text, or None if marks change that text."""
+    """Finds the passages of adapted messages, in order. Gives None if marks change the text."""
     marker = _Marker()
     marked = [marker.message(index, message) for index, message in enumerate(messages)]
     pieces = MARK.split(template.render(marked, tools))
@@ -83,7 +83,8 @@ class _Marker:
     def _value(self, value: Json) -> Json:
         if not isinstance(value, dict) or not value:
             return self._leaves(value)
-        # A tool's result may hold only numbers, so a key is marked too. The greatest keeps its place in a sort.
+        # A tool's result may hold only numbers, so a key is marked too.
+        # The greatest key keeps its place if the template sorts them.
         greatest = max(value)
         return {
             key + self._mark() if key == greatest else key: self._leaves(item)

@@ -44,7 +44,7 @@ def edges_from_prefixes(
 def edges_from_nearby_text(
     tokenizer: Tokenizer, ids: np.ndarray, text: str, places: list[int]
 ) -> list[TokenEdge]:
-    """The same in linear time, from the tokens that each stretch adds to the text just before it.
+    """The same in linear time, from the tokens that each span adds to the text just before it.
 
     Returns [] if the counts do not add up to the ids.
     """

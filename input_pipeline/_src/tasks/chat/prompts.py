@@ -12,9 +12,8 @@ from ..task import TaskInputs
 from .columns import INPUTS, INSTRUCTION
 from .messages import is_blank, texts_in
 
-OTHER_COLUMNS = (
-    "other_columns"  # the name in `chat_ignore` for a column that may belong to a prompt
-)
+# The name in `chat_ignore` for a column that may belong to a prompt.
+OTHER_COLUMNS = "other_columns"
 
 
 def with_numbers_as_text(record: Record, columns: Sequence[str]) -> Record:

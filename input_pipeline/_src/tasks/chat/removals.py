@@ -1,4 +1,4 @@
-"""Takes from a conversation the parts at which some templates raise, where others leave them out."""
+"""Takes from a conversation the parts at which some templates raise an error."""
 
 from collections.abc import Callable
 

@@ -58,7 +58,10 @@ class ReplyFinder:
             ) from None
 
     def find(self, messages: list[Message], tools: Json, text: str) -> tuple[str, list[Reply]]:
-        """The text of adapted messages, with a stop token added if it lacks its last; and its replies."""
+        """Finds the replies in the text of adapted messages.
+
+        It also gives the text back, with a stop token added if it lacks its last.
+        """
         passages = find_passages(self._template, messages, tools, text)
         if passages is None:
             raise ReplyNotFound("rewrites what the messages say")
@@ -97,7 +100,7 @@ class ReplyFinder:
         room: range,
         last_stop: int,
     ) -> int | None:
-        """Where the model begins to write this passage. `room` lies between what its neighbours say."""
+        """Finds where the model begins this passage. `room` lies between its neighbours' texts."""
         message = messages[passage.message]
         previous_role = messages[before.message]["role"] if before else "user"
         headers = (
@@ -106,7 +109,7 @@ class ReplyFinder:
             else self._headers_after_user
         )
         high = passage.start if passage.is_marked else room.stop
-        # A message with no marks may lie in the room too, and then the last header is the right one.
+        # A message with no marks may lie in the room too. Then the last header is the right one.
         follows_unmarked = before is None or not before.is_marked
         search = text.rfind if passage.is_marked and follows_unmarked else text.find
         for header in headers:
@@ -139,7 +142,8 @@ class ReplyFinder:
             return stop.end()
         if has_calls:
             warn_once(
-                f"{self._template.name} ends a tool call with no stop token. The model may not stop there."
+                f"{self._template.name} ends a tool call with no stop token. "
+                "The model may not stop there."
             )
         closer = self._closer.search(text, low, high)
         if closer:
@@ -178,12 +182,13 @@ class ReplyFinder:
 
         wholes = [shared]
         if not self._has_prompt:
-            # All that comes before a plain answer is then the template's. A template that has a generation
-            # prompt, but writes none after a tool's result, leaves what follows the result to the model.
+            # All that comes before a plain answer is then the template's. A template that has a
+            # generation prompt, but writes none after a tool's result, leaves what follows the
+            # result to the model.
             wholes.insert(0, openings[0])
         headers = []
         for whole in wholes:
-            # Its start closes the message before, and may differ with that message's role or content.
+            # Its start closes the message before, and may vary with that one's role or content.
             cuts = [at for tag in re.finditer(rf"{TAG}|\n", whole) for at in tag.span()]
             for cut in dict.fromkeys([0, *cuts]):
                 if whole[cut:].strip() or (whole and cut == 0):
@@ -210,9 +215,9 @@ class ReplyFinder:
         self._missing_call_stop = self._stop_only_in(earlier_call, last_call)
         if not self._stop.search(last + earlier):
             warn_once(
-                f"{self._template.name} ends a reply with {last!r}, which holds none of the stop tokens "
-                f"{list(stops)}. The model will not learn to stop unless you sample with that ending. Add it to "
-                "eos_token_id in generation_config.json."
+                f"{self._template.name} ends a reply with {last!r}, which holds none of the stop "
+                f"tokens {list(stops)}. The model will not learn to stop unless you sample with "
+                "that ending. Add it to eos_token_id in generation_config.json."
             )
 
     def _stop_only_in(self, earlier: str, last: str) -> str:

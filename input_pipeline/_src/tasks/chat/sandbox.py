@@ -128,9 +128,8 @@ def _compiled(source: str, name: str) -> tuple[_Sandbox, jinja2.Template]:
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
     template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
-    template.globals = dict(
-        template.globals
-    )  # Each rendering copies them, which is slow for a `ChainMap`.
+    # Each rendering copies them, which is slow for a `ChainMap`.
+    template.globals = dict(template.globals)
     return sandbox, template
 
 

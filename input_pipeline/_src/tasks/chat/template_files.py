@@ -63,7 +63,8 @@ def _of_tokenizer(tokenizer: TokenizerLoader) -> dict[str, str]:
         texts = _by_name(files.settings().get("chat_template") or []) | texts
     if "default" not in texts:
         raise ConfigError(
-            f"The tokenizer {redact(files.path)} has no chat template. Set chat_template or chat_template_path."
+            f"The tokenizer {redact(files.path)} has no chat template. "
+            "Set chat_template or chat_template_path."
         )
     return texts
 

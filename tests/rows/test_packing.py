@@ -10,7 +10,9 @@ from input_pipeline._src.rows import packing
 )
 def test_packing_keeps_every_token_once_within_the_limits(lengths, row_length, most, whole):
     pack = packing.best_fit_decreasing if whole else packing.concatenate
-    pieces, numbers = pack(np.array(lengths, np.int64), row_length, most)
+    packed = pack(np.array(lengths, np.int64), row_length, most)
+    pieces = packed.pieces.table()
+    numbers = packed.rows
     rows = [pieces[numbers == row].tolist() for row in range(max(numbers, default=-1) + 1)]
     tokens = sorted(
         (document, i) for row in rows for document, start, stop in row for i in range(start, stop)
