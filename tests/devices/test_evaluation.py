@@ -10,7 +10,7 @@ import input_pipeline as ip
 from input_pipeline._src.config import resolve
 from input_pipeline._src.stream import open_sides
 from input_pipeline._src.stream.overlap import check_overlap
-from tests.formats.test_fixed_types import write_olmo
+from tests.presets.test_fixed_rows import write_olmo
 from tests.support.data import write
 from tests.support.loading import config_for, digests, documents_of, iterators, take
 from tests.support.threads import run_threads

@@ -12,7 +12,7 @@ import numpy as np
 
 from input_pipeline._src.state.codec import VERSION
 from tests.formats.test_catalogues import write_tfds
-from tests.formats.test_fixed_types import write_olmo
+from tests.presets.test_fixed_rows import write_olmo
 from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 

@@ -10,10 +10,10 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.config import resolve
+from input_pipeline._src.presets.olmo import have_repeats
 from input_pipeline._src.sources import row_format_of
-from input_pipeline._src.tasks.fixed_rows import have_repeats
-from tests.formats.test_fixed_types import write_blend, write_olmo
 from tests.maxtext.running import CONFIGS, train
+from tests.presets.test_fixed_rows import write_blend, write_olmo
 from tests.support.data import EOD, id_documents, text_documents, write, write_megatron
 from tests.support.loading import digests, iterator, iterators, take
 

@@ -1,4 +1,8 @@
-"""From YAML, arguments and variables to the few typed values that each stage needs."""
+"""From YAML, arguments and variables to the few typed values that each stage needs.
+
+`load_config` gives a `Config`, which has the user's keys. `resolve` turns that into the
+`DataSettings` of one iterator, with a `SourceSpec` for each source. No stage reads a `Config`.
+"""
 
 from .batch_sizes import (
     Batching,
@@ -8,7 +12,6 @@ from .batch_sizes import (
     sizes_of,
 )
 from .file_options import FileOptions
-from .fixed_types import MEGATRON, MLPERF, OLMO
 from .idle_keys import warn_of_idle_keys
 from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys, implied_keys
 from .loading import (
@@ -22,8 +25,11 @@ from .loading import (
 )
 from .long_records import NO_TRUNCATION, USE_TRUNCATION
 from .other_keys import maxtext_folder
-from .selection import Condition, Exclusion, Filters, parse_filters
+from .preset import IdleKeys, Preset, Shuffling, all_presets, chosen_preset
+from .resolving import never_ends, resolve, storage_settings
+from .selection import Condition, Exclusion, Filters, parse_filters, parse_slice
 from .settings import (
+    DOCUMENT_MARK_KEYS,
     DataSettings,
     PackingSettings,
     ReaderSettings,
@@ -31,15 +37,11 @@ from .settings import (
     Shuffle,
     StorageSettings,
     TokenFileSettings,
-    never_ends,
-    resolve,
-    storage_settings,
 )
-from .source_spec import BlendPart, MegatronOrder, SourceSpec, load_object
+from .source_spec import SourceSpec, load_object, with_data
 from .sources import sides_of, sources_of
 from .task_settings import (
     RESERVED_ARGUMENTS,
-    DiffusionSettings,
     TaskSettings,
     TemplateSettings,
     TokenizerSettings,
@@ -47,3 +49,7 @@ from .task_settings import (
 )
 from .text_keys import Place, has_names_as_keys, is_text
 from .weights import Weight, amount
+
+# Only until commands/prepare.py asks `Preset.why_not_prepared`.
+MLPERF = "c4_mlperf"
+OLMO = "olmo_grain"

@@ -250,6 +250,13 @@ class Config(pydantic.BaseModel):
     def __repr_str__(self, join_str: str) -> str:
         return redact(super().__repr_str__(join_str))  # type: ignore[misc]
 
+    def differs_from_default(self, key: str) -> bool:
+        """Tells whether a key has another value than its default. Null counts as the default."""
+        value = getattr(self, key)
+        if hasattr(value, "to_iter_dataset"):  # A grain.MapDataset is not compared.
+            return True
+        return value not in (Config.model_fields[key].default, None)
+
     def is_one_stream(self, tokenizes: bool) -> bool:
         """For `c4_mlperf`."""
         return not tokenizes if self.use_stream_chunking is None else self.use_stream_chunking

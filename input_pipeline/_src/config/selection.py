@@ -1,27 +1,35 @@
-"""The keys that choose among a source's records: filters, exclusions, a held-out share and slices."""
+"""Parses the keys that choose among a source's records: filters, exclusions, holdout and slices."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from ..base import ConfigError, Json, suggest
+from .weights import number_or_nan
 
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 _MOST_GROUPS = 10_000
-_PERCENT = r"(?:(-?\d+(?:\.\d+)?)%|0)?"
-_SLICE = re.compile(rf"([\w.-]+)\[{_PERCENT}:{_PERCENT}\]")
+_PERCENT = r"-?\d+(?:\.\d+)?"
+_SLICE = re.compile(
+    rf"(?P<name>[\w.-]+)\[(?:(?P<start>{_PERCENT})%|0)?:(?:(?P<stop>{_PERCENT})%)?\]"
+)
 
 
 class Condition(NamedTuple):
+    """A test of one column, such as `score >= 0.6`."""
+
     column: str
     operator: str
     value: Json  # a tuple for `in` and `not in`
 
     @property
     def values(self) -> tuple[Json, ...]:
-        return self.value if isinstance(self.value, tuple) else (self.value,)
+        """All the values that the column is compared with."""
+        if isinstance(self.value, tuple):
+            return self.value
+        return (self.value,)
 
 
 Filters = tuple[tuple[Condition, ...], ...]
@@ -29,13 +37,29 @@ Filters = tuple[tuple[Condition, ...], ...]
 
 
 class Exclusion(NamedTuple):
+    """Leaves out the records whose `column` has one of the values in the file at `path`."""
+
     column: str
     path: str
-    key: str
+    key: str  # for error messages
+
+
+class Shares(NamedTuple):
+    """Where a slice starts and stops, from 0 to 1."""
+
+    start: Fraction
+    stop: Fraction
+
+
+class Split(NamedTuple):
+    """The name of a split, and its slice if it has one."""
+
+    name: str
+    shares: Shares | None
 
 
 def parse_filters(value: Json, key: str) -> Filters:
-    """From PyArrow's form.
+    """Parses filters in PyArrow's form: a list of conditions, or a list of such lists.
 
     >>> parse_filters([["score", ">=", 0.6]], "train_filters")
     ((Condition(column='score', operator='>=', value=0.6),),)
@@ -45,8 +69,8 @@ def parse_filters(value: Json, key: str) -> Filters:
     is_one_group = _is_list(value) and _is_list(value[0]) and not _is_list(value[0][0])
     groups = [value] if is_one_group else value
     if not _is_list(groups) or not all(map(_is_list, groups)):
-        raise _malformed(key)
-    return tuple(tuple(_condition(each, key) for each in group) for group in groups)
+        raise _malformed_filters(key)
+    return tuple(tuple(_parse_condition(each, key) for each in group) for group in groups)
 
 
 def both_of(one: Filters, other: Filters, key: str) -> Filters:
@@ -55,66 +79,85 @@ def both_of(one: Filters, other: Filters, key: str) -> Filters:
         return one or other
     if len(one) * len(other) > _MOST_GROUPS:
         raise ConfigError(
-            f"{key} together are over the limit of {_MOST_GROUPS:,} alternatives. Use `in` for lists."
+            f"{key} together are over the limit of {_MOST_GROUPS:,} alternatives. "
+            "Use `in` for lists."
         )
     groups = (tuple(dict.fromkeys(first + second)) for first in one for second in other)
     return tuple(dict.fromkeys(groups))
 
 
 def _is_list(value: Json) -> bool:
+    """Tells whether a value is a list with something in it."""
     return isinstance(value, list | tuple) and len(value) > 0
 
 
-def _malformed(key: str) -> ConfigError:
+def _malformed_filters(key: str) -> ConfigError:
     return ConfigError(
         f'{key} must be a list of [column, operator, value], such as [[score, ">=", 0.6]].'
     )
 
 
-def _condition(entry: Json, key: str) -> Condition:
+def _parse_condition(entry: Json, key: str) -> Condition:
     if not _is_list(entry) or len(entry) != 3 or not isinstance(entry[0], str):
-        raise _malformed(key)
-    column, operator, value = entry[0], "==" if entry[1] == "=" else entry[1], entry[2]
+        raise _malformed_filters(key)
+    column, operator, value = entry
+    if operator == "=":
+        operator = "=="
     if operator not in OPERATORS:
         hint = suggest(str(operator), OPERATORS) or f" Use one of {', '.join(OPERATORS)}."
         raise ConfigError(f"{key} has the operator {operator!r}.{hint}")
-    takes_list = operator.endswith("in")
+
+    takes_list = operator in ("in", "not in")
     if takes_list != isinstance(value, list | tuple | set):
+        wanted = "a list" if takes_list else "one value"
+        raise ConfigError(f"{key}: {operator!r} on {column!r} takes {wanted}.")
+    given = value if takes_list else [value]
+    values = [_date_as_text(each) for each in given]
+    if not _are_comparable(values):
         raise ConfigError(
-            f"{key}: {operator!r} on {column!r} takes {'a list' if takes_list else 'one value'}."
+            f"{key} compares {column!r} with {value!r}. Give numbers below 2**63, strings or "
+            "booleans, of one kind. Put text such as no in quotes."
         )
-    values = [
-        each.isoformat() if hasattr(each, "isoformat") else each
-        for each in (value if takes_list else [value])
-    ]
-    kinds = {float if type(each) is int and abs(each) < 2**63 else type(each) for each in values}
-    if kinds not in ({float}, {str}, {bool}) or any(
-        isinstance(each, float) and math.isnan(each) for each in values
-    ):
-        advice = "Give numbers below 2**63, strings or booleans, of one kind. Put text such as no in quotes."
-        raise ConfigError(f"{key} compares {column!r} with {value!r}. {advice}")
-    return Condition(column, operator, tuple(sorted(values)) if takes_list else values[0])
+    if takes_list:
+        return Condition(column, operator, tuple(sorted(values)))
+    return Condition(column, operator, values[0])
+
+
+def _date_as_text(value: Json) -> Json:
+    """Undoes YAML's reading of 2024-01-01 as a date."""
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    return value
+
+
+def _are_comparable(values: Sequence[Json]) -> bool:
+    """Tells whether the values are all numbers, all strings or all booleans."""
+    kinds: set[type] = set()
+    for value in values:
+        if isinstance(value, float) and math.isnan(value):
+            return False
+        if type(value) is int and abs(value) < 2**63:
+            kinds.add(float)
+        else:
+            kinds.add(type(value))
+    return kinds in ({float}, {str}, {bool})
 
 
 def parse_exclusions(value: Json, key: str) -> tuple[Exclusion, ...]:
+    """Parses `{column: NAME, values: FILE}`. An empty value gives no exclusion."""
     if not value:
         return ()
-    if (
-        not isinstance(value, Mapping)
-        or value.keys() != {"column", "values"}
-        or _is_list(value["values"])
-    ):
+    has_both_keys = isinstance(value, Mapping) and value.keys() == {"column", "values"}
+    if not has_both_keys or _is_list(value["values"]):
         raise ConfigError(
             f"{key} must be {{column: NAME, values: FILE}}, where the file has one value a line."
         )
-    return (Exclusion(str(value["column"]), str(value["values"]), key),)
+    return (Exclusion(column=str(value["column"]), path=str(value["values"]), key=key),)
 
 
 def parse_share(value: Json, key: str) -> float:
-    try:
-        share = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        share = math.nan
+    """Parses the share of a source that is held out."""
+    share = number_or_nan(value)
     if not 0 <= share < 1:
         raise ConfigError(
             f"{key}={value!r}, but it must be a share of at least 0 and below 1, such as 0.05."
@@ -122,22 +165,29 @@ def parse_share(value: Json, key: str) -> float:
     return share
 
 
-def parse_slice(split: str, key: str) -> tuple[str, tuple[Fraction, Fraction] | None]:
-    """The name of a split, and the shares at which its slice starts and stops.
+def parse_slice(split: str, key: str) -> Split:
+    """Parses a split, which may have one slice in percent.
 
     >>> parse_slice("train[-10%:]", "train_split")
-    ('train', (Fraction(9, 10), Fraction(1, 1)))
+    Split(name='train', shares=Shares(start=Fraction(9, 10), stop=Fraction(1, 1)))
     """
-    if not re.search(r"[\[%]", split):
-        return split, None
-    if match := _SLICE.fullmatch(split):
-        start, stop = (
-            Fraction(text or default) / 100 for text, default in ((match[2], 0), (match[3], 100))
-        )
-        start, stop = (share + (share < 0) for share in (start, stop))
-        if 0 <= start < stop <= 1 and not split.endswith(":0]"):
-            return match[1], (start, stop)
+    if "[" not in split and "%" not in split:
+        return Split(name=split, shares=None)
+    match = _SLICE.fullmatch(split)
+    if match:
+        start = _share_at(match["start"] or "0")
+        stop = _share_at(match["stop"] or "100")
+        if 0 <= start < stop <= 1:
+            return Split(name=match["name"], shares=Shares(start=start, stop=stop))
     raise ConfigError(
-        f"The split {split!r} of {key} is not one slice in percent, such as train[:90%] or train[90%:]. "
-        "Only dataset_type=tfds reads other kinds."
+        f"The split {split!r} of {key} is not one slice in percent, such as train[:90%] or "
+        "train[90%:]. Only dataset_type=tfds reads other kinds."
     )
+
+
+def _share_at(percent: str) -> Fraction:
+    """Returns one bound of a slice. A negative one counts from the end, as in Python."""
+    share = Fraction(percent) / 100
+    if share < 0:
+        return 1 + share
+    return share

@@ -24,6 +24,6 @@ from .file_sets import (
 from .mmap import EMPTY_INDEX_BYTES, index_path, make_index
 from .predicates import ColumnMismatch, Values, as_array, passes, scalars_of, stored_names
 from .records import STORED, BadRecord, Column, Record, RecordBatch
-from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray
+from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray, register_format
 from .shards import refuse_copies
 from .subsets import Subset

@@ -14,6 +14,7 @@ from ..config import (
     Config,
     Keys,
     Place,
+    all_presets,
     environment_keys,
     has_names_as_keys,
     implied_keys,
@@ -169,15 +170,6 @@ def _disguise(keys: Keys) -> Keys:
         "grain_train_files": _STAND_IN,
     }
     disguise |= {"grain_train_mixture_config_path": "", "grain_use_elastic_iterator": False}
-    if keys.get("training_objective") == "block_diffusion":
-        disguise |= {
-            "dataset_type": "hf",
-            "hf_path": _STAND_IN,
-            "hf_eval_split": _STAND_IN,
-            "grain_worker_count": 1,
-        }
-    if (
-        keys.get("dataset_type") == "c4_mlperf"
-    ):  # Only under this name may attention ignore the segments.
-        disguise["dataset_type"] = "c4_mlperf"
+    for preset in all_presets():
+        disguise |= preset.shown_to_maxtext(keys)
     return disguise

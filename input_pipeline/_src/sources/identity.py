@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from ..base import order
-from ..config import MLPERF, Keys, TokenFileSettings
+from ..config import Keys, TokenFileSettings
 from ..tasks import Task
 from .listing import Listing
 from .task_factory import tokenizer_fingerprint
 
 
 class SourceIdentity(NamedTuple):
-    """What tells one source from another, and must be the same at a resume. Only `weight` may change."""
+    """What tells one source from another. At a resume, only `weight` may have changed."""
 
     files: str  # a fingerprint of their relative names and sizes
     sample: str  # a fingerprint of how some begin, or ""
@@ -26,26 +26,30 @@ class SourceIdentity(NamedTuple):
 def identity_of(
     task: Task, listing: Listing, token_files: TokenFileSettings, usual_task: str
 ) -> SourceIdentity:
-    """`usual_task` is the name of the task that the config gives to a source with none of its own."""
+    """Returns the identity of the source that `task` is bound to.
+
+    `usual_task` is the name of the task that the config gives to a source with none of its own.
+    """
+    spec = task.inputs.spec
     identity = SourceIdentity(
         reading=_reading(task, listing, token_files, usual_task),
         tokenizer=tokenizer_fingerprint(task),
         revision=listing.revision,
-        weight=task.inputs.spec.share_text,
-        **_of_files(listing),
+        weight=spec.share_text,
+        **_fields_of_files(listing),
     )
-    if (
-        task.inputs.spec.dataset is not None
-    ):  # Its placeholder path has the source's name, so only its length counts.
+    if spec.dataset is not None:
+        # Its stand-in for a path has the source's name, which may change. Only its length counts.
         return identity._replace(files=order.fingerprint(identity.bytes))
     return identity
 
 
 def with_files(identity: SourceIdentity, listing: Listing) -> SourceIdentity:
-    return identity._replace(**_of_files(listing))
+    """Returns the identity that the same source has with the files of `listing`."""
+    return identity._replace(**_fields_of_files(listing))
 
 
-def _of_files(listing: Listing) -> Keys:
+def _fields_of_files(listing: Listing) -> Keys:
     return {
         "files": listing.fingerprint(),
         "sample": listing.sample,
@@ -56,6 +60,11 @@ def _of_files(listing: Listing) -> Keys:
 
 
 def _reading(task: Task, listing: Listing, token_files: TokenFileSettings, usual_task: str) -> Keys:
+    """Returns the settings that say which records a source has.
+
+    States hold these names and values, so none may be spelt anew. Most are left out where they have
+    their default, so that a new one does not make every old state differ.
+    """
     inputs = task.inputs
     spec = inputs.spec
     reading: Keys = {"format": listing.format, "tokenize": inputs.tokenizes}
@@ -72,15 +81,4 @@ def _reading(task: Task, listing: Listing, token_files: TokenFileSettings, usual
         reading["is_held_out"] = True
     if inputs.settings.name != usual_task:
         reading["task"] = inputs.settings.name
-    if spec.megatron:
-        reading["data_shuffle_seed"] = spec.megatron.seed
-        reading["mmap_npy_split"] = list(spec.megatron.split)
-        reading["weights"] = [part.weight for part in spec.megatron.parts]
-        reading["blend_index_dir"] = bool(spec.megatron.blend_folder)
-    if (
-        spec.megatron or spec.olmo
-    ):  # Their records are rows, so a new length would make other records.
-        reading["max_target_length"] = task.row_length
-    if inputs.settings.name == MLPERF:
-        reading["use_stream_chunking"] = spec.is_one_stream
-    return reading
+    return reading | spec.preset.reading(task)

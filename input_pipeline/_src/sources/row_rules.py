@@ -1,16 +1,7 @@
 """Works out the rules by which a source's documents become rows."""
 
 from ..base import ConfigError
-from ..config import (
-    MEGATRON,
-    MLPERF,
-    NO_TRUNCATION,
-    OLMO,
-    USE_TRUNCATION,
-    DataSettings,
-    PackingSettings,
-    SourceSpec,
-)
+from ..config import NO_TRUNCATION, USE_TRUNCATION, DataSettings, SourceSpec
 from ..formats import FORMATS
 from ..rows import RowRules, TokenFileRules
 from ..tasks import Task
@@ -21,45 +12,65 @@ from .listing import Listing
 def row_rules(
     settings: DataSettings, task: Task, listing: Listing, record_length: int, long_records: str
 ) -> RowRules:
-    row_format, chosen, keys = task.rows, settings.packing, settings.token_files
+    """Returns the rules for the source that `task` is bound to.
+
+    `record_length` is the length of the records that a flat array of ids is cut into.
+    `long_records` is the rule that `choose_rule` gave.
+    """
+    rules = RowRules(row_format=task.rows, packing=settings.packing, long_records=long_records)
     if listing.is_token_file:
-        keys = keys._replace(mmap_eod_id=end_of_document(settings, task.inputs.tokenizer))
-    token_file, flat, name = None, listing.format == "npy", task.inputs.settings.name
-    shortest = (
-        row_format.length // divisor if (divisor := keys.packing_max_segments_per_sample) > 0 else 0
+        eod_id = end_of_document(settings, task.inputs.tokenizer)
+        if settings.packing.method == "none":
+            rules = _for_unpacked_token_file(rules, settings, eod_id)
+        else:
+            rules = _for_packed_token_file(rules, settings, eod_id, listing, record_length)
+    return task.inputs.spec.preset.row_rules(rules, settings, task)
+
+
+def _for_unpacked_token_file(rules: RowRules, settings: DataSettings, eod_id: int) -> RowRules:
+    """Leaves each document a row of its own, in which only `eod_mask_loss` has anything to mark."""
+    if not settings.token_files.eod_mask_loss:
+        return rules
+    marks = TokenFileRules(
+        indexed=True, eod_id=eod_id, reset_attention=False, mask_eod=True, shortest_segment=0
     )
-    if name == MLPERF and row_format.packs:
-        joined, one_segment = (
-            PackingSettings("concatenate", 0, False),
-            TokenFileRules(True, -1, False, False, 0),
-        )
-        return RowRules(row_format, joined, one_segment, task.inputs.spec.is_one_stream)
-    if name == OLMO:
-        return RowRules(row_format, chosen)
-    if name == MEGATRON:
-        token_file = TokenFileRules(
-            False, keys.mmap_eod_id, keys.reset_attention_mask, False, shortest
-        )
-    elif listing.is_token_file and chosen.method != "none":
-        chosen = chosen._replace(method="none" if flat else "concatenate")
-        token_file = TokenFileRules(
-            not flat, keys.mmap_eod_id, keys.reset_attention_mask, keys.eod_mask_loss, shortest
-        )
-        token_file = token_file._replace(record_length=record_length * flat)
-    elif listing.is_token_file and keys.eod_mask_loss:
-        token_file = TokenFileRules(True, keys.mmap_eod_id, False, True, 0)
-    return RowRules(row_format, chosen, token_file, long_records=long_records)
+    return rules._replace(token_file=marks)
+
+
+def _for_packed_token_file(
+    rules: RowRules, settings: DataSettings, eod_id: int, listing: Listing, record_length: int
+) -> RowRules:
+    """Cuts rows from the file's run of ids, with segments that end at `eod_id`."""
+    marks = TokenFileRules(
+        indexed=True,
+        eod_id=eod_id,
+        reset_attention=settings.token_files.reset_attention_mask,
+        mask_eod=settings.token_files.eod_mask_loss,
+        shortest_segment=shortest_segment(settings, rules.row_format.length),
+    )
+    if listing.is_flat:  # Its records are rows already.
+        marks = marks._replace(indexed=False, record_length=record_length)
+        return rules._replace(packing=rules.packing._replace(method="none"), token_file=marks)
+    return rules._replace(packing=rules.packing._replace(method="concatenate"), token_file=marks)
+
+
+def shortest_segment(settings: DataSettings, row_length: int) -> int:
+    """Returns the shortest segment that `packing_max_segments_per_sample` allows in a row."""
+    most_segments = settings.token_files.packing_max_segments_per_sample
+    if most_segments <= 0:
+        return 0
+    return row_length // most_segments
 
 
 def end_of_document(settings: DataSettings, tokenizer: TokenizerLoader) -> int:
-    """The id that ends a document in a token file: `mmap_eod_id`, or else the tokenizer's EOS."""
+    """Returns the id that ends a document in a token file: `mmap_eod_id`, or else the EOS."""
     if settings.knows_eod_id or not settings.task.tokenizer.path:
         return settings.token_files.mmap_eod_id
     eos = tokenizer.reference.eos
     if eos is None:
         raise ConfigError(
-            f"The tokenizer {tokenizer.files.path} has no EOS, so the ends of the documents in the token "
-            "files are unknown. Set mmap_eod_id."
+            f"The tokenizer {tokenizer.files.path} has no EOS, so the ends of the documents in the "
+            "token files are unknown. Set mmap_eod_id."
         )
     return eos
 
@@ -67,13 +78,14 @@ def end_of_document(settings: DataSettings, tokenizer: TokenizerLoader) -> int:
 def choose_rule(
     said: str | None, spec: SourceSpec, listing: Listing, settings: DataSettings
 ) -> str:
-    """Returns `split`, `truncate`, `whole_turns`, `drop` or `error` for one source.
+    """Returns what a source does with a record that is longer than a row.
 
-    `said` is what the keys say, as in `SourceSpec.long_records`.
+    That is `split`, `truncate`, `whole_turns`, `drop` or `error`. `said` is what the keys say, as
+    in `SourceSpec.long_records`.
     """
+    if spec.preset.has_own_rows or listing.is_flat:
+        return "split"  # The rows are cut from one long run of tokens.
     task = settings.task.of(spec).name
-    if task in (MEGATRON, OLMO, MLPERF) or listing.format == "npy":
-        return "split"  # Their rows are cut from one long run of tokens.
     has_chats = listing.manifest is not None and bool(listing.manifest.get("chats"))
     is_text = task == "pretrain" and not has_chats
     if said == USE_TRUNCATION:

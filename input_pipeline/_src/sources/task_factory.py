@@ -4,19 +4,12 @@ import threading
 from collections.abc import Sequence
 
 from ..base import ConfigError, order
-from ..config import MEGATRON, MLPERF, OLMO, SourceSpec, TaskSettings
+from ..config import SourceSpec, TaskSettings
 from ..formats import FORMATS
 from ..rows import RowFormat
 from ..tasks import (
-    BlockDiffusion,
-    Distillation,
     DpoTask,
     LabelledIds,
-    MaxTextVision,
-    MegatronSamples,
-    MlperfDocuments,
-    MlperfEvaluation,
-    OlmoRows,
     PreparedChats,
     PretrainTask,
     SftTask,
@@ -29,105 +22,114 @@ from .listing import Listing
 from .prepared import Manifest
 
 
-def _prototype(
+def _unbound_task(
     settings: TaskSettings, source: SourceSpec, manifest: Manifest | None = None
 ) -> Task:
-    """`settings` are those of the source."""
-    task: Task
+    """Returns a source's task, with all that wraps it. `settings` are those of that source."""
+    task = source.preset.wrap_task(_innermost_task(settings, source, manifest))
+    if settings.extra_columns:
+        return WithExtraColumns(task, settings.extra_columns)
+    return task
+
+
+def _innermost_task(settings: TaskSettings, source: SourceSpec, manifest: Manifest | None) -> Task:
     if source.has_user_task:
-        task = source.task
-    elif manifest and manifest.get("chats") and settings.name != "dpo":
-        task = PreparedChats()
-    elif settings.name == MEGATRON:
-        task = MegatronSamples(settings.unlearnt_input)
-    elif settings.name == OLMO:
-        task = OlmoRows()
-    elif settings.name == MLPERF:
-        task = (MlperfDocuments if source.dataset is None else MlperfEvaluation)(
-            source.is_one_stream, *settings.eos_and_pad
-        )
-    elif settings.name == "vision":
-        task = MaxTextVision(settings.vision)
-    elif settings.name == "distillation":
-        task = Distillation(*settings.teacher or ())
-    elif settings.name == "sft":
-        task = SftTask() if source.tokenize else LabelledIds()
-    else:
-        task = DpoTask() if settings.name == "dpo" else PretrainTask()
-    if settings.diffusion:
-        task = BlockDiffusion(task, settings.diffusion)
-    return WithExtraColumns(task, settings.extra_columns) if settings.extra_columns else task
+        return source.task
+    if settings.name == "dpo":
+        return DpoTask()
+    if manifest and manifest.get("chats"):
+        return PreparedChats()
+    if settings.name == source.preset.task_name:
+        return source.preset.make_task(source)
+    if settings.name == "sft":
+        return SftTask() if source.tokenize else LabelledIds()
+    return PretrainTask()
 
 
 def row_format_of(settings: TaskSettings, sources: Sequence[SourceSpec]) -> RowFormat:
-    """The one that all these sources have, since they share batches."""
-
-    def outline(rows: RowFormat) -> object:
-        return (
-            type(rows),
-            rows.fields,
-            rows.packs,
-            [each.__func__ for each in getattr(rows, "finishes", ())],
-        )
-
-    first, *others = (
-        _prototype(own := settings.of(source), source).row_format(own) for source in sources
-    )
-    for source, other in zip(sources[1:], others, strict=True):
-        if outline(other) != outline(first):
+    """Returns the format of the sources' rows. They must all have one, since they share batches."""
+    formats = []
+    for source in sources:
+        own = settings.of(source)
+        formats.append(_unbound_task(own, source).row_format(own))
+    for source, row_format in zip(sources, formats, strict=True):
+        if _comparable(row_format) != _comparable(formats[0]):
             raise ConfigError(
-                f"The tasks of the sources {sources[0].name!r} and {source.name!r} make different columns, so they "
-                "cannot share a run. Give them tasks with the same fields."
+                f"The tasks of the sources {sources[0].name!r} and {source.name!r} make different "
+                "columns, so they cannot share a run. Give them tasks with the same fields."
             )
-    first.check_size()
-    return first
+    formats[0].check_size()
+    return formats[0]
+
+
+def _comparable(row_format: RowFormat) -> object:
+    """Returns a value that is equal for two formats if they make the same columns."""
+    # These are the tasks' methods `columns`. Two instances of one class count as the same.
+    functions = [method.__func__ for method in getattr(row_format, "finishes", ())]
+    return (type(row_format), row_format.fields, row_format.packs, functions)
 
 
 class TaskFactory:
-    """Training and evaluation share one, so that they use one revision of the tokenizer and load it once."""
+    """Makes the task of each source.
+
+    Training and evaluation share one, so that they load the tokenizer once, at one revision.
+    """
 
     def __init__(self, settings: TaskSettings, tokenizer: TokenizerLoader) -> None:
-        self._settings, self.tokenizer, self._lock = settings, tokenizer, threading.Lock()
+        self.tokenizer = tokenizer
         self.revision = ""  # of a tokenizer on the Hub, once the hosts have agreed on one
+        self._settings = settings
+        self._lock = threading.Lock()
 
     def pin(self, revision: str) -> None:
-        """Later tasks use this revision of a tokenizer on the Hub."""
-        self.revision = revision or self.revision
-        if revision not in ("", self.tokenizer.revision):
-            self.tokenizer = TokenizerLoader(
-                self._settings.tokenizer, self.tokenizer.storage, revision
-            )
+        """Makes later tasks use this revision of a tokenizer on the Hub. "" changes nothing."""
+        if not revision:
+            return
+        self.revision = revision
+        if revision != self.tokenizer.revision:
+            storage = self.tokenizer.storage
+            self.tokenizer = TokenizerLoader(self._settings.tokenizer, storage, revision)
 
     def make(self, source: SourceSpec, listing: Listing) -> Task:
+        """Returns a task that is bound to the source, and has had its `setup`."""
         with self._lock:
             if listing.manifest and listing.manifest["tokenizer"]:
                 self._check_prepared(source, listing.manifest)
             inputs = TaskInputs(
-                source, FORMATS[listing.format], self._settings.of(source), self.tokenizer
+                spec=source,
+                file_class=FORMATS[listing.format],
+                settings=self._settings.of(source),
+                tokenizer=self.tokenizer,
             )
-            return _prototype(inputs.settings, source, listing.manifest).bound(inputs)
+            return _unbound_task(inputs.settings, source, listing.manifest).bound(inputs)
 
     def _check_prepared(self, source: SourceSpec, manifest: Manifest) -> None:
-        if (
-            self._settings.tokenizer.path
-            and manifest["tokenizer"] != self.tokenizer.files.fingerprint
-        ):
+        """Refuses prepared data that this run would have tokenized in another way."""
+        has_tokenizer = bool(self._settings.tokenizer.path)
+        if has_tokenizer and manifest["tokenizer"] != self.tokenizer.files.fingerprint:
             raise ConfigError(
-                f"{source.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, but "
-                f"tokenizer_path={self.tokenizer.files.path!r} is another. Prepare it again, or use that tokenizer."
+                f"{source.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, "
+                f"but tokenizer_path={self.tokenizer.files.path!r} is another. "
+                "Prepare it again, or use that tokenizer."
             )
-        for key in () if manifest.get("chats") else ("add_bos", "add_eos"):
-            if (used := manifest.get(key)) != getattr(self._settings, key):
+        if manifest.get("chats"):  # Their special tokens come from the template.
+            return
+        for key in ("add_bos", "add_eos"):
+            used = manifest.get(key)
+            if used != getattr(self._settings, key):
                 raise ConfigError(
                     f"{source.key} was prepared with {key}={used}. Set that, or prepare again."
                 )
 
 
 def tokenizer_fingerprint(task: Task) -> str:
-    """Of the tokenizer and the templates that a source goes through, or "" if it holds ids."""
+    """Returns a fingerprint of a source's tokenizer and templates, or "" if it holds ids."""
     if not task.inputs.tokenizes:
         return ""
-    files, reference = task.inputs.tokenizer.files, task.inputs.tokenizer.reference
+    tokenizer = task.inputs.tokenizer
     return order.fingerprint(
-        files.fingerprint, reference.bos, reference.eos, *task.template_texts.values()
+        tokenizer.files.fingerprint,
+        tokenizer.reference.bos,
+        tokenizer.reference.eos,
+        *task.template_texts.values(),
     )

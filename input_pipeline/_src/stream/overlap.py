@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..base import ConfigError, log, redact
 from ..config import SourceSpec
-from ..formats import FileInfo, overlaps
+from ..formats import FileInfo, Subset, overlaps
 from ..storage import file_name, is_remote, local_path
 from .sources import ListedSource, ListedSources
 from .transport import Transport, on_all_hosts
@@ -21,6 +21,14 @@ class _Part(NamedTuple):
 
     spec: SourceSpec
     file: FileInfo
+
+
+class _Extent(NamedTuple):
+    """The records of a part, in a form that is equal wherever the same ones are read."""
+
+    place: str
+    records: range | None  # with a slice of a TFDS split
+    subset: Subset | None
 
 
 class _TrainedFiles:
@@ -41,12 +49,15 @@ class _TrainedFiles:
         return [each for each in self._by_place[_place_of(part)] if overlaps(part.file, each.file)]
 
 
-def check_overlap(sides: Sequence[ListedSources], transport: Transport) -> None:
-    """Raises on all hosts if one finds a leak. `sides` are training, then evaluation if there is any."""
-    if sides[0].settings.allows_eval_overlap:
+def check_overlap(iterators: Sequence[ListedSources], transport: Transport) -> None:
+    """Raises on all hosts if one finds a leak.
+
+    `iterators` has the sources of training, and then those of evaluation if there is any.
+    """
+    if iterators[0].settings.allows_eval_overlap:
         return
-    trained = sides[0].sources
-    evaluated = [source for side in sides[1:] for source in side.sources]
+    trained = iterators[0].sources
+    evaluated = [source for each in iterators[1:] for source in each.sources]
     if not evaluated and not any(source.spec.holdout for source in trained):
         return
     repeating = on_all_hosts(transport, functools.partial(_check, trained, evaluated))
@@ -58,7 +69,10 @@ def check_overlap(sides: Sequence[ListedSources], transport: Transport) -> None:
 
 
 def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -> list[str]:
-    """Returns the keys of evaluation that name the data of training outright, which says that it is meant."""
+    """Refuses a leak, unless evaluation names training's data so plainly that it must be meant.
+
+    It returns the keys of evaluation that do so.
+    """
     files = _TrainedFiles(trained)
     if len(trained) > 1:
         for source in trained:
@@ -73,53 +87,57 @@ def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -
             continue
         if not _repeats_training(source, trained) and not _is_a_set_of_training_files(source):
             raise ConfigError(
-                f"{leaks[0].spec.key} would train on the evaluation data of {source.spec.key}: they share "
-                f"records of {len(leaks)} files, such as {redact(leaks[0].file.path)}. Name separate files or "
-                f"slices, or use holdout. {_IF_MEANT}"
+                f"{leaks[0].spec.key} would train on the evaluation data of {source.spec.key}: "
+                f"they share records of {len(leaks)} files, such as {redact(leaks[0].file.path)}. "
+                f"Name separate files or slices, or use holdout. {_IF_MEANT}"
             )
         repeating.append(source.spec.key)
     return repeating
 
 
 def _refuse_training_on_held_out(source: ListedSource, files: _TrainedFiles) -> None:
-    for spec, file in _parts_of(source):
-        assert file.subset
-        held_out = file._replace(subset=file.subset._replace(is_held_out=True))
-        for other in files.sharing(_Part(spec, held_out)):
+    """Refuses another source of training that reads what this one holds out."""
+    spec = source.spec
+    for part in _parts_of(source):
+        assert part.file.subset
+        held_out = part.file._replace(subset=part.file.subset._replace(is_held_out=True))
+        others = files.sharing(_Part(spec, held_out))
+        if others:
             raise ConfigError(
-                f"The source {other.spec.name!r} would train on what holdout={spec.holdout:g} of {spec.name!r} "
-                f"keeps for evaluation, in {redact(file.path)}. Give both the same holdout and split. {_IF_MEANT}"
+                f"The source {others[0].spec.name!r} would train on what holdout={spec.holdout:g} "
+                f"of {spec.name!r} keeps for evaluation, in {redact(part.file.path)}. "
+                f"Give both the same holdout and split. {_IF_MEANT}"
             )
 
 
 def _repeats_training(source: ListedSource, trained: Sequence[ListedSource]) -> bool:
-    """Whether a source reads just what one source of training does, or what all do together."""
-    extents = [_extent_of(each) for each in trained]
-    return _extent_of(source) in (*extents, set().union(*extents))
+    """Tells whether a source reads just what one source of training does, or all do together."""
+    own = _extents_of(source)
+    of_each = [_extents_of(each) for each in trained]
+    return own in of_each or own == set().union(*of_each)
 
 
 def _is_a_set_of_training_files(source: ListedSource) -> bool:
-    """Whether an entry of `eval_sets` picks files that are called training data, to see the loss on them."""
+    """Tells whether an entry of `eval_sets` picks only files that have "train" in their names.
+
+    People do that to see the loss on training data.
+    """
     is_entry = source.spec.key.startswith("eval_sets.")
     return is_entry and all("train" in file_name(file.path) for file in source.listing.files)
 
 
-def _extent_of(source: ListedSource) -> set[tuple[object, ...]]:
-    extent: set[tuple[object, ...]] = set()
+def _extents_of(source: ListedSource) -> set[_Extent]:
+    extents = set()
     for part in _parts_of(source):
-        records = (part.file.first, part.file.records) if part.file.sliced else None
-        extent.add((_place_of(part), records, part.file.subset))
-    return extent
+        file = part.file
+        records = range(file.first, file.first + file.records) if file.sliced else None
+        extents.add(_Extent(place=_place_of(part), records=records, subset=file.subset))
+    return extents
 
 
 def _parts_of(source: ListedSource) -> list[_Part]:
-    spec = source.spec
-    if not spec.megatron:
-        return [_Part(spec, file) for file in source.listing.files if not file.left_out]
-    if spec.megatron.split:  # It gives training and evaluation different documents.
-        return []
-    prefixes = [prefix for part in spec.megatron.parts if part.weight for prefix in part.prefixes]
-    return [_Part(spec, FileInfo(prefix, size=0)) for prefix in prefixes]
+    files = source.spec.preset.files_to_compare(source.listing)
+    return [_Part(source.spec, file) for file in files if not file.left_out]
 
 
 def _place_of(part: _Part) -> str:

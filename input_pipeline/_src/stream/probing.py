@@ -1,114 +1,139 @@
-"""Makes the tasks, after a look at what only the first records or the tokenizer can say about a batch's columns."""
+"""Makes the tasks, after a look at what only the data or the tokenizer can say about a batch.
+
+Every host must know the batch's columns, also one that reads nothing. So the first reader looks,
+and tells the others.
+"""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError, Json, log
-from ..config import MEGATRON, MLPERF, DataSettings, SourceSpec
+from ..base import Json, log
+from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, BadRecord, DataFile, Record
 from ..rows import BadRecordError
-from ..sources import TaskFactory, end_of_document, first_records, list_source, row_format_of
+from ..sources import LayoutSizes, TaskFactory, first_records, list_source, row_format_of
 from ..storage import Storage
-from ..tasks import numbers_of, shape_of_teacher
+from ..tasks import numbers_of
 from ..tokenizers import TokenizerLoader
-from ..windows import transformed
-from .mlperf import with_mlperf_rows
-from .sources import options_of
+from ..windows import WindowMaker, transformed
+from .sources import files_of, options_of
 from .transport import Transport, on_all_hosts
 
 
+class _Sample(NamedTuple):
+    """One of the first records of a source, after its transforms."""
+
+    record: Record
+    file_class: type[DataFile]
+
+
 def make_tasks(
-    sides: Sequence[DataSettings], transport: Transport, storage: Storage
+    iterators: Sequence[DataSettings], transport: Transport, storage: Storage
 ) -> tuple[TaskFactory, list[DataSettings]]:
-    """A collective. It returns the settings of training and evaluation too, as the tasks have settled them."""
-    task, first = sides[0].task, transport.readers[0]
-    tokenizer = TokenizerLoader(task.tokenizer, storage)
-    if not all(task.extra_columns.values()) or task.name in ("distillation", MLPERF):
-        probe = (
-            functools.partial(_special_ids, tokenizer)
-            if task.name == MLPERF
-            else lambda: _probe(sides[0], storage)
-        )
-        task = task._replace(
-            **transport.gather(
-                on_all_hosts(transport, probe if transport.index == first else dict)
-            )[first]
-        )
-    if (
-        task.name == MEGATRON and task.unlearnt_input is not None
-    ):  # Every host compiles this id into its program.
-        find = functools.partial(end_of_document, sides[0], tokenizer)
-        said = transport.gather(on_all_hosts(transport, find if transport.index == first else int))
-        task = task._replace(unlearnt_input=said[first])
-    tasks = TaskFactory(task, tokenizer)
+    """Returns the factory of tasks, and the settings with all that was found. It is a collective.
 
-    def settled(side: DataSettings) -> DataSettings:
-        side = side._replace(task=task)
-        if task.name == MLPERF and not side.is_training:
-            side = with_mlperf_rows(side, tasks, storage)
-        packs = row_format_of(task, side.sources).packs
-        return side if packs else side._replace(packing=side.packing._replace(method="none"))
-
-    own = [any(source.has_user_task for source in side.sources) for side in sides]
-    if own == [True, False]:
-        log.warning(
-            "Training has a task of your own, but evaluation does not. To use it, give eval_sets a `task`."
-        )
-    return tasks, list(map(settled, sides))
+    `iterators` has the settings of training, and then those of evaluation if there is any.
+    """
+    first = iterators[0]
+    tokenizer = TokenizerLoader(first.task.tokenizer, storage)
+    knows_dtypes = all(first.task.extra_columns.values())
+    if first.preset.needs_probe or not knows_dtypes:
+        reader = transport.readers[0]
+        probe = functools.partial(_probe, first, tokenizer, storage)
+        found = on_all_hosts(transport, probe if transport.index == reader else dict)
+        found = transport.gather(found)[reader]
+        iterators = [_with_findings(settings, found) for settings in iterators]
+    _warn_if_only_training_has_a_task(iterators)
+    tasks = TaskFactory(iterators[0].task, tokenizer)
+    return tasks, [_fitted_to_tasks(settings, tasks, storage) for settings in iterators]
 
 
-def _special_ids(tokenizer: TokenizerLoader) -> Json:
-    if (eos := tokenizer.reference.eos) is None:
-        raise ConfigError(
-            f"dataset_type=c4_mlperf needs an EOS, and {tokenizer.files.path} has none. Set tokenizer_path."
+def _probe(settings: DataSettings, tokenizer: TokenizerLoader, storage: Storage) -> Json:
+    """Finds the dtypes of the extra columns, and whatever the preset asks for."""
+
+    @functools.cache
+    def samples() -> list[_Sample]:
+        by_source = storage.pools.listers.map(
+            lambda spec: _samples_of(spec, settings, storage), settings.sources
         )
-    return {
-        "eos_and_pad": (eos, -1 if tokenizer.reference.pad is None else tokenizer.reference.pad)
+        return [sample for own in by_source for sample in own]
+
+    dtypes = {
+        name: dtype or _dtype_of(name, samples())
+        for name, dtype in settings.task.extra_columns.items()
     }
+    fields = {}
+    if settings.preset.needs_probe:
+        fields = settings.preset.probe(
+            settings, tokenizer, lambda: [sample.record for sample in samples()]
+        )
+    return {"extra_columns": dtypes, "preset": fields}
 
 
-def _probe(settings: DataSettings, storage: Storage) -> Json:
-    """An extra column is float32 if any of those records has a float in it."""
-    task, teacher = settings.task, None
-    samples = storage.pools.listers.map(
-        lambda spec: list(_sample(spec, settings, storage)), settings.sources
-    )
-    records, dtypes = [each for sample in samples for each in sample], dict(task.extra_columns)
-    for name in (name for name in dtypes if not dtypes[name]):
-        kinds = set()
-        for record, format in records:
-            with contextlib.suppress(
-                BadRecordError, ValueError
-            ):  # Reading it will tell what is wrong.
-                values = np.asarray(numbers_of(record, name, format))
-                kinds |= {values.dtype.kind} if values.size else set()
-        dtypes[name] = "int32" if kinds and "f" not in kinds else "float32"
-    if task.name == "distillation":
-        try:
-            teacher = shape_of_teacher(records[0][0] if records else {})
-        except BadRecordError as error:
-            raise ConfigError(f"The first record of {settings.sources[0].key} {error}.") from None
-    return {"extra_columns": dtypes, "teacher": teacher}
+def _with_findings(settings: DataSettings, found: Json) -> DataSettings:
+    settings = settings.with_preset(dataclasses.replace(settings.preset, **found["preset"]))
+    return settings._replace(task=settings.task._replace(extra_columns=found["extra_columns"]))
 
 
-def _sample(
-    spec: SourceSpec, settings: DataSettings, storage: Storage
-) -> Iterator[tuple[Record, type[DataFile]]]:
+def _dtype_of(column: str, samples: Sequence[_Sample]) -> str:
+    """Returns int32 if the samples have numbers in the column but no float, and else float32."""
+    kinds = set()
+    for sample in samples:
+        with contextlib.suppress(BadRecordError, ValueError):  # Reading it will tell what is wrong.
+            values = np.asarray(numbers_of(sample.record, column, sample.file_class))
+            if values.size:
+                kinds.add(values.dtype.kind)
+    if kinds and "f" not in kinds:
+        return "int32"
+    return "float32"
+
+
+def _samples_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> list[_Sample]:
+    """Reads the good records of a source's first block."""
     options = options_of(spec, settings, storage)
-    listing = list_source(spec, options, False, "")
-    format, batch = FORMATS[listing.format], first_records(listing, options)
-    sound = (
-        batch.take(np.flatnonzero([type(item) is not BadRecord for item in batch.stored]))
-        if batch.stored
-        else batch
-    )
-    for origin, record in zip(
-        sound.origins.tolist(), format.decode(sound, options.columns), strict=True
-    ):
-        if isinstance(record, Mapping):
-            with contextlib.suppress(Exception):  # Reading it will tell what is wrong.
-                if changed := transformed(record, spec, origin, 0):
-                    yield changed, format
+    listing = list_source(spec, options, count=False, revision="")
+    file_class = FORMATS[listing.format]
+    batch = first_records(listing, options)
+    if batch.stored:
+        batch = batch.take(np.flatnonzero([type(item) is not BadRecord for item in batch.stored]))
+    records = file_class.decode(batch, options.columns)
+    samples = []
+    for origin, record in zip(batch.origins.tolist(), records, strict=True):
+        if not isinstance(record, Mapping):
+            continue
+        with contextlib.suppress(Exception):  # Reading it will tell what is wrong.
+            changed = transformed(record, spec, origin, 0)
+            if changed:
+                samples.append(_Sample(record=changed, file_class=file_class))
+    return samples
+
+
+def _fitted_to_tasks(settings: DataSettings, tasks: TaskFactory, storage: Storage) -> DataSettings:
+    """Lets the preset replace the sources, and turns packing off if their tasks do not pack."""
+    open_source = functools.partial(_open_first_source, settings, tasks, storage)
+    settings = settings.preset.replace_sources(settings, open_source)
+    if row_format_of(settings.task, settings.sources).packs:
+        return settings
+    return settings._replace(packing=settings.packing._replace(method="none"))
+
+
+def _open_first_source(settings: DataSettings, tasks: TaskFactory, storage: Storage) -> WindowMaker:
+    spec = settings.sources[0]
+    options = options_of(spec, settings, storage)
+    listing = list_source(spec, options, count=False, revision="")
+    files = files_of(spec, listing, options, settings, LayoutSizes())
+    return WindowMaker.of(tasks.make(spec, listing), files, settings)
+
+
+def _warn_if_only_training_has_a_task(iterators: Sequence[DataSettings]) -> None:
+    has_task = [any(source.has_user_task for source in each.sources) for each in iterators]
+    if has_task == [True, False]:
+        log.warning(
+            "Training has a task of your own, but evaluation does not. "
+            "To use it, give eval_sets a `task`."
+        )

@@ -2,15 +2,10 @@
 
 from .chat.columns import OPTIONAL_COLUMNS
 from .columns import mask_of
-from .diffusion import BlockDiffusion
-from .distillation import Distillation, shape_of_teacher
 from .dpo import DpoTask
 from .extra_columns import WithExtraColumns, numbers_of
-from .fixed_rows import MegatronSamples, OlmoRows
 from .images import StoredImage
 from .labels import LabelledIds, PreparedChats
-from .mlperf import MlperfDocuments, MlperfEvaluation
 from .pretrain import PretrainTask
 from .sft import SftTask
 from .task import Task, TaskInputs, generator_of
-from .vision import MaxTextVision

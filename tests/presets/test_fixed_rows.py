@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import input_pipeline as ip
 from input_pipeline._src.commands import main
-from input_pipeline._src.formats import megatron_order
+from input_pipeline._src.presets.megatron import order as megatron_order
 from tests.formats.test_catalogues import IDS as TFDS_IDS
 from tests.formats.test_catalogues import write_tfds
 from tests.support.data import EOD, id_documents, write
@@ -48,7 +48,7 @@ def test_a_blend_made_side_by_side_is_that_of_the_serial_rule(weights, start):
         )
         counts[source] += 1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(megatron_order, "_LANES", 32), patch.setattr(megatron_order, "_LANE_ROWS", 8)
+        patch.setattr(megatron_order, "_RUNS", 32), patch.setattr(megatron_order, "_RUN_ROWS", 8)
         blend = megatron_order.Blend(weights)
         assert (
             blend.rows(start, 1000).tolist() == expected[start:]
