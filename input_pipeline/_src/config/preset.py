@@ -106,10 +106,6 @@ class Preset:
             return Shuffling(config.enable_data_shuffling, config.data_shuffle_seed)
         return Shuffling(is_enabled=False, seed=0)
 
-    def adjust(self, settings: DataSettings) -> DataSettings:
-        """Has the last word on the settings. It is called again if the batch size is replaced."""
-        return settings
-
     def shared(self) -> Keys:
         """Returns what all hosts must have in common, by the keys that set it."""
         return {}
@@ -133,10 +129,13 @@ class Preset:
         """
         return {}
 
-    def replace_sources(
+    def adjust(
         self, settings: DataSettings, open_source: Callable[[], WindowMaker]
     ) -> DataSettings:
-        """May put a source that it derives from the first one in its place, once tasks exist."""
+        """Has the last word on an iterator's settings, before its sources are listed.
+
+        `open_source` opens the first source as it is now, for a preset that derives another.
+        """
         return settings
 
     def paths_of(self, spec: SourceSpec) -> Sequence[str]:

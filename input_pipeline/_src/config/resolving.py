@@ -43,13 +43,12 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
     task = task_settings(config)
     sources = sources_of(config, train)
     refuse_unread_keys(config, sources, train)
-    preset = sources[0].preset
-    shuffling = preset.shuffling(config, train)
+    shuffling = sources[0].preset.shuffling(config, train)
     unit = _mixture_unit(config, sources, train)
     schedule = _schedule_settings(config, train, devices, shuffling, unit)
     _refuse_short_evaluation(schedule, sets=len(sources))
     token_file_keys = {key: getattr(config, key) for key in TokenFileSettings._fields}
-    settings = DataSettings(
+    return DataSettings(
         is_training=train,
         sources=sources,
         storage=storage_settings(config),
@@ -67,7 +66,6 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         token_file_unit=_token_file_unit(config, unit),
         fixed_keys=_fixed_keys(config, task, shuffling),
     )
-    return preset.adjust(settings)
 
 
 def never_ends(config: Config) -> bool:

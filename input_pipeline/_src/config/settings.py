@@ -105,11 +105,6 @@ class DataSettings(NamedTuple):
         """Returns these settings with another instance of the preset."""
         return self._replace(sources=[source._replace(preset=preset) for source in self.sources])
 
-    def with_batching(self, batching: Batching) -> "DataSettings":
-        """Returns these settings for another size of batch, such as a checkpoint's."""
-        settings = self._replace(schedule=self.schedule._replace(batching=batching))
-        return self.preset.adjust(settings)
-
     def shared(self) -> Keys:
         """Returns what all hosts must have in common, by the names that an error gives it.
 
@@ -120,6 +115,7 @@ class DataSettings(NamedTuple):
             **self.schedule._asdict(),
             "batching": self.schedule.batching._asdict(),
             "extra_columns": self.task.extra_columns,
+            "the preset": type(self.preset).__name__,  # It decides which keys follow.
             **self.preset.shared(),
             "mixture": [_shared_by_hosts(source) for source in self.sources],
             "new_files": self.new_files,

@@ -114,9 +114,9 @@ def _samples_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> l
 
 
 def _fitted_to_tasks(settings: DataSettings, tasks: TaskFactory, storage: Storage) -> DataSettings:
-    """Lets the preset replace the sources, and turns packing off if their tasks do not pack."""
+    """Lets the preset adjust the settings, and turns packing off if the tasks do not pack."""
     open_source = functools.partial(_open_first_source, settings, tasks, storage)
-    settings = settings.preset.replace_sources(settings, open_source)
+    settings = settings.preset.adjust(settings, open_source)
     if row_format_of(settings.task, settings.sources).packs:
         return settings
     return settings._replace(packing=settings.packing._replace(method="none"))

@@ -11,6 +11,7 @@ from ...sources import Listing, end_of_document, shortest_segment
 from ...tasks import Task
 from ...tasks.task import Values
 from ...tokenizers import TokenizerLoader
+from ...windows import WindowMaker
 from ..fixed_rows import RECORD_KEYS, FixedRowsPreset, StoredRowsTask
 from .keys import OrderPlan, plan_of
 from .samples import list_samples
@@ -72,7 +73,9 @@ class MegatronPreset(FixedRowsPreset):
     def shuffling(self, config: Config, train: bool) -> Shuffling:
         return Shuffling(is_enabled=False, seed=0)
 
-    def adjust(self, settings: DataSettings) -> DataSettings:
+    def adjust(
+        self, settings: DataSettings, open_source: Callable[[], WindowMaker]
+    ) -> DataSettings:
         """Works out the rows that the order is made for. It has all the epochs in one pass."""
         batching = settings.schedule.batching
         plan = self.plan._replace(rows=self.plan.steps * batching.per_step * batching.rows)
@@ -80,7 +83,7 @@ class MegatronPreset(FixedRowsPreset):
         return settings._replace(schedule=settings.schedule._replace(passes=1))
 
     def shared(self) -> Keys:
-        return {"the rows that steps and eval_steps plan": self.plan.rows}
+        return {"the steps that Megatron's order is made for": self.plan.steps}
 
     @property
     def needs_probe(self) -> bool:

@@ -79,11 +79,6 @@ class MlperfPreset(FixedRowsPreset):
             return not spec.tokenize
         return self.use_stream_chunking
 
-    def adjust(self, settings: DataSettings) -> DataSettings:
-        if not settings.is_training:
-            return settings
-        return settings._replace(schedule=settings.schedule._replace(drop_remainder=True))
-
     @property
     def needs_probe(self) -> bool:
         return True
@@ -104,12 +99,12 @@ class MlperfPreset(FixedRowsPreset):
             return {"eos": reference.eos}
         return {"eos": reference.eos, "pad": reference.pad}
 
-    def replace_sources(
+    def adjust(
         self, settings: DataSettings, open_source: Callable[[], WindowMaker]
     ) -> DataSettings:
-        """Gives evaluation a source whose records are its finished rows."""
+        """Drops training's last partial batch, and gives evaluation a source of finished rows."""
         if settings.is_training:
-            return settings
+            return settings._replace(schedule=settings.schedule._replace(drop_remainder=True))
         [documents] = settings.sources
         is_one_stream = self._is_one_stream(documents)
         rows = documents._replace(
