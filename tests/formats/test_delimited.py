@@ -11,6 +11,8 @@ import pytest
 import sentencepiece
 
 import input_pipeline as ip
+from input_pipeline._src.formats.json_document import read_as_lines
+from input_pipeline._src.storage import Inflater
 from tests.support import data
 from tests.support.loading import check_resume_at_every_step, documents_of
 from tests.support.threads import numpy_iterator, run_threads
@@ -244,3 +246,28 @@ def test_a_card_that_asks_for_another_reading_is_refused(tmp_path, sentencepiece
     folder = repository(tmp_path / "repo", "a.csv", "text\na\n", option)
     with pytest.raises(ip.ConfigError, match=f"sets {next(iter(option))}"):
         numpy_iterator(**keys_for(folder, sentencepiece_model, dataset_type="hf"))
+
+
+def test_an_array_of_strings_is_read_as_texts(read):
+    assert read("a.json", json.dumps(TEXTS)) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("record", [r'1,"she said \"go\" twice"', r"1,the river\, a stone"])
+def test_backslash_escapes_are_named_as_the_cause(read, record):
+    with pytest.raises(ip.DataError, match=r"line 2.*escapes with backslashes"):
+        read("a.csv", f"id,text\n{record}\n")
+
+
+@pytest.mark.parametrize("content", ['["a" "b"]', '["a",]', '["a"', '["a"]]', b'["\xff"]'])
+def test_a_malformed_array_is_refused(read, content):
+    with pytest.raises(ip.DataError, match="truncated or not valid JSON"):
+        read("a.json", content)
+
+
+def test_the_elements_of_an_array_are_what_python_reads_from_the_whole():
+    records = [{"text": "naïve 😀 \u2028"}, {"é": [1.5, None, {"a": "\\]"}]}, {"text": "plain"}]
+    for indent in (None, 2):
+        content = ("\ufeff" + json.dumps(records, ensure_ascii=False, indent=indent)).encode()
+        file = Inflater("a.json", len(content), lambda a, b, data=content: data[a:b], None)
+        lines = read_as_lines(file, None, "a.json")
+        assert list(lines) == [json.dumps(record).encode() for record in records]

@@ -21,10 +21,12 @@ IDS = st.lists(
 
 
 def column(items, ids):
-    found = ExampleFile.column(
-        RecordBatch.of_file(0, range(len(items)), {STORED: items}), "text", ids
-    )
-    return found and [value.tolist() if ids else value for value in found]
+    """Returns each record's value, or None where it is left to protobuf."""
+    batch = RecordBatch.of_file(0, range(len(items)), {STORED: items})
+    found = ExampleFile.column(batch, "text", ids)
+    values = [value.tolist() if ids else value for value in found.values]
+    assert len(values) + found.is_irregular.sum() == len(items)
+    return [None if is_irregular else values.pop(0) for is_irregular in found.is_irregular]
 
 
 @given(st.lists(st.tuples(IDS, OTHERS), min_size=1, max_size=5))
@@ -37,7 +39,7 @@ def test_ids_of_up_to_28_bits_are_taken_beside_any_other_features(records):
 def test_megabytes_of_ids_are_taken_in_parts():
     records = [list(range(start, start + 150_000)) for start in range(7)]
     assert column([example({"text": ids}) for ids in records], True) == records
-    assert column([example({"text": ids}) for ids in (*records, [-1])], True) is None
+    assert column([example({"text": ids}) for ids in (*records, [-1])], True) == [*records, None]
 
 
 def test_a_second_entry_for_the_column_with_its_key_last_is_left_to_protobuf():
@@ -53,7 +55,7 @@ def test_a_second_entry_for_the_column_with_its_key_last_is_left_to_protobuf():
     assert tf_example_pb2.Example.FromString(item).features.feature["text"].bytes_list.value == [
         b"b"
     ]
-    assert column([item], False) is None
+    assert column([item], False) == [None]
 
 
 @pytest.mark.parametrize("others", [{}, {"url": "x"}])
@@ -70,8 +72,11 @@ def test_texts_are_taken_at_every_size_where_a_length_grows_by_a_byte(others):
     + [({"text": value}, False) for value in ("", b"\xff", [1])]
     + [({"other": "a"}, False), ({}, False)],
 )
-def test_one_unusual_record_leaves_the_window_to_protobuf(record, ids):
-    assert column([example({"text": [1] if ids else "a"}), example(record)], ids) is None
+def test_one_unusual_record_is_left_to_protobuf_and_its_neighbours_are_not(record, ids):
+    value = [1, 70000] if ids else "a"
+    usual = example({"text": value})
+    assert column([usual, example(record), usual], ids) == [value, None, value]
+    assert column([example(record)], ids) == [None]
 
 
 @pytest.mark.parametrize("value", ["a few words", [5, 300, 70000, 1]])
@@ -81,7 +86,8 @@ def test_whatever_is_taken_from_a_damaged_example_is_what_protobuf_reads(value):
         item = bytearray(example({"text": value}))
         at = rng.randrange(len(item))
         item[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
-        if found := column([bytes(item)], ids):
+        found = column([bytes(item)], ids)
+        if found != [None]:
             try:
                 feature = tf_example_pb2.Example.FromString(bytes(item)).features.feature["text"]
             except DecodeError:

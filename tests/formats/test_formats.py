@@ -248,7 +248,7 @@ BROKEN = {
         "holds a JSON array. End its name in .json",
     ),
     "cut.json": (json.dumps([{"text": "a"}] * 3).encode()[:-1], "truncated or not valid JSON"),
-    "strings.json": (b'["a"]', "element 1 of its array, is not a JSON object"),
+    "numbers.json": (b"[1, 2]", "element 1 of its array, is not a JSON object"),
     "cut.csv": (b'text\na\n"b\nc', "truncated or has a stray quote in the record on line 3"),
     "ragged.csv": (b'id,text\n1,"a\nb"\n2,b,c\n', "line 4, has 3 fields"),
     "twice.csv": (b"text,text\na,b\n", "column name twice"),
@@ -353,8 +353,8 @@ def test_a_record_of_no_sane_size_is_refused_at_once(tmp_path):
     header = data.tfrecord_bytes([length])[12:24]
     (tmp_path / "lie.tfrecord").write_bytes(header + bytes(100))
     (tmp_path / "bomb.jsonl.gz").write_bytes(gzip.compress(b"a" * (1 << 24)) * 4096)  # 64 GiB
-    for name in ("lie.tfrecord", "bomb.jsonl.gz"):
-        with pytest.raises(ip.DataError, match="limit of 256 MiB"):
+    for name, limit in (("lie.tfrecord", 256), ("bomb.jsonl.gz", 32)):
+        with pytest.raises(ip.DataError, match=f"limit of {limit} MiB"):
             load(tmp_path / name, max_bad_records=10)
 
 
@@ -578,7 +578,8 @@ def test_open_files_and_held_windows_stay_flat_over_200_files(tmp_path, small_wi
         concurrent.futures.wait([future := submit(executor, plan)], 60)
         return future
 
-    # The look-ahead guesses the size of a window that is not done, so its counts would depend on timing.
+    # The look-ahead guesses the size of a window that is not done, so its counts would depend
+    # on timing.
     monkeypatch.setattr(WindowExecutor, "submit", submit_and_wait)
     files = write_shards(tmp_path, "array_record", id_documents(6000), 200)
     train, samples = (
@@ -642,7 +643,8 @@ def test_a_compressed_file_that_inflates_a_thousandfold_loses_nothing(tmp_path, 
 
 
 def test_a_json_array_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("input_pipeline._src.formats.jsonl.MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr("input_pipeline._src.formats.json_document.MAX_OBJECT_BYTES", 1 << 19)
+    monkeypatch.setattr("input_pipeline._src.formats.json_document.MAX_ARRAY_BYTES", 1 << 20)
     with pytest.raises(ip.DataError, match="JSON array that is larger than the limit of 1 MiB"):
         load(write(tmp_path / "a.array.json", [[1] * 9999] * 30))
 

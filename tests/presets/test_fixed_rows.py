@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import input_pipeline as ip
 from input_pipeline._src.commands import main
 from input_pipeline._src.presets.megatron import order as megatron_order
-from tests.formats.test_catalogues import IDS as TFDS_IDS
-from tests.formats.test_catalogues import write_tfds
+from tests.sources.test_catalogues import IDS as TFDS_IDS
+from tests.sources.test_catalogues import write_tfds
 from tests.support.data import EOD, id_documents, write
 from tests.support.hosts import run_hosts, whole
 from tests.support.loading import (

@@ -3,6 +3,7 @@ import errno
 import os
 import random
 import shutil
+import time
 import traceback
 import types
 
@@ -15,8 +16,10 @@ from gcsfs.credentials import GoogleCredentials
 from gcsfs.retry import HttpError
 
 import input_pipeline as ip
+from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.base.errors import redact
-from input_pipeline._src.storage import retries
+from input_pipeline._src.config import storage_settings
+from input_pipeline._src.storage import Storage, retries
 from tests.support.data import WORDS, example, id_documents, write, write_shards
 from tests.support.hosts import outcome
 from tests.support.loading import digests, documents_of, iterator, iterators, load, take
@@ -295,3 +298,16 @@ def test_a_short_evaluation_reads_little_more_than_it_uses(bucket, gcs, tmp_path
     assert (
         len(gcs.take_log()) <= 5 * 3
     )  # A window has three blocks and about seven of these documents.
+
+
+def test_closing_ends_the_session(bucket):
+    folder, url = bucket
+    (folder / "a.txt").write_bytes(b"abc")
+    storage = Storage(storage_settings(ip.Config()), HostMetrics())
+    assert storage.read(f"{url}/a.txt", 1, 3) == b"bc"
+    session = storage.filesystem(url).session
+    storage.close()
+    deadline = time.monotonic() + 30
+    while not session.closed and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert session.closed

@@ -45,7 +45,8 @@ COMPRESSORS = {
     ".zlib": zlib.compress,
 }
 CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -213,7 +214,7 @@ def train_sentencepiece(path, **options):
 
 
 def write_hf_tokenizer(folder):
-    """Byte-level BPE with a few merges. Like Llama's, it adds a BOS of its own, and its pad is its EOS."""
+    """Writes a small byte-level BPE. Like Llama's, it adds a BOS itself, and pads with its EOS."""
     plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
     letters = [chr(byte) for byte in plain] + [chr(256 + i) for i in range(256 - len(plain))]
     merges = [["t", "h"], ["th", "e"], ["Ġ", "the"], ["Ġ", "a"], ["e", "r"], ["Ċ", "Ċ"], ["Ġ", "Y"]]

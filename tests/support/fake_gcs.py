@@ -1,7 +1,8 @@
 """A small GCS, web server and Hugging Face Hub on loopback, with a request log and injected faults.
 
-It runs in a process of its own, since pyarrow hangs against a server thread. A bucket is a folder of the root, and so
-is a data set or model of the Hub: `hub/<owner>/<name>/<commit>/`, whose last commit in sorted order is the head.
+It runs in a process of its own, since pyarrow hangs against a server thread. A bucket is a folder
+of the root, and so is a data set or model of the Hub: `hub/<owner>/<name>/<commit>/`,
+whose last commit in sorted order is the head.
 """
 
 import base64
@@ -59,7 +60,11 @@ class FakeGcs:
             return json.load(response)
 
     def set_faults(self, *faults):
-        """Each has `match` (a regex on "client path page N") and `rate` or `times`; and `status`, `cut` or `delay`."""
+        """Sets the faults.
+
+        Each has `match` (a regex on "client path page N") and `rate` or `times`; and `status`,
+        `cut` or `delay`.
+        """
         self._call("faults", faults)
 
     def take_log(self):

@@ -1,43 +1,56 @@
-"""Many short arrays held in one, so that a window's work takes few steps of Python for each record."""
+"""Many short arrays held in one, so that work on a window takes few steps of Python."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-_SHORT = 48  # Arrays with fewer entries on average are quicker to gather entry by entry than to copy one by one.
+# Arrays with fewer entries on average are quicker to gather by index than to copy one by one.
+_SHORT = 48
 
 
 @dataclass(frozen=True)
 class Ragged:
+    """A list of arrays, of which number `i` is `values[starts[i] : stops[i]]`.
+
+    The arrays may overlap, leave gaps or come in any order. So choosing or trimming them copies no
+    values, which Arrow's list and string arrays would.
+
+    >>> arrays = Ragged.cut(np.array([7, 8, 9]), np.array([0, 1, 3]))
+    >>> [array.tolist() for array in arrays.take(np.array([1, 0]))]
+    [[8, 9], [7]]
+    """
+
     values: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
 
     @classmethod
     def cut(cls, values: np.ndarray, offsets: np.ndarray) -> Self:
+        """Cuts `values` into the arrays between each offset and the next."""
         return cls(values, offsets[:-1], offsets[1:])
 
     @staticmethod
     def of(arrays: "Arrays") -> "Ragged":
-        """Its `values` hold these arrays and nothing else."""
-        if isinstance(arrays, Ragged):
-            return arrays if arrays.lengths.sum() == len(arrays.values) else arrays.compact()
-        return Ragged.cut(
-            _join(arrays), offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
-        )
+        """Returns a `Ragged` whose `values` hold these arrays and nothing else."""
+        if not isinstance(arrays, Ragged):
+            return Ragged.cut(_join(arrays), offsets_of(_lengths_of(arrays)))
+        if arrays.lengths.sum() == len(arrays.values):
+            return arrays
+        return arrays.compact()
 
     @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> Self:
-        bases = offsets_of(np.array([len(part.values) for part in parts]))[:-1].repeat(
-            [len(part) for part in parts]
+        """Returns the arrays of all the parts, in order."""
+        part_offsets = offsets_of(np.array([len(part.values) for part in parts]))
+        shifts = part_offsets[:-1].repeat([len(part) for part in parts])
+        return cls(
+            values=_join([part.values for part in parts]),
+            starts=_join([part.starts for part in parts]) + shifts,
+            stops=_join([part.stops for part in parts]) + shifts,
         )
-        starts, stops = (
-            _join([part.starts for part in parts]),
-            _join([part.stops for part in parts]),
-        )
-        return cls(_join([part.values for part in parts]), starts + bases, stops + bases)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -46,11 +59,12 @@ class Ragged:
         return self._item(self.values[self.starts[index] : self.stops[index]])
 
     def __iter__(self) -> Iterator[Any]:
-        extents = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
-        return (self._item(self.values[start:stop]) for start, stop in extents)
+        ranges = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return (self._item(self.values[start:stop]) for start, stop in ranges)
 
     @staticmethod
     def _item(values: np.ndarray) -> Any:
+        """Converts one array to what indexing and iterating give."""
         return values
 
     @property
@@ -62,74 +76,112 @@ class Ragged:
         return self.values.nbytes + self.starts.nbytes + self.stops.nbytes
 
     def take(self, indices: np.ndarray | slice) -> Self:
+        """Chooses arrays by their indices, a mask or a slice. The result shares `values`."""
         return type(self)(self.values, self.starts[indices], self.stops[indices])
 
     def parts(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Self:
-        """Of each chosen array, the stretch from its start to its stop."""
+        """Returns `self[index][start:stop]` for each index, start and stop."""
         bases = self.starts[indices]
         return type(self)(self.values, bases + starts, bases + stops)
 
     def compact(self, before: Sequence[int] = (), after: Sequence[int] = ()) -> Self:
-        """A copy whose `values` are the arrays one after another, each between `before` and `after`."""
-        lengths, dtype = self.lengths + (len(before) + len(after)), self.values.dtype
-        offsets = offsets_of(lengths)
+        """Copies the arrays one after another, each between the values `before` and `after`.
+
+        >>> Ragged.cut(np.array([7, 8, 9]), np.array([0, 1, 3])).compact([1], [2]).values.tolist()
+        [1, 7, 2, 1, 8, 9, 2]
+        """
+        offsets = offsets_of(self.lengths + (len(before) + len(after)))
         if len(self.values) and offsets[-1] < _SHORT * len(self):
-            places = np.arange(offsets[-1]) + (self.starts - len(before) - offsets[:-1]).repeat(
-                lengths
-            )
-            values = self.values.take(places, mode="clip")
-            values[offsets[:-1, None] + np.arange(len(before))] = before
-            values[offsets[1:, None] - np.arange(len(after), 0, -1)] = after
-            return self.cut(values, offsets)
-        view = self.values.data
-        parts: list = list(
-            map(view.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist()))
-        )
-        head, tail = np.array(before, dtype).tobytes(), np.array(after, dtype).tobytes()
+            return self.cut(self._gathered(offsets, before, after), offsets)
+        return self.cut(self._copied(before, after), offsets)
+
+    def _gathered(
+        self, offsets: np.ndarray, before: Sequence[int], after: Sequence[int]
+    ) -> np.ndarray:
+        """Makes the values of `compact` with an index for each entry."""
+        shifts = self.starts - len(before) - offsets[:-1]
+        sources = np.arange(offsets[-1]) + shifts.repeat(np.diff(offsets))
+        values = self.values.take(sources, mode="clip")
+        values[offsets[:-1, None] + np.arange(len(before))] = before
+        values[offsets[1:, None] - np.arange(len(after), 0, -1)] = after
+        return values
+
+    def _copied(self, before: Sequence[int], after: Sequence[int]) -> np.ndarray:
+        """Makes the values of `compact` with one `bytes.join`."""
+        dtype = self.values.dtype
+        slices = map(slice, self.starts.tolist(), self.stops.tolist())
+        parts: list = list(map(self.values.data.__getitem__, slices))
+        head = np.array(before, dtype).tobytes()
+        tail = np.array(after, dtype).tobytes()
         if parts and (head or tail):
             parts[0] = head + parts[0]
             parts[-1] = bytes(parts[-1]) + tail
-        return self.cut(np.frombuffer((tail + head).join(parts), dtype), offsets)
+        return np.frombuffer((tail + head).join(parts), dtype)
 
     def any(self, flags: np.ndarray) -> np.ndarray:
-        """For each array, whether it has an entry among `flags`, which go with `values`."""
-        places = np.flatnonzero(flags)
-        return places.searchsorted(self.stops) > places.searchsorted(self.starts)
+        """Marks the arrays that have a flagged entry. There is a flag for each of `values`."""
+        flagged = np.flatnonzero(flags)
+        return flagged.searchsorted(self.stops) > flagged.searchsorted(self.starts)
 
 
 class Blobs(Ragged):
-    """Strings of bytes."""
+    """A list of `bytes`."""
 
     @classmethod
     def join(cls, items: Sequence[bytes]) -> Self:
-        lengths = np.fromiter(map(len, items), np.int64, len(items))
-        return cls.cut(np.frombuffer(b"".join(items), np.uint8), offsets_of(lengths))
+        """Copies the items into one array."""
+        values = np.frombuffer(b"".join(items), np.uint8)
+        return cls.cut(values, offsets_of(_lengths_of(items)))
+
+    @classmethod
+    def from_arrow(cls, array: Any) -> Self:
+        """Views an Arrow array of strings or of bytes, with offsets of either width."""
+        import pyarrow as pa
+
+        offset_type = "i4"
+        if array.type in (pa.large_string(), pa.large_binary()):
+            offset_type = "i8"
+        _, offset_buffer, data = array.buffers()
+        offsets = np.frombuffer(offset_buffer, offset_type)[array.offset :][: len(array) + 1]
+        return cls.cut(np.frombuffer(data or b"", np.uint8), offsets.astype(np.int64))
+
+    def to_arrow(self) -> Any:
+        """Copies the items into an Arrow array of large binaries."""
+        import pyarrow as pa
+
+        validity = None
+        offsets = pa.py_buffer(offsets_of(self.lengths))
+        data = pa.py_buffer(self.compact().values)
+        return pa.Array.from_buffers(pa.large_binary(), len(self), [validity, offsets, data])
 
     @staticmethod
     def _item(values: np.ndarray) -> Any:
         return values.tobytes()
 
     def as_texts(self) -> "Texts | None":
-        """None unless each is UTF-8."""
+        """Returns a compact copy as `Texts`, or None unless each item is UTF-8."""
         texts = Texts(self.values, self.starts, self.stops).compact()
-        splits_a_character = (texts.values[texts.starts[texts.lengths > 0]] >> 6 == 0b10).any()
-        return texts if is_utf8(texts.values) and not splits_a_character else None
+        first_bytes = texts.values[texts.starts[texts.lengths > 0]]
+        if continues_character(first_bytes).any() or not is_utf8(texts.values):
+            return None
+        return texts
 
 
 class Texts(Blobs):
-    """Strings, held as UTF-8 that has been checked."""
+    """A list of `str`, held as UTF-8 that has been checked."""
 
     @classmethod
     def encode(cls, texts: "Strings") -> "Texts":
-        return texts if isinstance(texts, Texts) else cls.join([text.encode() for text in texts])
+        """Converts a list of `str`. `Texts` are returned as they are."""
+        if isinstance(texts, Texts):
+            return texts
+        return cls.join([text.encode() for text in texts])
 
     def to_arrow(self) -> Any:
+        """Copies the items into an Arrow array of large strings."""
         import pyarrow as pa
 
-        texts = self.compact()
-        return pa.LargeStringArray.from_buffers(
-            len(texts), *map(pa.py_buffer, (offsets_of(texts.lengths), texts.values))
-        )
+        return super().to_arrow().view(pa.large_string())
 
     @staticmethod
     def _item(values: np.ndarray) -> str:
@@ -141,6 +193,7 @@ Arrays = Sequence[np.ndarray] | Ragged
 
 
 def is_utf8(data: np.ndarray) -> bool:
+    """Checks that an array of bytes is UTF-8 as a whole."""
     try:
         str(data.data, "utf-8")
     except UnicodeDecodeError:
@@ -148,25 +201,45 @@ def is_utf8(data: np.ndarray) -> bool:
     return True
 
 
+def continues_character(data: np.ndarray) -> np.ndarray:
+    """Marks the bytes of UTF-8 that are not the first of their character."""
+    return data >> 6 == 0b10
+
+
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of these stretches starts, and then where the last one ends. Each column counts by itself."""
+    """Returns where each of some consecutive runs starts, and then where the last one ends.
+
+    With two dimensions, each column is summed by itself.
+
+    >>> offsets_of(np.array([2, 0, 3])).tolist()
+    [0, 2, 2, 5]
+    """
     offsets = np.zeros((len(lengths) + 1, *lengths.shape[1:]), np.int64)
     np.cumsum(lengths, axis=0, out=offsets[1:])
     return offsets
 
 
-def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate` gives up the GIL for each array and must queue for it again, which costs more than the copy."""
-    dtypes = {array.dtype for array in arrays} or {np.dtype(np.int32)}
-    if len(dtypes) == 1:
-        try:
-            return np.frombuffer(b"".join(arrays), dtypes.pop())  # type: ignore[arg-type]
-        except TypeError:  # An array has gaps.
-            pass
-    return np.concatenate(arrays)
-
-
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Counts the entries that two arrays have in common at their start."""
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
+    if len(differences):
+        return int(differences[0])
+    return size
+
+
+def _lengths_of(items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenates arrays, if possible without giving up the GIL.
+
+    `np.concatenate` gives it up for each array and must queue for it again, which costs more than
+    the copy.
+    """
+    dtypes = {array.dtype for array in arrays} or {np.dtype(np.int32)}
+    if len(dtypes) == 1:
+        with contextlib.suppress(TypeError):  # An array is not contiguous.
+            return np.frombuffer(b"".join(arrays), dtypes.pop())  # type: ignore[arg-type]
+    return np.concatenate(arrays)

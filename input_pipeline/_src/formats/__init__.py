@@ -1,8 +1,6 @@
-"""From a source's paths to a listing of its files, and from a file's bytes to records."""
+"""From a file's bytes to records, and from those to rows or typed columns."""
 
 from .data_file import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
     Block,
     DataFile,
     FileInfo,
@@ -22,8 +20,19 @@ from .file_sets import (
     with_version,
 )
 from .mmap import EMPTY_INDEX_BYTES, index_path, make_index
-from .predicates import ColumnMismatch, Values, as_array, passes, scalars_of, stored_names
-from .records import STORED, BadRecord, Column, Record, RecordBatch
+from .predicates import ColumnMismatch, passes, scalars_of
+from .records import (
+    MAX_RECORD_BYTES,
+    STORED,
+    TOO_LARGE,
+    BadRecord,
+    Column,
+    Filtered,
+    Record,
+    RecordBatch,
+    Row,
+)
 from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray, register_format
 from .shards import refuse_copies
 from .subsets import Subset
+from .typed_columns import TypedColumn, Values, as_array, stored_names

@@ -1,4 +1,4 @@
-"""ArrayRecord files of `tf.train.Example`, read by the format's own library, which checks their hashes."""
+"""ArrayRecord files of `tf.train.Example`, read by the format's library, which checks hashes."""
 
 import functools
 import re
@@ -12,59 +12,51 @@ from .example import ExampleFile
 from .records import BadRecord
 
 T = TypeVar("T")
-# Read-ahead makes a range of records one request. The default prefetch of the footer would read 1 MiB at each opening.
+# Read-ahead makes a range of records one request. By default, each opening would prefetch 1 MiB.
 _OPTIONS = "readahead_buffer_size:16M,max_parallelism:0,footer_prefetch_bytes:128K"
 _PADDING = 96 << 10  # on average: a file's data and its index are each padded to 64 KiB
-_LARGE_GROUP_BYTES = (
-    256 << 10
-)  # The library reads a whole group for any of its records, so these are kept.
+# The library reads a whole group for any of its records, so larger groups than this are cached.
+_LARGE_GROUP_BYTES = 256 << 10
 _DAMAGE = re.compile("Corrupted|Truncated Riegeli|Invalid Riegeli")
 
 
 class ArrayRecord(ExampleFile, IndexedFile):
+    """An ArrayRecord file. The library makes its requests itself, and not through `Storage`."""
+
     endings = (".array_record", ".arrayrecord", ".array-record", ".ar")
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
         if is_remote(file.path) and not file.path.startswith("gs://"):
             raise ConfigError(
-                f"ArrayRecord can be read only from disk or gs://, not from {file.path}. Copy it there."
+                f"ArrayRecord can be read only from disk or gs://, not from {file.path}. "
+                "Copy it there."
             )
         return file._replace(data_bytes=max(file.size - _PADDING, 1))
 
     def _open(self) -> Any:
-        from array_record.python.array_record_module import ArrayRecordReader
-
-        def attempt() -> Any:
-            file = ArrayRecordReader(self.file.path, _OPTIONS)
-            if not file.ok():  # The library reports a failure to open only on closing.
-                file.close()
-                raise RuntimeError("it is not an ArrayRecord file")
-            return file
-
+        path = self.file.path
         try:
-            file = self._request(attempt)
+            reader = self._request(lambda: _open_reader(path))
+        except DataError:
+            raise
         except RuntimeError as error:
-            if isinstance(error, DataError):
-                raise
-            if not any(ending in file_name(self.file.path) for ending in self.endings):
+            if not any(ending in file_name(path) for ending in self.endings):
                 raise ConfigError(
-                    f"{self.file.path} has no ending that names a format, and it is not ArrayRecord, the default. "
-                    "Set grain_file_type, or a source's format."
+                    f"{path} has no ending that names a format, and it is not ArrayRecord, the "
+                    "default. Set grain_file_type, or a source's format."
                 ) from None
             raise DataError(
-                f"{self.file.path} is truncated, damaged or not ArrayRecord ({error}). "
+                f"{path} is truncated, damaged or not ArrayRecord ({error}). "
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
-        self.options.storage.check_unchanged(self.file.path)
-        if self.file.first + self.file.records > file.num_records():
-            raise DataError(
-                f"{self.file.path} has fewer records than dataset_info.json says. Copy it again."
-            )
-        return file
+        self.options.storage.check_unchanged(path)
+        if self.file.first + self.file.records > reader.num_records():
+            raise DataError(f"{path} has fewer records than dataset_info.json says. Copy it again.")
+        return reader
 
     def _request(self, call: Callable[[], T]) -> T:
-        """Tells faults of the storage from faults of the file, which the library raises alike."""
+        """Calls the library, up to three times if the storage is at fault and not the file."""
         metrics = self.options.storage.metrics
         for _ in range(2):
             try:
@@ -74,73 +66,87 @@ class ArrayRecord(ExampleFile, IndexedFile):
             except RuntimeError as error:
                 if _DAMAGE.search(str(error)):
                     raise
-                self._read(
-                    self.file.size - 1, self.file.size
-                )  # waits out a passing fault, and names a lasting one
+                self._read_last_byte()
         return call()
+
+    def _read_last_byte(self) -> None:
+        """Waits out a passing fault of the storage. Raises for a lasting one, or a cut file."""
+        self._read(self.file.size - 1, self.file.size)
 
     def count(self) -> int:
         return self.index.num_records()
 
     @functools.cached_property
-    def _large_group(self) -> int:
-        """The records in a group, or 0 if groups are small."""
-        match = re.search(r"group_size:(\d+)", self.index.writer_options_string() or "")
-        group = min(int(match.group(1)) if match else 1, self.count())
-        size = self.file.size * group // max(self.count(), 1)
-        if group == 1 or size <= _LARGE_GROUP_BYTES:
-            return 0
+    def _large_group_size(self) -> int | None:
+        """The records in a group, or None if groups are small."""
+        option = re.search(r"group_size:(\d+)", self.index.writer_options_string() or "")
+        if option is None:
+            return None
+        records = min(int(option.group(1)), self.count())
+        size = self.file.size * records // max(self.count(), 1)
+        if records == 1 or size <= _LARGE_GROUP_BYTES:
+            return None
         if size > CACHE_BYTES // 8:
             raise DataError(
-                f"{self.file.path} was written with a group_size of {group:,}, so {size >> 20:,} MiB must be read for "
-                "any record. Write it again with group_size:1."
+                f"{self.file.path} was written with a group_size of {records:,}, so "
+                f"{size >> 20:,} MiB must be read for any record. Write it again with group_size:1."
             )
         warn_once(
-            f"Some ArrayRecord files have a large group_size. Past {CACHE_BYTES >> 20} MiB of them, shuffling reads "
-            "each group many times. Write them with group_size:1, or run `input-pipeline prepare`."
+            f"Some ArrayRecord files have a large group_size. Past {CACHE_BYTES >> 20} MiB of "
+            "them, shuffling reads each group many times. Write them with group_size:1, or run "
+            "`input-pipeline prepare`."
         )
-        return group
+        return records
 
     def records(self, start: int, stop: int) -> list[bytes | BadRecord]:
-        if not (group := self._large_group):
-            return self._records(start, stop)
+        group_size = self._large_group_size
+        if group_size is None:
+            return self._fetch(start, stop)
         items: list[bytes | BadRecord] = []
-        for first in range(start - start % group, stop, group):
-            load = functools.partial(self._records, first, min(first + group, self.count()))
-            items += self.options.storage.cached((self.file.path, first), load)[
-                max(start - first, 0) : stop - first
-            ]
+        for first in range(start - start % group_size, stop, group_size):
+            fetch = functools.partial(self._fetch, first, min(first + group_size, self.count()))
+            group = self.options.storage.cached((self.file.path, first), fetch)
+            items += group[max(start - first, 0) : stop - first]
         return items
 
-    def _records(self, start: int, stop: int) -> list[bytes | BadRecord]:
-        file = self.index
+    def _fetch(self, start: int, stop: int) -> list[bytes | BadRecord]:
+        """Reads a range of records, with a `BadRecord` for each that is damaged."""
+        reader = self.index
         try:
-            items = self._request(lambda: file.read(start, stop))
+            items = self._request(lambda: reader.read(start, stop))
         except RuntimeError as error:
             self._check_local_file()
             if not _DAMAGE.search(str(error)):
                 raise DataError(
                     f"Cannot read records {start} to {stop} of {self.file.path}: {error}"
                 ) from error
-            if stop - start == 1 or self._large_group:  # A group is damaged as a whole.
-                self._read(
-                    self.file.size - 1, self.file.size
-                )  # names a file that has been cut short
-                return [BadRecord(f"is damaged ({error})")] * (stop - start)
-            return self._records(start, (start + stop) // 2) + self._records(
-                (start + stop) // 2, stop
-            )
+            return self._around_damage(start, stop, error)
         self._check_local_file()
-        if not all(
-            items
-        ):  # Past the end of a file that was cut after it was opened, the library gives empty records.
-            self._read(self.file.size - 1, self.file.size)
-        self.options.storage.metrics.add(
-            bytes=(self.file.size - _PADDING) * (stop - start) // file.num_records()
-        )
+        if not all(items):  # The library gives empty records past the end of a file that was cut.
+            self._read_last_byte()
+        read_bytes = (self.file.size - _PADDING) * (stop - start) // reader.num_records()
+        self.options.storage.metrics.add(bytes=read_bytes)
         return items
+
+    def _around_damage(self, start: int, stop: int, error: Exception) -> list[bytes | BadRecord]:
+        """Halves a range until it finds the damaged records. A group is damaged as a whole."""
+        if stop - start == 1 or self._large_group_size:
+            self._read_last_byte()
+            return [BadRecord(f"is damaged ({error})")] * (stop - start)
+        middle = (start + stop) // 2
+        return self._fetch(start, middle) + self._fetch(middle, stop)
 
     def _check_local_file(self) -> None:
         """Refuses a local file that was written to. The library does not lend its descriptor."""
         if not is_remote(self.file.path):
             self.options.storage.check_unchanged(self.file.path)
+
+
+def _open_reader(path: str) -> Any:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    reader = ArrayRecordReader(path, _OPTIONS)
+    if not reader.ok():
+        reader.close()  # The library reports why it could not open a file only on closing.
+        raise RuntimeError("it is not an ArrayRecord file")
+    return reader

@@ -1,14 +1,17 @@
-"""CSV with a header. A quoted field may hold line breaks, so a file can be read only from its start."""
+"""CSV with a header. A quoted field may hold line breaks, so a file is read from its start."""
 
+import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Iterator
-from typing import IO, ClassVar, NamedTuple
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, ClassVar, NamedTuple
 
 from ..base import DataError
 from ..storage import Inflater
 from .csv_dialect import (
+    BACKSLASH_ESCAPES,
     SET_QUOTING,
     Dialect,
     QuotingGuard,
@@ -18,46 +21,58 @@ from .csv_dialect import (
     hinted_delimiter,
     refuse_title,
 )
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, Block, DataFile, WantedColumns
-from .framed import in_blocks, share_of_load
-from .records import BadRecord, Record, RecordBatch
-from .text import HEAD_BYTES, refuse_other_encodings
+from .data_file import HEAD_BYTES, Block, DataFile, WantedColumns
+from .framed import SizedRecord, in_blocks, span_function
+from .records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, RecordBatch, Row
+from .text import refuse_other_encodings
+from .typed_columns import Scalars
 
 _CHUNK_BYTES = 64 << 10
 
 
-class _Row(NamedTuple):
+class _ParsedLines(NamedTuple):
+    """A header or a record."""
+
     fields: list[str]
     lines: list[str]  # as the file has them
     line_number: int  # of the first, from 0
 
+    @property
+    def is_blank(self) -> bool:
+        return not "".join(self.fields).strip()
+
 
 class Csv(DataFile):
+    """A CSV file. A record is a dict of strings, and its number is that of its first line."""
+
     endings: ClassVar[tuple[str, ...]] = (".csv",)
     option_names = ("compression", "delimiter", "quoting")
     may_be_empty = True
-    holds_only_text = True
+    has_schema = True
     usual_delimiter = ","
 
     def scan(
         self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
     ) -> Iterator[Block]:
         inflater = self._inflater()
-        stored = share_of_load(inflater, self.file)
         blocks = in_blocks(
-            self._records(inflater), block_bytes, stored, self.file.data_bytes, inflater.held
+            self._records(inflater),
+            block_bytes,
+            span_up_to=span_function(inflater, self.file),
+            data_bytes=self.file.data_bytes,
+            held=inflater.held,
         )
         return itertools.islice(blocks, skip, None)
 
-    def _records(self, inflater: Inflater) -> Iterator[tuple[int, object, int]]:
-        """Each record with its line's number and its size."""
+    def _records(self, inflater: Inflater) -> Iterator[SizedRecord]:
+        """Works out the dialect and the header, and then yields the records."""
         path = self.file.path
         file = io.BufferedReader(inflater, _CHUNK_BYTES)
         head = file.peek()
-        refuse_other_encodings(path, head[:HEAD_BYTES], first=True)
+        refuse_other_encodings(path, head[:HEAD_BYTES], is_head=True)
         top_lines = first_lines(head) or [""]
         dialect = self._dialect(top_lines[0])
-        rows = self._rows(file, dialect)
+        rows = self._parse(file, dialect)
 
         names = self._header(rows)
         if not names:
@@ -67,18 +82,19 @@ class Csv(DataFile):
         if dialect.delimiter == "\t" and self.file_options.quoting is None:
             guard = QuotingGuard(path)
 
-        for fields, lines, line_number in rows:
-            size = sum(map(len, lines))
+        for row in rows:
             if guard:
-                guard.check(lines, len(names), line_number + 1)
-            if (
-                fields == names and len(names) > 1
-            ):  # Files that were joined with `cat` repeat their header.
-                yield line_number, None, size
-            elif len(fields) == len(names):
-                yield line_number, dict(zip(names, fields, strict=True)), size
-            elif "".join(fields).strip():
-                yield line_number, _ragged(fields, names, dialect), size
+                guard.check(row.lines, len(names), row.line_number + 1)
+            item: Row
+            if row.fields == names and len(names) > 1:  # Files joined by `cat` repeat their header.
+                item = None
+            elif len(row.fields) == len(names):
+                item = dict(zip(names, row.fields, strict=True))
+            elif row.is_blank:
+                continue
+            else:
+                item = _wrong_field_count(row, names, dialect)
+            yield SizedRecord(number=row.line_number, item=item, size=sum(map(len, row.lines)))
 
     def _dialect(self, first_line: str) -> Dialect:
         delimiter = self.file_options.delimiter or hinted_delimiter(first_line)
@@ -86,20 +102,22 @@ class Csv(DataFile):
             return Dialect(delimiter)
         return dialect_of(first_line, self.usual_delimiter, _all_names(self.options.columns))
 
-    def _header(self, rows: Iterator[_Row]) -> list[str]:
-        """Takes rows up to the first that holds anything, and gives its names."""
+    def _header(self, rows: Iterator[_ParsedLines]) -> list[str]:
+        """Takes rows up to the first that holds anything, and returns its names."""
         for row in rows:
-            if not "".join(row.fields).strip() or hinted_delimiter(row.lines[0]):
+            if row.is_blank or hinted_delimiter(row.lines[0]):
                 continue
             names = [name for name in row.fields if name]
             if len(set(names)) < len(names):
                 raise DataError(
-                    f"{self.file.path} has a column name twice in its header, {names[:20]}. Rename one."
+                    f"{self.file.path} has a column name twice in its header, {names[:20]}. "
+                    "Rename one."
                 )
             return row.fields
         return []
 
-    def _rows(self, file: IO[bytes], dialect: Dialect) -> Iterator[_Row]:
+    def _parse(self, file: IO[bytes], dialect: Dialect) -> Iterator[_ParsedLines]:
+        """Runs Python's reader, and keeps the lines that it takes for each row."""
         path = self.file.path
         # Bytes that are not UTF-8 are kept, so that they spoil only their record.
         text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
@@ -113,14 +131,14 @@ class Csv(DataFile):
             size += len(line)
             if size >= MAX_RECORD_BYTES:
                 raise DataError(
-                    f"{path}: the record on line {line_number + 1} {TOO_LARGE}. Split it."
+                    f"{path}: the record on line {line_number + 1} {TOO_LARGE}. "
+                    "Split it into several records."
                 )
             lines.append(line)
             return line
 
-        csv.field_size_limit(
-            max(csv.field_size_limit(), MAX_RECORD_BYTES)
-        )  # The module has one for the process.
+        # The module has one limit for the whole process.
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         reader = csv.reader(
             iter(read_line, ""),
             delimiter=dialect.delimiter,
@@ -130,20 +148,38 @@ class Csv(DataFile):
         )
         try:
             for fields in reader:
-                yield _Row(fields, lines, line_number)
+                yield _ParsedLines(fields=fields, lines=lines, line_number=line_number)
                 lines = []
                 size = 0
                 line_number = reader.line_num
         except csv.Error as error:
+            if any('\\"' in line for line in lines):
+                raise DataError(
+                    f"{path}: the record on line {line_number + 1} {BACKSLASH_ESCAPES}."
+                ) from None
             raise DataError(
-                f"{path} is truncated or has a stray quote in the record on line {line_number + 1} ({error}). "
-                f'{SET_QUOTING} Within an enclosed field, each is written as "".'
+                f"{path} is truncated or has a stray quote in the record on line {line_number + 1} "
+                f'({error}). {SET_QUOTING} Within an enclosed field, each is written as "".'
             ) from None
 
     @classmethod
-    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | None]:
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Row]:
         names = _all_names(wanted)
         return [record and _with_aliases(record, names) for record in batch.stored]
+
+    @classmethod
+    def as_numbers(cls, value: Any) -> Any:
+        """Reads a field as JSON, in which `True` may have a capital."""
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                return json.loads(value.lower())
+        return value
+
+    @classmethod
+    def scalars(
+        cls, batch: RecordBatch, kinds: Mapping[str, type], wanted: WantedColumns
+    ) -> Scalars:
+        return super().scalars(batch, kinds, wanted)._replace(are_text=True)
 
     def where(self, number: int) -> str:
         return f"line {number + 1}"
@@ -158,15 +194,19 @@ def _all_names(wanted: WantedColumns) -> tuple[str, ...]:
 
 
 def _with_aliases(record: Record, wanted: tuple[str, ...]) -> Record:
+    """Adds the wanted names that the header has in another case."""
     aliases = aliases_of(tuple(record), wanted)
     if not aliases:
         return record
     return {**record, **{name: record[stored] for name, stored in aliases.items()}}
 
 
-def _ragged(fields: list[str], names: list[str], dialect: Dialect) -> BadRecord:
+def _wrong_field_count(row: _ParsedLines, names: list[str], dialect: Dialect) -> BadRecord:
     header = dialect.delimiter.join(names)[:60]
+    counts = f"has {len(row.fields)} fields, but the header {header!r} has {len(names)}"
+    if any(field.endswith("\\") for field in row.fields):
+        return BadRecord(f"{counts}. It {BACKSLASH_ESCAPES}")
     return BadRecord(
-        f"has {len(fields)} fields, but the header {header!r} has {len(names)}. Check the row, and that no title is "
-        f"above the header. If {dialect.delimiter!r} does not part the fields, set the source's `delimiter`"
+        f"{counts}. Check the row, and that no title is above the header. "
+        f"If {dialect.delimiter!r} does not part the fields, set the source's `delimiter`"
     )

@@ -18,32 +18,40 @@ SET_QUOTING = (
     "Set the source's `quoting` to `none` if quotation marks are part of the text, "
     "or to `minimal` if they enclose fields."
 )
+BACKSLASH_ESCAPES = (
+    "escapes with backslashes, which is not supported. Write the file again with such fields "
+    'in quotation marks and each mark in them as "", or convert it to JSON Lines'
+)
 
 
 class Dialect(NamedTuple):
+    """How the fields of a line are parted."""
+
     delimiter: str
     skips_spaces: bool = False  # after each delimiter
 
     def split(self, line: str) -> list[str]:
-        return next(
-            csv.reader([line], delimiter=self.delimiter, skipinitialspace=self.skips_spaces), []
-        )
+        rows = csv.reader([line], delimiter=self.delimiter, skipinitialspace=self.skips_spaces)
+        return next(rows, [])
 
 
 def first_lines(head: bytes) -> list[str]:
-    """The first few lines of a file that hold anything but spaces and delimiters."""
+    """Returns the first few lines of a file that hold anything but spaces and delimiters."""
     lines = io.StringIO(head.decode("utf-8-sig", "replace"), newline="")
     filled = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
     return list(itertools.islice(filled, _LINES_SEARCHED_FOR_HEADER))
 
 
 def hinted_delimiter(line: str) -> str | None:
+    """Returns the delimiter that a line such as `sep=;` names, or None for any other line."""
     hint = _EXCEL_HINT.fullmatch(line)
-    return hint.group(1) if hint else None
+    if hint is None:
+        return None
+    return hint.group(1)
 
 
 def dialect_of(header: str, usual: str, wanted: tuple[str, ...]) -> Dialect:
-    """The usual delimiter of the file's ending, unless another one splits the header better.
+    """Chooses the usual delimiter of the file's ending, unless another splits the header better.
 
     >>> dialect_of("id;text", ",", ("text",)).delimiter
     ';'
@@ -66,7 +74,7 @@ def dialect_of(header: str, usual: str, wanted: tuple[str, ...]) -> Dialect:
 
 @functools.lru_cache(maxsize=256)
 def aliases_of(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
-    """For each wanted name that a header lacks, the one column that differs from it only in case.
+    """Finds, for each wanted name that a header lacks, the one column that differs only in case.
 
     >>> aliases_of(("Score", "ID", "Id"), ("score", "id"))
     {'score': 'Score'}
@@ -80,6 +88,7 @@ def aliases_of(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str
 
 
 def _count_found(names: Sequence[str], wanted: tuple[str, ...]) -> int:
+    """Counts the wanted columns that a header has."""
     return len(set(wanted).intersection(names)) + len(aliases_of(tuple(names), wanted))
 
 
@@ -93,8 +102,9 @@ def refuse_title(path: str, names: list[str], lines: list[str], wanted: tuple[st
         is_like_title = len(titles) == 1 or len(titles) != len(cells)
         if is_like_title and _count_found(cells, wanted):
             raise DataError(
-                f"{path} has a title above its header: it starts with {titles[0][:60]!r}, and the header "
-                f"{line.strip()[:60]!r} comes later. Delete the lines above the header."
+                f"{path} has a title above its header: it starts with {titles[0][:60]!r}, "
+                f"and the header {line.strip()[:60]!r} comes later. "
+                "Delete the lines above the header."
             )
 
 
@@ -111,10 +121,11 @@ class QuotingGuard:
         self._has_bare_marks = False  # A program that quotes would have enclosed their field.
 
     def check(self, lines: list[str], fields: int, line_number: int) -> None:
-        """`lines` were read as one record, of a file whose header has so many `fields`."""
+        """Checks the lines of one record, in a file whose header has so many `fields`."""
         if not any('"' in line for line in lines):
             return
         rows = [line.split("\t") for line in lines if line.strip()]
+        has_doubled_marks = any('""' in line for line in lines)  # Only a program that quotes does.
         is_sound_unquoted = all(len(row) == fields for row in rows)
         if not is_sound_unquoted:
             self._has_enclosing_marks = True
@@ -122,15 +133,13 @@ class QuotingGuard:
             marked = [cell for cell in rows[0] if '"' in cell]
             self._has_enclosing_marks |= any(cell.startswith('"') for cell in marked)
             self._has_bare_marks |= any(not cell.startswith('"') for cell in marked)
-        elif not any(
-            '""' in line for line in lines
-        ):  # Only a program that quotes doubles its marks.
+        elif not has_doubled_marks:
             raise DataError(
-                f"{self._path}: the {len(lines)} lines from line {line_number} on may be one record with a quoted "
-                f"field, or a record each. {SET_QUOTING}"
+                f"{self._path}: the {len(lines)} lines from line {line_number} on may be one "
+                f"record with a quoted field, or a record each. {SET_QUOTING}"
             )
         if self._has_enclosing_marks and self._has_bare_marks:
             raise DataError(
-                f"{self._path} has quotation marks both around fields and within bare ones, by line {line_number}. "
-                f"{SET_QUOTING}"
+                f"{self._path} has quotation marks both around fields and within bare ones, "
+                f"by line {line_number}. {SET_QUOTING}"
             )

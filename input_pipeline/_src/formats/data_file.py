@@ -1,4 +1,4 @@
-"""What a format must offer. Each format is one subclass of `DataFile`, in a module with the format's name."""
+"""What a format must offer. Each format is a subclass of `DataFile`, in a module of its name."""
 
 import itertools
 import threading
@@ -10,240 +10,269 @@ import numpy as np
 from ..base import Json, Ragged
 from ..config import FileOptions, Filters, TokenFileSettings
 from ..storage import Inflater, Storage, compression_of
-from .records import STORED, BadRecord, Column, Numbers, Record, RecordBatch, join_columns
-from .subsets import WHOLE, Stretches, Subset, between
+from .records import STORED, Column, Numbers, Record, RecordBatch, Row, join_columns, slice_column
+from .subsets import WHOLE, Ranges, Subset, between, total_size
+from .typed_columns import Scalars, TypedColumn
 
-MAX_RECORD_BYTES = 256 << 20
-TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
-_MOST_STRETCHES, _LEAST_STRATUM_BYTES = (
-    8,
-    2048,
-)  # A file's held-out part is spread over so many places.
+HEAD_BYTES = 4096
+"""So much of a file's start is looked at to tell what it is."""
+_MOST_STRATA = 8  # A file's held-out share is spread over up to so many places.
+_LEAST_STRATUM_BYTES = 2048
 _SUBSET_BLOCK_BYTES = 256 << 10
 
 
 class FileInfo(NamedTuple):
+    """What a source's listing knows of one file. It is all that is needed to open the file."""
+
     path: str
     size: int
-    data_bytes: int = 0  # the bytes of it that hold our records
-    sequential_parts: int = (
-        0  # how many parts can each be read only from their start; 0 if it can be entered anywhere
-    )
+    data_bytes: int = 0  # the bytes of it that hold the source's records
+    # How many parts can each be read only from their start; 0 if it can be entered anywhere.
+    sequential_parts: int = 0
     records: int = -1  # -1 if not counted
-    first: int = 0  # A slice of a split takes `records` records from here.
-    sliced: bool = False
+    first: int = 0
+    sliced: bool = False  # whether a TFDS split takes only `records` records, from `first` on
     generation: str = ""  # of an object on GCS
-    left_out: str = (
-        ""  # why it is not data. It gives no records, but a state may have it in its layout.
-    )
+    # Why it is not data. Such a file gives no records, but a state may have it in its layout.
+    left_out: str = ""
     subset: Subset | None = None  # of what `first` and `records` leave
-    kept: int = (
-        -1
-    )  # with a portion, its records if they are counted; of a flat array, always its tokens
+    # The records in its subset, or the tokens that it gives if it is a flat array; else -1.
+    kept: int = -1
     details: Json = None  # what its format needs to know, and the file does not say
     crc32c: str = ""  # of an object on GCS, as its listing gives it
     file_options: FileOptions | None = None  # from its source's keys and its card, if they set any
 
     @property
     def compression(self) -> str | None:
-        """What the source's key says, or else the file's name."""
-        given = self.file_options.compression if self.file_options else None
-        if given == "none":
+        """The compression that the source's key names, or else the file's name."""
+        if not self.file_options or not self.file_options.compression:
+            return compression_of(self.path)
+        if self.file_options.compression == "none":
             return None
-        return given or compression_of(self.path)
+        return self.file_options.compression
 
 
 class Block(NamedTuple):
-    """Consecutive records of a file, fetched with one request."""
+    """Consecutive records of a file, fetched with one request. Only `scan` fills in the sizes."""
 
-    numbers: Numbers  # where each record is in its file
+    numbers: Numbers
     columns: Mapping[str, Column]
-    span: int = 0  # from `scan` only: the bytes of the file's load that it stands for
-    size: int = 0  # from `scan` only: its bytes once inflated
-    held: int = (
-        0  # from `scan` only: about how many bytes it holds until it is asked for the next block
-    )
-    behind: int = 0  # from `scan` only: how many bytes a new scan would inflate to get this far
+    span: int = 0  # how many of the file's `data_bytes` it stands for
+    size: int = 0  # its bytes once inflated
+    held: int = 0  # about how many bytes the scan holds until it is asked for the next block
+    behind: int = 0  # how many bytes a new scan would inflate to get this far
 
     def part(self, start: int, stop: int) -> "Block":
-        columns = {
-            name: column.take(slice(start, stop))
-            if isinstance(column, Ragged)
-            else column[start:stop]
-            for name, column in self.columns.items()
-        }
-        span, size = (
-            total * (stop - start) // len(self.numbers) for total in (self.span, self.size)
-        )
+        """Returns the records from `start` to `stop`, with their share of the sizes."""
+        columns = {name: slice_column(each, start, stop) for name, each in self.columns.items()}
         return self._replace(
-            numbers=self.numbers[start:stop], columns=columns, span=span, size=size
+            numbers=self.numbers[start:stop],
+            columns=columns,
+            span=self.span * (stop - start) // len(self.numbers),
+            size=self.size * (stop - start) // len(self.numbers),
         )
 
 
 class WantedColumns(NamedTuple):
+    """The columns that a source reads."""
+
     names: tuple[str, ...] | None  # None: all of them
     bare: str  # what a value is called in a format that has no names
-    extra: tuple[
-        str, ...
-    ] = ()  # more to read if they are there, which do not count in the size of a block
+    # More to read if they are there. They do not count in the size of a block.
+    extra: tuple[str, ...] = ()
 
 
 class ReadOptions(NamedTuple):
+    """What all the files of a source are read with."""
+
     storage: Storage
     columns: WantedColumns
     row_length: int
     token_files: TokenFileSettings
     dataset: Callable[[], Sequence[object]]  # gives the source's grain.MapDataset, if it is one
     filters: Filters = ()  # A format may pass over records that it knows to fail them.
-    file_options: FileOptions = (
-        FileOptions()
-    )  # The listing checks these, and gives them to each file.
-
-
-def text_or_bytes(value: bytes) -> str | bytes:
-    """Text that is not UTF-8 stays bytes, and so spoils only a record that uses it."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value
+    # The listing checks these, and gives them to each file.
+    file_options: FileOptions = FileOptions()
 
 
 class DataFile:
-    """One open file. Several threads may use it at once."""
+    """One open file. Several threads may use it at once.
+
+    A format fetches records in blocks: by `block` if the file can be entered anywhere, or else by
+    `scan`. Its class methods then turn a batch of fetched records into values, in two ways:
+
+    - **Rows.** `decode` gives a dict for each record. Chats and transforms need that.
+    - **Typed columns.** `column` and `scalars` give whole arrays, and a mask of the records that
+      have no value there. They must agree with `decode`, and a format overrides them for speed.
+    """
 
     endings: ClassVar[tuple[str, ...]] = ()
     option_names: ClassVar[tuple[str, ...]] = ()  # those of the `FileOptions` that it reads
     bytes_per_token: ClassVar[int] = 2  # a rough figure that sizes blocks, and so shapes the stream
-    may_be_empty: ClassVar[bool] = False  # whether a file of no bytes is well formed
+    may_be_empty: ClassVar[bool] = False
+    """Whether a file of no bytes is well formed."""
+    is_virtual: ClassVar[bool] = False
+    """Whether its path is only a name, and it is costly to open."""
     ids_only: ClassVar[bool] = False
-    is_virtual: ClassVar[bool] = False  # whether its path is only a name, and it is costly to open
-    filters_itself: ClassVar[bool] = (
-        False  # whether a record that decodes to None was filtered out, and not blank
-    )
-    adds_nulls: ClassVar[bool] = (
-        False  # whether every nested object gets the keys of all the others, as nulls
-    )
-
-    skips_filtered: ClassVar[bool] = (
-        False  # whether its `blanks` are records that the filters would drop
-    )
-    holds_only_text: ClassVar[bool] = False  # whether numbers and booleans are written as strings
-    holds_only_lists: ClassVar[bool] = False  # whether a number is written as a list of one
-    omits_nulls: ClassVar[bool] = (
-        False  # whether a record leaves out a column that it has no value for
-    )
+    """Whether its records are bare arrays of ids."""
+    has_schema: ClassVar[bool] = False
+    """Whether a file names its columns once, so that what one record lacks all of them lack."""
+    adds_nulls: ClassVar[bool] = False
+    """Whether every nested object gets the keys of all the others, as nulls."""
+    omits_nulls: ClassVar[bool] = False
+    """Whether a record leaves out a column that it has no value for."""
+    skips_filtered: ClassVar[bool] = False
+    """Whether its `blanks` are records that the filters would drop, and not empty ones."""
 
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
         self.file = file
         self.options = options
         self.file_options = file.file_options or FileOptions()
-        if file.generation:  # Another host may have listed it.
+        if file.generation:  # Another host or process may have listed it.
             options.storage.generations[file.path] = file.generation
         self._lock = threading.Lock()
         self._index: Any = None
 
+    # Listing
+
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
-        """Fills in `load` and `sequential_parts`. Unless the source has `few` files, it avoids requests."""
-        return file._replace(
-            data_bytes=file.size, sequential_parts=int(not issubclass(cls, IndexedFile))
-        )
+        """Fills in `data_bytes` and `sequential_parts`.
+
+        It should make no request unless the source has `few` files.
+        """
+        return file._replace(data_bytes=file.size, sequential_parts=1)
 
     def count(self) -> int | None:
-        """The number of records, if an index gives it."""
+        """Returns the number of records, if an index gives it."""
         return None
 
     def count_kept(self) -> int:
-        """For `FileInfo.kept`, once `records` is known."""
+        """Returns the value for `FileInfo.kept`, once `FileInfo.records` is known."""
         return -1
 
+    def head(self) -> str:
+        """Returns how the file begins, for a fingerprint."""
+        return self._read(0, HEAD_BYTES).hex()
+
+    def where(self, number: int) -> str:
+        """Words a record's number for a message."""
+        return f"record {number}"
+
+    # Fetching from a file that can be entered anywhere
+
     def block(self, index: int, blocks: int) -> Block:
-        """One of `blocks` near-equal parts of a file that can be entered anywhere."""
-        stretches = self._own_stretches()
-        total = sum(stop - start for start, stop in stretches)
-        parts = list(
-            itertools.starmap(
-                self._block, between(stretches, *(total * i // blocks for i in (index, index + 1)))
-            )
-        )
-        if len(parts := [part for part in parts if len(part.numbers)]) < 2:
-            return parts[0] if parts else Block((), {STORED: []})
+        """Fetches one of `blocks` near-equal parts of what the source reads here."""
+        own = self._own_ranges()
+        total = total_size(own)
+        ranges = between(own, total * index // blocks, total * (index + 1) // blocks)
+        parts = [self._block(start, stop) for start, stop in ranges]
+        parts = [part for part in parts if len(part.numbers)]
+        if not parts:
+            return Block((), {STORED: []})
+        if len(parts) == 1:
+            return parts[0]
         numbers = np.concatenate([part.numbers for part in parts])
         return Block(numbers, {STORED: join_columns([part.columns[STORED] for part in parts])})
 
-    def _own_stretches(self) -> Stretches:
-        """In the units of `_block`."""
+    def _own_ranges(self) -> Ranges:
+        """Returns what the source reads here, in the units of `_block`."""
         raise NotImplementedError
 
     def _block(self, start: int, stop: int) -> Block:
+        """Fetches the records that start in a range of units."""
         raise NotImplementedError
 
-    def _stretches(self, units: int, entries: Sequence[int] | None = None) -> Stretches:
-        spread = min(_MOST_STRETCHES, 1 + self.file.size // _LEAST_STRATUM_BYTES, 1 + units // 2)
-        return (
-            self.file.subset.stretches(units, spread, entries) if self.file.subset else [(0, units)]
-        )
-
-    def scan_subset(
-        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
-    ) -> Iterator[Block]:
-        """As `scan`, for the records in the file's portion."""
+    def _subset_ranges(self, units: int, entries: Sequence[int] | None = None) -> Ranges:
+        """Returns the ranges of the file's subset, if the whole file has so many units."""
         if self.file.subset is None:
-            return self.scan(part, parts, block_bytes, seed, skip)
-        return itertools.islice(self._cut_scan(self.file.subset), skip, None)
+            return [(0, units)]
+        strata = min(_MOST_STRATA, 1 + self.file.size // _LEAST_STRATUM_BYTES, 1 + units // 2)
+        return self.file.subset.ranges(units, strata, entries)
 
-    def _cut_scan(self, subset: Subset) -> Iterator[Block]:
-        """A record's place is a share of the stored bytes, taken from blocks whose size no setting changes."""
-        whole = type(self)(self.file._replace(data_bytes=WHOLE), self.options)
-        stretches, covered = subset.stretches(WHOLE, entries=[0]), 0
-        for block in whole.scan(0, 1, _SUBSET_BLOCK_BYTES, None, 0) if stretches else ():
-            count, span = len(block.numbers), max(block.span, 1)
-            for stretch in stretches:
-                start, stop = (
-                    (count * (at - covered) + subset.rounding_offset * span // WHOLE) // span
-                    for at in stretch
-                )
-                start, stop = max(start, 0), count if stretch[1] == WHOLE else min(stop, count)
-                if start < stop:
-                    cut = block.part(start, stop)
-                    yield cut._replace(span=cut.span * self.file.data_bytes // subset.size(WHOLE))
-            if (covered := covered + block.span) >= stretches[-1][1] < WHOLE:
-                return
+    # Fetching from a file that can be read only from its start
 
     def scan(
         self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
     ) -> Iterator[Block]:
-        """The blocks of one of `parts` parts of a sequential file, less the first `skip`."""
+        """Yields the blocks of one of `parts` parts of the file, less the first `skip`.
+
+        With a `seed`, a format may shuffle what it can reach directly, such as row groups.
+        """
         raise NotImplementedError
 
-    @classmethod
-    def decode(
-        cls, batch: RecordBatch, wanted: WantedColumns
-    ) -> Sequence[Record | BadRecord | None]:
-        """Each record's columns, or None for a blank. A record that lacks a wanted column comes with all it has."""
-        return batch.records()
+    def scan_subset(
+        self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
+    ) -> Iterator[Block]:
+        """Does what `scan` does, for the records in the file's subset."""
+        if self.file.subset is None:
+            return self.scan(part, parts, block_bytes, seed, skip)
+        return itertools.islice(self._subset_blocks(self.file.subset), skip, None)
 
-    @classmethod
-    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
-        """A short cut past `decode`: the ids or the `Texts` of every record. None if any needs a closer look."""
-        return None
+    def _subset_blocks(self, subset: Subset) -> Iterator[Block]:
+        """Scans the whole file, and cuts the subset out of its blocks.
 
-    @classmethod
-    def scalars(cls, batch: RecordBatch, kinds: Mapping[str, type]) -> dict[str, Any] | None:
-        """A short cut past `decode`: columns of these kinds, as lists or Arrow arrays. None if any needs a look."""
-        return None
+        A record's position is its share of the stored bytes. That is estimated within a block, so
+        these blocks have a size that no setting changes.
+        """
+        ranges = subset.ranges(WHOLE, entries=[0])
+        if not ranges:
+            return
+        _, end = ranges[-1]
+        whole = type(self)(self.file._replace(data_bytes=WHOLE), self.options)
+        position = 0  # where the block starts, as a share of the file
+        for block in whole.scan(0, 1, _SUBSET_BLOCK_BYTES, None, 0):
+            for low, high in ranges:
+                start = max(_record_at(low - position, block, subset), 0)
+                stop = len(block.numbers)
+                if high < WHOLE:
+                    stop = min(stop, _record_at(high - position, block, subset))
+                if start < stop:
+                    cut = block.part(start, stop)
+                    yield cut._replace(span=cut.span * self.file.data_bytes // subset.size(WHOLE))
+            position += block.span
+            if end < WHOLE and position >= end:
+                return
 
     @classmethod
     def blanks(cls, block: Block) -> np.ndarray | None:
-        """Marks records that `decode` would find blank, so that millions of them need not be held. None if none is."""
+        """Marks records that can be dropped as soon as they are fetched, or returns None.
+
+        Millions of blank lines then need not be held. It may leave any of them to `decode`.
+        """
         return None
 
-    def head(self) -> str:
-        """How the file begins, for a fingerprint."""
-        return self._read(0, 4096).hex()
+    # Rows
 
-    def where(self, number: int) -> str:
-        return f"record {number}"
+    @classmethod
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> Sequence[Row]:
+        """Returns each record's columns, a `BadRecord`, or None for a blank record.
+
+        A record that lacks a wanted column comes with all that it has, so that an error can list
+        them.
+        """
+        return batch.records()
+
+    @classmethod
+    def as_numbers(cls, value: Any) -> Any:
+        """Converts a value of a row to the number, or list of numbers, that it stands for."""
+        return value
+
+    # Typed columns
+
+    @classmethod
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> TypedColumn:
+        """Returns the ids in a column, or else its texts."""
+        return TypedColumn.all_irregular(len(batch))
+
+    @classmethod
+    def scalars(
+        cls, batch: RecordBatch, kinds: Mapping[str, type], wanted: WantedColumns
+    ) -> Scalars:
+        """Returns some columns of single values. `kinds` has each one's name and likely type."""
+        return Scalars.of_rows(cls.decode(batch, wanted), kinds)
+
+    # For subclasses
 
     @property
     def index(self) -> Any:
@@ -254,38 +283,55 @@ class DataFile:
             return self._index
 
     def _open(self) -> Any:
+        """Fetches what is needed before any record, such as a header or a footer."""
         raise NotImplementedError
 
     def _read(self, start: int, stop: int) -> bytes:
+        """Fetches a range of bytes, which is cut short at the end of the file."""
         return self.options.storage.read(self.file.path, start, min(stop, self.file.size))
 
     def _inflater(self) -> Inflater:
+        """Opens the file as a stream of its uncompressed bytes."""
         return Inflater(self.file.path, self.file.size, self._read, self.file.compression)
+
+
+def _record_at(offset: int, block: Block, subset: Subset) -> int:
+    """Returns the index of the record at an offset into a block's span. It may lie outside."""
+    span = max(block.span, 1)
+    rounding = subset.rounding_offset * span // WHOLE
+    return (len(block.numbers) * offset + rounding) // span
 
 
 class IndexedFile(DataFile):
     """A format that knows where each record is."""
 
+    @classmethod
+    def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
+        return file._replace(data_bytes=file.size, sequential_parts=0)
+
     def count(self) -> int:
         raise NotImplementedError
 
     def records(self, start: int, stop: int) -> Column:
+        """Fetches the records from `start` to `stop`, undecoded."""
         raise NotImplementedError
 
     def count_kept(self) -> int:
-        return self.file.subset.size(self.file.records) if self.file.subset else -1
+        if self.file.subset is None:
+            return -1
+        return self.file.subset.size(self.file.records)
 
     def number_of(self, nth: int) -> int:
-        """Of the `nth` record that the source reads here."""
-        return (
-            between(self._own_stretches(), nth, nth + 1)[0][0]
-            if self.file.subset
-            else self.file.first + nth
-        )
+        """Returns the number in the file of the `nth` record that the source reads here."""
+        if self.file.subset is None:
+            return self.file.first + nth
+        number, _ = between(self._own_ranges(), nth, nth + 1)[0]
+        return number
 
-    def _own_stretches(self) -> Stretches:
-        stretches = self._stretches(self.file.records if self.file.sliced else self.count())
-        return [(self.file.first + start, self.file.first + stop) for start, stop in stretches]
+    def _own_ranges(self) -> Ranges:
+        records = self.file.records if self.file.sliced else self.count()
+        first = self.file.first
+        return [(first + start, first + stop) for start, stop in self._subset_ranges(records)]
 
     def _block(self, start: int, stop: int) -> Block:
         return Block(range(start, stop), {STORED: self.records(start, stop)})
@@ -301,5 +347,5 @@ class TokenFile(IndexedFile):
         return [{wanted.bare: ids} for ids in batch.stored]
 
     @classmethod
-    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged:
-        return Ragged.of(batch.stored)
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> TypedColumn:
+        return TypedColumn.all_regular(Ragged.of(batch.stored))

@@ -11,16 +11,18 @@ from ..base import ConfigError, Json
 from ..config import Data
 from .data_file import FileInfo, IndexedFile, ReadOptions, WantedColumns
 from .example import ExampleFile
-from .records import BadRecord, Column, Record, RecordBatch
+from .records import Column, Filtered, RecordBatch, Row
 
 _BYTES_PER_RECORD = 1024  # sizes its windows as those of a compressed file of web text
 
 
 class LazyDataset:
-    """Calls a factory once, and only on a host that reads."""
+    """Gives a source's data set. A factory is called once, and only on a host that reads."""
 
     def __init__(self, dataset: Data, key: str) -> None:
-        self._dataset, self._key, self._lock = dataset, key, threading.Lock()
+        self._dataset = dataset
+        self._key = key
+        self._lock = threading.Lock()
 
     def __call__(self) -> Sequence[object]:
         with self._lock:
@@ -38,7 +40,13 @@ class LazyDataset:
 
 
 class MapDataset(IndexedFile):
-    filters_itself = is_virtual = True
+    """A data set as one file, whose records are its elements.
+
+    An element is a mapping, a serialized `tf.train.Example`, the column's value itself, or None if
+    the data set has filtered it out.
+    """
+
+    is_virtual = True
 
     @classmethod
     def describe(cls, file: FileInfo, options: ReadOptions, few: bool) -> FileInfo:
@@ -49,18 +57,8 @@ class MapDataset(IndexedFile):
         return self.options.dataset()
 
     def head(self) -> str:
-        """The first element, which tells a renamed data set from another of its length."""
-
-        def plain(value: object) -> Json:
-            return (
-                value.tolist()
-                if hasattr(value, "tolist")
-                else value.hex()
-                if isinstance(value, bytes)
-                else None
-            )
-
-        return json.dumps(self.records(0, 1), default=plain, skipkeys=True)
+        """Returns the first element, which tells a renamed data set from another of its length."""
+        return json.dumps(self.records(0, 1), default=_as_json, skipkeys=True)
 
     def count(self) -> int:
         return len(self.index)
@@ -68,17 +66,29 @@ class MapDataset(IndexedFile):
     def records(self, start: int, stop: int) -> Column:
         dataset = self.index
         with self.options.storage.metrics.reading(self.file.path):
-            return [dataset[i] for i in range(start, stop)]
+            return [dataset[number] for number in range(start, stop)]
 
     @classmethod
-    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Record | BadRecord | None]:
-        """An element is a mapping, a serialized Example, the column's value itself, or None if it was filtered out."""
+    def decode(cls, batch: RecordBatch, wanted: WantedColumns) -> list[Row]:
         serialized = batch.take(np.flatnonzero([isinstance(item, bytes) for item in batch.stored]))
         examples = iter(ExampleFile.decode(serialized, wanted))
+        rows: list[Row] = []
+        for item in batch.stored:
+            if item is None:
+                rows.append(Filtered())
+            elif isinstance(item, bytes):
+                rows.append(next(examples))
+            elif isinstance(item, Mapping):
+                rows.append(item)
+            else:
+                rows.append({wanted.bare: item})
+        return rows
 
-        def decode(item: object) -> Record | BadRecord | None:
-            if isinstance(item, bytes):
-                return next(examples)
-            return item if item is None or isinstance(item, Mapping) else {wanted.bare: item}
 
-        return [decode(item) for item in batch.stored]
+def _as_json(value: object) -> Json:
+    """Converts a value that `json` does not know."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.hex()
+    return None

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .data_file import FileInfo
 from .subsets import WHOLE, Subset
 
 _MOST_HASHED_FILES = 2_000_000  # over all guesses
+_WHOLE_FILE = Subset(start=0, stop=WHOLE, holdout=0, is_held_out=False, rounding_offset=0)
 
 
 class KnownFiles(NamedTuple):
@@ -22,21 +23,19 @@ class KnownFiles(NamedTuple):
     fingerprint: str
     files: int
     bytes: int
-    is_own: bool = (
-        True  # If they may be another source's, only new files that are neighbours are looked for.
-    )
+    # If they may be another source's, only new files that are neighbours are looked for.
+    is_own: bool = True
 
 
 def fingerprint_of(files: Sequence[FileInfo]) -> str:
-    """Stays the same when the files move to another folder or bucket."""
+    """Hashes the files' names, sizes and slices. A move to another folder does not change it."""
     paths = [without_query(file.path) for file in files]
-    folder = len(os.path.commonprefix(paths).rpartition("/")[0])
-    return order.fingerprint(
-        [
-            (p[folder:], f.size, f.sliced and [f.first, f.records])
-            for p, f in zip(paths, files, strict=True)
-        ]
-    )
+    common_folder = os.path.commonprefix(paths).rpartition("/")[0]
+    entries = []
+    for path, file in zip(paths, files, strict=True):
+        records = file.sliced and [file.first, file.records]
+        entries.append((path.removeprefix(common_folder), file.size, records))
+    return order.fingerprint(entries)
 
 
 def with_version(file: FileInfo, storage: Storage) -> FileInfo:
@@ -46,81 +45,116 @@ def with_version(file: FileInfo, storage: Storage) -> FileInfo:
 
 
 def checksums_of(files: Sequence[FileInfo]) -> str:
-    """A short fingerprint of the files' checksums, or "" if any file has none."""
+    """Returns a short fingerprint of the files' checksums, or "" if any file has none."""
     checksums = [file.crc32c for file in files]
-    return order.fingerprint(checksums)[:12] if all(checksums) else ""
+    if not all(checksums):
+        return ""
+    return order.fingerprint(checksums)[:12]
 
 
 def files_known(files: list[FileInfo], known: KnownFiles) -> list[FileInfo] | None:
-    """A state has no names, so this guesses which files are new, and the fingerprint says if the guess is right."""
-    if (new := len(files) - known.files) <= 0:
+    """Finds the files that a state knows, among those of a source that has grown.
+
+    A state has no names. So this guesses which files are new, and the fingerprint says if a guess
+    is right. It returns None if none is.
+    """
+    if len(files) <= known.files:
         return None
     sizes = np.array([file.size for file in files])
-    surplus, sums = int(sizes.sum()) - known.bytes, offsets_of(sizes)
-
-    def guesses() -> Iterator[Sequence[int]]:
-        """The last by name, the youngest, any that follow one another, and at last any at all."""
-        yield range(known.files, len(files))
-        if known.is_own:
-            yield np.argsort([_written_at(file) for file in files], kind="stable")[
-                known.files :
-            ].tolist()
-        yield from (
-            range(at, at + new)
-            for at in np.flatnonzero(sums[new:] - sums[:-new] == surplus).tolist()
-        )
-        if known.is_own:
-            yield from itertools.combinations(range(len(files)), new)
-
-    for guess in itertools.islice(guesses(), 3 + _MOST_HASHED_FILES // max(len(files), 40)):
-        if sizes[list(guess)].sum() == surplus:
-            added = set(guess)
-            if (
-                fingerprint_of(rest := [file for i, file in enumerate(files) if i not in added])
-                == known.fingerprint
-            ):
-                return rest
+    new_bytes = int(sizes.sum()) - known.bytes
+    most_guesses = 3 + _MOST_HASHED_FILES // max(len(files), 40)
+    for guess in itertools.islice(_guesses(files, known, new_bytes), most_guesses):
+        if sizes[list(guess)].sum() != new_bytes:
+            continue
+        new = set(guess)
+        rest = [file for index, file in enumerate(files) if index not in new]
+        if fingerprint_of(rest) == known.fingerprint:
+            return rest
     return None
 
 
+def _guesses(files: list[FileInfo], known: KnownFiles, new_bytes: int) -> Iterator[Sequence[int]]:
+    """Yields the indices of files that may be the new ones, with the likeliest first.
+
+    Those are the last by name, the youngest, any that follow one another, and then any at all.
+    """
+    count = len(files) - known.files
+    yield range(known.files, len(files))
+    if known.is_own:
+        by_age = np.argsort([_written_at(file) for file in files], kind="stable")
+        yield by_age[known.files :].tolist()
+    offsets = offsets_of(np.array([file.size for file in files]))
+    run_bytes = offsets[count:] - offsets[:-count]
+    for first in np.flatnonzero(run_bytes == new_bytes).tolist():
+        yield range(first, first + count)
+    if known.is_own:
+        yield from itertools.combinations(range(len(files)), count)
+
+
 def _written_at(file: FileInfo) -> int:
-    """On GCS, a generation is a time. Other remote storage tells none in its listings."""
-    return int(file.generation or 0) if is_remote(file.path) else os.stat(file.path).st_mtime_ns
+    """Returns a time that sorts files by age. Of remote storage, only GCS lists one."""
+    if is_remote(file.path):
+        return int(file.generation or 0)
+    return os.stat(file.path).st_mtime_ns
 
 
 def with_subsets(files: list[FileInfo], spec: SourceSpec, by_bytes: bool) -> list[FileInfo]:
-    """The files in the source's slice, each with its portion. A slice goes by records where all are counted."""
-    by_bytes |= any(file.records < 0 for file in files)
-    weights = [file.data_bytes if by_bytes else file.records for file in files]
-    total, before, chosen = sum(weights), 0, []
-    for file, weight in zip(files, weights, strict=True):
-        start, stop = (
-            min(max(-((before - share * total) * WHOLE // max(weight, 1)), 0), WHOLE)
-            for share in spec.slice or (0, 1)
+    """Returns the files in the source's slice, each with its subset.
+
+    A slice goes by records where all are counted, unless `by_bytes`.
+    """
+    if by_bytes or any(file.records < 0 for file in files):
+        sizes = [file.data_bytes for file in files]
+    else:
+        sizes = [file.records for file in files]
+    total = sum(sizes)
+    slice_start, slice_stop = spec.slice or (0, 1)
+    chosen = []
+    before = 0
+    for file, size in zip(files, sizes, strict=True):
+        subset = Subset(
+            start=_share_of_file(slice_start * total - before, size),
+            stop=_share_of_file(slice_stop * total - before, size),
+            holdout=round(spec.holdout * WHOLE),
+            is_held_out=spec.is_held_out,
+            rounding_offset=_rounding_offset(file, spec),
         )
-        before += weight
-        rounding_offset = (
-            order.seed_of("" if spec.dataset is not None else file_name(file.path), file.size)
-            % WHOLE
-        )
-        subset = Subset(start, stop, round(spec.holdout * WHOLE), spec.is_held_out, rounding_offset)
-        if start < stop:
-            is_whole = stop - start == WHOLE and not spec.holdout
-            load = max(1, file.data_bytes * subset.size(WHOLE) // WHOLE)
-            chosen.append(file if is_whole else file._replace(data_bytes=load, subset=subset))
+        before += size
+        if subset.stop - subset.start == WHOLE and not spec.holdout:
+            chosen.append(file)
+        elif subset.start < subset.stop:
+            data_bytes = max(1, file.data_bytes * subset.size(WHOLE) // WHOLE)
+            chosen.append(file._replace(data_bytes=data_bytes, subset=subset))
     if not chosen:
         raise ConfigError(f"The slice of {spec.key} holds no record. Widen it.")
     return chosen
 
 
+def _share_of_file(position: Any, size: int) -> int:
+    """Converts a position, which may be a fraction or lie outside the file, to a share of it.
+
+    >>> [_share_of_file(position, 3) for position in (-1, 1, 4)]
+    [0, 333333334, 1000000000]
+    """
+    share, rest = divmod(position * WHOLE, max(size, 1))
+    if rest:
+        share += 1
+    return min(max(share, 0), WHOLE)
+
+
+def _rounding_offset(file: FileInfo, spec: SourceSpec) -> int:
+    """Derives an offset from the file alone. A `MapDataset` has no name of its own."""
+    name = file_name(file.path) if spec.dataset is None else ""
+    return order.seed_of(name, file.size) % WHOLE
+
+
 def overlaps(one: FileInfo, other: FileInfo) -> bool:
-    """Whether two sources share records of one file."""
-    if (
-        one.sliced
-        and other.sliced
-        and max(one.first, other.first) >= min(f.first + f.records for f in (one, other))
-    ):
-        return False
-    a, b = (file.subset or Subset(0, WHOLE, 0, False, 0) for file in (one, other))
-    are_complements = a._replace(is_held_out=not a.is_held_out) == b
-    return max(a.start, b.start) < min(a.stop, b.stop) and not are_complements
+    """Tells whether two sources share records of one file."""
+    if one.sliced and other.sliced:
+        shared_stop = min(one.first + one.records, other.first + other.records)
+        if max(one.first, other.first) >= shared_stop:
+            return False
+    first = one.subset or _WHOLE_FILE
+    second = other.subset or _WHOLE_FILE
+    are_complements = first._replace(is_held_out=not first.is_held_out) == second
+    return max(first.start, second.start) < min(first.stop, second.stop) and not are_complements

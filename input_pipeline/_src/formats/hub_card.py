@@ -29,15 +29,17 @@ _SUPPORTED_VALUES: dict[str, tuple[Json, ...]] = {
 
 
 def configs_of(readme: bytes) -> dict[str, Json]:
-    """The card's configs by name. A card that lists none has an empty one."""
+    """Returns the card's configs by name. A card that lists none has an empty one."""
     front = _FRONT_MATTER.match(readme.decode("utf-8-sig", errors="replace"))
-    card = yaml_files.parse(front.group(1), "README.md", unique=False) if front else None
-    entries = (card or {}).get("configs") or [{}]
+    card = {}
+    if front:
+        card = yaml_files.parse(front.group(1), "README.md", unique=False) or {}
+    entries = card.get("configs") or [{}]
     return {str(entry.get("config_name", "default")): entry for entry in entries}
 
 
 def chosen_config(spec: SourceSpec, configs: dict[str, Json]) -> Json:
-    """The config that `hf_name` names, or else the only or the default one."""
+    """Returns the config that `hf_name` names, or else the only or the default one."""
     name = spec.hf_name
     if not name and len(configs) == 1:
         [name] = configs
@@ -45,21 +47,24 @@ def chosen_config(spec: SourceSpec, configs: dict[str, Json]) -> Json:
         name = next((name for name, entry in configs.items() if entry.get("default")), "default")
     if name not in configs:
         raise ConfigError(
-            f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}.{suggest(name, configs)}"
+            f"hf_name={spec.hf_name!r}, but {spec.paths[0]} has {list(configs)}."
+            f"{suggest(name, configs)}"
         )
     return configs[name]
 
 
 def file_options_of(config: Json, spec: SourceSpec) -> FileOptions:
-    """What a config says of how its files are written. Refuses what we would read otherwise."""
+    """Returns how a config's files are written. Refuses options that we would not follow."""
     for option, supported in _SUPPORTED_VALUES.items():
-        value = config.get(option)
-        if (
-            option in config
-            and (value.lower() if isinstance(value, str) else value) not in supported
-        ):
+        if option not in config:
+            continue
+        value = config[option]
+        if isinstance(value, str):
+            value = value.lower()
+        if value not in supported:
             raise ConfigError(
-                f"The card of {spec.paths[0]} sets {option}, which is not supported. Convert it to Parquet."
+                f"The card of {spec.paths[0]} sets {option}, which is not supported. "
+                "Convert it to Parquet."
             )
     options = FileOptions(
         delimiter=config.get("delimiter") or config.get("sep"),

@@ -1,153 +1,194 @@
-"""Megatron's indexed data sets: token ids in `x.bin`, and where each sequence is in `x.idx`."""
+"""Megatron's indexed data sets: token ids in `x.bin`, and where each sequence is in `x.idx`.
+
+After its header, an index has three arrays: each sequence's length in ids (int32), each sequence's
+offset in bytes (int64), and the first sequence of each document (int64).
+"""
 
 import struct
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..base import DataError, Ragged, offsets_of
-from ..storage import find_files, is_remote, refuse_compressed, refuse_lfs_pointer
-from .data_file import MAX_RECORD_BYTES, TOO_LARGE, TokenFile
-from .records import BadRecord, Column
+from ..storage import Storage, find_files, is_remote, refuse_compressed, refuse_lfs_pointer
+from .data_file import TokenFile
+from .records import BINARY_TOO_LARGE, MAX_BINARY_RECORD_BYTES, BadRecord, Column
 
 _MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct(
-    "<9sQBQQ"
-)  # magic, version, type of the ids, sequences, document boundaries
+_VERSION = 1
+# The magic, the version, the type of the ids, and the counts of sequences and document boundaries.
+_HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _PAGE_BYTES = 256 << 10
 EMPTY_INDEX_BYTES = _HEADER.size + 8
 
 
 def index_path(path: str) -> str:
-    return path[:-4] + (".IDX" if path.endswith(".BIN") else ".idx")
+    """Returns the path of the index that goes with a `.bin` file."""
+    if path.endswith(".BIN"):
+        return path[:-4] + ".IDX"
+    return path[:-4] + ".idx"
 
 
 def make_index(lengths: np.ndarray, dtype: np.dtype) -> bytes:
-    """The `.idx` file for documents of one sequence each."""
+    """Makes the `.idx` file for documents of one sequence each."""
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
     offsets = offsets_of(lengths)[:-1] * dtype.itemsize
-    arrays = (
-        lengths.astype("<i4"),
-        offsets.astype("<i8"),
-        np.arange(len(lengths) + 1, dtype="<i8"),
-    )
-    return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(
-        a.tobytes() for a in arrays
-    )
+    boundaries = np.arange(len(lengths) + 1, dtype="<i8")
+    header = _HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(boundaries))
+    arrays = [lengths.astype("<i4"), offsets.astype("<i8"), boundaries]
+    return header + b"".join(array.tobytes() for array in arrays)
+
+
+class _IndexFile(NamedTuple):
+    """The bytes of an index. It may be gigabytes long, so it is never held."""
+
+    storage: Storage
+    path: str
+    size: int
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Reads a range. The kernel caches a local file's pages, and we cache a remote one's."""
+        if not is_remote(self.path):
+            return self.storage.read(self.path, start, min(stop, self.size))
+        page_starts = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
+        return b"".join(self._page(at)[max(start - at, 0) : stop - at] for at in page_starts)
+
+    def _page(self, start: int) -> bytes:
+        stop = min(self.size, start + _PAGE_BYTES)
+        [page] = self.storage.cached(
+            (self.path, start), lambda: [self.storage.read(self.path, start, stop)]
+        )
+        return page
+
+
+class _ByteRanges(NamedTuple):
+    """Where some sequences are in the `.bin` file."""
+
+    starts: np.ndarray
+    stops: np.ndarray
 
 
 class _Index(NamedTuple):
+    """An index whose header has been read."""
+
+    file: _IndexFile
     dtype: np.dtype
     sequences: int
     documents: int
-    read: Callable[[int, int], bytes]  # An index may be gigabytes long, so it is never held.
 
-    def array(self, offset: int, dtype: str, start: int, stop: int) -> np.ndarray:
-        low, high = (_HEADER.size + offset + i * np.dtype(dtype).itemsize for i in (start, stop))
-        return np.frombuffer(self.read(low, high), dtype).astype(np.int64)
+    def byte_ranges(self, start: int, stop: int) -> _ByteRanges:
+        """Reads where the sequences from `start` to `stop` are."""
+        offsets = self._entries(4 * self.sequences, "<i8", start, stop)
+        lengths = self._entries(0, "<i4", start, stop)
+        return _ByteRanges(starts=offsets, stops=offsets + lengths * self.dtype.itemsize)
 
-    def extents(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The first and the end byte of some sequences."""
-        offsets = self.array(4 * self.sequences, "<i8", start, stop)
-        return offsets, offsets + self.array(0, "<i4", start, stop) * self.dtype.itemsize
+    def boundaries(self, start: int, stop: int) -> np.ndarray:
+        """Reads the first sequence of each document from `start` up to and including `stop`."""
+        return self._entries(12 * self.sequences, "<i8", start, stop + 1)
+
+    def _entries(self, array_offset: int, dtype: str, start: int, stop: int) -> np.ndarray:
+        base = _HEADER.size + array_offset
+        width = np.dtype(dtype).itemsize
+        data = self.file.read(base + start * width, base + stop * width)
+        return np.frombuffer(data, dtype).astype(np.int64)
 
 
 class Megatron(TokenFile):
+    """A `.bin` file. A record is a sequence, or a document under `mmap_split_sentences`."""
+
     endings = (".bin",)
 
-    def _damaged(self, problem: str) -> DataError:
-        return DataError(
-            f"{index_path(self.file.path)} {problem}. Copy the .bin and the .idx file again."
-        )
-
     def _open(self) -> _Index:
-        storage, path = self.options.storage, index_path(self.file.path)
-        size = next(iter(find_files(storage, path).values()), None)
-        if size is None:
-            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
-            raise DataError(
-                f"{path} is missing. If the tokens have no index, set grain_file_type=npy and token_dtype."
-            )
-
-        def page(number: int) -> bytes:
-            extent = number * _PAGE_BYTES, min(size, (number + 1) * _PAGE_BYTES)
-            return storage.cached((path, number), lambda: [storage.read(path, *extent)])[0]
-
-        def read(low: int, high: int) -> bytes:
-            """The kernel keeps a local file's pages. Those of a remote one share the cache of all files."""
-            if not is_remote(path):
-                return storage.read(path, low, min(high, size))
-            pages = range(low // _PAGE_BYTES, -(-high // _PAGE_BYTES))
-            return b"".join(
-                page(i)[max(low - i * _PAGE_BYTES, 0) : high - i * _PAGE_BYTES] for i in pages
-            )
-
-        head = read(0, 256)
+        file = self._find_index()
+        head = file.read(0, 256)
         magic, version, code, sequences, boundaries = _HEADER.unpack_from(head.ljust(_HEADER.size))
-        if magic != _MAGIC or version != 1 or code not in _DTYPES:
-            refuse_lfs_pointer(path, head)
+        if magic != _MAGIC or version != _VERSION or code not in _DTYPES:
+            refuse_lfs_pointer(file.path, head)
             raise self._damaged("is not a Megatron index of integers")
-        if size < _HEADER.size + 12 * sequences + 8 * boundaries:
+        if file.size < _HEADER.size + 12 * sequences + 8 * boundaries:
             raise self._damaged("is truncated")
-        index = _Index(np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0), read)
-        if (
-            sequences
-            and (end := int(index.extents(sequences - 1, sequences)[1][0])) != self.file.size
-        ):
+        index = _Index(
+            file=file,
+            dtype=np.dtype(_DTYPES[code]),
+            sequences=sequences,
+            documents=max(boundaries - 1, 0),
+        )
+        if not sequences:
+            return index
+        end = int(index.byte_ranges(sequences - 1, sequences).stops[0])
+        if end != self.file.size:
             refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
             raise self._damaged(
                 f"covers {end:,} bytes, but its .bin file has {self.file.size:,}: one is truncated"
             )
         return index
 
-    def count(self) -> int:
-        return (
-            self.index.documents
-            if self.options.token_files.mmap_split_sentences
-            else self.index.sequences
-        )
+    def _find_index(self) -> _IndexFile:
+        path = index_path(self.file.path)
+        sizes = list(find_files(self.options.storage, path).values())
+        if not sizes:
+            refuse_compressed(self.file.path, self._read(0, 16), may_be=False)
+            raise DataError(
+                f"{path} is missing. "
+                "If the tokens have no index, set grain_file_type=npy and token_dtype."
+            )
+        return _IndexFile(storage=self.options.storage, path=path, size=sizes[0])
 
-    def edges(self, start: int, stop: int) -> np.ndarray:
-        """The byte at which each of these records starts, and then that at which the last one ends."""
-        index: _Index = self.index
-        bounds = np.arange(start, stop + 1)
+    def count(self) -> int:
         if self.options.token_files.mmap_split_sentences:
-            bounds = index.array(12 * index.sequences, "<i8", start, stop + 1)
-            whole = (start > 0 or bounds[0] == 0) and (
-                stop < index.documents or bounds[-1] == index.sequences
-            )
-            if (
-                not whole
-                or bounds[0] < 0
-                or bounds[-1] > index.sequences
-                or (np.diff(bounds) < 0).any()
-            ):
-                raise self._damaged(f"is damaged in documents {start} to {stop}")
-        first, last = int(bounds[0]), int(bounds[-1])
-        if first == last:
-            return np.full(
-                len(bounds),
-                index.extents(first, first + 1)[0][0]
-                if first < index.sequences
-                else self.file.size,
-            )
-        # One sequence more, so that a gap at the seam between two blocks is seen too.
-        offsets, ends = index.extents(first, min(last + 1, index.sequences))
-        inside = offsets[0] >= 0 and ends[-1] <= self.file.size and (first > 0 or offsets[0] == 0)
-        if not inside or (ends < offsets).any() or (offsets[1:] != ends[:-1]).any():
-            raise self._damaged(f"is damaged in sequences {first} to {last}")
-        return np.append(offsets, ends[-1])[bounds - first]
+            return self.index.documents
+        return self.index.sequences
 
     def records(self, start: int, stop: int) -> Column:
-        edges, index = self.edges(start, stop), self.index
-        if np.diff(edges).max(initial=0) > MAX_RECORD_BYTES:
+        edges = self.edges(start, stop)
+        if np.diff(edges).max(initial=0) > MAX_BINARY_RECORD_BYTES:
             if stop - start == 1:
-                return [BadRecord(TOO_LARGE)]
-            return [
-                *self.records(start, (start + stop) // 2),
-                *self.records((start + stop) // 2, stop),
-            ]
-        ids = np.frombuffer(self._read(int(edges[0]), int(edges[-1])), index.dtype)
-        return Ragged.cut(ids, (edges - edges[0]) // index.dtype.itemsize)
+                return [BadRecord(BINARY_TOO_LARGE)]
+            middle = (start + stop) // 2
+            return [*self.records(start, middle), *self.records(middle, stop)]
+        dtype = self.index.dtype
+        ids = np.frombuffer(self._read(int(edges[0]), int(edges[-1])), dtype)
+        return Ragged.cut(ids, (edges - edges[0]) // dtype.itemsize)
+
+    def edges(self, start: int, stop: int) -> np.ndarray:
+        """Returns the byte at which each of these records starts, and then where the last ends."""
+        index: _Index = self.index
+        boundaries = self._first_sequences(start, stop)
+        first = int(boundaries[0])
+        last = int(boundaries[-1])
+        if first == last == index.sequences:
+            return np.full(len(boundaries), self.file.size)
+        if first == last:
+            return np.full(len(boundaries), index.byte_ranges(first, first + 1).starts[0])
+        # One sequence more, so that a gap at the seam between two blocks is seen too.
+        ranges = index.byte_ranges(first, min(last + 1, index.sequences))
+        edges = np.append(ranges.starts, ranges.stops[-1])
+        is_inside = edges[0] >= 0 and edges[-1] <= self.file.size
+        covers_the_start = first > 0 or edges[0] == 0
+        has_no_gaps = (edges[1:] == ranges.stops).all()
+        if not (is_inside and covers_the_start and has_no_gaps and _is_sorted(edges)):
+            raise self._damaged(f"is damaged in sequences {first} to {last}")
+        return edges[boundaries - first]
+
+    def _first_sequences(self, start: int, stop: int) -> np.ndarray:
+        """Returns the first sequence of each record from `start` up to and including `stop`."""
+        if not self.options.token_files.mmap_split_sentences:
+            return np.arange(start, stop + 1)
+        index: _Index = self.index
+        boundaries = index.boundaries(start, stop)
+        is_inside = boundaries[0] >= 0 and boundaries[-1] <= index.sequences
+        covers_the_start = start > 0 or boundaries[0] == 0
+        covers_the_end = stop < index.documents or boundaries[-1] == index.sequences
+        if not (is_inside and covers_the_start and covers_the_end and _is_sorted(boundaries)):
+            raise self._damaged(f"is damaged in documents {start} to {stop}")
+        return boundaries
+
+    def _damaged(self, problem: str) -> DataError:
+        return DataError(
+            f"{index_path(self.file.path)} {problem}. Copy the .bin and the .idx file again."
+        )
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    return bool((np.diff(values) >= 0).all())

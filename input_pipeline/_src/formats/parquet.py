@@ -1,6 +1,8 @@
 """Parquet files. Only the wanted columns are fetched."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,26 +10,45 @@ import numpy as np
 
 from ..base import order
 from .data_file import Block, FileInfo, ReadOptions
-from .predicates import may_pass
+from .predicates import Bounds, may_pass
 from .records import Column
-from .subsets import Stretches
+from .subsets import Ranges, total_size
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
-_PAGE_BYTES, _WRITTEN_TOGETHER = 1 << 20, 1024  # as PyArrow writes by default
-_HELD_BLOCKS = 16  # The rows of a group this small take less memory than the buffers that read it.
+_PAGE_BYTES = 1 << 20  # PyArrow's default
+_ROWS_WRITTEN_TOGETHER = 1024  # PyArrow's default. A page ends only between two such batches.
+_HELD_BLOCKS = 16  # The rows of a run this short take less memory than the buffers that read it.
 
 
-class _Unit(NamedTuple):
+class _Run(NamedTuple):
     """Consecutive rows that are decoded in one go."""
 
-    groups: list[int]
-    first: int
+    groups: list[int]  # the row groups that hold them
+    start: int
     stop: int
-    size: int  # of their wanted columns
+    size: int  # the bytes of their wanted columns
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    def count_blocks(self, block_bytes: int) -> int:
+        by_bytes = round(self.size / block_bytes)
+        by_rows = math.ceil(self.rows / _MOST_ROWS)
+        return min(self.rows, max(by_bytes, by_rows))
+
+    def held_bytes(self, blocks: int, columns: int) -> int:
+        """Estimates the memory that a scan holds while it is within this run."""
+        if blocks <= _HELD_BLOCKS:
+            return self.size
+        page = max(_PAGE_BYTES, self.size * _ROWS_WRITTEN_TOGETHER // self.rows)
+        return min(2 * self.size, columns * BUFFER_BYTES + 3 * page)
 
 
 class Parquet(TableFile):
+    """A Parquet file. Each row group can be read only from its start."""
+
     endings = (".parquet", ".parq", ".pq")
     skips_filtered = True
 
@@ -45,159 +66,175 @@ class Parquet(TableFile):
     def _open(self) -> Any:
         import pyarrow.parquet as pq
 
-        with self._explained():
-            return pq.read_metadata(self._file())
+        with self._explaining_errors():
+            return pq.read_metadata(self._file_object())
 
     def count(self) -> int:
         return self.index.num_rows
 
     def count_kept(self) -> int:
-        return self.file.subset.size(self.file.records) if self.file.subset else -1
+        if self.file.subset is None:
+            return -1
+        return self.file.subset.size(self.file.records)
+
+    @functools.cached_property
+    def _group_starts(self) -> list[int]:
+        """The first row of each row group, and then the number of rows."""
+        metadata = self.index
+        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+        return [0, *itertools.accumulate(sizes)]
+
+    @functools.cached_property
+    def _own_rows(self) -> Ranges:
+        """The rows that the source reads here."""
+        return self._subset_ranges(self._group_starts[-1], entries=self._group_starts)
 
     def scan(
         self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
     ) -> Iterator[Block]:
         import pyarrow.parquet as pq
 
-        metadata = self.index
-        groups = metadata.num_row_groups
-        starts = [0, *itertools.accumulate(metadata.row_group(i).num_rows for i in range(groups))]
-        stretches = self._stretches(starts[-1], starts)
-        kept_rows = sum(stop - start for start, stop in stretches)
-        with self._explained():
+        total = self.index.num_row_groups
+        groups = range(total * part // parts, total * (part + 1) // parts)
+        with self._explaining_errors():
             file = pq.ParquetFile(
-                self._file(),
-                metadata=metadata,
+                self._file_object(),
+                metadata=self.index,
                 buffer_size=BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            sized, columns = self._wanted(file.schema_arrow.names)
-            units = [
-                unit
-                for whole in self._units(
-                    range(groups * part // parts, groups * (part + 1) // parts), sized, block_bytes
-                )
-                for unit in _within(whole, starts, stretches, self.file.subset is not None)
-            ]
-            for i in range(len(units)) if seed is None else order.permutation(len(units), seed):
-                unit = units[i]
-                rows, size = unit.stop - unit.first, unit.size
-                blocks = min(rows, max(round(size / block_bytes), -(-rows // _MOST_ROWS)))
+            columns = self._choose_columns(file.schema_arrow.names)
+            runs = self._runs(groups, columns.sized, block_bytes)
+            if self.file.subset is not None:
+                runs = [own for run in runs for own in self._own_parts(run)]
+            if seed is not None:
+                runs = [runs[index] for index in order.permutation(len(runs), seed)]
+            for run in runs:
+                blocks = run.count_blocks(block_bytes)
                 if skip < blocks:
-                    edges = [
-                        unit.first + rows * block // blocks for block in range(skip, blocks + 1)
-                    ]
-                    decoded = self._decoded(
-                        file, unit, columns, blocks, edges, starts[unit.groups[0]]
-                    )
-                    # Each column holds a buffer, a dictionary and a page. Writers end pages between batches.
-                    page = max(_PAGE_BYTES, size * _WRITTEN_TOGETHER // rows)
-                    held = (
-                        size
-                        if blocks <= _HELD_BLOCKS
-                        else min(2 * size, len(columns) * BUFFER_BYTES + 3 * page)
-                    )
-                    for start, stop in itertools.pairwise(edges):
-                        with self.options.storage.metrics.stage("decode"):
-                            found = next(decoded)
-                        span = (
-                            self.file.data_bytes * stop // kept_rows
-                            - self.file.data_bytes * start // kept_rows
-                        )
-                        behind = size * (stop - unit.first) // rows
-                        yield Block(range(start, stop), found, span, size // blocks, held, behind)
+                    yield from self._blocks(file, run, columns.read, blocks, skip)
                 skip = max(0, skip - blocks)
 
-    scan_subset = scan
+    scan_subset = scan  # It cuts the subset by rows itself.
 
-    def _decoded(
-        self,
-        file: Any,
-        unit: _Unit,
-        columns: list[str],
-        blocks: int,
-        edges: list[int],
-        first_row: int,
-    ) -> Iterator[dict[str, Column]]:
-        """The columns of each block; or none, if the statistics show that no row can pass the filters."""
-        import pyarrow as pa
+    def _runs(self, groups: range, columns: list[str], block_bytes: int) -> list[_Run]:
+        """Makes a run of each row group. One smaller than a block takes in the next."""
+        runs: list[_Run] = []
+        for group in groups:
+            size = self._bytes_of(group, columns)
+            stop = self._group_starts[group + 1]
+            if runs and runs[-1].size < block_bytes:
+                last = runs[-1]
+                runs[-1] = last._replace(
+                    groups=[*last.groups, group], stop=stop, size=last.size + size
+                )
+            else:
+                start = self._group_starts[group]
+                runs.append(_Run(groups=[group], start=start, stop=stop, size=size))
+        return runs
 
-        if self.options.filters and not any(
-            may_pass(self.options.filters, self._bounds(g)) for g in unit.groups
-        ):
-            return itertools.repeat({})
-        batches = file.iter_batches(
-            -(-(unit.stop - unit.first) // blocks), unit.groups, columns, use_threads=False
-        )
-        decoded = _cut(batches, edges[0] - first_row, np.diff(edges).tolist())
-        if blocks <= _HELD_BLOCKS:
+    def _own_parts(self, run: _Run) -> Iterator[_Run]:
+        """Yields the parts of a run that lie in the file's subset."""
+        starts = self._group_starts
+        for own_start, own_stop in self._own_rows:
+            start = max(own_start, run.start)
+            stop = min(own_stop, run.stop)
+            if start >= stop:
+                continue
+            groups = [
+                each for each in run.groups if starts[each] < stop and start < starts[each + 1]
+            ]
+            size = run.size * (stop - start) // run.rows
+            yield _Run(groups=groups, start=start, stop=stop, size=size)
+
+    def _blocks(
+        self, file: Any, run: _Run, columns: list[str], blocks: int, skip: int
+    ) -> Iterator[Block]:
+        """Cuts a run into so many blocks, and yields all but the first `skip`."""
+        edges = [run.start + run.rows * block // blocks for block in range(skip, blocks + 1)]
+        decoded = self._decode_run(file, run, columns, blocks, edges)
+        data_bytes = self.file.data_bytes
+        own_rows = total_size(self._own_rows)
+        for start, stop in itertools.pairwise(edges):
             with self.options.storage.metrics.stage("decode"):
-                decoded = iter(list(decoded))
-            del batches
-            pa.default_memory_pool().release_unused()
-        return decoded
+                block_columns = next(decoded)
+            yield Block(
+                numbers=range(start, stop),
+                columns=block_columns,
+                span=data_bytes * stop // own_rows - data_bytes * start // own_rows,
+                size=run.size // blocks,
+                held=run.held_bytes(blocks, len(columns)),
+                behind=run.size * (stop - run.start) // run.rows,
+            )
 
-    def _bounds(self, number: int) -> dict[str, tuple[Any, Any]]:
-        group = self.index.row_group(number)
-        chunks = (group.column(i) for i in range(group.num_columns))
-        known = (
-            chunk
-            for chunk in chunks
-            if chunk.statistics is not None and chunk.statistics.has_min_max
+    def _decode_run(
+        self, file: Any, run: _Run, columns: list[str], blocks: int, edges: list[int]
+    ) -> Iterator[dict[str, Column]]:
+        """Yields the columns of the rows between each edge and the next.
+
+        If the statistics show that no row can pass the filters, it reads nothing, and the blocks
+        have no columns.
+        """
+        filters = self.options.filters
+        if filters and not any(may_pass(filters, self._bounds(group)) for group in run.groups):
+            return itertools.repeat({})
+        batch_rows = math.ceil(run.rows / blocks)
+        batches = file.iter_batches(batch_rows, run.groups, columns, use_threads=False)
+        rows_before = edges[0] - self._group_starts[run.groups[0]]
+        decoded = _recut(batches, rows_before, np.diff(edges).tolist())
+        if blocks > _HELD_BLOCKS:
+            return decoded
+        with self.options.storage.metrics.stage("decode"):
+            return iter(list(decoded))
+
+    def _chunks(self, group: int) -> list[Any]:
+        """Returns the metadata of each column in a row group."""
+        metadata = self.index.row_group(group)
+        return [metadata.column(index) for index in range(metadata.num_columns)]
+
+    def _bytes_of(self, group: int, columns: list[str]) -> int:
+        """Sums the uncompressed bytes of some columns of a row group, with all nested in them."""
+        prefixes = tuple(f"{column}." for column in columns)
+        return sum(
+            chunk.total_uncompressed_size
+            for chunk in self._chunks(group)
+            if f"{chunk.path_in_schema}.".startswith(prefixes)
         )
-        return {
-            chunk.path_in_schema: (chunk.statistics.min, chunk.statistics.max) for chunk in known
-        }
+
+    def _bounds(self, group: int) -> dict[str, Bounds]:
+        """Returns the bounds of the columns for which a row group has statistics."""
+        bounds = {}
+        for chunk in self._chunks(group):
+            statistics = chunk.statistics
+            if statistics is not None and statistics.has_min_max:
+                bounds[chunk.path_in_schema] = Bounds(low=statistics.min, high=statistics.max)
+        return bounds
 
     @classmethod
     def blanks(cls, block: Block) -> np.ndarray | None:
-        return None if block.columns else np.ones(len(block.numbers), bool)
-
-    def _units(
-        self, groups: range, columns: list[str], block_bytes: int
-    ) -> list[tuple[list[int], int]]:
-        """Row groups with their wanted bytes; small neighbours are joined."""
-        units: list[tuple[list[int], int]] = []
-        for number in groups:
-            group = self.index.row_group(number)
-            chunks = (group.column(i) for i in range(group.num_columns))
-            size = sum(
-                chunk.total_uncompressed_size
-                for chunk in chunks
-                if any(f"{chunk.path_in_schema}.".startswith(f"{column}.") for column in columns)
-            )
-            joined, held = units.pop() if units and units[-1][1] < block_bytes else ([], 0)
-            units.append(([*joined, number], held + size))
-        return units
+        if block.columns:
+            return None
+        return np.ones(len(block.numbers), bool)
 
 
-def _within(
-    whole: tuple[list[int], int], starts: list[int], stretches: Stretches, cut: bool
-) -> Iterator[_Unit]:
-    """What lies in the stretches, of some row groups with their size."""
-    groups, size = whole
-    first, end = starts[groups[0]], starts[groups[-1] + 1]
-    if not cut:
-        yield _Unit(groups, first, end, size)
-        return
-    for start, stop in ((max(start, first), min(stop, end)) for start, stop in stretches):
-        if start < stop:
-            own = [group for group in groups if starts[group] < stop and starts[group + 1] > start]
-            yield _Unit(own, start, stop, size * (stop - start) // (end - first))
-
-
-def _cut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:
-    """The columns of as many rows as each size says, from PyArrow's record batches less their first `skip` rows."""
+def _recut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:
+    """Cuts PyArrow's record batches, less their first `skip` rows, into blocks of these sizes."""
     batch: Any = ()
-    at = skip  # the next row of `batch`
+    position = skip  # the next row of `batch`
     for size in sizes:
         parts = []
-        while size:
-            while at >= len(batch):
-                at, batch = at - len(batch), next(batches, None)
+        lacking = size
+        while lacking:
+            while position >= len(batch):
+                position -= len(batch)
+                batch = next(batches, None)
                 if batch is None:
                     raise OSError("a row group holds fewer rows than its metadata says")
-            parts.append(batch if not at and size >= len(batch) else batch[at : at + size])
-            at, size = at + len(parts[-1]), size - len(parts[-1])
+            part = batch
+            if position or lacking < len(batch):
+                part = batch[position : position + lacking]
+            parts.append(part)
+            position += len(part)
+            lacking -= len(part)
         yield columns_of(parts)

@@ -25,32 +25,38 @@ class _ShardSet(NamedTuple):
     end: str  # It starts with -* where the Hub puts a hash in each name.
 
     def name(self, number: str) -> str:
+        """Returns the path of one shard, or a pattern if the number is one."""
         return f"{self.start}{number}-of-{self.total}{self.end}"
 
 
 def _shard_sets(paths: Iterable[str]) -> dict[_ShardSet, list[str]]:
-    """The numbers that each set has among these paths, as their names write them."""
+    """Collects the numbers that each set has among these paths, as their names write them."""
     numbers = collections.defaultdict(list)
     for path in paths:
-        shard = _SHARD.fullmatch(path) if "-of-" in path else None
-        if shard:
-            end = "-*" + shard["end"] if shard["hash"] else shard["end"]
-            numbers[_ShardSet(shard["start"], shard["total"], end)].append(shard["number"])
+        if "-of-" not in path:  # This is far quicker than the pattern.
+            continue
+        shard = _SHARD.fullmatch(path)
+        if shard is None:
+            continue
+        end = shard["end"]
+        if shard["hash"]:
+            end = f"-*{end}"
+        numbers[_ShardSet(shard["start"], shard["total"], end)].append(shard["number"])
     return numbers
 
 
 def refuse_copies(paths: Collection[str], key: str) -> None:
     """Refuses the files of one pattern if they look like two copies of the same records."""
-    narrow = f"Delete one, or narrow {key} to the other. If they hold different records, give a pattern for each."
+    narrow = (
+        f"Delete one, or narrow {key} to the other. "
+        "If they hold different records, give a pattern for each."
+    )
     first_sets: dict[tuple[str, str], _ShardSet] = {}
     for shards in _shard_sets(paths):
         first = first_sets.setdefault((shards.start, shards.end), shards)
         if int(first.total) != int(shards.total):
-            raise ConfigError(
-                redact(
-                    f"{key} matches two sets of shards, {first.name('*')} and {shards.name('*')}. {narrow}"
-                )
-            )
+            both = f"{first.name('*')} and {shards.name('*')}"
+            raise ConfigError(redact(f"{key} matches two sets of shards, {both}. {narrow}"))
     first_paths: dict[str, str] = {}
     for path in paths:
         first_path = first_paths.setdefault(without_compression(path), path)
@@ -63,7 +69,7 @@ def refuse_copies(paths: Collection[str], key: str) -> None:
 def refuse_missing_shards(
     paths: Iterable[str], is_asked_for: Callable[[str], bool], key: str
 ) -> None:
-    """Refuses a set that lacks a few shards, unless the source's patterns leave those out anyway."""
+    """Refuses a set that lacks a few shards, unless the source's patterns leave those out."""
     sets = _shard_sets(paths)
     in_all_folders: collections.Counter[str] = collections.Counter()
     for shards, numbers in sets.items():
@@ -78,15 +84,15 @@ def refuse_missing_shards(
         present = set(map(int, numbers))
         first = 1 if total in present else 0
         digits = min(map(len, numbers))
-        missing = [
-            shards.name(f"{n:0{digits}}") for n in range(first, first + total) if n not in present
-        ]
-        missing = list(filter(is_asked_for, missing))
+        absent = [number for number in range(first, first + total) if number not in present]
+        names = [shards.name(f"{number:0{digits}}") for number in absent]
+        missing = list(filter(is_asked_for, names))
         if missing:
+            pattern = shards.name(_in_braces(sorted(present), digits))
             raise DataError(
                 redact(
-                    f"{missing[0]} is missing: {key} has only {len(numbers)} of its {total} shards. Copy it. "
-                    f"To train without it, set {key} to {shards.name(_in_braces(sorted(present), digits))}"
+                    f"{missing[0]} is missing: {key} has only {len(numbers)} of its {total} "
+                    f"shards. Copy it. To train without it, set {key} to {pattern}"
                 )
             )
 
@@ -107,12 +113,17 @@ def _in_braces(numbers: list[int], digits: int) -> str:
     for run in runs:
         first = f"{run[0]:0{digits}}"
         last = f"{run[-1]:0{digits}}"
-        parts.append(first if first == last else f"{{{first}..{last}}}")
-    return parts[0] if len(parts) == 1 else "{" + ",".join(parts) + "}"
+        if first == last:
+            parts.append(first)
+        else:
+            parts.append("{" + first + ".." + last + "}")
+    if len(parts) == 1:
+        return parts[0]
+    return "{" + ",".join(parts) + "}"
 
 
 def arrow_caches(paths: Iterable[str]) -> list[str]:
-    """The files in which `datasets` keeps the results of `map`, where the data itself is beside them."""
+    """Finds the files in which `datasets` caches the results of `map` beside the data itself."""
     names_by_folder = collections.defaultdict(list)
     for path in paths:
         folder, name = posixpath.split(path)

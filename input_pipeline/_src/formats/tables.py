@@ -3,38 +3,53 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import Blobs, DataError, PipelineError, Ragged, Texts
 from ..storage import RangedFile, is_remote, refuse_compressed
-from .data_file import MAX_RECORD_BYTES, DataFile, text_or_bytes
-from .records import Column, RecordBatch, join_columns
+from .data_file import DataFile, WantedColumns
+from .records import Column, RecordBatch, TypedList, join_columns, text_or_bytes
+from .typed_columns import Scalars, TypedColumn, as_array, stored_names
 
 BUFFER_BYTES = 2 << 20
 
 
+class ChosenColumns(NamedTuple):
+    """Which of a file's columns a source uses."""
+
+    sized: list[str]  # Their bytes decide where blocks are cut.
+    read: list[str]  # those, and the extra ones
+
+
 class TableFile(DataFile):
+    """A format that PyArrow reads. Its blocks hold a decoded column for each name."""
+
+    has_schema = True
     adds_nulls = True
 
     @classmethod
-    def column(cls, batch: RecordBatch, name: str, ids: bool) -> Ragged | None:
-        has_mask = ids and any("attention_mask" in other for other in batch.columns)
-        return None if has_mask else whole_column(batch.columns.get(name, []), ids)
+    def column(cls, batch: RecordBatch, name: str, ids: bool) -> TypedColumn:
+        may_have_padding = ids and any("attention_mask" in other for other in batch.columns)
+        if may_have_padding or name not in batch.columns:
+            return TypedColumn.all_irregular(len(batch))
+        return typed_column(batch.columns[name], ids)
 
     @classmethod
-    def scalars(cls, batch: RecordBatch, kinds: Mapping[str, type]) -> dict[str, Any] | None:
-        columns = {name: batch.columns.get(name) for name in kinds}
-        if not all(isinstance(column, Texts | list) for column in columns.values()):
-            return None
-        return {
-            name: column.to_arrow() if isinstance(column, Texts) else column
-            for name, column in columns.items()
-        }
+    def scalars(
+        cls, batch: RecordBatch, kinds: Mapping[str, type], wanted: WantedColumns
+    ) -> Scalars:
+        columns = {name: _flat_array(batch.columns.get(name)) for name in kinds}
+        if all(column is not None for column in columns.values()):
+            scalars = Scalars(columns=columns, is_unread=np.zeros(len(batch), bool))
+        else:
+            scalars = super().scalars(batch, kinds, wanted)
+        return scalars.in_float32(name for name in kinds if _is_float32(batch, name))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns what PyArrow raises into an error that names the file."""
         import pyarrow as pa
 
         try:
@@ -48,78 +63,125 @@ class TableFile(DataFile):
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
 
-    def _file(self) -> RangedFile:
-        remote, pools = is_remote(self.file.path), self.options.storage.pools
-        return RangedFile(
-            functools.partial(pools.until_exit, self._read) if remote else self._read,
-            self.file.size,
-        )
+    def _file_object(self) -> RangedFile:
+        """Opens the file for PyArrow, which calls back from C++ for each read."""
+        if not is_remote(self.file.path):
+            return RangedFile(self._read, self.file.size)
+        read = functools.partial(self.options.storage.pools.until_exit, self._read)
+        return RangedFile(read, self.file.size)
 
-    def _wanted(self, names: list[str]) -> tuple[list[str], list[str]]:
-        """The columns that size the blocks, and all that are read."""
-        columns, _, extra = self.options.columns
-        sized = list(columns) if columns and set(columns) <= set(names) else names
-        return sized, sized + [name for name in extra if name in names and name not in sized]
+    def _choose_columns(self, names: list[str]) -> ChosenColumns:
+        """Chooses among a file's columns. If it lacks a wanted one, all are read."""
+        wanted = self.options.columns
+        sized = names
+        if wanted.names and set(wanted.names) <= set(names):
+            sized = list(wanted.names)
+        extra = [name for name in wanted.extra if name in names and name not in sized]
+        return ChosenColumns(sized=sized, read=sized + extra)
 
 
-def whole_column(column: Column, ids: bool) -> Ragged | None:
-    """The column, if it holds nothing but ids, or else nothing but texts that are neither empty nor too large."""
-    if not isinstance(column, Ragged) or ids == isinstance(column, Texts):
-        return None
-    return (
-        column
-        if ids or 0 < column.lengths.min() <= column.lengths.max() <= MAX_RECORD_BYTES
-        else None
-    )
+def typed_column(column: Column, ids: bool) -> TypedColumn:
+    """Takes the ids, or else the texts, from what `values_of` made of a column."""
+    if isinstance(column, Ragged):
+        if isinstance(column, Texts) and not ids:
+            return TypedColumn.of_texts(column)
+        if not isinstance(column, Texts) and ids:
+            return TypedColumn.all_regular(column)
+        return TypedColumn.all_irregular(len(column))
+    regular_type = np.ndarray if ids else str
+    is_regular = np.array([type(value) is regular_type for value in column], bool)
+    values = [value for value in column if type(value) is regular_type]
+    if ids:
+        return TypedColumn.all_regular(Ragged.of(values)).among(is_regular)
+    return TypedColumn.of_texts(Texts.encode(values)).among(is_regular)
 
 
 def columns_of(batches: Sequence[Any]) -> dict[str, Column]:
-    """The columns of some of PyArrow's record batches, joined."""
+    """Converts and joins the columns of some of PyArrow's record batches."""
     return {
-        name: join_columns([values_of(b.column(i)) for b in batches])
-        for i, name in enumerate(batches[0].schema.names)
+        name: join_columns([values_of(batch.column(index)) for batch in batches])
+        for index, name in enumerate(batches[0].schema.names)
     }
 
 
-def values_of(column: Any) -> Column:
-    """A string that is not UTF-8 stays bytes, and so spoils only its record."""
+def values_of(array: Any) -> Column:
+    """Converts an Arrow array: to `Texts` or a `Ragged` of ids if it can, or else to a list."""
     import pyarrow as pa
 
-    kind, types = column.type, pa.types
-    if types.is_dictionary(kind):
-        return values_of(column.dictionary_decode())
-    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    if (
-        is_list
-        and types.is_integer(kind.value_type)
-        and not column.null_count
-        and not column.flatten().null_count
-    ):
-        fixed = types.is_fixed_size_list(kind)
-        offsets = (
-            np.arange(len(column) + 1) * kind.list_size
-            if fixed
-            else np.asarray(column.offsets, np.int64)
-        )
-        return Ragged.cut(column.flatten().to_numpy(), offsets - offsets[0])
-    if (
-        (types.is_string(kind) or types.is_large_string(kind))
-        and not column.null_count
-        and len(column)
-    ):
-        _, edges, data = column.buffers()
-        offsets = np.frombuffer(edges, "i4" if types.is_string(kind) else "i8")[column.offset :][
-            : len(column) + 1
-        ]
-        if texts := Blobs.cut(
-            np.frombuffer(data or b"", np.uint8), offsets.astype(np.int64)
-        ).as_texts():
+    if pa.types.is_dictionary(array.type):
+        return values_of(array.dictionary_decode())
+    if array.null_count:
+        return _python_values(array)
+    if _is_list(array.type) and pa.types.is_integer(array.type.value_type):
+        ids = array.flatten()
+        if not ids.null_count:
+            return Ragged.cut(ids.to_numpy(), _list_offsets(array))
+    if array.type in (pa.string(), pa.large_string()) and len(array):
+        texts = Blobs.from_arrow(array).as_texts()
+        if texts is not None:
             return texts
+    return _python_values(array)
+
+
+def _python_values(array: Any) -> TypedList:
+    """Converts an Arrow array to a list. A string that is not UTF-8 stays bytes."""
+    import pyarrow as pa
+
     try:
-        return column.to_pylist()
+        return TypedList(array.to_pylist(), {array.type})
     except UnicodeDecodeError:
-        if types.is_nested(kind):
+        if pa.types.is_nested(array.type):
             raise
-        return [
-            value and text_or_bytes(value) for value in column.cast(pa.large_binary()).to_pylist()
-        ]
+    items = array.cast(pa.large_binary()).to_pylist()
+    return TypedList([item and text_or_bytes(item) for item in items], {array.type})
+
+
+def _is_list(arrow_type: Any) -> bool:
+    import pyarrow as pa
+
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _list_offsets(array: Any) -> np.ndarray:
+    """Returns where each list of an Arrow array starts in `array.flatten()`."""
+    import pyarrow as pa
+
+    if pa.types.is_fixed_size_list(array.type):
+        return np.arange(len(array) + 1) * array.type.list_size
+    offsets = np.asarray(array.offsets, np.int64)
+    return offsets - offsets[0]
+
+
+def _flat_array(column: Column | None) -> Any:
+    """Returns a top-level column as scalars, or None if they must be looked for in the rows."""
+    if isinstance(column, Texts):
+        return column.to_arrow()
+    if isinstance(column, list):
+        return as_array(column)
+    return None
+
+
+def _is_float32(batch: RecordBatch, name: str) -> bool:
+    """Looks up whether the files store a column, which may be a nested one, as float32."""
+    import pyarrow as pa
+
+    stored_name = next((each for each in stored_names(name) if each in batch.columns), name)
+    column = batch.columns.get(stored_name)
+    if not isinstance(column, TypedList):
+        return False
+    inner_keys = name.removeprefix(stored_name).split(".")[1:]
+    types = {_inner_type(arrow_type, inner_keys) for arrow_type in column.arrow_types}
+    return set(filter(pa.types.is_floating, types)) == {pa.float32()}
+
+
+def _inner_type(arrow_type: Any, keys: list[str]) -> Any:
+    """Returns the type of the value that `value_of` finds under these nested keys."""
+    import pyarrow as pa
+
+    for key in keys:
+        if not pa.types.is_struct(arrow_type) or arrow_type.get_field_index(key) < 0:
+            return pa.null()
+        arrow_type = arrow_type.field(key).type
+    if _is_list(arrow_type):
+        return arrow_type.value_type
+    return arrow_type

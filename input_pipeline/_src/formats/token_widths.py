@@ -25,12 +25,11 @@ def refuse_wrong_width(
     if width == dtype.itemsize:
         return
     last = max(file.size - SAMPLE_BYTES, 0)
-    for place in (last // 2, last):
-        start = place - place % _WIDEST
+    for offset in (last // 2, last):
+        start = offset - offset % _WIDEST
         sample = read(start, start + SAMPLE_BYTES)
-        if (
-            any(sample) and likely_width(sample, dtype.itemsize) == dtype.itemsize
-        ):  # Zeros may be padding.
+        may_be_padding = not any(sample)
+        if not may_be_padding and likely_width(sample, dtype.itemsize) == dtype.itemsize:
             return
     right = f"uint{8 * width}"
     first_ids = np.frombuffer(head, dtype, min(6, len(head) // dtype.itemsize)).tolist()
@@ -40,7 +39,7 @@ def refuse_wrong_width(
 
 
 def likely_width(sample: bytes, given: int) -> int:
-    """The bytes of each id in a sample: the `given` number, unless the values speak against it.
+    """Returns the bytes of each id in a sample: as `given`, unless the values speak against it.
 
     >>> likely_width(np.arange(100, 200, dtype="<u4").tobytes(), 2)
     4
@@ -55,13 +54,16 @@ def likely_width(sample: bytes, given: int) -> int:
 
 
 def _as_rows(sample: bytes, part: int, whole: int) -> np.ndarray:
-    """A row for each `whole` bytes, which holds their parts from the lowest to the highest."""
+    """Makes a row of each `whole` bytes, with their parts from the lowest to the highest."""
     count = len(sample) // whole * (whole // part)
     return np.frombuffer(sample, f"<u{part}", count).reshape(-1, whole // part)
 
 
 def _are_parts_of_ids(sample: bytes, given: int, width: int) -> bool:
-    """Wide ids in narrow parts give a pattern, as the upper parts of each are zero or nearly so."""
+    """Tells whether the ids of the `given` width are parts of wider ones.
+
+    That gives a pattern, since the upper parts of each are zero or nearly so.
+    """
     rows = _as_rows(sample, given, width)
     if len(rows) < _FEWEST_IDS:
         return False
@@ -77,7 +79,10 @@ def _are_parts_of_ids(sample: bytes, given: int, width: int) -> bool:
 
 
 def _are_pairs_of_ids(sample: bytes, width: int) -> bool:
-    """Two ids read as one give halves of like size. The upper half of a real id is far smaller."""
+    """Tells whether each id of this width is really two.
+
+    Its halves are then of like size. The upper half of a real id is far smaller than the lower.
+    """
     distinct = np.unique(_as_rows(sample, width // 2, width), axis=0)  # Padding then counts once.
     if len(distinct) < _FEWEST_IDS:
         return False

@@ -4,5 +4,7 @@ from .csv import Csv
 
 
 class Tsv(Csv):
+    """A CSV file whose delimiter is a tab, unless its header shows another."""
+
     endings = (".tsv",)
     usual_delimiter = "\t"

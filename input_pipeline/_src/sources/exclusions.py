@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Blobs, ConfigError, offsets_of, order, redact
+from ..base import Blobs, ConfigError, order, redact
 from ..config import Exclusion
 from ..formats import FORMATS, STORED, ColumnMismatch, FileInfo, ReadOptions, Values, as_array
 from ..storage import find_files
@@ -23,7 +23,9 @@ from ..storage import find_files
 _BLOCK_BYTES = 4 << 20
 _SPACES = np.frombuffer(b" \t\r\n", np.uint8)
 _NUMBER = np.int64(0x2545F4914F6CDD1D)
-_EXACT_FLOATS = 2**53  # From here on, several whole numbers share a float64.
+# From these on, several whole numbers share one float.
+_EXACT_FLOAT32 = 2**24
+_EXACT_FLOAT64 = 2**53
 _QUOTED = r"""^(".*"|'.*'),?$"""
 _ANY_NUMBER = r"^[+-]?(\d{1,30}(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 _USUAL_INTEGER = r"^(0|-?[1-9]\d*)$"
@@ -34,32 +36,11 @@ class ExcludedValues:
     """The lines of the files that an exclusion names."""
 
     def __init__(self, exclusion: Exclusion, options: ReadOptions) -> None:
-        sizes = find_files(options.storage, exclusion.path)
-        if not sizes:
-            path = redact(exclusion.path)
-            raise ConfigError(
-                f"{exclusion.key}.values={path!r} does not exist. Name a file with one value a line."
-            )
-        others = {
-            ending
-            for name, format in FORMATS.items()
-            if name != "text"
-            for ending in format.endings
-        }
-        for path in sizes:
-            if others.intersection(PurePath(path.lower()).suffixes[-2:]):
-                raise ConfigError(
-                    f"{exclusion.key}.values names {redact(path)}. Give a text file with one value a line."
-                )
-        files = (
-            FORMATS["text"](FileInfo(path, size, size), options)
-            for path, size in sizes.items()
-            if size
-        )
-        blocks = (block for file in files for block in file.scan(0, 1, _BLOCK_BYTES, None, 0))
-        self.hashes = np.concatenate(
-            [np.empty(0, np.int64), *(_of_lines(block.columns[STORED]) for block in blocks)]
-        )
+        hashes = [np.empty(0, np.int64)]
+        for file in _files_of(exclusion, options):
+            blocks = FORMATS["text"](file, options).scan(0, 1, _BLOCK_BYTES, None, 0)
+            hashes += [_of_lines(block.columns[STORED]) for block in blocks]
+        self.hashes = np.concatenate(hashes)
         self.hashes.sort()
 
     def contains(self, hashes: np.ndarray) -> np.ndarray:
@@ -71,6 +52,25 @@ class ExcludedValues:
         return self.hashes.searchsorted(hashes, "right") > self.hashes.searchsorted(hashes)
 
 
+def _files_of(exclusion: Exclusion, options: ReadOptions) -> list[FileInfo]:
+    """Finds an exclusion's files, and refuses any whose name says that it is not plain text."""
+    sizes = find_files(options.storage, exclusion.path)
+    if not sizes:
+        raise ConfigError(
+            f"{exclusion.key}.values={redact(exclusion.path)!r} does not exist. "
+            "Name a file with one value a line."
+        )
+    all_endings = {ending for format in FORMATS.values() for ending in format.endings}
+    other_endings = all_endings.difference(FORMATS["text"].endings)
+    for path in sizes:
+        if other_endings.intersection(PurePath(path.lower()).suffixes[-2:]):
+            raise ConfigError(
+                f"{exclusion.key}.values names {redact(path)}. "
+                "Give a text file with one value a line."
+            )
+    return [FileInfo(path=path, size=size, data_bytes=size) for path, size in sizes.items() if size]
+
+
 def hashes_of(column: Values, name: str, is_text: bool) -> np.ndarray:
     """Hashes the values of a column. `is_text` says that its format stores numbers as text too."""
     import pyarrow as pa
@@ -80,8 +80,10 @@ def hashes_of(column: Values, name: str, is_text: bool) -> np.ndarray:
         return _of_several_types(column, name)
     if pa.types.is_floating(column.type):
         return _of_floats(column, name)
+    texts = column
     try:
-        texts = column if pa.types.is_binary(column.type) else column.cast(pa.string())
+        if not pa.types.is_binary(column.type):
+            texts = column.cast(pa.string())
     except pa.ArrowException:
         raise ColumnMismatch(
             f"has {column.type} in the column {name!r}. Name one of strings or numbers."
@@ -97,7 +99,7 @@ def hashes_of(column: Values, name: str, is_text: bool) -> np.ndarray:
 
 
 def _of_several_types(values: list[object], name: str) -> np.ndarray:
-    """For records in which an id is now a string and now a number."""
+    """Hashes a column in which an id is now a string and now a number."""
     indices_by_type = collections.defaultdict(list)
     for index, value in enumerate(values):
         indices_by_type[type(value)].append(index)
@@ -117,16 +119,17 @@ def _of_several_types(values: list[object], name: str) -> np.ndarray:
 
 
 def _of_floats(column: Any, name: str) -> np.ndarray:
+    """Hashes floats, and refuses any that is too large to tell one whole number from the next."""
     import pyarrow as pa
 
     values = column.to_pylist()
-    limit = 2**24 if pa.types.is_float32(column.type) else _EXACT_FLOATS
-    for value in values:
-        if value is not None and abs(value) >= limit:
-            raise ColumnMismatch(
-                f"has {value!r} in the column {name!r}, and floats so large have lost their last digits. "
-                "Name a column of strings or whole numbers."
-            )
+    limit = _EXACT_FLOAT32 if pa.types.is_float32(column.type) else _EXACT_FLOAT64
+    inexact = [value for value in values if value is not None and abs(value) >= limit]
+    if inexact:
+        raise ColumnMismatch(
+            f"has {inexact[0]!r} in the column {name!r}, and floats so large have lost their last "
+            "digits. Name a column of strings or whole numbers."
+        )
     spellings = ["" if value is None else _spelling_of(value) for value in values]
     return _of_texts(pa.array(spellings, pa.string())) + _NUMBER
 
@@ -138,30 +141,34 @@ def _of_numbers(texts: list[bytes]) -> np.ndarray:
     spellings = []
     for text in texts:
         whole = re.fullmatch(rb"([+-]?\d+)(\.0*)?", text)
-        spellings.append(str(int(whole[1])) if whole else _spelling_of(float(text)))
+        if whole:
+            spellings.append(str(int(whole[1])))
+        else:
+            spellings.append(_spelling_of(float(text)))
     return _of_texts(pa.array(spellings, pa.string())) + _NUMBER
 
 
 def _spelling_of(number: float) -> str:
     """Returns a number's usual spelling.
 
+    A list's lines have no type, so a float32's value is spelt alike in all its forms.
+
     >>> [_spelling_of(number) for number in (1e15, 0.7, float(np.float32(0.7)))]
     ['1000000000000000', '0.7', '0.7']
     """
     if number.is_integer():
         return str(int(number))
-    is_float32 = abs(number) < 2**24 and float(np.float32(number)) == number
-    return repr(float(str(np.float32(number)))) if is_float32 else repr(number)
+    if abs(number) < _EXACT_FLOAT32 and float(np.float32(number)) == number:
+        return repr(float(str(np.float32(number))))
+    return repr(number)
 
 
 def _of_texts(texts: Any) -> np.ndarray:
     """Hashes an Arrow array of strings, less the spaces round them. Null is as the empty string."""
     import pyarrow as pa
 
-    texts = texts.cast(pa.large_binary()).fill_null(b"")
-    _, offsets, data = texts.buffers()
-    offsets = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
-    return order.hash_strings(_trimmed(Blobs.cut(np.frombuffer(data or b"", np.uint8), offsets)))
+    items = Blobs.from_arrow(texts.cast(pa.large_binary()).fill_null(b""))
+    return order.hash_strings(_trimmed(items))
 
 
 def _of_lines(lines: Any) -> np.ndarray:
@@ -170,9 +177,7 @@ def _of_lines(lines: Any) -> np.ndarray:
     import pyarrow.compute as pc
 
     lines = _trimmed(_without_byte_order_marks(lines))
-    lines = lines.take(lines.lengths > 0)
-    buffers = [None, pa.py_buffer(offsets_of(lines.lengths)), pa.py_buffer(lines.compact().values)]
-    texts = pa.Array.from_buffers(pa.large_binary(), len(lines), buffers)
+    texts = lines.take(lines.lengths > 0).to_arrow()
     quoted = texts.filter(pc.match_substring_regex(texts, _QUOTED)).to_pylist()
     unquoted = [text for text in map(_unquoted, quoted) if text.strip()]
     texts = pa.concat_arrays([texts, pa.array(unquoted, pa.large_binary())])
@@ -192,23 +197,27 @@ def _unquoted(line: bytes) -> bytes:
 
 
 def _without_byte_order_marks(lines: Blobs) -> Blobs:
+    """Drops the mark from each line that starts with one, as where files were joined."""
     mark = np.frombuffer(codecs.BOM_UTF8, np.uint8)
     if len(lines.values) < len(mark):
         return lines
     heads = lines.values.take(lines.starts[:, None] + np.arange(len(mark)), mode="clip")
     has_mark = (heads == mark).all(axis=1)
-    return Blobs(
-        lines.values, np.where(has_mark, lines.starts + len(mark), lines.starts), lines.stops
-    )
+    starts = np.where(has_mark, lines.starts + len(mark), lines.starts)
+    return Blobs(lines.values, starts, lines.stops)
 
 
 def _trimmed(texts: Blobs) -> Blobs:
+    """Drops the spaces at both ends of each text. Arrow can do that only for valid UTF-8."""
     starts = texts.starts.copy()
     stops = texts.stops.copy()
-    for edges, inside, step in ((starts, 0, 1), (stops, -1, -1)):
-        chosen = np.flatnonzero(starts < stops)
-        while len(chosen):
-            chosen = chosen[np.isin(texts.values[edges[chosen] + inside], _SPACES)]
-            edges[chosen] += step
-            chosen = chosen[starts[chosen] < stops[chosen]]
+    spaced = np.flatnonzero(starts < stops)  # those that may still start with a space
+    while len(spaced):
+        spaced = spaced[np.isin(texts.values[starts[spaced]], _SPACES)]
+        starts[spaced] += 1
+        spaced = spaced[starts[spaced] < stops[spaced]]
+    spaced = np.flatnonzero(starts < stops)  # Each of these has something else than spaces.
+    while len(spaced):
+        spaced = spaced[np.isin(texts.values[stops[spaced] - 1], _SPACES)]
+        stops[spaced] -= 1
     return Blobs(texts.values, starts, stops)

@@ -1,4 +1,7 @@
-"""Finds the files of a split of a Hugging Face data set: on the Hub, in a copy of it, or from `save_to_disk`."""
+"""Finds the files of a split of a Hugging Face data set, as `datasets` would choose them.
+
+The data set is on the Hub, is a copy of such a repository, or was written by `save_to_disk`.
+"""
 
 import collections
 import json
@@ -20,9 +23,13 @@ _SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _IGNORED = re.compile(r"(^|/)(__[^/]*/|config\.json$|dummy_data\.zip$)")
-_NOT_READ = re.compile(
-    r"\.(zip|h5|hdf5|xml|lance)\b"
-)  # data to `datasets`, so it decides which splits there are
+# We do not read these formats. But `datasets` does, so their files decide which splits there are.
+_NOT_READ = re.compile(r"\.(zip|h5|hdf5|xml|lance)\b")
+_SHARD_OF_SPLIT = re.compile(r"/data/([\w.]+)-\d{5}-of-\d{5}[^/]*\.[^/]*$")
+_WORD_IN_FOLDER = r"[-._ 0-9/]({})([-._ 0-9][^/]*)?/"
+_WORD_IN_FILE = r"[-._ 0-9/]({})[-._ 0-9][^/]*$"
+_FILES_KEYS = "hf_train_files or hf_eval_files"
+# Of formats with equally many files, the first here is taken.
 _PREFERRED = (
     "parquet",
     "lance",
@@ -40,24 +47,30 @@ _PREFERRED = (
 
 
 class HubFiles(NamedTuple):
-    sizes: dict[str, int]
+    """The files of a source."""
+
+    sizes: dict[str, int]  # by path or URL
     revision: str  # of the Hub, or "" for a folder
     file_options: FileOptions  # of the card
 
 
+class _Repository(NamedTuple):
+    """All the files of a data set."""
+
+    root: str
+    sizes: dict[str, int]  # by name, which is the path below the root
+    revision: str
+
+
 def find(spec: SourceSpec, storage: Storage, revision: str) -> HubFiles:
-    """The files of the source's splits, at this revision of the Hub or else at the one it names."""
+    """Finds the files of the source's splits, at this revision or else at the one it names."""
     if not spec.hf_files and not re.fullmatch(r"[\w.+-]+", spec.split):
         raise ConfigError(
             f"The split {spec.split!r} is not a name, a sum of names or one slice in percent."
         )
-    root = spec.paths[0].rstrip("/")
-    if is_remote(root) or os.path.isdir(local_path(root)):
-        root = root if is_remote(root) else os.path.abspath(local_path(root))
-        sizes = {path[len(root) + 1 :]: size for path, size in find_files(storage, root).items()}
-    else:
-        root, sizes, revision = _on_hub(root, storage, revision)
-
+    repository = _list_repository(spec.paths[0].rstrip("/"), storage, revision)
+    root = repository.root
+    sizes = repository.sizes
     splits = spec.split.split("+")
     is_saved = "state.json" in sizes or "dataset_dict.json" in sizes
     if is_saved and not spec.hf_files:
@@ -66,11 +79,27 @@ def find(spec: SourceSpec, storage: Storage, revision: str) -> HubFiles:
     else:
         config = _config(spec, root, storage)
         names = [name for split in splits for name in _choose(spec, split, root, sizes, config)]
-    chosen = {join_path(root, name): sizes[name] for name in names}
-    return HubFiles(chosen, revision, hub_card.file_options_of(config, spec))
+    return HubFiles(
+        sizes={join_path(root, name): sizes[name] for name in names},
+        revision=repository.revision,
+        file_options=hub_card.file_options_of(config, spec),
+    )
 
 
-def _on_hub(name: str, storage: Storage, revision: str) -> tuple[str, dict[str, int], str]:
+def _list_repository(path: str, storage: Storage, revision: str) -> _Repository:
+    """Lists a folder, or else the data set of that name on the Hub."""
+    if is_remote(path):
+        root = path
+    elif os.path.isdir(local_path(path)):
+        root = os.path.abspath(local_path(path))
+    else:
+        return _on_hub(path, storage, revision)
+    sizes = {file[len(root) + 1 :]: size for file, size in find_files(storage, root).items()}
+    return _Repository(root=root, sizes=sizes, revision=revision)
+
+
+def _on_hub(name: str, storage: Storage, revision: str) -> _Repository:
+    """Lists `owner/name` or `owner/name@branch`, pinned to one commit."""
     from huggingface_hub import HfApi
 
     repo, _, asked = name.partition("@")
@@ -78,26 +107,24 @@ def _on_hub(name: str, storage: Storage, revision: str) -> tuple[str, dict[str, 
         raise ConfigError(
             f"hf_path={name!r} is neither a folder nor the name of a data set on the Hub."
         )
-    api, url = HfApi(token=storage.hf_token), f"hf://datasets/{repo}"
-    commit = revision or storage.retry(
-        url, lambda: api.dataset_info(repo, revision=asked or None).sha, listing=True
-    )
-    tree = storage.retry(
-        url,
-        lambda: list(
-            api.list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
-        ),
-        listing=True,
-    )
-    return (
-        f"{url}@{commit}",
-        {entry.path: entry.size for entry in tree if hasattr(entry, "size")},
-        str(commit),
-    )
+    api = HfApi(token=storage.hf_token)
+    url = f"hf://datasets/{repo}"
+
+    def find_commit() -> str:
+        return str(api.dataset_info(repo, revision=asked or None).sha)
+
+    commit = revision or storage.retry(url, find_commit, listing=True)
+
+    def list_files() -> dict[str, int]:
+        tree = api.list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
+        return {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
+
+    sizes = storage.retry(url, list_files, listing=True)
+    return _Repository(root=f"{url}@{commit}", sizes=sizes, revision=commit)
 
 
 def _config(spec: SourceSpec, root: str, storage: Storage) -> Json:
-    """The card's config for the source. One that names its own files gets it only by `hf_name`."""
+    """Returns the card's config. A source that names its own files gets one only by `hf_name`."""
     names_files = bool(spec.hf_files or spec.hf_data_dir)
     if names_files and not spec.hf_name:
         return {}
@@ -110,7 +137,7 @@ def _config(spec: SourceSpec, root: str, storage: Storage) -> Json:
 def _choose(
     spec: SourceSpec, split: str, root: str, sizes: dict[str, int], config: Json
 ) -> list[str]:
-    """The names of the files of one split."""
+    """Returns the names of the files of one split."""
     data = sorted(
         name for name in sizes if not is_stray(name) and not _IGNORED.search(name) and _kind(name)
     )
@@ -124,16 +151,16 @@ def _choose(
     if not splits.get(split):
         known = [name for name in splits if splits[name]]
         raise ConfigError(
-            f"{root} has no Parquet, JSON, CSV, text or Arrow files for the split {split!r}. It has {known}. "
-            "Set train_split or hf_eval_split, or name the files in hf_train_files or hf_eval_files."
+            f"{root} has no Parquet, JSON, CSV, text or Arrow files for the split {split!r}. "
+            f"It has {known}. Set train_split or hf_eval_split, or name the files in {_FILES_KEYS}."
         )
     names = _of_one_format(splits[split], spec, root)
-    refuse_copies(names, "hf_train_files or hf_eval_files")
+    refuse_copies(names, _FILES_KEYS)
     return names
 
 
 def _named_files(spec: SourceSpec, root: str, data: list[str]) -> list[str]:
-    """The files that the source's own patterns match. Each pattern must give some."""
+    """Returns the files that the source's own patterns match. Each pattern must give some."""
     patterns = [_as_folder(spec.hf_data_dir) + pattern for pattern in spec.hf_files]
     for pattern in patterns:
         if not _matching(pattern, data):
@@ -145,49 +172,50 @@ def _named_files(spec: SourceSpec, root: str, data: list[str]) -> list[str]:
         own = _matching(pattern, names)
         if not own:
             raise ConfigError(
-                f"The files that {pattern!r} matches in {root} are of another format than {names[0]}. "
-                "Make them a source of their own in `mixture`."
+                f"The files that {pattern!r} matches in {root} are of another format than "
+                f"{names[0]}. Make them a source of their own in `mixture`."
             )
-        refuse_copies(own, "hf_train_files or hf_eval_files")
+        refuse_copies(own, _FILES_KEYS)
     return names
 
 
 def _as_folder(name: str | None) -> str:
-    return f"{name.strip('/')}/" if name else ""
+    """Returns what the names in a folder start with."""
+    if not name:
+        return ""
+    return f"{name.strip('/')}/"
 
 
 def _kind(name: str) -> str | None:
-    return format_by_name(name) or ((match := _NOT_READ.search(file_name(name))) and match.group(1))
+    """Returns the format of a file that `datasets` takes for data, and None for any other."""
+    known = format_by_name(name)
+    if known:
+        return known
+    unread = _NOT_READ.search(file_name(name))
+    if unread:
+        return unread.group(1)
+    return None
 
 
 def _of_one_format(names: list[str], spec: SourceSpec, root: str) -> list[str]:
-    """As `datasets` does, takes the commonest of its formats, and counts files of metadata last."""
+    """Keeps the files of the source's format, or else of the commonest. Metadata do not count."""
     counts = collections.Counter(
         _kind(name) for name in names if not file_name(name).startswith("metadata.")
     )
-
-    def rank(kind: str | None) -> tuple[bool, bool, int, int]:
-        known = kind in _PREFERRED
-        return (
-            kind == spec.format,
-            known,
-            counts[kind],
-            -_PREFERRED.index(str(kind)) if known else 0,
-        )
-
-    chosen = max(sorted(set(map(_kind, names)), key=str), key=rank)
-    if left_out := [name for name in names if _kind(name) != chosen]:
-        log.warning(
-            "%s: leaving out %d files that are not %s, such as %s",
-            root,
-            len(left_out),
-            chosen,
-            left_out[0],
-        )
+    kinds = set(map(_kind, names))
+    candidates: list[str | None] = [kind for kind in _PREFERRED if kind in kinds]
+    chosen = max(candidates or sorted(kinds, key=str), key=lambda kind: counts[kind])
+    if spec.format in kinds:
+        chosen = spec.format
+    left_out = [name for name in names if _kind(name) != chosen]
+    if left_out:
+        message = "%s: leaving out %d files that are not %s, such as %s"
+        log.warning(message, root, len(left_out), chosen, left_out[0])
     return [name for name in names if _kind(name) == chosen]
 
 
 def _saved_to_disk(split: str, root: str, sizes: dict[str, int], storage: Storage) -> list[str]:
+    """Returns the files that `save_to_disk` lists for a split, or for its only data set."""
     folder = "" if "state.json" in sizes else f"{split}/"
     if f"{folder}state.json" not in sizes:
         known = sorted(name.partition("/")[0] for name in sizes if name.endswith("/state.json"))
@@ -196,41 +224,55 @@ def _saved_to_disk(split: str, root: str, sizes: dict[str, int], storage: Storag
         )
     state = json.loads(storage.read_if_there(join_path(root, f"{folder}state.json")) or b"")
     names = [folder + file["filename"] for file in state["_data_files"]]
-    for name in set(names) - set(sizes):
+    missing = [name for name in names if name not in sizes]
+    if missing:
         raise DataError(
-            f"{join_path(root, name)} is missing, but state.json lists it. Copy it again."
+            f"{join_path(root, missing[0])} is missing, but state.json lists it. Copy it again."
         )
     return names
 
 
 def _matching(patterns: str | list[str], names: list[str]) -> list[str]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
+    """Returns the names that each glob pattern matches, one pattern after another."""
+    if isinstance(patterns, str):
+        patterns = [patterns]
     rules = [re.compile(glob_translate(posixpath.normpath(pattern))) for pattern in patterns]
     return [name for rule in rules for name in names if rule.match(name)]
 
 
-def _declared(files: Json, folder: str, names: list[str]) -> dict[str, list[str]]:
-    if isinstance(files, list) and isinstance(files[0], dict):
-        files = {entry["split"]: entry["path"] for entry in files}
+def _declared(data_files: Json, folder: str, names: list[str]) -> dict[str, list[str]]:
+    """Returns the files of each split, by the `data_files` of a card's config."""
+    if isinstance(data_files, dict):
+        patterns_by_split = data_files
+    elif isinstance(data_files, list) and isinstance(data_files[0], dict):
+        patterns_by_split = {entry["split"]: entry["path"] for entry in data_files}
+    else:
+        patterns_by_split = {"train": data_files}
     inner = [name.removeprefix(folder) for name in names if name.startswith(folder)]
-    splits = files if isinstance(files, dict) else {"train": files}
     return {
         split: [folder + name for name in _matching(patterns, inner)]
-        for split, patterns in splits.items()
+        for split, patterns in patterns_by_split.items()
     }
 
 
 def _by_names(folder: str, names: list[str]) -> dict[str, list[str]]:
-    """The Hub's rules where no config lists the files: shard names, then folder names, then file names."""
-    inner = {name: "/" + name.removeprefix(folder) for name in names if name.startswith(folder)}
+    """Returns the files of each split, where no config lists them.
+
+    The first of these rules that finds any holds: shards named for a split, a split's word in a
+    folder's name, that word in a file's name, and all files as `train`.
+    """
+    paths = {name: "/" + name.removeprefix(folder) for name in names if name.startswith(folder)}
     splits: dict[str, list[str]] = {}
-    for name, path in inner.items():
-        if match := re.match(r"/data/([\w.]+)-\d{5}-of-\d{5}[^/]*\.[^/]*$", path):
-            splits.setdefault(match.group(1), []).append(name)
-    for rule in (r"[-._ 0-9/]({})([-._ 0-9][^/]*)?/", r"[-._ 0-9/]({})[-._ 0-9][^/]*$"):
-        if not any(splits.values()):
-            splits = {
-                split: [name for name, path in inner.items() if re.search(rule.format(words), path)]
-                for split, words in _SPLIT_WORDS.items()
-            }
-    return splits if any(splits.values()) else {"train": list(inner)}
+    for name, path in paths.items():
+        shard = _SHARD_OF_SPLIT.match(path)
+        if shard:
+            splits.setdefault(shard.group(1), []).append(name)
+    if splits:
+        return splits
+    for template in (_WORD_IN_FOLDER, _WORD_IN_FILE):
+        for split, words in _SPLIT_WORDS.items():
+            rule = re.compile(template.format(words))
+            splits[split] = [name for name, path in paths.items() if rule.search(path)]
+        if any(splits.values()):
+            return splits
+    return {"train": list(paths)}

@@ -25,7 +25,7 @@ _NOTE = re.compile(
 
 
 def match(spec: SourceSpec, storage: Storage) -> dict[str, int]:
-    """The sizes of the files, in the order of the source's paths and then of their names."""
+    """Returns the size of each file, in the order of the source's paths and then by name."""
     sizes: dict[str, int] = {}
     name_patterns = collections.defaultdict(list)  # by folder
     for path in spec.paths:
@@ -50,20 +50,20 @@ def _expand(path: str, spec: SourceSpec, storage: Storage) -> list[str]:
     if "{" not in path or (not is_web(path) and find_files(storage, path)):
         return [path]
     try:
-        patterns = list(
-            itertools.islice(braceexpand.braceexpand(path, escape=False), _MOST_EXPANSIONS + 1)
-        )
+        expansions = braceexpand.braceexpand(path, escape=False)
+        patterns = list(itertools.islice(expansions, _MOST_EXPANSIONS + 1))
     except ValueError:  # The braces are not balanced.
         return [path]
     if len(patterns) > _MOST_EXPANSIONS:
         raise ConfigError(
-            f"The braces in {spec.key} give over the limit of {_MOST_EXPANSIONS:,} names. Use * instead."
+            f"The braces in {spec.key} give over the limit of {_MOST_EXPANSIONS:,} names. "
+            "Use * instead."
         )
     return patterns
 
 
 def _name_pattern(pattern: str, paths: Iterable[str]) -> str:
-    """What a pattern that matched these paths asks of a file's name. A folder asks nothing."""
+    """Returns what a pattern that matched these paths asks of a name. A folder asks nothing."""
     last = posixpath.basename(pattern)
     for candidate in (last, glob.escape(last), f"{last}.bin"):
         if any(fnmatch.fnmatchcase(posixpath.basename(path), candidate) for path in paths):
@@ -72,81 +72,97 @@ def _name_pattern(pattern: str, paths: Iterable[str]) -> str:
 
 
 def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
-    """The data files of one pattern, without the markers, notes and backups beside them."""
-    found = find_files(storage, pattern) or find_files(
-        storage, f"{pattern}.bin"
-    )  # Megatron's data goes by its prefix.
-    absolute = pattern.rstrip("/") if is_remote(pattern) else os.path.abspath(local_path(pattern))
-    inner = _below_fixed_part(found, absolute)
-    is_named = len(found) == 1 and absolute in found and not absolute.endswith(".idx")
-    data = [path for path in found if is_named or not is_stray(inner[path])]
+    """Finds the data files of one pattern, without the markers, notes and backups beside them."""
+    found = find_files(storage, pattern)
+    if not found:  # Megatron's data goes by its prefix.
+        found = find_files(storage, f"{pattern}.bin")
+    absolute = pattern.rstrip("/")
+    if not is_remote(pattern):
+        absolute = os.path.abspath(local_path(pattern))
+    open_parts = _open_parts(found, absolute)
 
-    markdown = sorted(path for path in found if not is_named and _is_markdown_text(inner[path]))
-    if markdown and not data:
-        data = markdown
-    elif markdown and (spec.format or format_by_name(data[0])) == "text":
-        raise ConfigError(
-            redact(
-                f"{spec.key}={pattern!r} matches {markdown[0]}, which may be data or a note. Narrow it to the text "
-                "files; or give it a second pattern, *.md, and set grain_file_type=text."
-            )
-        )
+    is_named_in_full = list(found) == [absolute] and not absolute.endswith(".idx")
+    data = list(found)
+    if not is_named_in_full:
+        data = _data_files(open_parts, pattern, spec)
     if not data:
-        stray = f", only {next(iter(found))}" if found else ""
+        only = ""
+        if found:
+            only = f", only {next(iter(found))}"
         raise ConfigError(
-            f"{spec.key}={pattern!r} matches no data file{stray}. Check the path; a pattern may have *, ?, [0-3] and "
-            "{00..09}. Several go in a list, as in [a.jsonl, b.jsonl]."
+            f"{spec.key}={pattern!r} matches no data file{only}. Check the path; a pattern may "
+            "have *, ?, [0-3] and {00..09}. Several go in a list, as in [a.jsonl, b.jsonl]."
         )
 
     sizes = {path: found[path] for path in sorted(data)}
-    ignored = [
-        path for path in found if path not in sizes and not path.endswith((".idx", MANIFEST))
-    ]
-    _warn_of(ignored, "that are not data", spec)
-    _refuse_lone_indices(found, sizes, inner)
+    ignored = [path for path in found if path not in sizes]
+    unexpected = [path for path in ignored if not path.endswith((".idx", MANIFEST))]
+    _warn_of(unexpected, "that are not data", spec)
+    _refuse_lone_indices(found, sizes, open_parts)
     shards.refuse_copies(sizes, spec.key)
     return sizes
 
 
-def _below_fixed_part(paths: Iterable[str], pattern: str) -> dict[str, str]:
-    """The part of each path that an absolute pattern leaves open. Only that can make it a stray."""
-    fixed = re.match(r"[^*?[]*/", f"{pattern}/")
-    depth = fixed.group().count("/") if fixed else 0
-    return {path: "/".join(path.split("/")[min(depth, path.count("/")) :]) for path in paths}
+def _open_parts(paths: Iterable[str], pattern: str) -> dict[str, str]:
+    """Returns the part of each path that an absolute pattern leaves open, or at least its name.
+
+    Only that part can make a file a stray.
+
+    >>> _open_parts(["/.cache/a/b.txt"], "/.cache/*/b.txt")
+    {'/.cache/a/b.txt': 'a/b.txt'}
+    """
+    before_any_wildcard = re.split(r"[*?[]", f"{pattern}/")[0]
+    fixed_depth = before_any_wildcard.count("/")
+    return {path: path.split("/", fixed_depth)[-1] for path in paths}
+
+
+def _data_files(open_parts: dict[str, str], pattern: str, spec: SourceSpec) -> list[str]:
+    """Leaves out the strays. Markdown files are data only if there is nothing else."""
+    data = [path for path, part in open_parts.items() if not is_stray(part)]
+    markdown = sorted(path for path, part in open_parts.items() if _is_markdown_text(part))
+    if not data:
+        return markdown
+    if markdown and (spec.format or format_by_name(data[0])) == "text":
+        raise ConfigError(
+            redact(
+                f"{spec.key}={pattern!r} matches {markdown[0]}, which may be data or a note. "
+                "Narrow it to the text files; or give it a second pattern, *.md, and set "
+                "grain_file_type=text."
+            )
+        )
+    return data
 
 
 def _is_markdown_text(path: str) -> bool:
-    """Whether a relative path is that of a Markdown file which is not hidden, and no README or such."""
+    """Tells whether a relative path names a Markdown file that is not hidden, a README or such."""
     stem, ending = posixpath.splitext(path.lower())
-    return (
-        ending == ".md"
-        and not is_stray(f"{stem}.txt")
-        and not _NOTE.match(posixpath.basename(stem))
-    )
+    if ending != ".md":
+        return False
+    return not is_stray(f"{stem}.txt") and not _NOTE.match(posixpath.basename(stem))
 
 
-def _refuse_lone_indices(found: dict[str, int], data: Iterable[str], inner: dict[str, str]) -> None:
+def _refuse_lone_indices(
+    found: dict[str, int], data: Iterable[str], open_parts: dict[str, str]
+) -> None:
     """Refuses an index of Megatron's whose tokens are missing."""
-    indices = {index_path(path) for path in data if path.lower().endswith(".bin")} & found.keys()
-    if not indices or any(
-        path.endswith(MANIFEST) for path in found
-    ):  # A prepared folder has a check of its own.
+    paired = {index_path(path) for path in data if path.lower().endswith(".bin")} & found.keys()
+    is_prepared = any(path.endswith(MANIFEST) for path in found)  # That has a check of its own.
+    if not paired or is_prepared:
         return
-    for path in sorted(found.keys() - indices):
-        if (
-            path.endswith(".idx")
-            and found[path] > EMPTY_INDEX_BYTES
-            and not is_stray(inner[path][:-4])
-        ):
+    for path in sorted(found.keys() - paired):
+        is_filled_index = path.endswith(".idx") and found[path] > EMPTY_INDEX_BYTES
+        if is_filled_index and not is_stray(open_parts[path].removesuffix(".idx")):
             raise DataError(
-                f"{path[:-4]}.bin is missing, but its .idx file is there. Copy it, or remove both."
+                f"{path.removesuffix('.idx')}.bin is missing, but its .idx file is there. "
+                "Copy it, or remove both."
             )
 
 
 def to_leave_out(paths: list[str], format: str, spec: SourceSpec) -> dict[str, str]:
     """Finds the matched files that are not data or repeat it, each with the reason."""
-    # In the Hub's cache, files that are equal by chance are links to one.
-    twice = _second_links(paths) if spec.dataset_type != "hf" else []
+    twice = []
+    if spec.dataset_type != "hf":  # In the Hub's cache, files that are equal are links to one.
+        twice = _second_links(paths)
     _warn_of(twice, "that a link leads to a second time", spec)
 
     foreign = [path for path in paths if format == "npy" and _is_not_tokens(path)]
@@ -167,7 +183,7 @@ def to_leave_out(paths: list[str], format: str, spec: SourceSpec) -> dict[str, s
 
 
 def _second_links(paths: list[str]) -> list[str]:
-    """The paths that lead to a file which another one leads to. The file's own path comes first."""
+    """Finds the paths that lead to the same file as another. A file's own path is never one."""
     real_folder = functools.cache(os.path.realpath)
 
     def real(path: str) -> str:
@@ -179,23 +195,19 @@ def _second_links(paths: list[str]) -> list[str]:
         return os.path.join(real_folder(folder), name)
 
     reals = {path: real(path) for path in paths}
-    first_ways: dict[str, str] = {}
-    for path in sorted(paths, key=lambda path: reals[path] != path):
-        first_ways.setdefault(reals[path], path)
-    return [path for path in paths if first_ways[reals[path]] != path]
+    kept_paths = {path: path for path in paths if reals[path] == path}  # by real path
+    for path in paths:
+        kept_paths.setdefault(reals[path], path)
+    return [path for path in paths if kept_paths[reals[path]] != path]
 
 
 def _is_not_tokens(path: str) -> bool:
+    """Tells whether a file's ending names some other kind of data."""
     ending = os.path.splitext(file_name(path))[1]
     return format_by_name(ending) not in ("npy", "mmap", None) or bool(UNREAD.match(ending))
 
 
 def _warn_of(paths: list[str], reason: str, spec: SourceSpec) -> None:
     if paths:
-        log.warning(
-            "%s: leaving out %d files %s, such as %s",
-            spec.key,
-            len(paths),
-            reason,
-            redact(paths[0]),
-        )
+        message = "%s: leaving out %d files %s, such as %s"
+        log.warning(message, spec.key, len(paths), reason, redact(paths[0]))

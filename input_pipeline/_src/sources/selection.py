@@ -1,5 +1,7 @@
 """Applies a source's filters to a batch of records, and notes what its exclusions go by."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,8 @@ class SelectionMismatch(Exception):
 
 
 class Selection(NamedTuple):
+    """What a source's filters leave of a batch."""
+
     records: RecordBatch  # those that pass the filters
     filtered: int  # how many do not
     bad: list[tuple[list[int], BadRecord]]  # the origins of those that cannot be tested, and why
@@ -39,24 +43,30 @@ def select(
     is_first: bool,
 ) -> Selection:
     """Filters the records. `is_first` says that they are the first of their source."""
-    filtered = 0
+    kept = batch
     bad: list[tuple[list[int], BadRecord]] = []
     if spec.filters and len(batch):
-        try:
+        with _blaming(spec.filters_key):
             verdict = passes(spec.filters, batch, format, columns, is_first)
-        except ColumnMismatch as mismatch:
-            raise SelectionMismatch(spec.filters_key, mismatch) from None
         bad = [(batch.origins[index].tolist(), record) for index, record in verdict.bad.items()]
-        kept = np.flatnonzero(verdict.kept)
-        filtered = len(batch) - len(kept) - len(bad)
-        if len(kept) < len(batch):
-            batch = batch.take(kept)
-    hashes = np.zeros((len(batch), len(spec.exclusions)), np.int64)
-    for index, exclusion in enumerate(spec.exclusions if len(batch) else ()):
-        name = exclusion.column
-        try:
-            scalars = scalars_of(batch, format, columns, {name: str}, is_first)
-            hashes[:, index] = hashes_of(scalars.columns[name], name, format.holds_only_text)
-        except ColumnMismatch as mismatch:
-            raise SelectionMismatch(exclusion.key, mismatch) from None
-    return Selection(records=batch, filtered=filtered, bad=bad, hashes=hashes)
+        if not verdict.kept.all():
+            kept = batch.take(np.flatnonzero(verdict.kept))
+
+    hashes = np.zeros((len(kept), len(spec.exclusions)), np.int64)
+    if len(kept):
+        for index, exclusion in enumerate(spec.exclusions):
+            name = exclusion.column
+            with _blaming(exclusion.key):
+                scalars = scalars_of(kept, format, columns, {name: str}, is_first)
+                hashes[:, index] = hashes_of(scalars.columns[name], name, scalars.are_text)
+    filtered = len(batch) - len(kept) - len(bad)
+    return Selection(records=kept, filtered=filtered, bad=bad, hashes=hashes)
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    """Names the config's key in a `ColumnMismatch`."""
+    try:
+        yield
+    except ColumnMismatch as mismatch:
+        raise SelectionMismatch(key, mismatch) from None

@@ -16,16 +16,19 @@ def is_web(path: str) -> bool:
 
 
 def without_query(path: str) -> str:
-    """A URL's query may hold a signature, which says nothing about the file and changes from run to run."""
-    return path.partition("?")[0] if is_web(path) else path
+    """Drops a URL's query, which may hold a signature that changes from run to run."""
+    if is_web(path):
+        return path.partition("?")[0]
+    return path
 
 
 def file_name(path: str) -> str:
-    """In lower case."""
+    """Returns the last part of a path or URL, in lower case."""
     return without_query(path).rpartition("/")[2].lower()
 
 
 def local_path(path: str) -> str:
+    """Resolves `file://` and `~`."""
     return os.path.expanduser(path.removeprefix("file://"))
 
 

@@ -1,9 +1,7 @@
 """`extra_columns`: numbers of a record that follow its tokens into the batch."""
 
-import contextlib
-import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,53 +12,62 @@ from .columns import mask_of
 from .task import Task, Values, WrappingTask
 
 
+class _ValueWithExtras(NamedTuple):
+    """What is taken from one record."""
+
+    value: Any  # the inner task's
+    extras: dict[str, Any]  # by column: one number, or one for each token
+
+
 def numbers_of(record: Record, name: str, format: type[DataFile]) -> Any:
-    """A number or a list of them, however the format spells it."""
+    """Returns the number or the list of numbers in a column, however the format spells it."""
     if name not in record:
-        raise MismatchError(
-            f"has no column {name!r} for extra_columns.{suggest(name, map(str, record))}".rstrip(
-                "."
-            )
-        )
-    if (value := record[name]) is None:
+        problem = f"has no column {name!r} for extra_columns.{suggest(name, map(str, record))}"
+        raise MismatchError(problem.rstrip("."))
+    if record[name] is None:
         raise BadRecordError(f"has null in the column {name!r}")
-    if format.holds_only_text and isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value.lower())
-    return value[0] if format.holds_only_lists and np.shape(value) == (1,) else value
+    return format.as_numbers(record[name])
 
 
 class WithExtraColumns(WrappingTask):
+    """Adds a field for each extra column to the documents of another task."""
+
     def __init__(self, inner: Task, dtypes: Mapping[str, str]) -> None:
         super().__init__(inner)
         self.fields = [Field(name, dtype=np.dtype(dtype).type) for name, dtype in dtypes.items()]
         self.is_random = inner.is_random
 
-    def read(self, record: Record, rng: Any) -> tuple[Any, list[Any]] | None:
-        if (value := self.inner.read(record, rng)) is None:
+    def read(self, record: Record, rng: Any) -> _ValueWithExtras | None:
+        value = self.inner.read(record, rng)
+        if value is None:
             return None
-        extras = [numbers_of(record, field.name, self.inputs.file_class) for field in self.fields]
-        if (
-            not self.inputs.tokenizes
-            and (mask := record.get(mask_of(self.data_columns[0]))) is not None
-        ):
-            is_real = (
-                np.asarray(mask) != 0
-            )  # The ids lose their padding, and so must what goes with them.
-            extras = [
-                np.asarray(each)[is_real] if np.shape(each) == is_real.shape else each
-                for each in extras
-            ]
-        return value, extras
+        format = self.inputs.file_class
+        extras = {field.name: numbers_of(record, field.name, format) for field in self.fields}
+        if not self.inputs.tokenizes:
+            extras = _without_padding(extras, record.get(mask_of(self.data_columns[0])))
+        return _ValueWithExtras(value=value, extras=extras)
 
     def encode(self, values: Values) -> Documents:
-        documents = self.inner.documents([value for value, _ in values])
-        extras_of_each = [values[owner][1] for owner in documents.owner_of_each().tolist()]
-        pairs = list(zip(extras_of_each, documents.tokens.lengths.tolist(), strict=True))
-        added = {
-            field.name: Ragged.of(
-                [array_of(extras[i], field, (length,)) for extras, length in pairs]
-            )
-            for i, field in enumerate(self.fields)
-        }
-        return documents._replace(fields={**documents.fields, **added})
+        documents = self.inner.documents([each.value for each in values])
+        owners = documents.owner_of_each().tolist()
+        lengths = documents.tokens.lengths.tolist()
+        fields = dict(documents.fields)
+        for field in self.fields:
+            arrays = [
+                array_of(values[owner].extras[field.name], field, (length,))
+                for owner, length in zip(owners, lengths, strict=True)
+            ]
+            fields[field.name] = Ragged.of(arrays)
+        return documents._replace(fields=fields)
+
+
+def _without_padding(extras: dict[str, Any], attention_mask: Any) -> dict[str, Any]:
+    """Drops the numbers that go with padding, as the ids have lost theirs."""
+    if attention_mask is None:
+        return extras
+    is_real = np.asarray(attention_mask) != 0
+    unpadded = dict(extras)
+    for name, numbers in extras.items():
+        if np.shape(numbers) == is_real.shape:
+            unpadded[name] = np.asarray(numbers)[is_real]
+    return unpadded
