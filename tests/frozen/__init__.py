@@ -11,8 +11,8 @@ from unittest import mock
 import numpy as np
 
 from input_pipeline._src.state.codec import VERSION
-from tests.sources.test_catalogues import write_tfds
 from tests.presets.test_fixed_rows import write_olmo
+from tests.sources.test_catalogues import write_tfds
 from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 
