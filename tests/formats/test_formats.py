@@ -326,7 +326,7 @@ def test_an_arrow_file_cut_between_batches_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["parquet", "arrow"])
-def test_a_null_id_or_a_stretch_of_misfits_spoils_only_those_records(
+def test_a_null_id_or_a_run_of_mismatches_spoils_only_those_records(
     tmp_path, small_windows, ending
 ):
     files = write(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import Blobs, DataError, PipelineError, Ragged, Texts
+from ..base import DataError, PipelineError, Ragged, Texts
 from ..storage import RangedFile, is_remote, refuse_compressed
 from .data_file import DataFile, WantedColumns
 from .records import Column, RecordBatch, TypedList, join_columns, text_or_bytes
@@ -117,9 +117,9 @@ def values_of(array: Any) -> Column:
         if not ids.null_count:
             return Ragged.cut(ids.to_numpy(), _list_offsets(array))
     if array.type in (pa.string(), pa.large_string()) and len(array):
-        texts = Blobs.from_arrow(array).as_texts()
-        if texts is not None:
-            return texts
+        with contextlib.suppress(pa.ArrowInvalid):  # A string is not UTF-8.
+            array.validate(full=True)
+            return Texts.from_arrow(array).compact()
     return _python_values(array)
 
 
