@@ -1,9 +1,10 @@
-"""Runs MaxText 0.2.7's unmodified pipeline and ours in turn on the same files, and prints the ratios.
+"""Runs MaxText 0.2.7's unmodified pipeline and ours on the same files, and prints the ratios.
 
-    python -m scripts.compare_maxtext CORPUS [case ...]      # in an environment from scripts/setup_maxtext.sh
+    python -m scripts.compare_maxtext CORPUS [case ...]
 
-CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens, the batch is 32, and the tokenizer is Llama 2's. Each
-run is a new process. MaxText gets its best grain_worker_count, and its speed leaves out the time to its first batch.
+Run it in an environment from scripts/setup_maxtext.sh. CORPUS comes from scripts/make_corpus.py.
+Rows are 2,048 tokens, the batch is 32, and the tokenizer is Llama 2's. Each run is a new process.
+MaxText gets its best grain_worker_count, and its speed leaves out the time to its first batch.
 Our clock starts before the iterator exists, and runs for enough epochs to take about ten seconds.
 Every epoch is read and tokenized anew.
 """
@@ -25,33 +26,29 @@ from tests.support.fake_gcs import FakeGcs
 
 COMMON = ["dataset_type=grain", "per_device_batch_size=32", "max_target_length=2048"]
 QUIET = [
-    *(
-        "enable_goodput_recording=false",
-        "monitor_goodput=false",
-        "enable_gcp_goodput_metrics=false",
-    ),
-    *(
-        "enable_gcp_step_deviation_metrics=false",
-        "enable_tensorboard=false",
-        "enable_checkpointing=false",
-    ),
-    *("log_config=false", "skip_jax_distributed_system=true", "hardware=cpu", "run_name=compare"),
+    "enable_goodput_recording=false",
+    "monitor_goodput=false",
+    "enable_gcp_goodput_metrics=false",
+    "enable_gcp_step_deviation_metrics=false",
+    "enable_tensorboard=false",
+    "enable_checkpointing=false",
+    "log_config=false",
+    "skip_jax_distributed_system=true",
+    "hardware=cpu",
+    "run_name=compare",
 ]
 MEGATRON = ["grain_file_type=mmap_npy", "tokenize_train_data=false", "mmap_eod_id=2", "steps=1500"]
 VISION = [  # One image a row, so that tokens a second are in proportion to images a second.
-    *(
-        "model_name=gemma3-4b",
-        "use_multimodal=true",
-        "use_sft=true",
-        "sft_train_on_completion_only=true",
-    ),
-    *(
-        "packing=false",
-        "grain_file_type=parquet",
-        "train_data_columns=[query,label]",
-        "max_num_images_per_example=1",
-    ),
-    *("per_device_batch_size=8", "tokenizer_path={tokenizers}/tokenizer.gemma3"),
+    "model_name=gemma3-4b",
+    "use_multimodal=true",
+    "use_sft=true",
+    "sft_train_on_completion_only=true",
+    "packing=false",
+    "grain_file_type=parquet",
+    "train_data_columns=[query,label]",
+    "max_num_images_per_example=1",
+    "per_device_batch_size=8",
+    "tokenizer_path={tokenizers}/tokenizer.gemma3",
 ]
 CASES = {  # folder, keys for both, keys for ours
     "text": ("text", [], ["num_epoch=3"]),
@@ -72,7 +69,8 @@ def measure_maxtext(keys):
     from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloading
     from maxtext.utils import maxtext_utils
 
-    # Its iterators would signal every orphaned multiprocessing process on the machine, whoever started it.
+    # Its iterators would signal every orphaned multiprocessing process on the machine,
+    # whoever started it.
     multihost_dataloading._cleanup_orphaned_multiprocessing_processes = lambda *_, **__: None
     config = pyconfig.initialize(
         ["", str(maxtext_folder() / "configs" / "base.yml"), *keys, *QUIET]
@@ -85,7 +83,8 @@ def measure_maxtext(keys):
     segments = [
         jax.block_until_ready(next(train))["inputs_segmentation"] for _ in range(MAXTEXT_BATCHES)
     ]
-    seconds, filled = time.perf_counter() - first, np.array(segments) > 0
+    seconds = time.perf_counter() - first
+    filled = np.array(segments) > 0
     return {
         "tokens_per_second": filled.sum() / seconds,
         "time_to_first_batch_s": first - start,
@@ -94,27 +93,23 @@ def measure_maxtext(keys):
 
 
 def run(command):
-    """The JSON that a process prints last, with the peak memory of it and its children."""
+    """Returns the JSON that a process prints last, with the peak memory of it and its children."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process, peak = psutil.Popen([sys.executable, *command], stdout=output, stderr=errors), 0
+        process = psutil.Popen([sys.executable, *command], stdout=output, stderr=errors)
+        peak = 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(
-                    peak,
-                    sum(
-                        each.memory_info().rss
-                        for each in (process, *process.children(recursive=True))
-                    ),
-                )
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in family))
             time.sleep(0.25)
-        output.seek(0), errors.seek(0)
-        text = "\n" + output.read()
         if process.returncode:
+            errors.seek(0)
             raise SystemExit(f"{command} failed:\n{errors.read()[-3000:]}")
-    result = json.JSONDecoder().raw_decode(text[text.rindex("\n{") + 1 :])[0]
-    return result | {
-        "memory": max(peak, *(host["peak_memory_bytes"] for host in result.get("hosts", [])), 0)
-    }
+        output.seek(0)
+        text = "\n" + output.read()
+    result, _ = json.JSONDecoder().raw_decode(text[text.rindex("\n{") + 1 :])
+    reported = [host["peak_memory_bytes"] for host in result.get("hosts", [])]
+    return result | {"memory": max([peak, *reported])}
 
 
 def compare(corpus, scratch, name, repeats, best_workers, candidates):
@@ -149,34 +144,38 @@ def compare(corpus, scratch, name, repeats, best_workers, candidates):
         "--steps=100000",
         *sorted([*keys, *own], key=lambda word: word[0] != "-"),
     ]
-    pairs = [(theirs(best_workers[folder]), run(ours)) for _ in range(repeats)]
-    for who, runs in zip(
-        (f"MaxText, {best_workers[folder]} workers", "ours"), zip(*pairs, strict=True), strict=True
-    ):
-        speed, first, fill, memory = (
-            statistics.median(each[key] for each in runs)
-            for key in ("tokens_per_second", "time_to_first_batch_s", "fill", "memory")
-        )
-        print(
-            f"{name:15}{who:20}{speed / 1e6:8.4f}M tokens/s, first batch {first:.2f} s, "
-            f"fill {fill:.2%}, {memory / 1e6:.0f} MB"
-        )
-    ratios = sorted(b["tokens_per_second"] / a["tokens_per_second"] for a, b in pairs)
+    their_runs = []
+    our_runs = []
+    for _ in range(repeats):
+        their_runs.append(theirs(best_workers[folder]))
+        our_runs.append(run(ours))
+    print_medians(name, f"MaxText, {best_workers[folder]} workers", their_runs)
+    print_medians(name, "ours", our_runs)
+    ratios = [
+        our_run["tokens_per_second"] / their_run["tokens_per_second"]
+        for their_run, our_run in zip(their_runs, our_runs, strict=True)
+    ]
+    spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"{name:15}{'ratio':20}{statistics.median(ratios):6.2f} ({spread})", flush=True)
+
+
+def print_medians(case, who, runs):
+    def median(key):
+        return statistics.median(each[key] for each in runs)
+
     print(
-        f"{name:15}{'ratio':20}{statistics.median(ratios):6.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})",
-        flush=True,
+        f"{case:15}{who:20}{median('tokens_per_second') / 1e6:8.4f}M tokens/s, "
+        f"first batch {median('time_to_first_batch_s'):.2f} s, "
+        f"fill {median('fill'):.2%}, {median('memory') / 1e6:.0f} MB"
     )
 
 
 def main():
     if sys.argv[1:2] == ["--maxtext"]:
         print("\n" + json.dumps(measure_maxtext(sys.argv[2:])), flush=True)
-        for worker in psutil.Process().children(
-            recursive=True
-        ):  # MaxText is slow to stop them itself.
-            if "resource_tracker" not in " ".join(
-                worker.cmdline()
-            ):  # That one frees their shared memory.
+        # MaxText is slow to stop its workers. The tracker stays, to free their shared memory.
+        for worker in psutil.Process().children(recursive=True):
+            if "resource_tracker" not in " ".join(worker.cmdline()):
                 worker.kill()
         os._exit(0)
     parser = argparse.ArgumentParser(

@@ -2,8 +2,9 @@
 
     python -m scripts.compile_exchange --devices 256 --rows 16384 --length 4096 --expansion 4
 
-The devices are CPU ones, four to a host, and `--run` checks the program on them. With `--topology v5e:16x16` they are
-TPU ones, which needs `jax[tpu]` but no TPU. Run that under `unshare -n`, since libtpu looks for a metadata server.
+The devices are CPU ones, four to a host, and `--run` checks the program on them. With
+`--topology v5e:16x16` they are TPU ones, which needs `jax[tpu]` but no TPU. Run that under
+`unshare -n`, since libtpu looks for a metadata server.
 """
 
 import argparse
@@ -64,23 +65,24 @@ def devices_and_hosts(arguments):
 
 
 def collectives_of(text):
-    """The kind of each, and the bytes of its result on one device."""
-    return [
-        (
-            kind,
-            sum(
-                4 * math.prod(map(int, filter(None, shape.split(","))))
-                for shape in re.findall(r"32\[(.*?)\]", result)
-            ),
-        )
-        for result, kind in COLLECTIVE.findall(text)
-    ]
+    """Lists the kind of each collective in a program, and the bytes of its result on one device."""
+    found = []
+    for result, kind in COLLECTIVE.findall(text):
+        words = 0
+        for shape in re.findall(r"32\[(.*?)\]", result):
+            words += math.prod(int(size) for size in shape.split(",") if size)
+        found.append((kind, 4 * words))
+    return found
 
 
 def check(exchange, program, hosts, status_words):
-    """Runs a fair step and one whose rows all come from one reader, and returns whether each row arrived."""
-    layout, rows, rng, results = program.layout, program.rows, np.random.default_rng(0), []
-    each, compiled = exchange._routes[rows].slab_rows, exchange._compiled[rows]
+    """Returns whether each row arrives, in a fair step and in one with a single reader."""
+    layout = program.layout
+    rows = program.rows
+    slab_rows = exchange._routes[rows].slab_rows
+    compiled = exchange._compiled[rows]
+    rng = np.random.default_rng(0)
+    results = []
 
     def put(parts):
         return jax.device_put(
@@ -88,20 +90,15 @@ def check(exchange, program, hosts, status_words):
         )
 
     for readers in (hosts.readers, hosts.readers[-1:]):
-        ids, shares = (
-            rng.integers(1, 1000, (rows, layout.row_format.length)),
-            np.array_split(rng.permutation(rows), len(readers)),
-        )
-        slabs = np.zeros(
-            (-(-len(shares[0]) // (4 * each)), program.mesh.size, each, layout.words), np.int32
-        )
+        ids = rng.integers(1, 1000, (rows, layout.row_format.length))
+        shares = np.array_split(rng.permutation(rows), len(readers))
+        most_calls = math.ceil(len(shares[0]) / (4 * slab_rows))
+        slabs = np.zeros((most_calls, program.mesh.size, slab_rows, layout.words), np.int32)
         for reader, destinations in zip(readers, shares, strict=True):
             slab, slots = exchange.new_slab(SlabSize(rows, 0), destinations)
-            slab[slots, : ids.shape[1]], slab[slots, -1] = (
-                ids[destinations],
-                DESTINATION.to_words(destinations),
-            )
-            calls = slab.reshape(-1, 4, each, layout.words)
+            slab[slots, : ids.shape[1]] = ids[destinations]
+            slab[slots, -1] = DESTINATION.to_words(destinations)
+            calls = slab.reshape(-1, 4, slab_rows, layout.words)
             slabs[: len(calls), hosts.hosts_of_devices.ravel() == reader] = calls
         arrived = put(np.zeros((program.mesh.size, program.shard_rows, layout.words), np.int32))
         for call in slabs:
@@ -132,7 +129,8 @@ def main():
     parser.add_argument("--run", action="store_true")
     arguments = parser.parse_args()
     devices, owners = devices_and_hosts(arguments)
-    shape, count = (arguments.slices, -1, arguments.copies), owners.max() + 1
+    shape = (arguments.slices, -1, arguments.copies)
+    count = owners.max() + 1
     mesh = jax.sharding.Mesh(np.reshape(devices, shape), ("data", "fsdp", "model"))
     slices = [host * arguments.slices // count for host in range(count)]
     hosts = types.SimpleNamespace(
@@ -142,16 +140,15 @@ def main():
         fewest_devices=4,
         compile_total=lambda words: None,
     )
-    rows, layout, status_words = (
-        arguments.rows,
-        SlabLayout(CausalRows(arguments.length)),
-        status_size(1, arguments.rows),
-    )
+    rows = arguments.rows
+    layout = SlabLayout(CausalRows(arguments.length))
+    status_words = status_size(1, rows)
     height = rows * arguments.expansion if arguments.loaded else rows
     program = BatchProgram(mesh, layout, BatchAxes(["data", "fsdp"], []), rows, height)
     exchange = DeviceExchange(hosts, layout, {rows: program}, status_words)
     compiled = exchange._compiled[rows]
-    memory, found = compiled.memory_analysis(), collectives_of(compiled.as_text())
+    memory = compiled.memory_analysis()
+    found = collectives_of(compiled.as_text())
     report = {
         "stages": exchange._routes[rows].stages,
         "collectives": found,
@@ -163,12 +160,9 @@ def main():
         + memory.temp_size_in_bytes
         + memory.output_size_in_bytes,
     }
-    print(
-        json.dumps(
-            report
-            | ({"right": check(exchange, program, hosts, status_words)} if arguments.run else {})
-        )
-    )
+    if arguments.run:
+        report["right"] = check(exchange, program, hosts, status_words)
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

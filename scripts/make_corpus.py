@@ -1,11 +1,12 @@
-"""Builds the benchmark corpus: real, unrepeated prose from Debian's documentation packages, cut to C4's lengths.
+"""Builds the benchmark corpus: unrepeated prose from Debian's documentation, at C4's lengths.
 
     mkdir debs && cd debs
     apt-get download dict-gcide dict-wn linux-doc-6.1 perl-doc python3.11-doc
     for deb in *.deb; do dpkg -x "$deb" .; done && cd ..
     python scripts/make_corpus.py debs corpus --tokenizer tokenizer.llama2
 
-It writes the same documents in every format that the benchmarks read. `topics/` holds 20 topics, one after another.
+It writes the same documents in every format that the benchmarks read. `topics/` holds 20 topics,
+one after another.
 """
 
 import argparse
@@ -40,13 +41,14 @@ PATTERNS = (
 
 def read_prose(root):
     """The text of each package or manual section, less the paragraphs seen before."""
-    seen, sections = set(), {}
+    seen = set()
+    sections = {}
     for pattern in PATTERNS:
         for path in sorted(root.glob(f"usr/share/**/{pattern}")):
             data = path.read_bytes()
-            text = (gzip.decompress(data) if path.suffix in (".dz", ".gz") else data).decode(
-                errors="ignore"
-            )
+            if path.suffix in (".dz", ".gz"):
+                data = gzip.decompress(data)
+            text = data.decode(errors="ignore")
             match = re.search(
                 r"(dictd|Documentation|_sources)/([^/]+)|perl", str(path.relative_to(root))
             )
@@ -59,30 +61,31 @@ def read_prose(root):
 
 
 def cut(text, rng):
-    """Documents whose lengths are log-normal like C4's: a median of 1,100 characters and a mean of about 2,100."""
+    """Yields documents of log-normal length like C4's: median 1,100 characters, mean 2,100."""
     start = 0
     while start < len(text):
         end = text.find(" ", start + max(50, int(rng.lognormal(7.0, 1.14))))
-        end = len(text) if end < 0 else end
+        if end < 0:
+            end = len(text)
         yield text[start:end]
         start = end + 1
 
 
 def chat(text):
-    """The text in four turns."""
-    parts = (text[len(text) * i // 4 : len(text) * (i + 1) // 4] for i in range(4))
-    return {
-        "messages": [
-            {"role": ("user", "assistant")[i % 2], "content": part} for i, part in enumerate(parts)
-        ]
-    }
+    """Deals the text to four turns."""
+    messages = []
+    for i, role in enumerate(["user", "assistant"] * 2):
+        part = text[len(text) * i // 4 : len(text) * (i + 1) // 4]
+        messages.append({"role": role, "content": part})
+    return {"messages": messages}
 
 
 def chart(text):
     """A page of the text, as a JPEG of 800 by 560 pixels."""
     page = Image.linear_gradient("L").resize((800, 560)).convert("RGB")
     ImageDraw.Draw(page).text((8, 8), textwrap.fill((text * 9)[:4000], 130), fill="red")
-    page.save(file := io.BytesIO(), "JPEG")
+    file = io.BytesIO()
+    page.save(file, "JPEG")
     return file.getvalue()
 
 
@@ -128,7 +131,8 @@ def main():
     documents = [documents[i] for i in rng.permutation(len(documents))]
     model = sentencepiece.SentencePieceProcessor(model_file=args.tokenizer)
     for shard in range(SHARDS):
-        texts, name = documents[shard::SHARDS], f"part-{shard:05}"
+        texts = documents[shard::SHARDS]
+        name = f"part-{shard:05}"
         # MaxText's pipeline fails on a pre-tokenized document that is longer than the row.
         ids = [row[:2048] for row in model.encode(texts, add_bos=True, add_eos=True)]
         examples = [serialize_example({"text": text}) for text in texts]
@@ -160,9 +164,8 @@ def main():
     for part in range(20):
         examples = [serialize_example({"text": text}) for text in documents[part::20]]
         write_array_record(place("sources", f"{part:02}.array_record"), examples)
-    print(
-        f"{len(documents):,} documents, {sum(len(text.encode()) for text in documents) / 1e6:.1f} MB of text"
-    )
+    size = sum(len(text.encode()) for text in documents)
+    print(f"{len(documents):,} documents, {size / 1e6:.1f} MB of text")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
     python -m scripts.shuffle_quality CORPUS --tokenizer tokenizer.llama2
 
-It takes the 20 topics of scripts/make_corpus.py, one after another. First, the total variation between each batch's
-topics and those of the whole. Then the evaluation loss of the example trainer after one epoch, over three seeds.
+It takes the 20 topics of scripts/make_corpus.py, one after another. First, the total variation
+between each batch's topics and those of the whole. Then the evaluation loss of the example trainer
+after one epoch, over three seeds.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def write(folder, documents):
 
 
 def variation(topics, tokenizer, folder):
-    """Each topic is cut or repeated to the same number of documents, so that the whole is uniform."""
+    """Prints how far a batch's topics are from uniform, with as many documents of each topic."""
     model = sentencepiece.SentencePieceProcessor(model_file=tokenizer)
     encoded = [model.encode(texts[:2400]) for texts in topics]
     for count in (200, 2400):
@@ -56,30 +57,28 @@ def variation(topics, tokenizer, folder):
         }
         distances = {}
         for name, more in ORDERS.items():
-            config, found = (
-                ip.Config(tokenize_train_data=False, drop_remainder=True, **keys | more),
-                [],
-            )
+            config = ip.Config(tokenize_train_data=False, drop_remainder=True, **keys | more)
+            found = []
             for batch in ip.create_data_iterator(config, ip.create_mesh(config))[0]:
                 ids = np.asarray(batch["inputs"])
-                shares = (
-                    np.bincount(ids[ids >= MARK] - MARK, minlength=len(topics))
-                    / (ids >= MARK).sum()
-                )
+                marks = ids[ids >= MARK] - MARK
+                shares = np.bincount(marks, minlength=len(topics)) / len(marks)
                 found.append(np.abs(shares - 1 / len(topics)).sum() / 2)
             distances[name] = round(float(np.mean(found)), 3)
         print(f"total variation, {len(documents):,} documents: {distances}", flush=True)
 
 
 def losses(topics, folder, characters):
-    """Each topic gives `characters` of text, in pieces that about fill a row. Every 50th piece is held out."""
-    pieces = [
-        text[at : at + 250]
-        for texts in topics
-        for text in [" ".join(texts)[:characters]]
-        for at in range(0, len(text), 250)
-    ]
-    kept, model = [piece for i, piece in enumerate(pieces) if i % 50], io.BytesIO()
+    """Prints the evaluation loss after training in each order.
+
+    Each topic gives `characters` of text, in pieces that about fill a row. Every 50th is held out.
+    """
+    pieces = []
+    for texts in topics:
+        text = " ".join(texts)[:characters]
+        pieces += [text[at : at + 250] for at in range(0, len(text), 250)]
+    kept = [piece for i, piece in enumerate(pieces) if i % 50]
+    model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(kept[::4]),
         model_writer=model,
@@ -93,19 +92,13 @@ def losses(topics, folder, characters):
         "dataset_type": "grain",
         "grain_train_files": write(folder / "train", kept),
         "tokenizer_path": folder / "model",
-    }
-    keys |= {
         "grain_eval_files": write(folder / "eval", pieces[::50]),
         "vocab_size": 512,
         "max_target_length": 128,
-    }
-    keys |= {
         "global_batch_size": 32,
         "packing": False,
         "steps": len(kept) // 32,
         "eval_interval": 10**6,
-    }
-    keys |= {
         "base_output_directory": str(folder),
         "checkpoint_period": 10**6,
         "base_emb_dim": 32,
@@ -121,7 +114,8 @@ def losses(topics, folder, characters):
             for config in configs
         ]
         print(
-            f"evaluation loss after {keys['steps']} steps, {name}: {found}, mean {np.mean(found):.4f}",
+            f"evaluation loss after {keys['steps']} steps, {name}: {found}, "
+            f"mean {np.mean(found):.4f}",
             flush=True,
         )
 

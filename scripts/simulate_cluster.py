@@ -1,9 +1,10 @@
-"""Runs the real schedule, choice of readers and routes over simulated windows, for clusters too large to start.
+"""Runs the real schedule, choice of readers and routes for clusters that are too large to start.
 
     python -m scripts.simulate_cluster
 
-Hosts have 4 devices, in slices of 64 hosts, and rows have 2,048 tokens. Scheduling is the CPU time that every host
-spends on a step's look-ahead and decisions. Balance is the fullest reader's rows in a step over a fair share.
+The windows are simulated. Hosts have 4 devices, in slices of 64 hosts, and rows have 2,048 tokens.
+Scheduling is the CPU time that every host spends on a step's look-ahead and decisions. Balance is
+the fullest reader's rows in a step over a fair share.
 """
 
 import dataclasses
@@ -20,7 +21,9 @@ from input_pipeline._src.stream import choose_readers
 from input_pipeline._src.windows import Recipe
 from tests.support.simulation import World, realistic, simulated_loop
 
-STEPS, DEVICES, LENGTH = 300, 4, 2048
+STEPS = 300
+DEVICES = 4
+LENGTH = 2048
 CLUSTERS = [  # hosts, expansion, batch, sources, whether the weights are nested and move
     (64, 4, 1024, 1, False),
     (1024, 16, 4096, 100, False),
@@ -57,15 +60,15 @@ def simulate(hosts, expansion, rows, sources, moving):
         world, scheduled, rows, len(readers), LENGTH, criterion="cycle_forever"
     )
     loop.next()
-    at_first, start_s = loop.totals.synchronous_exchanges, metrics.totals()["cpu/schedule"]
+    at_first = loop.totals.synchronous_exchanges
+    start_s = metrics.totals()["cpu/schedule"]
     for _ in range(STEPS):
         loop.next()
 
-    row_bytes, devices = 4 * cluster.layout.words, np.arange(hosts).repeat(DEVICES)[:, None]
-    stages = plan_routes(
-        Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes
-    ).stages
-    exchanged = sum(stage.peers * stage.capacity for stage in stages) or rows
+    row_bytes = 4 * cluster.layout.words
+    devices = np.arange(hosts).repeat(DEVICES)[:, None]
+    routes = plan_routes(Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes)
+    exchanged = sum(stage.peers * stage.capacity for stage in routes.stages) or rows
     identity = SourceIdentity(
         files="f" * 16,
         sample="f" * 8,
@@ -77,7 +80,8 @@ def simulate(hosts, expansion, rows, sources, moving):
         revision="",
         weight="weight 0.0123",
     )
-    position, delivered = loop.totals.position, Delivered(10**9, 10**12, 10**10, 10**10)
+    position = loop.totals.position
+    delivered = Delivered(10**9, 10**12, 10**10, 10**10)
     saved = {
         f"source_number_{i}": SavedSource(
             identity, progress, Recipe(LENGTH, 0, (), "split"), LENGTH, delivered
@@ -87,13 +91,11 @@ def simulate(hosts, expansion, rows, sources, moving):
     state = codec.encode(State(position, {}, LayoutSizes(), rows, (), "", saved))
     balance = np.array(cluster.fullest) * len(readers) / rows
     return [
-        *(
-            hosts,
-            len(readers),
-            rows,
-            f"{sources}{', moving' * moving}",
-            f"{balance.mean():.2f} / {balance.max():.2f}",
-        ),
+        hosts,
+        len(readers),
+        rows,
+        f"{sources}, moving" if moving else str(sources),
+        f"{balance.mean():.2f} / {balance.max():.2f}",
         f"{exchanged * row_bytes / 1e6:.1f}",
         f"{(metrics.totals()['cpu/schedule'] - start_s) / STEPS * 1e3:.1f}",
         loop.totals.synchronous_exchanges - at_first,
@@ -109,6 +111,8 @@ if __name__ == "__main__":
         "sources",
         "balance, mean / worst",
         "MB of rows through a device",
+        "scheduling, ms",
+        "synchronous",
+        "state, KB",
     ]
-    header += ["scheduling, ms", "synchronous", "state, KB"]
     print_table("", header, [simulate(*cluster) for cluster in CLUSTERS])

@@ -1,11 +1,12 @@
-"""Kills and resumes a run over the faulty fake GCS again and again, and checks every batch against an unbroken run.
+"""Kills and resumes a run again and again, and checks every batch against an unbroken run.
 
     python -m scripts.soak [--minutes 20] [--kills 20]
 
-It starts on 4 hosts. Each kill is a SIGKILL to one host at a random moment, and each resume is from the last saved
-state on 1 to 4 hosts. Readers have a worker process, and in each leg one of those is killed too. Every other resume
-changes the row length, a weight or the exclusions, and the unbroken run makes the same change at the same step. The
-last leg is on 4 hosts and takes a quarter of the time, to show whether memory is flat.
+It reads from the fake GCS with faults, and starts on 4 hosts. Each kill is a SIGKILL to one host at
+a random moment, and each resume is from the last saved state on 1 to 4 hosts. Readers have a worker
+process, and in each leg one of those is killed too. Every other resume changes the row length, a
+weight or the exclusions, and the unbroken run makes the same change at the same step. The last leg
+is on 4 hosts and takes a quarter of the time, to show whether memory is flat.
 """
 
 import argparse
@@ -66,11 +67,10 @@ def changed(keys, rng, folder):
             keys["mixture"]["tfrecord"]["weight"] = rng.uniform(0.2, 3)
         case "exclusions":
             tiny = keys["mixture"]["tiny"]
-            tiny["exclude"] = (
-                None
-                if tiny.get("exclude")
-                else {"column": "id", "values": str(folder / "banned.txt")}
-            )
+            if tiny.get("exclude"):
+                tiny["exclude"] = None
+            else:
+                tiny["exclude"] = {"column": "id", "values": str(folder / "banned.txt")}
     return keys
 
 
@@ -90,15 +90,12 @@ def host(folder, expansion):
     from tests.support.loading import digests
 
     keys = json.loads((folder / "keys.json").read_text())
-    train, first = (
-        open_sources(
-            keys | {"expansion_factor_real_data": expansion, "data_worker_processes": 1},
-            "gs://data",
-        ),
-        0,
-    )
+    keys |= {"expansion_factor_real_data": expansion, "data_worker_processes": 1}
+    train = open_sources(keys, "gs://data")
+    first = 0
     if (folder / "state.json").exists():
-        train.set_state(state := json.loads((folder / "state.json").read_text()))
+        state = json.loads((folder / "state.json").read_text())
+        train.set_state(state)
         first = state["step"]
     with (folder / f"log-{jax.process_index()}").open("a", buffering=1) as log:
         for step in itertools.count(first):
@@ -116,19 +113,22 @@ def lines_of(path):
 
 
 def leg(folder, hosts, rng, deadline):
-    """Runs until a deadline that counts from its first batch. Returns each host's lines, and the workers it killed."""
+    """Runs some hosts until a deadline that counts from their first batch, and kills one.
+
+    Returns each host's lines, and how many workers it killed.
+    """
     processes = cluster.start(
         ["-m", "scripts.soak", "--host", str(folder), str(rng.choice([1, 2]))], hosts
     )
     try:
         start = time.monotonic()
         while not lines_of(folder / "log-0"):
-            if time.monotonic() > start + 300 or any(
-                process.poll() is not None for process in processes
-            ):
+            has_died = any(process.poll() is not None for process in processes)
+            if has_died or time.monotonic() > start + 300:
                 raise SystemExit("A leg gave no batch.")
             time.sleep(0.1)
-        time.sleep((seconds := deadline(time.monotonic() - start)) / 2)
+        seconds = deadline(time.monotonic() - start)
+        time.sleep(seconds / 2)
         workers = [
             worker for process in processes for worker in psutil.Process(process.pid).children()
         ]
@@ -145,24 +145,27 @@ def leg(folder, hosts, rng, deadline):
     lines = list(map(lines_of, logs))
     for log in logs:
         log.unlink()
-    return lines, bool(workers)
+    return lines, min(len(workers), 1)
 
 
 def count_wrong(phases, root):
-    """Each phase has its keys and the lines that were logged under them. It goes on from the one before it."""
+    """Counts the logged batches that differ from those of an unbroken run.
+
+    Each phase has its keys and the lines logged under them, and goes on from the one before.
+    """
     from tests.support.loading import digests, take
 
     firsts = [min(int(line[0]) for line in lines) for _, lines in phases]
-    wrong, state = 0, None
+    wrong = 0
+    state = None
     for (keys, lines), first, handover in zip(phases, firsts, [*firsts[1:], None], strict=True):
         with open_sources(keys, root) as unbroken:
             if state:
                 unbroken.set_state(state)
             expected = {}
             for step in range(first, max(int(line[0]) for line in lines) + 2):
-                if (
-                    step == handover and step > first
-                ):  # Otherwise no state was saved under these keys.
+                # A handover at the first step means that no state was saved under these keys.
+                if step == handover and step > first:
                     state = unbroken.get_state()
                 [expected[step]] = digests(take(unbroken, 1))
         wrong += sum(digest != expected[int(step)] for step, digest, _ in lines)
@@ -170,11 +173,13 @@ def count_wrong(phases, root):
 
 
 def soak(minutes, kills, seed=0):
-    rng, seconds = random.Random(seed), 60 * minutes
+    rng = random.Random(seed)
+    seconds = 60 * minutes
     with tempfile.TemporaryDirectory() as name, contextlib.closing(FakeGcs(name)) as server:
         folder = Path(name)
         os.environ.update(server.environment())
-        phases, killed_workers = [(write_data(folder / "data"), [])], 0
+        phases = [(write_data(folder / "data"), [])]
+        killed_workers = 0
         server.set_faults(
             {"status": 429, "rate": 0.025},
             {"status": 503, "rate": 0.025},
@@ -186,10 +191,8 @@ def soak(minutes, kills, seed=0):
                 phases.append((changed(phases[-1][0], rng, folder / "data"), []))
             (folder / "keys.json").write_text(json.dumps(phases[-1][0]))
             if kill < kills:
-                hosts, share = (
-                    rng.randint(1, 4) if kill else 4,
-                    (end - time.monotonic()) / (kills - kill),
-                )
+                hosts = rng.randint(1, 4) if kill else 4
+                share = (end - time.monotonic()) / (kills - kill)
                 lines, killed = leg(
                     folder,
                     hosts,
@@ -198,17 +201,16 @@ def soak(minutes, kills, seed=0):
                 )
             else:
                 lines, killed = leg(folder, 4, rng, lambda spent: max(3, seconds / 4))
-            print(
-                f"leg {kill + 1}: {len(lines)} hosts gave steps {lines[0][0][0]} to {lines[0][-1][0]}",
-                flush=True,
-            )
+            logged = [step for step, _, _ in lines[0]]
+            span = f"{logged[0]} to {logged[-1]}"
+            print(f"leg {kill + 1}: {len(lines)} hosts gave steps {span}", flush=True)
             phases[-1][1].extend(line for each in lines for line in each)
             killed_workers += killed
         wrong = count_wrong(phases, folder / "data")
     steps = [int(line[0]) for _, each in phases for line in each]
-    _, early, _, late = (
-        float(np.median(part)) for part in np.array_split([int(line[2]) for line in lines[0]], 4)
-    )
+    quarters = np.array_split([int(memory) for _, _, memory in lines[0]], 4)
+    early = float(np.median(quarters[1]))
+    late = float(np.median(quarters[3]))
     return {
         "steps": max(steps) + 1,
         "changes": len(phases) - 1,
@@ -232,7 +234,8 @@ def main():
     result = soak(**vars(parser.parse_args()))
     print(json.dumps(result))
     early, late = result["memory_mb"]
-    return int(bool(result["batches_wrong"] or result["steps_missed"] or late > 1.1 * early))
+    has_failed = result["batches_wrong"] or result["steps_missed"] or late > 1.1 * early
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Zephon 0.2.0 on JSON Lines: tokenized, packed into rows of 2,048 and batched by 32. `scripts.measure` runs this.
+"""Measures Zephon 0.2.0 on JSON Lines: tokenized, packed into rows of 2,048 and batched by 32.
 
-    python scripts/zephon_speed.py FOLDER TOKENIZER RUNNER PARALLELISM      # in an environment with zephon
+    python scripts/zephon_speed.py FOLDER TOKENIZER RUNNER PARALLELISM
 
-Its speed leaves out the time to its first batch, and its batches stay in NumPy.
+`scripts.measure` runs this, in an environment with zephon. The speed leaves out the time to the
+first batch, and the batches stay in NumPy.
 """
 
 import itertools
@@ -14,7 +15,9 @@ from zephon import Pipeline
 from zephon.io import Dataset
 from zephon.work import MixtureSpec, StaticMixtureWorkSource
 
-BATCHES, ROWS, LENGTH = 80, 32, 2048
+BATCHES = 80
+ROWS = 32
+LENGTH = 2048
 
 if __name__ == "__main__":
     folder, tokenizer, runner, parallelism = sys.argv[1:]
@@ -29,13 +32,10 @@ if __name__ == "__main__":
         special_tokens="eos",
         parallelism=int(parallelism),
     )
-    batches = iter(
-        pipeline.pack_flat(LENGTH, algorithm="wrap").batch(ROWS).options(runner=runner)
-    )  # Rows are full.
+    pipeline = pipeline.pack_flat(LENGTH, algorithm="wrap")  # Rows are full.
+    batches = iter(pipeline.batch(ROWS).options(runner=runner))
     next(batches)
     start = time.perf_counter()
     count = sum(1 for _ in itertools.islice(batches, BATCHES))
-    print(
-        json.dumps({"tokens_per_second": count * ROWS * LENGTH / (time.perf_counter() - start)}),
-        flush=True,
-    )
+    seconds = time.perf_counter() - start
+    print(json.dumps({"tokens_per_second": count * ROWS * LENGTH / seconds}), flush=True)

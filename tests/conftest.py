@@ -21,11 +21,8 @@ def pytest_configure(config):
     """Starts the fake server, and points every client at it, before any test module is imported."""
     root = Path(tempfile.mkdtemp(prefix="input_pipeline_tests_"))
     config.gcs = FakeGcs(root)
-    for name in (
-        "HF_TOKEN",
-        "HF_HUB_OFFLINE",
-        *(name for name in os.environ if name.startswith("M_")),
-    ):
+    maxtext_keys = [name for name in os.environ if name.startswith("M_")]
+    for name in ["HF_TOKEN", "HF_HUB_OFFLINE", *maxtext_keys]:
         os.environ.pop(name, None)
     os.environ.update(
         config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4"
@@ -37,9 +34,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not any(map(item.get_closest_marker, ("large", "processes", "slow"))):
             item.add_marker("quick")
-    items.sort(
-        key=lambda item: item.path.name != "test_docs.py"
-    )  # The longest test must not start last.
+    # The longest test must not start last.
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
 
 
 def pytest_collection_finish():
@@ -49,15 +45,19 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_each_program_once():
-    """Most of a small iterator's time goes to compiling its exchange, and most tests have the same one."""
+    """Shares compiled exchanges among tests, since compiling is most of a small iterator's time."""
     from input_pipeline._src.devices.programs import BatchProgram
 
-    compile_anew, programs = BatchProgram.compile_alone, {}
+    compile_anew = BatchProgram.compile_alone
+    programs = {}
 
     def compile_once(program):
-        if getattr(rows := program.layout.row_format, "finishes", ()):
+        rows = program.layout.row_format
+        if getattr(rows, "finishes", ()):
             return compile_anew(program)
-        key = program.mesh, repr((program[2:], type(rows), vars(rows), program.layout._with_source))
+        shape = (program.axes, program.rows, program.height)
+        columns = (type(rows), vars(rows), program.layout._with_source)
+        key = (program.mesh, repr(shape), repr(columns))
         if key not in programs:
             programs[key] = compile_anew(program)
         return programs[key]

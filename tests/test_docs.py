@@ -1,4 +1,4 @@
-"""Runs the examples of the docs: blocks marked python or yaml, and the `input-pipeline` lines of those marked sh."""
+"""Runs the docs' examples: python and yaml blocks, and the `input-pipeline` lines of sh blocks."""
 
 import argparse
 import importlib
@@ -25,31 +25,43 @@ from tests.tasks.test_fine_tuning import chat
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FLAX, CAMPAIGN = (ROOT / "docs" / "recipes" / f"{name}.md" for name in ("flax", "campaign"))
+FLAX = ROOT / "docs" / "recipes" / "flax.md"
+CAMPAIGN = ROOT / "docs" / "recipes" / "campaign.md"
 WITH_TOOLS = (
-    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}{{ '/no' if enable_thinking is false }}<|im_end|>\n"
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}"
+    "{{ '/no' if enable_thinking is false }}<|im_end|>\n"
     "{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}"
     "{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
 def run_examples(page):
-    """Returns how many ran, and the names that they defined. A YAML block that starts with a name is saved under it."""
-    names, blocks = {}, re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    """Runs a page's examples, and returns how many ran and the names that they defined."""
+    names = {}
+    blocks = re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(), re.DOTALL)
     for kind, text in blocks:
         if kind == "python":
             exec(compile(text, page.name, "exec"), names)
-        elif kind == "yaml" and (named := re.match(r"# (\S+\.yml)\n", text)):
-            Path(named[1]).write_text(text)
         elif kind == "yaml":
-            Path("example.yml").write_text(text)
-            config = ip.load_config("example.yml")
-            assert take(ip.create_data_iterator(config, ip.create_mesh(config))[0], 1)
-        for line in re.findall(r"^input-pipeline (.*)", text, re.MULTILINE) if kind == "sh" else ():
-            assert main(shlex.split(line)) == 0, line
+            run_yaml(text)
+        else:
+            for line in re.findall(r"^input-pipeline (.*)", text, re.MULTILINE):
+                assert main(shlex.split(line)) == 0, line
     return len(blocks), names
+
+
+def run_yaml(text):
+    """Saves a block that starts with a file's name under that name. Any other must give a batch."""
+    named = re.match(r"# (\S+\.yml)\n", text)
+    if named:
+        Path(named[1]).write_text(text)
+        return
+    Path("example.yml").write_text(text)
+    config = ip.load_config("example.yml")
+    assert take(ip.create_data_iterator(config, ip.create_mesh(config))[0], 1)
 
 
 @pytest.mark.processes
@@ -70,7 +82,8 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     data.write_hf_tokenizer(
         gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
     )
-    data.write_hf_tokenizer(qwen := gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40))
+    qwen = gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40)
+    data.write_hf_tokenizer(qwen)
     (qwen / "chat_template.jinja").write_text(WITH_TOOLS)
     monkeypatch.chdir(tmp_path)
     assert sum(run_examples(page)[0] for page in PAGES if page not in (FLAX, CAMPAIGN)) >= 35
@@ -93,9 +106,8 @@ def test_each_phase_of_the_campaign_goes_alike_on_its_hosts_and_no_page_comes_tw
         gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
     )
     monkeypatch.chdir(tmp_path)
-    first, _, *later = run_examples(CAMPAIGN)[1][
-        "history"
-    ]  # The recipe goes back on its second phase.
+    _, names = run_examples(CAMPAIGN)
+    first, _, *later = names["history"]  # The recipe goes back on its second phase.
     Path("crawl/2.jsonl").rename("2.jsonl")
     documents = []
     for hosts, steps, keys, before, after in (first, *later):
@@ -142,17 +154,14 @@ def test_the_format_of_the_contributors_guide_reaches_the_batch(
 
 def test_the_reference_has_every_public_name_key_and_flag():
     assert (ROOT / "configs" / "base.yml").read_text() in (ROOT / "docs" / "keys.md").read_text()
-    api, commands = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "commands"))
+    api = (ROOT / "docs" / "api.md").read_text()
+    commands = (ROOT / "docs" / "commands.md").read_text()
     assert [name for name in ip.__all__ if f"`ip.{name}" not in api] == []
     for name in COMMANDS:
-        importlib.import_module(f"input_pipeline._src.commands.{name}").configure(
-            parser := argparse.ArgumentParser(add_help=False)
-        )
-        assert [
-            flag
-            for flag in (name, *re.findall(r"--[\w-]+", parser.format_usage()))
-            if f"`{flag}" not in commands
-        ] == []
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"input_pipeline._src.commands.{name}").configure(parser)
+        flags = re.findall(r"--[\w-]+", parser.format_usage())
+        assert [word for word in (name, *flags) if f"`{word}" not in commands] == []
 
 
 def test_inside_words_stay_in_the_design():
@@ -209,7 +218,8 @@ def test_the_example_configs_run(tmp_path, sentencepiece_model, hf_tokenizer):
         [0.55, 0.2, 0.1875, 0.0625]
     )
     train, evaluation = ip.create_data_iterator(config, ip.create_mesh(config))
-    take(train, 1), take(evaluation)
+    take(train, 1)
+    take(evaluation)
     assert (train.stats()["sources/web/rows"], evaluation.stats()["documents"]) == (8, 80)
 
     config = ip.load_config(

@@ -38,7 +38,7 @@ def test_any_start_of_a_balanced_order_is_a_fair_sample(seed):
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(sum), seeds)
-def test_hands_are_the_stretches_of_a_permutation(sizes, seed):
+def test_hands_are_the_parts_of_a_permutation(sizes, seed):
     dealt = np.repeat(np.arange(len(sizes)), sizes)[order.permutation(sum(sizes), seed).argsort()]
     assert (
         order.hands(np.arange(sum(sizes)), np.cumsum([0, *sizes]), seed).tolist() == dealt.tolist()

@@ -1,4 +1,4 @@
-"""Several hosts, as real `jax.distributed` processes. The functions that start with _ run on each."""
+"""Several hosts, as real `jax.distributed` processes. Each runs the functions named with a _."""
 
 import collections
 import concurrent.futures
@@ -138,7 +138,8 @@ def _four_hosts(one, three, pairs):
             "packing": False,
         }
         [batch] = whole(iterator(one, batch_layout=layout, expansion_factor_real_data=2, **keys), 1)
-        # As MaxText's step does: micro batch g takes every second row from g, and keeps the first 8.
+        # As MaxText's step does: micro batch g takes every second row from g,
+        # and keeps the first 8.
         result[layout] = [batch["inputs"][g::2][:8, 0].tolist() for g in range(2)]
     for name, files in (("one", one), ("three", three)):
         train = iterator(files, packing=False, global_batch_size=64)
@@ -338,8 +339,10 @@ def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(
 RUNNER = """
 import signal, sys
 from tests.support.loading import iterator
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
-keys = {"stop_criterion": "cycle_forever", "max_target_length": 2048, "data_worker_processes": int(sys.argv[3])}
+# A shell's background jobs inherit it ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+keys = {"stop_criterion": "cycle_forever", "max_target_length": 2048}
+keys["data_worker_processes"] = int(sys.argv[3])
 train = iterator(sys.argv[1], **keys)
 next(train)
 print(flush=True)
@@ -376,7 +379,7 @@ def test_a_process_ends_cleanly_and_leaves_nothing(tmp_path, monkeypatch, sent, 
     assert list(Path(scratch).iterdir()) == []
 
 
-def _steered(keys):
+def _reweighted(keys):
     train = iterator(**keys)
     batches = whole(train, 2)
     train.set_weights({"a": 1, "b": 3})
@@ -391,6 +394,6 @@ def test_weights_from_the_running_job_hold_on_all_hosts_and_hosts_that_disagree_
 ):
     mixture = {name: write(tmp_path / f"{name}.jsonl", IDS[i::2]) for i, name in enumerate("ab")}
     keys = {"mixture": mixture, "expansion_factor_real_data": 2}
-    first, second = run_hosts(_steered, 2, keys=keys)
-    assert first == second and first[:2] == list(_steered(keys)[:2])
+    first, second = run_hosts(_reweighted, 2, keys=keys)
+    assert first == second and first[:2] == list(_reweighted(keys)[:2])
     assert first[2][0] == "StateError" and "hosts disagree" in first[2][1]

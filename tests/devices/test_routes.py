@@ -78,7 +78,7 @@ def compiled(*arguments, before=()):
 
 
 def check_pod(report):
-    """For 16,384 rows of 4,096 on 256 devices. A device's own rows are 2.1 MB as tokens and marks."""
+    """Checks 16,384 rows of 4,096 on 256 devices, each of which has 2.1 MB of them as its own."""
     sizes = {
         kind: max(size for each, size in report["collectives"] if each == kind)
         for kind, _ in report["collectives"]

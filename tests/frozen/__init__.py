@@ -1,6 +1,7 @@
 """States and prepared data of each format version, with digests of the batches that follow them.
 
-A version's folder never changes once it is released. `python -m tests.frozen` writes the folder of a new version.
+A version's folder never changes once it is released. `python -m tests.frozen` writes the
+folder of a new version.
 """
 
 import json
@@ -17,9 +18,8 @@ from tests.support import data
 from tests.support.loading import SMALL, digests, iterator, take
 
 HERE = Path(__file__).parent
-DATA = (
-    HERE / "v1" / "data"
-)  # Prepared data has its fixtures in `prepared` there, and in `prepared-2` here.
+# Prepared data has its fixtures in `prepared` in this folder, and in `prepared-2` in `HERE`.
+DATA = HERE / "v1" / "data"
 ENDINGS = [
     "array_record",
     "tfrecord",
@@ -32,7 +32,8 @@ ENDINGS = [
     "bin",
     "npy",
 ]
-BEFORE, AFTER = 3, 12
+BEFORE = 3  # batches before a state is saved
+AFTER = 12  # batches frozen after it
 
 
 def counted_documents(count):
@@ -43,7 +44,7 @@ def counted_documents(count):
 
 
 def write_large(folder):
-    """Enough for many runs and windows at the usual sizes, in the formats whose bytes no library decides."""
+    """Writes many bundles at the usual sizes, in the formats whose bytes no library decides."""
     documents = counted_documents(12000)
     for ending in ("jsonl", "bin"):
         data.write_shards(folder / ending, ending, documents, 5)
@@ -56,10 +57,8 @@ def resolve(keys, large):
 
 
 def cases():
-    text, chat = (
-        {"tokenizer_path": "$DATA/tokenizer.model"},
-        {"tokenizer_path": "$DATA/hf", "max_target_length": 128},
-    )
+    text = {"tokenizer_path": "$DATA/tokenizer.model"}
+    chat = {"tokenizer_path": "$DATA/hf", "max_target_length": 128}
     chat |= {"long_records": "truncate"}
     found = {ending: {"files": f"$DATA/{ending}", "mmap_eod_id": data.EOD} for ending in ENDINGS}
     moving = {
@@ -155,17 +154,19 @@ def _maxtext_cases(cases):
 
 
 def freeze(scratch):
-    (folder := HERE / f"v{VERSION}").mkdir()
+    folder = HERE / f"v{VERSION}"
+    folder.mkdir()
     write_large(scratch)
     frozen = {}
     for name, keys in cases().items():
-        before, weights = keys.pop("before", {}), keys.pop("weights", None)
-        # Small windows make the small data reach every rule. A state carries its sizes, so a reader needs no patch.
-        with mock.patch(
-            "input_pipeline._src.stream.opening.LayoutSizes",
-            SMALL.func if name.startswith("large") else SMALL,
-        ):
-            earlier, train = (iterator(**resolve(keys | more, scratch)) for more in (before, {}))
+        before = keys.pop("before", {})
+        weights = keys.pop("weights", None)
+        # Small windows make the small data reach every rule. A state carries its sizes, so a test
+        # that resumes it needs no patch.
+        sizes = SMALL.func if name.startswith("large") else SMALL
+        with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", sizes):
+            earlier = iterator(**resolve(keys | before, scratch))
+            train = iterator(**resolve(keys, scratch))
         take(earlier, BEFORE - 1)
         train.set_state(earlier.get_state())
         if weights:
@@ -181,8 +182,5 @@ def freeze(scratch):
 
 
 def _write(path, cases):
-    path.write_text(
-        "{\n"
-        + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in cases.items())
-        + "\n}\n"
-    )
+    lines = [f'"{name}": {json.dumps(case)}' for name, case in cases.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

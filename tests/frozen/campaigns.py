@@ -30,7 +30,8 @@ FROZEN_STEPS = 40
 REASONING_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
@@ -207,12 +208,16 @@ PREPARE = [
 
 
 def open_leg(keys):
-    """`joins` asks for windows that are joined when the rows grow, and `evaluate` for evaluation."""
+    """Opens one part of a campaign.
+
+    `joins` asks for windows that are joined when the rows grow, and `evaluate` for evaluation.
+    """
     keys = dict(keys)
     layout_sizes = functools.partial(SMALL, window_rows=24) if keys.pop("joins", False) else SMALL
     evaluate = keys.pop("evaluate", False)
     with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", layout_sizes):
-        return iterators(**keys)[evaluate]
+        train, evaluation = iterators(**keys)
+    return evaluation if evaluate else train
 
 
 def marks_in(batches, keys):

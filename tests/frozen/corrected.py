@@ -1,6 +1,7 @@
-"""Runs that the first release got wrong, with states that it saved in the middle of them, in `v1/corrected.json`.
+"""Runs that the first release got wrong, with states that it saved in the middle of them.
 
-That file was written by that release, with `python -m tests.frozen.corrected`. Every document carries a number.
+That release wrote them to `v1/corrected.json`, with `python -m tests.frozen.corrected`. Every
+document carries a number.
 """
 
 import json
@@ -17,14 +18,17 @@ from tests.support import data
 from tests.support.loading import SMALL, iterator, take
 
 V1 = Path(__file__).parent / "v1"
-COUNT, BEFORE = 120, 3
+COUNT = 120
+BEFORE = 3
 WITH_CALLS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 STOPS_ON_NEXT_TURN = (
-    "{% for m in messages %}{{ eos_token if m.role == 'user' else '<|im_start|>' }}{{ m.content }}{% endfor %}"
+    "{% for m in messages %}{{ eos_token if m.role == 'user' else '<|im_start|>' }}"
+    "{{ m.content }}{% endfor %}"
     "{{ '<|im_start|>' if add_generation_prompt }}"
 )
 
@@ -67,7 +71,8 @@ def _call(text):
 
 
 def _without_named_specials(folder):
-    (tokenizer := folder / "hf").mkdir()
+    tokenizer = folder / "hf"
+    tokenizer.mkdir()
     shutil.copy(V1 / "data" / "hf" / "tokenizer.json", tokenizer)
     text = (tokenizer / "tokenizer.json").read_text()
     (tokenizer / "tokenizer.json").write_text(text.replace("<s>", "<start>"))
@@ -77,7 +82,8 @@ def _without_named_specials(folder):
 
 def _padded(folder, **keys):
     """Here every id is a number, and a long document has several."""
-    records, first = [], 1000
+    records = []
+    first = 1000
     while first < 1000 + COUNT * 4:
         size = min(1 + first * first % 23, 1000 + COUNT * 4 - first)
         ids = [*range(first, first + size), *[0] * (24 - size)]
@@ -105,10 +111,8 @@ def _flat(folder, head=b"", beside=b""):
 
 def _two_token_files(folder):
     ids = np.arange(1000, 1000 + COUNT * 4)
-    short, long = (
-        data.write(folder / f"{n}.bin", part.reshape(-1, n))
-        for part, n in ((ids[:240], 4), (ids[240:], 40))
-    )
+    short = data.write(folder / "4.bin", ids[:240].reshape(-1, 4))
+    long = data.write(folder / "40.bin", ids[240:].reshape(-1, 40))
     return {
         "files": f"{short},1;{long},1",
         "stop_criterion": "all_datasets_exhausted",
@@ -173,9 +177,8 @@ def numbers_in(batches, keys):
 
 
 def renamed_at_weight_0(folder, name, weight):
-    first, second = (
-        data.write(folder / f"{n}.jsonl", data.id_documents(COUNT, n * COUNT)) for n in (0, 1)
-    )
+    first = data.write(folder / "0.jsonl", data.id_documents(COUNT, 0))
+    second = data.write(folder / "1.jsonl", data.id_documents(COUNT, COUNT))
     mixture = {name: {"path": first, "weight": weight}, "other": {"path": second, "weight": 1}}
     return {"mixture": mixture, "stop_criterion": "all_datasets_exhausted"}
 
@@ -189,15 +192,17 @@ def is_inside_a_window(state):
 
 
 def _freeze(*legs):
-    state, numbers = None, []
+    state = None
+    numbers = []
     for keys in legs:
         with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", SMALL):
             train = iterator(**keys)
         if state:
             train.set_state(state)
         numbers += numbers_in(take(train, BEFORE), keys)
-        while not is_inside_a_window(state := train.get_state()):
+        while not is_inside_a_window(train.get_state()):
             numbers += numbers_in(take([next(train)]), keys)
+        state = train.get_state()
     return {"state": state, "delivered": numbers}
 
 
@@ -209,8 +214,5 @@ if __name__ == "__main__":
         frozen["renamed"] = _freeze(
             *(renamed_at_weight_0(Path(scratch), *leg) for leg in (("old", 1), ("new", 0)))
         )
-        file.write(
-            "{\n"
-            + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items())
-            + "\n}\n"
-        )
+        lines = [f'"{name}": {json.dumps(case)}' for name, case in frozen.items()]
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")

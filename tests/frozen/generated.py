@@ -44,7 +44,10 @@ def _varint(number):
 
 
 def _thrift(value):
-    """The type and bytes of a value in Thrift's compact protocol. An int is an i32, and a NumPy int an i64."""
+    """Returns the type and the bytes of a value in Thrift's compact protocol.
+
+    An int is an i32, and a NumPy int an i64.
+    """
     if isinstance(value, int | np.int64):
         return 5 if isinstance(value, int) else 6, _varint(2 * int(value))
     if isinstance(value, bytes):
@@ -53,21 +56,27 @@ def _thrift(value):
         kinds, items = zip(*map(_thrift, value), strict=True)
         return 9, bytes([0xF0 | kinds[0]]) + _varint(len(items)) + b"".join(items)
     fields = [(number, *_thrift(item)) for number, item in value.items()]
-    return 12, b"".join(
-        bytes([kind]) + _varint(2 * number) + item for number, kind, item in fields
-    ) + b"\0"
+    encoded = [bytes([kind]) + _varint(2 * number) + item for number, kind, item in fields]
+    return 12, b"".join(encoded) + b"\0"
 
 
 def plain_parquet(groups):
-    """A column `text`, with one plain page for each row group. PyArrow's own files change with its version."""
-    content, described, long = b"PAR1", [], np.int64
+    """Returns a file with a column `text`, and one plain page for each row group.
+
+    PyArrow's own files change with its version.
+    """
+    content = b"PAR1"
+    described = []
+    long = np.int64
     for texts in groups:
         values = b"".join(struct.pack("<I", len(each)) + each.encode() for each in texts)
         page = (
             _thrift({1: 0, 2: len(values), 3: len(values), 5: {1: len(texts), 2: 0, 3: 3, 4: 3}})[1]
             + values
         )
-        size, rows, offset = long(len(page)), long(len(texts)), long(len(content))
+        size = long(len(page))
+        rows = long(len(texts))
+        offset = long(len(content))
         column = {1: 6, 2: [0], 3: [b"text"], 4: 0, 5: rows, 6: size, 7: size, 9: offset}
         described.append({1: [{2: offset, 3: column}], 2: size, 3: rows})
         content += page

@@ -1,6 +1,6 @@
-"""Runs at the usual sizes, whose batches from step 0 and from saved states are frozen in `v1/streams.json`.
+"""Runs at the usual sizes, whose batches from step 0 and from saved states are frozen.
 
-That file was written by the release that it describes, with `python -m tests.frozen.streams`.
+The release that `v1/streams.json` describes wrote it, with `python -m tests.frozen.streams`.
 """
 
 import json
@@ -190,12 +190,11 @@ def start(name, folders, as_released=False):
     keys = {"max_target_length": 2048, "global_batch_size": 64} | CASES[name](folders)
     if as_released:
         keys.setdefault("use_truncation", True)
-    steps, evaluate, second_pass = (
-        keys.pop("steps", STEPS),
-        keys.pop("evaluate", False),
-        keys.pop("second_pass", False),
-    )
-    batches = iterators(**keys)[evaluate]
+    steps = keys.pop("steps", STEPS)
+    evaluate = keys.pop("evaluate", False)
+    second_pass = keys.pop("second_pass", False)
+    train, evaluation = iterators(**keys)
+    batches = evaluation if evaluate else train
     if second_pass:
         take(batches)
         batches.reset()
@@ -204,8 +203,12 @@ def start(name, folders, as_released=False):
 
 def _freeze(name, folders):
     batches, steps = start(name, folders)
-    states, found = [batches.get_state()], []
-    while len(found) != steps and (batch := next(batches, None)):
+    states = [batches.get_state()]
+    found = []
+    while len(found) != steps:
+        batch = next(batches, None)
+        if batch is None:
+            break
         found += digests(take([batch]))
         states.append(batches.get_state())
     return {"digests": found, "states": {step: states[step] for step in (1, len(found) // 2)}}
@@ -214,8 +217,5 @@ def _freeze(name, folders):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, (V1 / "streams.json").open("x") as file:
         frozen = {name: _freeze(name, generated.Folders(Path(scratch))) for name in CASES}
-        file.write(
-            "{\n"
-            + ",\n".join(f'"{name}": {json.dumps(case)}' for name, case in frozen.items())
-            + "\n}\n"
-        )
+        lines = [f'"{name}": {json.dumps(case)}' for name, case in frozen.items()]
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")

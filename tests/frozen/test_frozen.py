@@ -14,9 +14,8 @@ CASES = {
     for path in sorted(frozen.HERE.glob("v*/cases.json"))
     for name, case in json.loads(path.read_text()).items()
 }
-SETTLING_KEYS = {
-    "v2 c4_mlperf": {"vocab_size": 50000}
-}  # Its ids are past its tokenizer's, which is refused now.
+# Its ids are past its tokenizer's, which is refused now.
+SETTLING_KEYS = {"v2 c4_mlperf": {"vocab_size": 50000}}
 CAMPAIGNS = json.loads((campaigns.V2 / "campaigns.json").read_text())
 STREAMS = json.loads((streams.V1 / "streams.json").read_text())
 
@@ -28,7 +27,8 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    frozen.write_large(folder := tmp_path_factory.mktemp("large"))
+    folder = tmp_path_factory.mktemp("large")
+    frozen.write_large(folder)
     return folder
 
 
@@ -73,9 +73,8 @@ def test_a_state_from_the_middle_of_a_campaign_resumes_to_the_same_batches(name)
     assert len(expected) > 2
     with campaigns.open_leg(keys) as batches:
         batches.set_state(CAMPAIGNS[name]["state"])
-        onward = iter(
-            batches.__next__, None
-        )  # A loop over evaluation itself would start a new pass.
+        # A loop over evaluation itself would start a new pass.
+        onward = iter(batches.__next__, None)
         migrated = batches.get_state()
         assert digests(take(onward, 1)) == expected[:1]
         after_one = batches.get_state()

@@ -27,8 +27,9 @@ def resumed(state, keys):
 
 
 def check_nothing_is_skipped(train, delivered, right, marks_in, caplog, passed_over=()):
-    """Runs to the end. `right` are the marks of a whole new run, and `marks_in` finds those of some batches.
+    """Runs to the end, and checks that no mark is missing.
 
+    `right` are the marks of a whole new run, and `marks_in` finds those of some batches.
     `passed_over` are marks that the release may have left out before it saved the state.
     """
     states = []
@@ -164,7 +165,8 @@ def test_a_window_that_differs_under_the_same_revision_is_refused(tmp_path):
 
 
 def test_a_file_that_links_lead_to_twice_is_read_once(tmp_path, caplog):
-    write(tmp_path / "data" / "real" / "a.jsonl", documents := id_documents(40))
+    documents = id_documents(40)
+    write(tmp_path / "data" / "real" / "a.jsonl", documents)
     write(tmp_path / "outside.jsonl", id_documents(5, first=900))
     expected = digests(load(tmp_path / "data"))
     for name, target in (
@@ -174,8 +176,7 @@ def test_a_file_that_links_lead_to_twice_is_read_once(tmp_path, caplog):
         ("b.jsonl", "real/a.jsonl"),
     ):
         os.symlink(target, tmp_path / "data" / name)
-    assert digests(batches := load(tmp_path / "data")) == expected
-    assert (
-        sorted(documents_of(batches)) == documents
-        and "a link leads to a second time" in caplog.text
-    )
+    batches = load(tmp_path / "data")
+    assert digests(batches) == expected
+    assert sorted(documents_of(batches)) == documents
+    assert "a link leads to a second time" in caplog.text

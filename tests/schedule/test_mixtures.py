@@ -63,17 +63,17 @@ def test_weights_by_documents_hold_within_a_point_over_2000_rows_of_varied_docum
     tmp_path, seed
 ):
     rng = np.random.default_rng(seed)
-    for name, id, mean, count in (("a", 5, 4.0, 12000), ("b", 6, 5.5, 8000)):
-        write(
-            tmp_path / f"{name}.jsonl", [[id] * int(n + 1) for n in rng.lognormal(mean, 1.1, count)]
-        )
+    # A document is counted by its first id, since a long one is split into several segments.
+    for name, first_id, mean, count in (("a", 5, 4.0, 12000), ("b", 6, 5.5, 8000)):
+        lengths = rng.lognormal(mean, 1.1, count)
+        write(tmp_path / f"{name}.jsonl", [[first_id] + [7] * int(n) for n in lengths])
     files = f"{tmp_path}/a.jsonl,0.6;{tmp_path}/b.jsonl,0.4"
     batches = take(
         numpy_iterator(files, max_target_length=1024, global_batch_size=40, data_shuffle_seed=seed),
         50,
     )
     firsts = collections.Counter(document[0] for document in documents_of(batches))
-    assert firsts[5] / firsts.total() == pytest.approx(0.6, abs=0.01)
+    assert firsts[5] / (firsts[5] + firsts[6]) == pytest.approx(0.6, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,10 @@ def test_an_end_by_a_small_source_names_it_and_what_is_left(tmp_path, small_wind
     large = write(tmp_path / "large.jsonl", [[6] * 32] * 1000)
     train = iterator(mixture={"small": small, "large": large})
     take(train)
-    reason = "about 95% of 'large' left, since 'small' has run out and stop_criterion=first_dataset_exhausted"
+    reason = (
+        "about 95% of 'large' left, since 'small' has run out "
+        "and stop_criterion=first_dataset_exhausted"
+    )
     assert caplog.text.count(reason) == 1
     with pytest.raises(StopIteration, match=reason):
         next(train)

@@ -1,6 +1,7 @@
 """Runs a function of a test module on real `jax.distributed` processes."""
 
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -15,34 +16,30 @@ ROOT = str(Path(__file__).parents[2])
 
 def run_hosts(function, hosts, devices=1, environments=None, small=True, **arguments):
     """Returns each host's JSON result. `environments` has variables for each host."""
-    variables = {
-        "PYTHONPATH": ROOT,
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    }  # Each iterator compiles several programs.
+    # Each iterator compiles several programs, which is quicker without optimizations.
+    variables = {"PYTHONPATH": ROOT, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, variables):
         job = {
             "module": function.__module__,
             "name": function.__name__,
             "arguments": arguments,
             "small": small,
+            "environments": environments or [{}] * hosts,
         }
-        Path(folder, "job.json").write_text(
-            json.dumps(job | {"environments": environments or [{}] * hosts})
-        )
+        Path(folder, "job.json").write_text(json.dumps(job))
         assert cluster.launch(["-m", __name__, folder], hosts, devices, timeout_s=300) == 0
         return [json.loads(Path(folder, f"{host}.json").read_text()) for host in range(hosts)]
 
 
 def whole(batches, count=None):
     """As `take`, for arrays that span hosts."""
-    import itertools
-
     from jax.experimental.multihost_utils import process_allgather
 
     return [process_allgather(batch, tiled=True) for batch in itertools.islice(batches, count)]
 
 
 def outcome(call):
+    """Returns the type and the message of what `call` raises, in a form that JSON can hold."""
     try:
         call()
     except Exception as error:

@@ -14,7 +14,7 @@ from input_pipeline._src.sources.layout import LayoutSizes
 SMALL = functools.partial(
     LayoutSizes, block_tokens=64, window_blocks=3, window_rows=4, open_bundles=4, buffer_windows=6
 )
-"""Cuts a few hundred short documents into many runs and windows."""
+"""Cuts a few hundred short documents into many bundles and windows."""
 DEFAULTS = {
     "dataset_type": "grain",
     "global_batch_size": 8,
@@ -64,12 +64,8 @@ def rows_of(batches):
     for batch in batches:
         for ids, segments in zip(batch["inputs"], batch["inputs_segmentation"], strict=True):
             if segments.max() > 0:
-                rows.append(
-                    [
-                        tuple(ids[segments == number].tolist())
-                        for number in range(1, segments.max() + 1)
-                    ]
-                )
+                numbers = range(1, segments.max() + 1)
+                rows.append([tuple(ids[segments == number].tolist()) for number in numbers])
     return rows
 
 
@@ -89,9 +85,10 @@ def through_json(state):
 
 
 def check_resume_at_every_step(make, ahead=3):
-    """Restores the state before each step, and at the end, into another iterator. Returns the unbroken run."""
+    """Restores every state of a run into another iterator, and returns the unbroken batches."""
     with make() as unbroken, make() as resumed:
-        states, batches = [unbroken.get_state()], []
+        states = [unbroken.get_state()]
+        batches = []
         for batch in unbroken:
             batches += take([batch])
             states.append(unbroken.get_state())
