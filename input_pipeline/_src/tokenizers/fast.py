@@ -63,7 +63,7 @@ def load_fast(
     probes = probes.take(np.flatnonzero(coverage.covers(probes))).compact()
     try:
         fast = FastTokenizer(load, reference, coverage, is_alone)
-        found = fast.unchecked(probes) if len(probes) else []
+        found: Arrays = fast.unchecked(probes) if len(probes) else []
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException as error:  # Its panics are not `Exception`s.

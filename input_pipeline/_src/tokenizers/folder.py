@@ -34,9 +34,9 @@ def read_folder(files: TokenizerFiles) -> Folder:
     family = family_of(tokenizer, config, files.json("config.json"))
 
     if config.get("additional_special_tokens") and not config.get("extra_special_tokens"):
-        config["extra_special_tokens"] = config[
-            "additional_special_tokens"
-        ]  # These win over the map's.
+        # These win over those of special_tokens_map.json.
+        config["extra_special_tokens"] = config["additional_special_tokens"]
+    listed: dict[int, Keys]
     if "added_tokens_decoder" in config:
         listed = {int(id): _as_token(token) for id, token in config["added_tokens_decoder"].items()}
     else:  # An older folder spreads the same facts over three files.
