@@ -248,7 +248,7 @@ BROKEN = {
         "holds a JSON array. End its name in .json",
     ),
     "cut.json": (json.dumps([{"text": "a"}] * 3).encode()[:-1], "truncated or not valid JSON"),
-    "numbers.json": (b"[1, 2]", "element 1 of its array, is not a JSON object"),
+    "numbers.json": (b"[1]", "element 1 of its array, is not a JSON object"),
     "cut.csv": (b'text\na\n"b\nc', "truncated or has a stray quote in the record on line 3"),
     "ragged.csv": (b'id,text\n1,"a\nb"\n2,b,c\n', "line 4, has 3 fields"),
     "twice.csv": (b"text,text\na,b\n", "column name twice"),
