@@ -27,7 +27,8 @@ def test_later_layers_win_and_mappings_merge(tmp_path, monkeypatch):
         "base_config: base.yml\nnum_epoch: 2\nsteps: 5\ndpo: {algo: dpo}\nroot: /a"
     )
     (tmp_path / "child.yml").write_text(
-        "base_config: parent.yml\nsteps: 6\nmodel_name: tiny\npacking: true\nweight_dtype: float32\n"
+        "base_config: parent.yml\nsteps: 6\nmodel_name: tiny\npacking: true\n"
+        "weight_dtype: float32\n"
         "tokenizer_path: ${root}/t.model\nhf_name: None\ntrain_data_columns: body"
     )
     monkeypatch.setenv("M_ADD_BOS", "no")

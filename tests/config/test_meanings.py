@@ -1,4 +1,4 @@
-"""Words stay as they are written, keys follow from others, and none that chooses data is ignored."""
+"""Words stay as written, keys follow from others, and none that chooses data is ignored."""
 
 import types
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs MaxText's real trainers. Importing this skips a test module where MaxText is not installed."""
+"""Runs MaxText's real trainers. Importing this skips a test module if MaxText is missing."""
 
 import json
 import os
@@ -19,15 +19,17 @@ if not maxtext_folder():
     )
 
 CONFIGS = maxtext_folder() / "configs"
-OFF = "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics enable_gcp_step_deviation_metrics"
+OFF = "enable_goodput_recording monitor_goodput enable_gcp_goodput_metrics"
+OFF += " enable_gcp_step_deviation_metrics"
 QUIET = [f"{key}=false" for key in f"{OFF} enable_tensorboard log_config enable_dropout".split()]
-MODEL = """base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 base_num_query_heads=2 base_num_kv_heads=2
-    head_dim=16 attention=dot_product dtype=float32 max_target_length=128 vocab_size=512 learning_rate=0.01
-    learning_rate_schedule_steps=8 sharding_tolerance=1 jax_cache_dir=none""".split()  # noqa: SIM905
+MODEL = """base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 base_num_query_heads=2
+    base_num_kv_heads=2 head_dim=16 attention=dot_product dtype=float32 max_target_length=128
+    vocab_size=512 learning_rate=0.01 learning_rate_schedule_steps=8
+    sharding_tolerance=1 jax_cache_dir=none""".split()  # noqa: SIM905
 
 
 def train(folder, name, *arguments, hosts=1, devices=2, until=None):
-    """Returns the process, each step's count of targets and loss, and all the metrics of the last step.
+    """Returns the process, each step's count of targets and loss, and the last step's metrics.
 
     It is killed once `until()` holds.
     """
@@ -69,7 +71,7 @@ def train(folder, name, *arguments, hosts=1, devices=2, until=None):
     process = subprocess.CompletedProcess(
         command, running.returncode, stderr=Path(log.name).read_text()
     )
-    # MaxText empties that file at each evaluation, so it has only the last steps. The log has them all.
+    # MaxText empties that file at each evaluation, so only the log has all the steps.
     logged = re.findall(
         r"completed step: (\d+),.*total_weights: (\d+), loss: ([\d.]+)", process.stderr
     )

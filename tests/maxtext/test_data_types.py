@@ -1,4 +1,4 @@
-"""`mmap_npy`, `olmo_grain` and `c4_mlperf` beside MaxText's own code on the same files, and its shipped configs."""
+"""The presets with fixed rows beside MaxText's code on the same files, and its own configs."""
 
 import json
 import random

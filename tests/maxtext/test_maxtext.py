@@ -1,4 +1,4 @@
-"""MaxText's real trainers and pipeline. scripts/setup_maxtext.sh makes the environment that these need."""
+"""MaxText's real trainers and pipeline. scripts/setup_maxtext.sh makes their environment."""
 
 import importlib.util
 import json
@@ -96,7 +96,7 @@ def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(
 def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer, trainer):
     if trainer == "sft" and not importlib.util.find_spec("tunix"):
         pytest.skip("Tunix is not installed")
-    # Every row is alike within its source, so each source's number of targets is known: 127 a row, and 31.
+    # A source's rows are all alike, so its number of targets is known: 127 a row, and 31.
     sources = {
         name: {
             "path": write(tmp_path / f"{name}.jsonl", [ids] * 64),

@@ -143,9 +143,10 @@ def test_a_record_may_have_no_image_and_several_are_refused_where_they_would_los
 
 @pytest.mark.slow
 def test_a_vision_model_trains_on_two_hosts_with_one_reading_and_resumes_on_one(tmp_path):
-    tiny = """model_name=qwen3-vl-2b override_model_config=true scan_layers=false max_target_length=640 base_emb_dim=64
-        out_hidden_size_for_vit=64 hidden_size_for_vit=32 intermediate_size_for_vit=64 num_attention_heads_for_vit=2
-        num_hidden_layers_for_vit=1 deepstack_visual_indexes_for_vit=[0] head_dim=128 vocab_size=151936""".split()  # noqa: SIM905
+    tiny = """model_name=qwen3-vl-2b override_model_config=true scan_layers=false
+        max_target_length=640 base_emb_dim=64 out_hidden_size_for_vit=64 hidden_size_for_vit=32
+        intermediate_size_for_vit=64 num_attention_heads_for_vit=2 num_hidden_layers_for_vit=1
+        deepstack_visual_indexes_for_vit=[0] head_dim=128 vocab_size=151936""".split()  # noqa: SIM905
     keys = [
         CONFIGS / "post_train" / "sft-vision-chartqa.yml",
         *tiny,

@@ -1,4 +1,7 @@
-"""`mmap_npy`, `olmo_grain` and `c4_mlperf`. tests/maxtext/test_data_types.py compares them with MaxText's own code."""
+"""`mmap_npy`, `olmo_grain` and `c4_mlperf`.
+
+tests/maxtext/test_data_types.py compares them with MaxText's own code.
+"""
 
 import json
 

@@ -13,16 +13,19 @@ from .batch_sizes import (
 )
 from .file_options import FileOptions
 from .idle_keys import warn_of_idle_keys
-from .keys import DATA_AXES, PARALLELISM, Config, Data, FileType, Keys, data_keys, implied_keys
-from .loading import (
-    LISTED_DEFAULTS,
-    as_config,
-    environment_keys,
-    load_config,
-    merge,
-    read_chain,
-    split_arguments,
+from .keys import (
+    DATA_AXES,
+    PARALLELISM,
+    Config,
+    Data,
+    FileType,
+    Keys,
+    check_other_key,
+    data_keys,
+    implied_keys,
 )
+from .layers import LISTED_DEFAULTS, environment_keys, merge, read_chain, split_arguments
+from .loading import as_config, load_config
 from .long_records import NO_TRUNCATION, USE_TRUNCATION
 from .other_keys import maxtext_folder
 from .preset import IdleKeys, Preset, Shuffling, all_presets, chosen_preset

@@ -11,16 +11,40 @@ from ..base import ConfigError, Json, redact, suggest
 from . import other_keys
 from .selection import parse_share
 
+
+def _as_text(value: object) -> object:
+    """Turns paths and whole numbers into strings. A float has lost its spelling: 1.10 is 1.1."""
+    if value is None:
+        return ""
+    if hasattr(value, "__fspath__") or type(value) is int:
+        return str(value)
+    return value
+
+
+def _as_list(value: object) -> object:
+    """Lets one name stand for a list of one."""
+    if isinstance(value, str):
+        return [value]
+    return value
+
+
+def _spoil_bool(value: object) -> object:
+    """Keeps pydantic from taking true for the number 1."""
+    if isinstance(value, bool):
+        return str(value)
+    return value
+
+
 Keys = dict[str, Json]
 Data = Any  # Paths, a grain.MapDataset, or a function that makes one.
 Transform = Any  # One of Grain's transforms, or its dotted name.
-Mixture = Annotated[Data, BeforeValidator(lambda value: _plain(value) or None)]
-Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else _plain(value))]
+Mixture = Annotated[Data, BeforeValidator(lambda value: _as_text(value) or None)]
+Text = Annotated[str, BeforeValidator(_as_text)]
 Secret = Annotated[SecretStr, BeforeValidator(lambda value: value or "")]
-Axes = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
-Names = Annotated[Axes, Field(min_length=1)]
+StringList = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[StringList, Field(min_length=1)]
+ProcessCount = Annotated[int, Field(ge=0, le=1024), BeforeValidator(_spoil_bool)]
+DatasetType = Literal["synthetic", "grain", "tfds", "hf", "olmo_grain", "c4_mlperf"]
 # Each is the name of a module in the folder `formats`.
 FileType = Literal[
     "arrayrecord",
@@ -42,42 +66,58 @@ Criterion = Literal[
     "cycle_forever",
 ]
 LongRecords = Literal["auto", "split", "truncate", "whole_turns", "drop", "error"]
+
 PARALLELISM = re.compile(r"(ici|dcn)_(\w+)_parallelism")
+"""The keys that give the size of an axis of the mesh. Any axis may have them."""
+
 DATA_AXES = [
-    *(
-        "data",
-        "stage",
-        "fsdp",
-        "fsdp_transpose",
-        "context",
-        "context_usp_ulysses",
-        "context_autoregressive",
-    ),
-    *("tensor", "tensor_sequence", "expert", "autoregressive"),
+    "data",
+    "stage",
+    "fsdp",
+    "fsdp_transpose",
+    "context",
+    "context_usp_ulysses",
+    "context_autoregressive",
+    "tensor",
+    "tensor_sequence",
+    "expert",
+    "autoregressive",
 ]
-FILE_KEYS = (
-    *(
-        "grain_train_files",
-        "grain_eval_files",
-        "grain_train_mixture_config_path",
-        "mixture",
-        "eval_sets",
-    ),
-    *("dataset_path", "hf_path", "hf_train_files", "hf_eval_files", "olmo_index_path"),
+FILE_KEYS = {
+    "grain_train_files": "grain",
+    "grain_eval_files": "grain",
+    "grain_train_mixture_config_path": "grain",
+    "mixture": "grain",
+    "eval_sets": "grain",
+    "dataset_path": "tfds",
+    "hf_path": "hf",
+    "hf_train_files": "hf",
+    "hf_eval_files": "hf",
+    "olmo_index_path": "olmo_grain",
+}
+"""The keys that name data, each with the `dataset_type` that reads it."""
+
+# An unknown key that starts so is a misspelling of ours, and never the trainer's.
+_DATA_PREFIXES = (
+    "grain_",
+    "hf_",
+    "mmap_",
+    "mixture",
+    "tokenizer_",
+    "tokenize_",
+    "dataset_",
+    "olmo_",
 )
-
-
-def _plain(value: object) -> object:
-    """Returns paths and whole numbers as strings. A float has lost its spelling: 1.10 is not 1.1."""
-    return str(value) if hasattr(value, "__fspath__") or type(value) is int else value
-
-
-def _not_bool(value: object) -> object:
-    return str(value) if isinstance(value, bool) else value
+# What an error says for the keys whose types pydantic cannot put into plain words.
+_RULES = {
+    "skip_steps": "a list of [first, last] steps, such as [[3, 5]]",
+    "extra_columns": "a list of names, or a mapping from names to int32 or float32",
+    "data_worker_processes": "auto, or a whole number from 0 to 1,024",
+}
 
 
 class Config(pydantic.BaseModel):
-    """The settings of the pipeline. Keys of the trainer are kept as attributes and otherwise left alone.
+    """The pipeline's keys. Those of the trainer are kept as attributes, and otherwise left alone.
 
     >>> Config(dataset_type="grain", grain_train_files="data/*.array_record").max_target_length
     2048
@@ -91,9 +131,8 @@ class Config(pydantic.BaseModel):
         protected_namespaces=(),
     )
 
-    dataset_type: Literal["synthetic", "grain", "tfds", "hf", "olmo_grain", "c4_mlperf"] = (
-        "synthetic"
-    )
+    # The data
+    dataset_type: DatasetType = "synthetic"
     grain_train_files: Data = ""
     grain_eval_files: Data = ""
     grain_file_type: Literal[FileType, "mmap_npy"] = "arrayrecord"
@@ -120,12 +159,16 @@ class Config(pydantic.BaseModel):
     hf_eval_files: Data = ""
     hf_eval_split: Text = ""
     hf_access_token: Secret = SecretStr("")
+
+    # Token files
     mmap_eod_id: int = 0
     reset_attention_mask: bool = True
     eod_mask_loss: bool = False
     mmap_split_sentences: bool = False
     packing_max_segments_per_sample: int = 25
     token_dtype: Text = ""
+
+    # The presets with rows of their own
     mmap_npy_split: Text = ""
     blend_index_dir: Text = ""
     olmo_index_path: Text = ""
@@ -133,20 +176,22 @@ class Config(pydantic.BaseModel):
     olmo_path_remap_to: Text = ""
     olmo_apply_ngram_filter: bool = True
     use_stream_chunking: bool | None = None
+
+    # Limits
     vocab_size: PositiveInt = 32000
     max_bad_records: NonNegativeInt = 0
     data_stall_timeout_s: PositiveFloat = 600
-    data_worker_processes: (
-        Literal["auto"] | Annotated[int, Field(ge=0, le=1024), BeforeValidator(_not_bool)]
-    ) = "auto"
+    data_worker_processes: Literal["auto"] | ProcessCount = "auto"
     data_memory_budget_mb: PositiveInt | None = None
 
+    # The tokenizer
     tokenizer_path: Text = ""
     tokenizer_type: Literal["sentencepiece", "tiktoken", "huggingface"] = "sentencepiece"
     tokenizer_backend: Literal["auto", "reference"] = "auto"
     add_bos: bool = True
     add_eos: bool = True
 
+    # Rows
     max_target_length: Annotated[int, Field(ge=1, le=2**24)] = 2048
     long_records: LongRecords = "auto"
     use_truncation: bool | None = None
@@ -155,19 +200,21 @@ class Config(pydantic.BaseModel):
     max_segments_per_seq: int = -1
     mask_document_boundaries: bool = True
     add_source_column: bool = False
-    extra_columns: Axes | dict[str, Literal["int32", "float32"]] = Field(default=[])
+    extra_columns: StringList | dict[str, Literal["int32", "float32"]] = Field(default=[])
 
+    # Chats and pairs
     use_sft: bool = False
     sft_train_on_completion_only: bool = False
     chat_template: Text = ""
     chat_template_path: Text = ""
     chat_template_kwargs: Keys = Field(default={})
-    chat_ignore: Axes = Field(default=[])
+    chat_ignore: StringList = Field(default=[])
     formatting_func_path: Text = ""
     formatting_func_kwargs: Keys = Field(default={})
     use_dpo: bool = False
     dpo: Keys = Field(default={"max_prompt_length": None})
 
+    # Images, distillation and diffusion
     use_multimodal: bool = False
     train_image_column: Names = Field(default=["image"])
     eval_image_column: Names = Field(default=["image"])
@@ -178,6 +225,7 @@ class Config(pydantic.BaseModel):
     block_diffusion_min_noise: Annotated[float, Field(gt=0, le=1)] = 0.001
     block_diffusion_canvas_policy: Literal["all_masked", "seed_and_mask"] = "all_masked"
 
+    # The size of a batch
     per_device_batch_size: PositiveFloat = 12.0
     global_batch_size: PositiveInt | None = None
     eval_per_device_batch_size: Annotated[float, Field(ge=0)] = 0.0
@@ -190,6 +238,7 @@ class Config(pydantic.BaseModel):
     per_device_batch_size_increment: PositiveFloat = 2.0
     global_rampup_samples: PositiveInt = 500
 
+    # The order, the mixture and the end
     enable_data_shuffling: bool = True
     data_shuffle: Literal["block", "global"] = "block"
     data_shuffle_seed: int = 0
@@ -211,8 +260,9 @@ class Config(pydantic.BaseModel):
     allow_eval_overlap: bool = False
     allow_data_restart: bool = False
 
+    # The mesh
     mesh_axes: Names = Field(default=["diloco", *DATA_AXES])
-    data_sharding: list[Axes] = Field(default=[DATA_AXES])
+    data_sharding: list[StringList] = Field(default=[DATA_AXES])
     ici_fsdp_parallelism: int = -1
     dcn_data_parallelism: int = -1
     num_slices: int = -1
@@ -222,19 +272,18 @@ class Config(pydantic.BaseModel):
     def __init__(self, /, **keys: Any) -> None:
         for key, value in keys.items():
             if key not in Config.model_fields and not PARALLELISM.fullmatch(key):
-                other_keys.check(
-                    key,
-                    value,
-                    Config.model_fields,
-                    strict=not isinstance(value, other_keys.TrainerValue),
-                )
+                is_trainers = isinstance(value, other_keys.TrainerValue)
+                check_other_key(key, value, strict=not is_trainers)
         try:
             super().__init__(**{key: other_keys.unwrap(value) for key, value in keys.items()})
         except pydantic.ValidationError as error:
-            raise ConfigError(" ".join(dict.fromkeys(map(_explain, error.errors())))) from None
+            messages = dict.fromkeys(_explain(problem) for problem in error.errors())
+            raise ConfigError(" ".join(messages)) from None
         # These do not count as set, so a config that is made from this one works them out again.
         vars(self).update(implied_keys(dict(self), self.model_fields_set))
-        self._refuse_contradictions()
+        _check_data_keys(self)
+        _check_objective(self)
+        _check_schedule(self)
 
     def __setattr__(self, key: str, value: object) -> None:
         raise ConfigError(
@@ -242,10 +291,9 @@ class Config(pydantic.BaseModel):
         )
 
     def __repr_args__(self) -> Any:
-        # The trainer's keys may hold its secrets.
-        return [
-            (key, getattr(self, key)) for key in Config.model_fields if key in self.model_fields_set
-        ]
+        # Only our own keys are shown, since the trainer's may hold its secrets.
+        shown = [key for key in Config.model_fields if key in self.model_fields_set]
+        return [(key, getattr(self, key)) for key in shown]
 
     def __repr_str__(self, join_str: str) -> str:
         return redact(super().__repr_str__(join_str))  # type: ignore[misc]
@@ -257,79 +305,11 @@ class Config(pydantic.BaseModel):
             return True
         return value not in (Config.model_fields[key].default, None)
 
-    def is_one_stream(self, tokenizes: bool) -> bool:
-        """For `c4_mlperf`."""
-        return not tokenizes if self.use_stream_chunking is None else self.use_stream_chunking
 
-    def _refuse_contradictions(self) -> None:
-        files = data_keys(self)
-        for key in self.dpo.keys() - {"max_prompt_length"}:
-            if hint := suggest(key, ["max_prompt_length"], cutoff=0.7):
-                raise ConfigError(f"dpo has the unknown key {key!r}.{hint}")
-        if files and self.dataset_type == "synthetic":
-            wanted = _type_that_reads(files[0])
-            raise ConfigError(
-                f"{files[0]} is set, but dataset_type=synthetic would not read it. Set dataset_type={wanted}."
-            )
-        if self.global_batch_size and self.global_batch_size % self.gradient_accumulation_steps:
-            raise ConfigError(
-                f"global_batch_size={self.global_batch_size} must be a multiple of "
-                f"gradient_accumulation_steps={self.gradient_accumulation_steps}."
-            )
-        if any(first > last for first, last in self.skip_steps or ()):
-            raise ConfigError(
-                f"skip_steps={self.skip_steps} has a range that runs backwards. Write [first, last]."
-            )
-        one_segment = not self.packing or self.max_segments_per_seq == 1
-        if self.dataset_type == "c4_mlperf":
-            one_segment = self.is_one_stream(self.tokenize_train_data)
-            one_segment &= self.eval_interval <= 0 or self.is_one_stream(self.tokenize_eval_data)
-        is_diffusion = self.training_objective == "block_diffusion"
-        objectives = [
-            key
-            for key in ("use_dpo", "use_multimodal", "is_offline_distillation")
-            if getattr(self, key)
-        ]
-        objectives += ["training_objective=block_diffusion"] * is_diffusion
-        for contradiction, message in (
-            (len(objectives) > 1, f"{' and '.join(objectives)} exclude each other. Turn one off."),
-            (
-                self.use_dpo and self.extra_columns,
-                "extra_columns follow one text, but use_dpo has three. Remove them.",
-            ),
-            (
-                is_diffusion and self.packing,
-                "training_objective=block_diffusion does not pack. Set packing=false.",
-            ),
-            (
-                is_diffusion and self.block_diffusion_mask_id < 0,
-                "training_objective=block_diffusion needs block_diffusion_mask_id. Set it to the mask token's id.",
-            ),
-            (
-                self.use_sft and self.use_dpo,
-                "use_sft and use_dpo exclude each other. Turn one off.",
-            ),
-            (self.use_dpo and self.packing, "use_dpo=true does not pack. Set packing=false."),
-            (
-                self.end_of_data == "stop_first"
-                and self.stop_criterion != "first_dataset_exhausted",
-                f"end_of_data=stop_first needs stop_criterion=first_dataset_exhausted, not {self.stop_criterion}.",
-            ),
-            (
-                self.stop_criterion == "cycle_forever" and self.num_epoch != 1,
-                f"stop_criterion=cycle_forever does not stop at num_epoch={self.num_epoch}. Remove one of them.",
-            ),
-            (
-                self.generate_padding_batch_eval and self.eval_interval > 0 >= self.eval_steps,
-                "generate_padding_batch_eval=true would make evaluation endless. Set eval_steps.",
-            ),
-            (
-                getattr(self, "sa_ignore_segment_ids", False) and not one_segment,
-                "sa_ignore_segment_ids=true would let packed documents attend to each other. Set packing=false.",
-            ),
-        ):
-            if contradiction:
-                raise ConfigError(message)
+def check_other_key(key: str, value: Json, strict: bool) -> None:
+    """Raises unless a key that is not ours may stand beside ours. See `other_keys.check`."""
+    strict = strict or key.startswith(_DATA_PREFIXES)
+    other_keys.check(key, value, ours=Config.model_fields, strict=strict)
 
 
 def implied_keys(keys: Mapping[str, Json], set_keys: Collection[str]) -> Keys:
@@ -337,9 +317,7 @@ def implied_keys(keys: Mapping[str, Json], set_keys: Collection[str]) -> Keys:
     implied: Keys = {}
     if "dataset_type" not in set_keys:
         # MaxText's scripts pass dataset_path whatever the data is, so it implies nothing.
-        types = {
-            _type_that_reads(key) for key in FILE_KEYS if keys.get(key) and key != "dataset_path"
-        }
+        types = {FILE_KEYS[key] for key in FILE_KEYS if keys.get(key) and key != "dataset_path"}
         if len(types) == 1:
             implied["dataset_type"] = types.pop()
     is_diffusion = keys.get("training_objective") == "block_diffusion"
@@ -349,35 +327,111 @@ def implied_keys(keys: Mapping[str, Json], set_keys: Collection[str]) -> Keys:
     return implied
 
 
-def _type_that_reads(key: str) -> str:
-    return {"hf": "hf", "dataset": "tfds", "olmo": "olmo_grain"}.get(key.split("_")[0], "grain")
-
-
 def data_keys(config: Config) -> list[str]:
-    """The keys that are set and name data."""
-    # MaxText's scripts pass dataset_path whatever the dataset_type, also where they ask for synthetic data.
-    on_purpose = config.dataset_type == "synthetic" and "dataset_type" in config.model_fields_set
-    return [
-        key
-        for key in FILE_KEYS
-        if getattr(config, key) and not (on_purpose and key == "dataset_path")
-    ]
+    """Returns the keys that are set and name data."""
+    keys = [key for key in FILE_KEYS if getattr(config, key)]
+    if config.dataset_type == "synthetic" and "dataset_type" in config.model_fields_set:
+        # MaxText's scripts pass dataset_path even where they ask for synthetic data.
+        return [key for key in keys if key != "dataset_path"]
+    return keys
+
+
+def _check_data_keys(config: Config) -> None:
+    """Refuses data that would not be read."""
+    keys = data_keys(config)
+    if keys and config.dataset_type == "synthetic":
+        raise ConfigError(
+            f"{keys[0]} is set, but dataset_type=synthetic would not read it. "
+            f"Set dataset_type={FILE_KEYS[keys[0]]}."
+        )
+
+
+def _check_objective(config: Config) -> None:
+    """Refuses keys for what is learnt that contradict each other, or the packing."""
+    for key in config.dpo.keys() - {"max_prompt_length"}:  # The rest is the trainer's.
+        hint = suggest(key, ["max_prompt_length"], cutoff=0.7)
+        if hint:
+            raise ConfigError(f"dpo has the unknown key {key!r}.{hint}")
+
+    switches = ("use_dpo", "use_multimodal", "is_offline_distillation")
+    objectives = [key for key in switches if getattr(config, key)]
+    is_diffusion = config.training_objective == "block_diffusion"
+    if is_diffusion:
+        objectives.append("training_objective=block_diffusion")
+    if len(objectives) > 1:
+        raise ConfigError(f"{' and '.join(objectives)} exclude each other. Turn one off.")
+
+    if is_diffusion and config.packing:
+        raise ConfigError("training_objective=block_diffusion does not pack. Set packing=false.")
+    if is_diffusion and config.block_diffusion_mask_id < 0:
+        raise ConfigError(
+            "training_objective=block_diffusion needs block_diffusion_mask_id. "
+            "Set it to the mask token's id."
+        )
+    if config.use_dpo and config.extra_columns:
+        raise ConfigError("extra_columns follow one text, but use_dpo has three. Remove them.")
+    if config.use_dpo and config.use_sft:
+        raise ConfigError("use_sft and use_dpo exclude each other. Turn one off.")
+    if config.use_dpo and config.packing:
+        raise ConfigError("use_dpo=true does not pack. Set packing=false.")
+    if getattr(config, "sa_ignore_segment_ids", False) and not _has_one_segment_a_row(config):
+        raise ConfigError(
+            "sa_ignore_segment_ids=true would let packed documents attend to each other. "
+            "Set packing=false."
+        )
+
+
+def _has_one_segment_a_row(config: Config) -> bool:
+    if config.dataset_type != "c4_mlperf":
+        return not config.packing or config.max_segments_per_seq == 1
+    if config.use_stream_chunking is not None:
+        return config.use_stream_chunking
+    # Unless that key is set, only stored ids are one stream.
+    evaluates_text = config.eval_interval > 0 and config.tokenize_eval_data
+    return not config.tokenize_train_data and not evaluates_text
+
+
+def _check_schedule(config: Config) -> None:
+    """Refuses keys for the steps and the end of the data that contradict each other."""
+    if config.global_batch_size and config.global_batch_size % config.gradient_accumulation_steps:
+        raise ConfigError(
+            f"global_batch_size={config.global_batch_size} must be a multiple of "
+            f"gradient_accumulation_steps={config.gradient_accumulation_steps}."
+        )
+    if any(first > last for first, last in config.skip_steps or ()):
+        raise ConfigError(
+            f"skip_steps={config.skip_steps} has a range that runs backwards. Write [first, last]."
+        )
+    if config.end_of_data == "stop_first" and config.stop_criterion != "first_dataset_exhausted":
+        raise ConfigError(
+            "end_of_data=stop_first needs stop_criterion=first_dataset_exhausted, "
+            f"not {config.stop_criterion}."
+        )
+    if config.stop_criterion == "cycle_forever" and config.num_epoch != 1:
+        raise ConfigError(
+            f"stop_criterion=cycle_forever does not stop at num_epoch={config.num_epoch}. "
+            "Remove one of them."
+        )
+    if config.generate_padding_batch_eval and config.eval_interval > 0 and config.eval_steps <= 0:
+        raise ConfigError(
+            "generate_padding_batch_eval=true would make evaluation endless. Set eval_steps."
+        )
 
 
 def _explain(problem: Mapping[str, Json]) -> str:
+    """Puts one of pydantic's errors into a sentence that names the key and the fix."""
     key = problem["loc"][0]
-    if isinstance(error := problem.get("ctx", {}).get("error"), ConfigError):
-        return str(error)
+    context = problem.get("ctx", {})
+    if isinstance(context.get("error"), ConfigError):
+        return str(context["error"])
     value = "***" if key == "hf_access_token" else problem["input"]
-    if (key, str(value)) in other_keys.REFUSED_VALUES:
-        return f"{key}={value} is not supported. {other_keys.REFUSED_VALUES[key, value]}"
-    if key == "skip_steps":
-        return "skip_steps must be a list of [first, last] steps, such as [[3, 5]]."
-    if key == "extra_columns":
-        return "extra_columns must be a list of names, or a mapping from names to int32 or float32."
-    if key == "data_worker_processes":
-        return "data_worker_processes must be auto, or a whole number from 0 to 1,024."
+    advice = other_keys.REFUSED_VALUES.get(key, {}).get(str(value))
+    if advice:
+        return f"{key}={value} is not supported. {advice}"
+    if key in _RULES:
+        return f"{key} must be {_RULES[key]}."
     if problem["type"] == "string_type" and not isinstance(value, list | dict):
         return f"{key} has {value!r}, but it must be text. Put it in quotes."
-    choices = re.findall(r"'(\w+)'", problem.get("ctx", {}).get("expected", ""))
-    return f"{key}={value!r}: {problem['msg'].replace('Input', 'it', 1)}.{suggest(str(value), choices)}"
+    message = problem["msg"].replace("Input", "it", 1)
+    choices = re.findall(r"'(\w+)'", context.get("expected", ""))
+    return f"{key}={value!r}: {message}.{suggest(str(value), choices)}"

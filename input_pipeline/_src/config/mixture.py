@@ -1,6 +1,10 @@
-"""Reads `mixture` and `eval_sets`: named sources, each with keys of its own, which may be nested in groups."""
+"""Reads `mixture` and `eval_sets`: named sources, each with keys of its own.
 
-from collections.abc import Mapping
+An entry has either a `path` or a `mixture`. With the second it is a group, whose members inherit
+its keys and share out its weight. A member's name is `group/member`.
+"""
+
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Literal
 
@@ -12,24 +16,23 @@ from .file_options import FileOptions
 from .keys import Config, Data, FileType, LongRecords, Names, Text, Transform
 from .selection import both_of, parse_exclusions, parse_filters, parse_share
 from .source_spec import SourceSpec, task_of, transforms_of, with_data
-from .weights import amount, nest, parse_weight
+from .weights import ONE, amount, nest, parse_weight
 
 _DEEPEST_MIXTURE = 20
-_LARGEST_GROUP = (
-    10_000  # sources in a nested mixture, where files that name each other could multiply them
-)
-_NOT_READ = {  # the keys of a source that each kind of data has no use for
+_LARGEST_GROUP = 10_000  # Files that name each other could multiply a group's sources.
+# The keys of a source that each kind of data has no use for.
+_NOT_READ = {
     "files": ("split", "hf_name", "hf_data_dir"),
     "a grain.MapDataset": ("split", "hf_name", "hf_data_dir", "format"),
     "tfds": ("hf_name", "hf_data_dir", "format"),
     "hf": (),
 }
-
+# What a key must be, for an error. Those that are not here take text, or one of a few words.
 _RULES = {"columns": "a name or a list of names", "tokenize": "true or false"}
 
 
 class _Entry(pydantic.BaseModel, extra="forbid"):
-    """The keys of a source. One that is not given is inherited from its group or from the config."""
+    """The keys of a source. One that is not given comes from its group, or from the config."""
 
     path: Data = None
     mixture: Data = None
@@ -57,73 +60,55 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
 def mixture_of(
     entries: Data, key: str, base: SourceSpec, config: Config, prefix: str = ""
 ) -> list[SourceSpec]:
+    """Returns the sources of a mixture, with those of its groups in their place.
+
+    `entries` is the value of `key`: a mapping, or the path of a file with one. Each source is as
+    `base` unless it says otherwise. Within a group, `prefix` is the group's name and a slash.
+    """
     if prefix.count("/") > _DEEPEST_MIXTURE:
         raise ConfigError(f"{key[:60]}... nests without end. Does a mixture file name itself?")
+    parsed = _parse_entries(entries, key)
+    specs = {
+        name: _spec_of(entry, f"{key}.{name}", f"{prefix}{name}", base, config)
+        for name, entry in parsed.items()
+    }
+    _refuse_missing_weights(list(specs.values()))
+    sources = []
+    for name, entry in parsed.items():
+        spec = specs[name]
+        if "mixture" in entry.model_fields_set:
+            inner_key = f"{key}.{name}.mixture"
+            members = mixture_of(entry.mixture, inner_key, spec, config, prefix=f"{spec.name}/")
+            sources += _as_members_of(spec, members)
+        else:
+            sources.append(spec)
+        if prefix and len(sources) > _LARGEST_GROUP:
+            raise ConfigError(
+                f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. "
+                "Use fewer."
+            )
+    return sources
+
+
+def _parse_entries(entries: Data, key: str) -> dict[str, _Entry]:
     if isinstance(entries, str):
         entries = yaml_files.read(entries, key, at=("mixture",))
-    if isinstance(entries, Mapping):  # null removes a source that a base_config has
+    if isinstance(entries, Mapping):  # Null removes a source that a base_config has.
         entries = {name: entry for name, entry in entries.items() if entry is not None}
     if not isinstance(entries, Mapping) or not entries:
         raise ConfigError(
             f"{key} must be {{name: {{path: ..., weight: ...}}}} with at least one source."
         )
-    entries = {name: _parse(entry, f"{key}.{name}") for name, entry in entries.items()}
-    heads = [
-        _source(entry, f"{key}.{name}", f"{prefix}{name}", base, config)
-        for name, entry in entries.items()
-    ]
-    if any(head.weight for head in heads) and not any(
-        head.repetitions is not None for head in heads
-    ):
-        for head in heads:
-            if not head.weight:
-                raise ConfigError(
-                    f"{head.key.removesuffix('.path')} has no weight, but others beside it do. Add one."
-                )
-    sources = []
-    for head, (name, entry) in zip(heads, entries.items(), strict=True):
-        if "mixture" in entry.model_fields_set:
-            sources += _group(
-                head,
-                mixture_of(entry.mixture, f"{key}.{name}.mixture", head, config, f"{head.name}/"),
-            )
-        else:
-            sources.append(head)
-        if prefix and len(sources) > _LARGEST_GROUP:
-            raise ConfigError(
-                f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. Use fewer."
-            )
-    return sources
+    return {name: _parse_entry(entry, f"{key}.{name}") for name, entry in entries.items()}
 
 
-def _group(head: SourceSpec, members: list[SourceSpec]) -> list[SourceSpec]:
-    """Multiplies the weights or repetitions of a nested mixture by those of its entry."""
-    if any(each.repetitions is not None for each in (head, *members)):
-        outer = Fraction(1) if head.repetitions is None else head.repetitions
-        counts = [outer * (1 if each.repetitions is None else each.repetitions) for each in members]
-        return [
-            m._replace(repetitions=n, weight=m.weight or head.weight)
-            for m, n in zip(members, counts, strict=True)
-        ]
-    if not any(each.weight for each in (head, *members)):
-        return members
-    one = parse_weight(1, "", False)
-    weights = nest(head.weight or one, [each.weight or one for each in members])
-    return [each._replace(weight=weight) for each, weight in zip(members, weights, strict=True)]
-
-
-def _parse(entry: Data, key: str) -> _Entry:
+def _parse_entry(entry: Data, key: str) -> _Entry:
+    if not isinstance(entry, Mapping):
+        entry = {"path": entry}
     try:
-        parsed = _Entry.model_validate(entry if isinstance(entry, Mapping) else {"path": entry})
+        parsed = _Entry.model_validate(entry)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        name, known = str(problem["loc"][0]), list(_Entry.model_fields)
-        if name not in known:
-            hint = suggest(name, known) or f" It takes {', '.join(known)}."
-            raise ConfigError(f"{key} has the unknown key {name!r}.{hint}") from None
-        rule = problem.get("ctx", {}).get("expected")
-        rule = f"one of {rule}" if rule else _RULES.get(name, "text. Put it in quotes")
-        raise ConfigError(f"{key}.{name}={entry[name]!r}, but it must be {rule}.") from None
+        raise ConfigError(_explain(error.errors()[0], entry, key)) from None
     if len({"path", "mixture"} & parsed.model_fields_set) != 1:
         raise ConfigError(
             f"{key} needs either a path or a mixture of its own. Is its name misspelt?"
@@ -131,66 +116,127 @@ def _parse(entry: Data, key: str) -> _Entry:
     return parsed
 
 
-def _source(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config) -> SourceSpec:
-    given, linear = entry.model_fields_set, config.mixture_interpolation == "linear"
+def _explain(problem: Mapping[str, Json], entry: Mapping[str, Json], key: str) -> str:
+    """Puts one of pydantic's errors into a sentence that names the key and the fix."""
+    name = str(problem["loc"][0])
+    known = list(_Entry.model_fields)
+    if name not in known:
+        hint = suggest(name, known) or f" It takes {', '.join(known)}."
+        return f"{key} has the unknown key {name!r}.{hint}"
+    rule = _RULES.get(name, "text. Put it in quotes")
+    choices = problem.get("ctx", {}).get("expected")
+    if choices:
+        rule = f"one of {choices}"
+    return f"{key}.{name}={entry[name]!r}, but it must be {rule}."
 
-    def key_of(field: str, inherited: str) -> str:
-        return f"{key}.{field}" if field in given else f"{key}.{field} or {inherited.split()[-1]}"
 
-    spec = base._replace(
-        name=name,
-        source_seed=name,
-        key=f"{key}.path",
-        columns_key=key_of("columns", base.columns_key),
-        tokenize_key=key_of("tokenize", base.tokenize_key),
-        columns=tuple(entry.columns or base.columns),
-        transforms=transforms_of(entry.transforms, f"{key}.transforms")
-        if "transforms" in given
-        else base.transforms,
-        weight=parse_weight(entry.weight, f"{key}.weight", linear) if "weight" in given else None,
-        repetitions=Fraction(str(amount(entry.repetitions, f"{key}.repetitions")))
-        if "repetitions" in given
-        else None,
-        **entry.model_dump(include=given & {"dataset_type", "format", "tokenize", "long_records"}),
-        **entry.model_dump(include={"split", "hf_name", "hf_data_dir"}, exclude_defaults=True),
-    )
+def _refuse_missing_weights(specs: Sequence[SourceSpec]) -> None:
+    """Refuses entries of which only some have a weight. Repetitions are checked later."""
+    if any(spec.repetitions is not None for spec in specs):
+        return
+    unweighted = [spec for spec in specs if not spec.weight]
+    if 0 < len(unweighted) < len(specs):
+        key = unweighted[0].key.removesuffix(".path")
+        raise ConfigError(f"{key} has no weight, but others beside it do. Add one.")
+
+
+def _as_members_of(group: SourceSpec, members: list[SourceSpec]) -> list[SourceSpec]:
+    """Shares out a group's weight among its members, or multiplies their repetitions by its own."""
+    everyone = (group, *members)
+    if any(each.repetitions is not None for each in everyone):
+        return [
+            member._replace(
+                repetitions=_repetitions_of(group) * _repetitions_of(member),
+                weight=member.weight or group.weight,  # kept only so that it is refused
+            )
+            for member in members
+        ]
+    if not any(each.weight for each in everyone):
+        return members
+    weights = nest(group.weight or ONE, [member.weight or ONE for member in members])
+    return [member._replace(weight=weight) for member, weight in zip(members, weights, strict=True)]
+
+
+def _repetitions_of(spec: SourceSpec) -> Fraction:
+    if spec.repetitions is None:
+        return Fraction(1)
+    return spec.repetitions
+
+
+def _spec_of(entry: _Entry, key: str, name: str, base: SourceSpec, config: Config) -> SourceSpec:
+    """Puts the keys of one entry, which may be a group, on top of those that it inherits."""
+    spec = base._replace(name=name, source_seed=name, key=f"{key}.path")
+    spec = _with_share(spec, entry, key, linear=config.mixture_interpolation == "linear")
+    spec = _with_reading_keys(spec, entry, key)
+    spec = _with_task_keys(spec, entry, key)
+    spec = _with_selection(spec, entry, key)
+    if "mixture" in entry.model_fields_set:
+        return spec
+    spec = with_data(spec, entry.path, config)
+    _refuse_unread_keys(spec, entry, key)
+    return spec
+
+
+def _with_share(spec: SourceSpec, entry: _Entry, key: str, linear: bool) -> SourceSpec:
+    """Sets the weight and the repetitions. A member does not inherit those of its group."""
+    weight = None
+    if "weight" in entry.model_fields_set:
+        weight = parse_weight(entry.weight, f"{key}.weight", linear)
+    repetitions = None
+    if "repetitions" in entry.model_fields_set:
+        # By way of its text, so that 0.1 is exactly a tenth.
+        repetitions = Fraction(str(amount(entry.repetitions, f"{key}.repetitions")))
+    return spec._replace(weight=weight, repetitions=repetitions)
+
+
+def _with_reading_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
+    """Sets the keys that say where the records are, and how they are stored."""
+    given = entry.model_fields_set
     own_options = entry.model_dump(include=given & set(FileOptions._fields))
-    spec = spec._replace(file_options=spec.file_options._replace(**own_options))
+    return spec._replace(
+        columns=tuple(entry.columns or spec.columns),
+        columns_key=_key_to_change(entry, key, "columns", inherited=spec.columns_key),
+        tokenize_key=_key_to_change(entry, key, "tokenize", inherited=spec.tokenize_key),
+        file_options=spec.file_options._replace(**own_options),
+        split=entry.split or spec.split,
+        hf_name=entry.hf_name or spec.hf_name,
+        hf_data_dir=entry.hf_data_dir or spec.hf_data_dir,
+        **entry.model_dump(include=given & {"dataset_type", "format", "tokenize", "long_records"}),
+    )
+
+
+def _key_to_change(entry: _Entry, key: str, field: str, inherited: str) -> str:
+    """Names the source's own key for an error, and the config's too if it comes from there."""
+    if field in entry.model_fields_set:
+        return f"{key}.{field}"
+    return f"{key}.{field} or {inherited.split()[-1]}"
+
+
+def _with_task_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
+    given = entry.model_fields_set
+    if "transforms" in given:
+        spec = spec._replace(transforms=transforms_of(entry.transforms, f"{key}.transforms"))
     if "task" in given:
         spec = spec._replace(task=task_of(entry.task, f"{key}.task"))
-        if spec.task == "sft" and "columns" not in given and spec.columns == ("text",):
+        has_default_column = "columns" not in given and spec.columns == ("text",)
+        if spec.task == "sft" and has_default_column:
             spec = spec._replace(columns=("messages",))
+    return spec
+
+
+def _with_selection(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
+    given = entry.model_fields_set
     if "filters" in given:
         spec = _with_filters(spec, entry.filters, f"{key}.filters")
     if "exclude" in given:
         spec = _with_exclusions(spec, entry.exclude, f"{key}.exclude")
     if "holdout" in given:
         spec = spec._replace(holdout=parse_share(entry.holdout, f"{key}.holdout"))
-    if "mixture" in given:
-        return spec
-    spec = with_data(spec, entry.path, config)
-    for field in _NOT_READ[spec.kind]:
-        if (
-            field in given
-            and (value := getattr(entry, field))
-            and not (field == "split" and value[:6] == "train[")
-        ):
-            problem = (
-                f"{key}.{field}={value!r} has no effect on {spec.kind}: all of {key}.path is read."
-            )
-            if (field, value) != (
-                "split",
-                "train",
-            ):  # Hugging Face calls all of a plain file its split `train`.
-                raise ConfigError(
-                    f"{problem} Remove the key and name only the data that you want, or set dataset_type."
-                )
-            log.warning("%s", problem)
     return spec
 
 
 def _with_filters(spec: SourceSpec, value: Json, key: str) -> SourceSpec:
-    """Adds a source's filters to those that it inherits. An empty value says that it has none at all."""
+    """Adds a source's filters to those that it inherits. An empty value removes them all."""
     own = parse_filters(value, key)
     if not own or not spec.filters:
         return spec._replace(filters=own, filters_key=key)
@@ -199,6 +245,27 @@ def _with_filters(spec: SourceSpec, value: Json, key: str) -> SourceSpec:
 
 
 def _with_exclusions(spec: SourceSpec, value: Json, key: str) -> SourceSpec:
-    """Adds a source's exclusion to those that it inherits. An empty value says that it has none at all."""
+    """Adds a source's exclusion to those that it inherits. An empty value removes them all."""
     own = parse_exclusions(value, key)
-    return spec._replace(exclusions=spec.exclusions + own if own else ())
+    if not own:
+        return spec._replace(exclusions=())
+    return spec._replace(exclusions=spec.exclusions + own)
+
+
+def _refuse_unread_keys(spec: SourceSpec, entry: _Entry, key: str) -> None:
+    """Refuses keys that seem to narrow a source, where its kind of data would be read whole."""
+    for field in _NOT_READ[spec.kind]:
+        value = getattr(entry, field)
+        if field not in entry.model_fields_set or not value:
+            continue
+        if field == "split" and value.startswith("train["):  # Any kind of data has slices.
+            continue
+        problem = (
+            f"{key}.{field}={value!r} has no effect on {spec.kind}: all of {key}.path is read."
+        )
+        if field == "split" and value == "train":  # Hugging Face calls all of a plain file that.
+            log.warning("%s", problem)
+            continue
+        raise ConfigError(
+            f"{problem} Remove the key and name only the data that you want, or set dataset_type."
+        )

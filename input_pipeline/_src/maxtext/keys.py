@@ -1,8 +1,12 @@
-"""Takes our keys out of MaxText's config as it is loaded, and gives them back when the iterator is made."""
+"""Takes our keys out of MaxText's config as it is loaded, and gives them back for the iterator.
+
+MaxText refuses keys that it does not know, and checks its data keys for its own pipelines. So it is
+shown stand-ins that pass, and the real values are kept here.
+"""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -15,6 +19,7 @@ from ..config import (
     Keys,
     Place,
     all_presets,
+    check_other_key,
     environment_keys,
     has_names_as_keys,
     implied_keys,
@@ -32,113 +37,152 @@ _CHECKED_EARLY = ("gradient_accumulation_steps", "dataset_type", *other_keys.REF
 
 
 class KeyKeeper:
-    """`given` are the keys of `install`."""
+    """Keeps the keys of each config that a trainer loads. Distillation loads several."""
 
     def __init__(self) -> None:
-        self.given: Keys = {}
-        self._taken: dict[
-            str, Keys
-        ] = {}  # by the stand-in for grain_eval_files, since a trainer may load several
-        self._written: Keys = {}  # what the user's files and arguments say, for the config that is being loaded
+        self.given: Keys = {}  # to `install`
+        self._written: Keys = {}  # in the user's files and arguments, for the config being loaded
+        # By the stand-in for grain_eval_files, which is different in each config.
+        self._taken: dict[str, Keys] = {}
 
     def note_arguments(
         self, original: Callable, argv: list[str] | None = None, **keywords: Json
     ) -> object:
         """Reads the user's own keys, before MaxText merges them with its defaults."""
         path, words = original(argv, **keywords)
-        ours = [
-            word
-            for word in words
-            if "=" in word and re.split("[.=]", word)[0] in Config.model_fields
-        ]
-        _, arguments = split_arguments(ours)
+        _, arguments = split_arguments([word for word in words if _sets_our_key(word)])
         self._written = merge(merge(read_chain(path), arguments), keywords)
         return path, words
 
     def take(self, original: Callable, raw_keys: Keys, config_class: Any = None) -> object:
+        """Takes our keys from MaxText's merged ones, and lets it check the rest."""
         from maxtext.configs.types import MaxTextConfig
-        from maxtext.utils import max_utils
 
         config_class = config_class or MaxTextConfig
-        new = set(Config.model_fields) - set(config_class.model_fields)
+        theirs = set(config_class.model_fields)
+        only_ours = set(Config.model_fields) - theirs
         in_environment = {key for key in Config.model_fields if f"M_{key.upper()}" in os.environ}
         chosen = {*self._written, *in_environment, *self.given}
-        for_text = (
-            self._written.keys() & raw_keys.keys() & Config.model_fields.keys()
-        ) - in_environment
-        raw_keys = raw_keys | {
-            key: _as_written(raw_keys[key], self._written[key], (key,)) for key in for_text
-        }
-        raw_keys = raw_keys | environment_keys(new, {}) | self.given
-        for key in raw_keys.keys() - new - set(config_class.model_fields):
-            other_keys.check(key, raw_keys[key], Config.model_fields, strict=False)
-        raw_keys = {key: None if _is_none(value) else value for key, value in raw_keys.items()}
-        raw_keys |= implied_keys(raw_keys, chosen)
-        disguise = _disguise(raw_keys) | {
-            "grain_eval_files": f"(read by input_pipeline: {len(self._taken) + 1})"
-        }
-        taken = {key: raw_keys[key] for key in (*new, *disguise) if key in raw_keys}
-        early = Config(**{key: raw_keys[key] for key in _CHECKED_EARLY if key in raw_keys} | taken)
-        if early.add_source_column:
-            raise ConfigError(
-                "add_source_column=true adds a column that MaxText's step does not take. Remove the key."
-            )
-        if "batch_layout" in raw_keys:
-            raise ConfigError(
-                "batch_layout is chosen to fit MaxText's compiled step. Remove the key."
-            )
-        keys = original(
-            {key: raw_keys[key] for key in raw_keys if key not in new} | disguise, config_class
-        )
-        # MaxText's config could not tell these choices from its defaults.
-        kept = {
-            key: value
-            for key, value in LISTED_DEFAULTS.items()
-            if key in chosen and keys.get(key) == value
-        }
-        if "use_truncation" not in chosen and keys.get("use_truncation"):
-            kept["use_truncation"] = None
-        self._taken[disguise["grain_eval_files"]] = kept | taken
-        if 0 < float(keys["expansion_factor_real_data"]) < 1:
-            keys[
-                "expansion_factor_real_data"
-            ] = -1  # MaxText needs it to resume on fewer hosts. We do not.
-        if early.global_batch_size:
-            max_utils.maybe_initialize_jax_distributed_system(keys)
-            keys["per_device_batch_size"] = per_device_size(early, jax.device_count())
+
+        keys = self._with_text_restored(raw_keys, in_environment)
+        keys = keys | environment_keys(only_ours, {}) | self.given
+        for key in keys.keys() - only_ours - theirs:
+            check_other_key(key, keys[key], strict=False)
+        keys = {key: _with_null_for_none(value) for key, value in keys.items()}
+        keys |= implied_keys(keys, chosen)
+
+        label = f"(read by input_pipeline: {len(self._taken) + 1})"
+        stand_ins = _stand_ins(keys) | {"grain_eval_files": label}
+        taken = {key: keys[key] for key in (*only_ours, *stand_ins) if key in keys}
+        early = _check_early(keys, taken)
+        shown = {key: value for key, value in keys.items() if key not in only_ours} | stand_ins
+        prepared = original(shown, config_class)
+        self._taken[label] = _choices_like_defaults(prepared, chosen) | taken
+        _fit_batch_keys(prepared, early)
+        return prepared
+
+    def _with_text_restored(self, raw_keys: Keys, in_environment: Collection[str]) -> Keys:
+        """Puts back the user's words, where MaxText's parser took them for something else."""
+        keys = dict(raw_keys)
+        for key, written in self._written.items():
+            if key in keys and key in Config.model_fields and key not in in_environment:
+                keys[key] = _as_written(keys[key], written, (key,))
         return keys
 
     def config_of(self, theirs: Any, **fitted: object) -> Config:
+        """Returns our config for one that MaxText has loaded, with the keys `fitted` on top."""
         taken = self._taken.get(theirs.grain_eval_files, {})
-        if getattr(
-            theirs, "is_offline_distillation", False
-        ):  # Its trainer names the data after the config is loaded.
-            taken = taken | {
-                "dataset_type": "grain",
-                "grain_train_files": theirs.grain_train_files,
-                "hf_path": "",
-            }
-            taken |= {
-                "train_data_columns": ["inputs"],
-                "tokenize_train_data": False,
-                "hf_train_files": "",
-            }
-            if not taken.get(
-                "holdout"
-            ):  # The teacher's rows say nothing about other data for evaluation.
-                taken |= {
-                    key: getattr(theirs, key) for key in ("eval_data_columns", "tokenize_eval_data")
-                }
+        if getattr(theirs, "is_offline_distillation", False):
+            taken = taken | _teachers_data(theirs, has_holdout=bool(taken.get("holdout")))
         return load_config(theirs, **taken | fitted)
 
 
-def _is_none(value: object) -> bool:
-    """MaxText takes the word none for null, but only as the whole value of a key."""
-    return isinstance(value, str) and value.lower() == "none"
+def _sets_our_key(word: str) -> bool:
+    return "=" in word and re.split("[.=]", word)[0] in Config.model_fields
+
+
+def _with_null_for_none(value: Json) -> Json:
+    """Takes the word none for null, as MaxText does, but only as the whole value of a key."""
+    if isinstance(value, str) and value.lower() == "none":
+        return None
+    return value
+
+
+def _stand_ins(keys: Keys) -> Keys:
+    """Returns values for the data keys that pass MaxText's checks."""
+    if keys.get("dataset_type") == "synthetic":
+        return {}
+    stand_ins: Keys = {
+        "dataset_type": "grain",
+        "grain_file_type": "arrayrecord",
+        "grain_train_files": _STAND_IN,
+        "grain_train_mixture_config_path": "",
+        "grain_use_elastic_iterator": False,
+    }
+    for preset in all_presets():
+        stand_ins |= preset.shown_to_maxtext(keys)
+    return stand_ins
+
+
+def _check_early(keys: Keys, taken: Keys) -> Config:
+    """Refuses what it can before the model is built, and returns a config of the keys checked."""
+    early = Config(**{key: keys[key] for key in _CHECKED_EARLY if key in keys} | taken)
+    if early.add_source_column:
+        raise ConfigError(
+            "add_source_column=true adds a column that MaxText's step does not take. "
+            "Remove the key."
+        )
+    if "batch_layout" in keys:
+        raise ConfigError("batch_layout is chosen to fit MaxText's compiled step. Remove the key.")
+    return early
+
+
+def _choices_like_defaults(prepared: Keys, chosen: Collection[str]) -> Keys:
+    """Returns the keys for which MaxText's config cannot tell a user's choice from its default."""
+    choices = {
+        key: default
+        for key, default in LISTED_DEFAULTS.items()
+        if key in chosen and prepared.get(key) == default
+    }
+    if "use_truncation" not in chosen and prepared.get("use_truncation"):
+        choices["use_truncation"] = None  # It is known not to be a choice, so no warning is due.
+    return choices
+
+
+def _fit_batch_keys(prepared: Keys, early: Config) -> None:
+    """Changes MaxText's keys for the size of a batch, so that it expects the batches we give."""
+    from maxtext.utils import max_utils
+
+    if 0 < float(prepared["expansion_factor_real_data"]) < 1:
+        # MaxText needs such a factor to resume on fewer hosts. We do not.
+        prepared["expansion_factor_real_data"] = -1
+    if early.global_batch_size:
+        max_utils.maybe_initialize_jax_distributed_system(prepared)
+        prepared["per_device_batch_size"] = per_device_size(early, jax.device_count())
+
+
+def _teachers_data(theirs: Any, has_holdout: bool) -> Keys:
+    """Returns the data of offline distillation, which its trainer names after loading a config."""
+    keys = {
+        "dataset_type": "grain",
+        "grain_train_files": theirs.grain_train_files,
+        "hf_path": "",
+        "hf_train_files": "",
+        "train_data_columns": ["inputs"],
+        "tokenize_train_data": False,
+    }
+    if not has_holdout:  # The teacher's rows say nothing about other data for evaluation.
+        keys["eval_data_columns"] = theirs.eval_data_columns
+        keys["tokenize_eval_data"] = theirs.tokenize_eval_data
+    return keys
 
 
 def _as_written(parsed: Json, written: Json, place: Place) -> Json:
-    """Puts back the text that MaxText's parser took for a boolean or a number."""
+    """Returns a value of MaxText's, with the text that it took for booleans or numbers put back.
+
+    >>> _as_written({"web": {"hf_name": 1.1}}, {"web": {"hf_name": "1.10"}}, ("mixture",))
+    {'web': {'hf_name': '1.10'}}
+    """
     if isinstance(parsed, dict) and isinstance(written, dict):
         if has_names_as_keys(place):
             parsed = {_name_as_written(name, written): value for name, value in parsed.items()}
@@ -148,28 +192,14 @@ def _as_written(parsed: Json, written: Json, place: Place) -> Json:
         }
     if isinstance(parsed, list) and isinstance(written, list) and len(parsed) == len(written):
         return [_as_written(one, other, place) for one, other in zip(parsed, written, strict=True)]
-    was_converted = (
-        isinstance(parsed, bool | int | float) and isinstance(written, str) and "${" not in written
-    )
-    return written if was_converted and is_text(place) else parsed
+    is_plain_text = isinstance(written, str) and "${" not in written
+    if is_plain_text and isinstance(parsed, bool | int | float) and is_text(place):
+        return written
+    return parsed
 
 
 def _name_as_written(name: Json, written: Keys) -> Json:
+    """Returns the key of `written` that YAML reads as `name`, such as "no" for False."""
     if isinstance(name, str):
         return name
     return next((each for each in written if yaml.safe_load(str(each)) == name), name)
-
-
-def _disguise(keys: Keys) -> Keys:
-    """MaxText checks these keys for its own pipelines, so it is shown values that pass, and we keep the real ones."""
-    if keys.get("dataset_type") == "synthetic":
-        return {}
-    disguise: Keys = {
-        "dataset_type": "grain",
-        "grain_file_type": "arrayrecord",
-        "grain_train_files": _STAND_IN,
-    }
-    disguise |= {"grain_train_mixture_config_path": "", "grain_use_elastic_iterator": False}
-    for preset in all_presets():
-        disguise |= preset.shown_to_maxtext(keys)
-    return disguise
