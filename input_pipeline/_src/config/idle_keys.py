@@ -82,6 +82,7 @@ def _keys_that_are_read(config: Config, sources: Sequence[SourceSpec]) -> set[st
 
 
 def _idle_token_file_keys(token_formats: Collection[str]) -> Iterator[IdleKeys]:
+    """Gives the keys for kinds of token files that no source has."""
     if not token_formats:
         yield IdleKeys(DOCUMENT_MARK_KEYS, "no source is a token file")
     if "npy" not in token_formats:
@@ -89,6 +90,7 @@ def _idle_token_file_keys(token_formats: Collection[str]) -> Iterator[IdleKeys]:
 
 
 def _idle_chat_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[IdleKeys]:
+    """Gives the keys for chats and pairs that no task reads."""
     has_chats = config.use_sft or any(source.task for source in sources)
     if not has_chats:
         yield IdleKeys(["sft_train_on_completion_only"], "use_sft=false")
@@ -108,6 +110,7 @@ def _idle_chat_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[I
 
 
 def _idle_batch_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[IdleKeys]:
+    """Gives the keys that refine something which is switched off."""
     if not config.packing:
         yield IdleKeys(["grain_packing_type", "max_segments_per_seq"], "packing=false")
     if not config.enable_data_shuffling:

@@ -382,6 +382,7 @@ def _check_objective(config: Config) -> None:
 
 
 def _has_one_segment_a_row(config: Config) -> bool:
+    """Tells whether no row of the run has two documents that must not see each other."""
     if config.dataset_type != "c4_mlperf":
         return not config.packing or config.max_segments_per_seq == 1
     if config.use_stream_chunking is not None:

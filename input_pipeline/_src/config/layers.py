@@ -38,6 +38,7 @@ def without_listed_defaults(keys: Keys) -> Keys:
 
 
 def _without(keys: Keys, defaults: Keys) -> Keys:
+    """Leaves out the keys that have their value in `defaults`."""
     return {
         key: value for key, value in keys.items() if key not in defaults or value != defaults[key]
     }
@@ -120,6 +121,7 @@ def split_arguments(arguments: Sequence[str | os.PathLike]) -> tuple[str, Keys]:
 
 
 def _parse_argument(word: str) -> Keys:
+    """Parses `a.b=value` into `{"a": {"b": value}}`."""
     key, equals, text = word.partition("=")
     if not equals or not key:
         raise ConfigError(

@@ -63,6 +63,7 @@ def _builder_source(config: Config, base: SourceSpec, files: Data) -> SourceSpec
 
 
 def _hub_source(config: Config, base: SourceSpec, files: Data) -> SourceSpec:
+    """Returns the source for a data set on the Hub, which `files` may narrow."""
     return base._replace(
         key="hf_path",
         dataset_type="hf",
@@ -75,6 +76,7 @@ def _hub_source(config: Config, base: SourceSpec, files: Data) -> SourceSpec:
 
 
 def _no_data_error(config: Config, base: SourceSpec, train: bool) -> ConfigError:
+    """Returns the error for a config that names no data, with the keys that would."""
     key = {"grain": base.key, "tfds": "dataset_path", "hf": "hf_path"}[config.dataset_type]
     if train:
         others = "mixture"

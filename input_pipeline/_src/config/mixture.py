@@ -91,6 +91,7 @@ def mixture_of(
 
 
 def _parse_entries(entries: Data, key: str) -> dict[str, _Entry]:
+    """Checks the keys of each entry of a mixture, after reading its file if it is one."""
     if isinstance(entries, str):
         entries = yaml_files.read(entries, key, at=("mixture",))
     if isinstance(entries, Mapping):  # Null removes a source that a base_config has.
@@ -103,6 +104,7 @@ def _parse_entries(entries: Data, key: str) -> dict[str, _Entry]:
 
 
 def _parse_entry(entry: Data, key: str) -> _Entry:
+    """Checks the keys of one entry. Anything but a mapping is short for `{path: ...}`."""
     if not isinstance(entry, Mapping):
         entry = {"path": entry}
     try:
@@ -213,6 +215,7 @@ def _key_to_change(entry: _Entry, key: str, field: str, inherited: str) -> str:
 
 
 def _with_task_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
+    """Sets the transforms and the task. Chats are in `messages` unless a key says otherwise."""
     given = entry.model_fields_set
     if "transforms" in given:
         spec = spec._replace(transforms=transforms_of(entry.transforms, f"{key}.transforms"))
@@ -225,6 +228,7 @@ def _with_task_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
 
 
 def _with_selection(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
+    """Sets the keys that choose among the records."""
     given = entry.model_fields_set
     if "filters" in given:
         spec = _with_filters(spec, entry.filters, f"{key}.filters")

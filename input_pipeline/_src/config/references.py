@@ -59,6 +59,7 @@ class _Resolver:
         return _REFERENCE.sub(lambda match: self._spell(match, place, depth), value)
 
     def _count(self, value: Json, place: Place) -> None:
+        """Takes the size of a value that a reference stands for from what is left."""
         self._bytes_left -= _BYTES_PER_VALUE
         if isinstance(value, str):
             self._bytes_left -= len(value)
@@ -79,6 +80,7 @@ class _Resolver:
         return str(value)
 
     def _look_up(self, match: re.Match[str], place: Place, depth: int) -> Json:
+        """Returns what one reference stands for, with its own references resolved."""
         name = match.group(1)
         with contextlib.suppress(KeyError, TypeError, RecursionError):
             if name.startswith(_ENVIRONMENT):

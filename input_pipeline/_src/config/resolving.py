@@ -76,6 +76,7 @@ def never_ends(config: Config) -> bool:
 
 
 def storage_settings(config: Config) -> StorageSettings:
+    """Returns what requests need. Commands that read no source use it too."""
     return StorageSettings(
         stall_timeout_s=config.data_stall_timeout_s, hf_token=config.hf_access_token
     )
@@ -144,6 +145,7 @@ def _fixed_keys(config: Config, task: TaskSettings, shuffling: Shuffling) -> Key
 def _schedule_settings(
     config: Config, train: bool, devices: int, shuffling: Shuffling, unit: str
 ) -> ScheduleSettings:
+    """Returns the settings of the schedule. Evaluation sees each set once, to its end."""
     settings = ScheduleSettings(
         batching=batching_of(config, devices, train),
         seed=shuffling.seed if shuffling.is_enabled else None,
@@ -167,6 +169,7 @@ def _schedule_settings(
 
 
 def _refuse_short_evaluation(schedule: ScheduleSettings, sets: int) -> None:
+    """Refuses an `eval_steps` that gives fewer rows than there are sets."""
     rows = schedule.max_steps * schedule.batching.rows
     if 0 < rows < sets:
         least = math.ceil(sets / schedule.batching.rows)

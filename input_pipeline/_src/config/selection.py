@@ -98,6 +98,7 @@ def _malformed_filters(key: str) -> ConfigError:
 
 
 def _parse_condition(entry: Json, key: str) -> Condition:
+    """Parses `[column, operator, value]`. A list is sorted, so that it has one spelling."""
     if not _is_list(entry) or len(entry) != 3 or not isinstance(entry[0], str):
         raise _malformed_filters(key)
     column, operator, value = entry

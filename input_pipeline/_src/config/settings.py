@@ -123,6 +123,7 @@ class DataSettings(NamedTuple):
 
 
 def _shared_by_hosts(source: SourceSpec) -> tuple[object, ...]:
+    """Returns all that decides a source's rows, apart from where its files are."""
     return (
         source.name,
         source.share_text,

@@ -161,6 +161,7 @@ def _with_slice(source: SourceSpec, config: Config) -> SourceSpec:
 
 
 def _check_weights(sources: Sequence[SourceSpec], key: str, train: bool) -> None:
+    """Refuses weights that are all 0 at some step, or that move in evaluation."""
     weights = [source.weight for source in sources if source.weight]
     steps = {step for weight in weights for step in weight.turns or (0,)}
     for step in sorted(steps):
@@ -174,6 +175,7 @@ def _check_weights(sources: Sequence[SourceSpec], key: str, train: bool) -> None
 
 
 def _check_repetitions(sources: Sequence[SourceSpec], config: Config, train: bool) -> None:
+    """Refuses what cannot go with repetitions, which decide by themselves when data ends."""
     if not train:
         raise ConfigError(
             "eval_sets has repetitions, but evaluation sees each set once. Remove them."
@@ -193,6 +195,7 @@ def _check_repetitions(sources: Sequence[SourceSpec], config: Config, train: boo
 
 
 def _with_repetitions(source: SourceSpec) -> SourceSpec:
+    """Gives one repetition to a source that names none."""
     if source.repetitions is None:
         return source._replace(repetitions=Fraction(1))
     return source

@@ -81,6 +81,7 @@ def task_settings(config: Config) -> TaskSettings:
 
 
 def _task_name(config: Config) -> str:
+    """Returns the name of the task that the keys choose. A preset's comes first."""
     preset = chosen_preset(config)
     if preset.task_name:
         return preset.task_name
@@ -123,6 +124,7 @@ def _template_settings(config: Config) -> TemplateSettings:
 
 
 def _template_arguments(config: Config) -> str:
+    """Returns `chat_template_kwargs` as JSON, in one spelling."""
     for key in RESERVED_ARGUMENTS:
         if key in config.chat_template_kwargs:
             raise ConfigError(
@@ -152,6 +154,7 @@ def _prompt_length(config: Config) -> int:
 
 
 def _extra_columns(config: Config) -> dict[str, str]:
+    """Returns the extra columns with their dtypes. A list of names leaves those open."""
     given = config.extra_columns
     for name in given:
         if name in _BATCH_COLUMNS:

@@ -81,6 +81,7 @@ def _call(function: Callable[[int], object], key: str, step: int) -> float:
 
 
 def _parse_steps(by_step: Mapping[Json, Json], key: str, linear: bool) -> Weight:
+    """Parses `{step: weight, ...}`."""
     numbers = [amount(step, f"a step of {key}") for step in by_step]
     steps = [int(number) for number in numbers]
     values = [amount(value, f"{key}[{step}]") for step, value in by_step.items()]

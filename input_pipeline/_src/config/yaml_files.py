@@ -34,6 +34,7 @@ def read(path: str, key: str, at: Place = ()) -> dict[Json, Json]:
 
 
 def _read_text(path: str, key: str) -> str:
+    """Reads a local or remote file of at most `LARGEST_FILE` bytes."""
     import fsspec
 
     where = redact(path)
@@ -77,6 +78,7 @@ def parse(text: str, where: str, unique: bool = True, at: Place | None = None) -
 
 
 def _load(text: str, unique: bool, at: Place | None) -> Json:
+    """Parses text as JSON if it is that, and otherwise as YAML."""
     is_word = at is not None and is_text(at) and not text.lstrip().startswith(("{", '"'))
     if not is_word:  # JSON comes first, since YAML refuses JSON that is indented with tabs.
         with contextlib.suppress(json.JSONDecodeError):
@@ -91,6 +93,7 @@ def _load(text: str, unique: bool, at: Place | None) -> Json:
 
 
 def _unique_mapping(pairs: Iterable[tuple[Json, Json]]) -> dict[Json, Json]:
+    """Makes a dict of pairs, and refuses a key that comes twice."""
     mapping: dict[Json, Json] = {}
     for key, value in pairs:
         if key in mapping:

@@ -67,6 +67,7 @@ def install(**keys: object) -> None:
 
 
 def _config_hooks(keys: KeyKeeper) -> list[Callable[[], None]]:
+    """Returns the hooks that keep our keys out of MaxText's config."""
     return [
         hook(_PYCONFIG, "_resolve_or_infer_config", ("argv",), keys.note_arguments),
         hook(_PYCONFIG, "_prepare_for_pydantic", ("raw_keys", "config_class"), keys.take),
@@ -74,6 +75,7 @@ def _config_hooks(keys: KeyKeeper) -> list[Callable[[], None]]:
 
 
 def _data_hooks(adapter: "_Adapter") -> list[Callable[[], None]]:
+    """Returns the hooks that feed MaxText's loop from our iterators."""
     loader_parameters = ("config", "mesh", "data_iterator")
     return [
         hook(_PIPELINE, "create_data_iterator", ("config", "mesh"), adapter.create),
@@ -86,6 +88,7 @@ def _data_hooks(adapter: "_Adapter") -> list[Callable[[], None]]:
 
 
 def _checkpoint_hooks(checkpoints: DataCheckpoints) -> list[Callable[[], None]]:
+    """Returns the hooks that keep the data's state with the model's."""
     save_parameters = ("checkpoint_manager", "step", "state", "config")
     load_parameters = ("checkpoint_manager", "data_iterator")
     return [
@@ -97,6 +100,7 @@ def _checkpoint_hooks(checkpoints: DataCheckpoints) -> list[Callable[[], None]]:
 
 
 def _loss_hooks(losses: SourceLosses) -> list[Callable[[], None]]:
+    """Returns the hooks that carry each source's loss to the metrics."""
     return [
         hook(_TRAIN, "loss_fn", ("model", "config", "data"), losses.loss),
         hook(_TRAIN, "train_step", ("model", "config"), losses.step),

@@ -120,6 +120,7 @@ class DataCheckpoints:
             self._resume(item)
 
     def _resume(self, folder: Any) -> None:
+        """Restores the state in `folder`, or starts the data again if that is allowed."""
         try:
             self._train.set_state(read_state(folder))
         except StateError as error:

@@ -106,6 +106,7 @@ class BlockDiffusion(WrappingTask):
         return _Read(value=value, rng=rng)
 
     def encode(self, values: Values) -> list[list[dict[str, np.ndarray]]]:
+        """Returns the documents of each record, with the masks of their noise."""
         documents = self.inner.documents([each.value for each in values])
         owners = documents.owner_of_each().tolist()
         by_record: list[list[dict[str, np.ndarray]]] = [[] for _ in values]
@@ -163,6 +164,7 @@ class BlockDiffusion(WrappingTask):
         return is_masked | ((lots == highest[blocks]) & has_none[blocks])
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """Puts the mask token in the inputs. The targets are the clean tokens, unshifted."""
         clean = batch["inputs"]
         xp = clean.__array_namespace__()
         return batch | {

@@ -42,6 +42,7 @@ class DistillationPreset(Preset):
         tokenizer: TokenizerLoader,
         first_records: Callable[[], list[Record]],
     ) -> Keys:
+        """Finds in the first record how many tokens the teacher gave, and the saved columns."""
         record: Record = next(iter(first_records()), {})
         missing = _missing_columns(record, _REQUIRED_COLUMNS)
         if missing:
@@ -77,6 +78,7 @@ class Distillation(Task):
             )
 
     def read(self, record: Record, rng: Any) -> dict[str, np.ndarray]:
+        """Returns the record's row without its padding, each field with one entry a token."""
         missing = _missing_columns(record, [*_REQUIRED_COLUMNS, *self._saved_columns])
         if missing:
             raise MismatchError(f"has no column {missing[0]!r}, which the first record has")

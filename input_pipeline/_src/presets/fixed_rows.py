@@ -43,6 +43,7 @@ class FixedRowsPreset(Preset):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        """Refuses the keys that would change the rows. `name_source` reads the preset's own."""
         for key in (*_OTHER_TASKS, *_OTHER_SOURCES, *cls.refused_keys):
             if config.differs_from_default(key):
                 raise ConfigError(

@@ -57,6 +57,7 @@ class OlmoPreset(FixedRowsPreset):
 
     @classmethod
     def never_ends(cls, config: Config) -> bool:
+        """Tells whether it cycles, as MaxText does unless more epochs than one are asked for."""
         return config.num_epoch == 1
 
     @classmethod
@@ -78,6 +79,7 @@ class OlmoPreset(FixedRowsPreset):
             yield IdleKeys(["olmo_path_remap_from", "olmo_apply_ngram_filter"], reason)
 
     def name_source(self, config: Config, base: SourceSpec, train: bool) -> SourceSpec:
+        """Returns a source that reads the index, whether for training or for evaluation."""
         if not config.olmo_index_path:
             raise ConfigError("dataset_type=olmo_grain has no data. Set olmo_index_path.")
         if bool(config.olmo_path_remap_from) != bool(config.olmo_path_remap_to):
@@ -104,6 +106,7 @@ class OlmoPreset(FixedRowsPreset):
         return Shuffling(is_enabled=True, seed=config.data_shuffle_seed)
 
     def list_files(self, spec: SourceSpec, options: ReadOptions, revision: str) -> Listing:
+        """Returns the files of the index that hold at least one row, in the index's order."""
         storage = options.storage
         index = _read_index(self.index_path, storage)
         if index.row_length != options.row_length:
@@ -154,6 +157,7 @@ class OlmoPreset(FixedRowsPreset):
 
 
 def _check_evaluation_on_training_data(config: Config) -> None:
+    """Refuses to evaluate on the one index, unless that is meant and has an end."""
     if not config.allow_eval_overlap:
         raise ConfigError(
             "dataset_type=olmo_grain has one index, so eval_interval would evaluate on training's "
@@ -178,6 +182,7 @@ class _Index(NamedTuple):
 
 
 def _read_index(path: str, storage: Storage) -> _Index:
+    """Reads and checks the JSON file at `olmo_index_path`."""
     data = storage.read_if_there(path)
     if data is None:
         raise ConfigError(f"olmo_index_path={path!r} does not exist. Check the path.")

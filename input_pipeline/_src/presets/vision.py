@@ -55,6 +55,7 @@ class VisionPreset(Preset):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        """Takes each of the processors' keys from the config, or else from the model's file."""
         if not config.use_sft or not config.sft_train_on_completion_only or config.packing:
             raise ConfigError(
                 "use_multimodal=true needs use_sft=true, sft_train_on_completion_only=true and "
@@ -188,6 +189,7 @@ class MaxTextVision(Task):
         )
 
     def setup(self) -> None:
+        """Checks that the source has the columns that this model can take."""
         spec = self.inputs.spec
         if len(spec.columns) != 2:
             raise ConfigError(
@@ -201,6 +203,7 @@ class MaxTextVision(Task):
         self._bos = self.tokenizer.bos_id
 
     def read(self, record: Record, rng: Any) -> dict[str, Any]:
+        """Returns the prompt and the response as one document, whose images are still encoded."""
         from maxtext.multimodal import processor
 
         images = self._images_of(record)
@@ -215,6 +218,7 @@ class MaxTextVision(Task):
         return document
 
     def _images_of(self, record: Record) -> list[StoredImage]:
+        """Returns the images in a record's image columns, in their order."""
         names = self.inputs.spec.image_columns
         missing = [name for name in names if name not in record]
         if missing and not self.inputs.file_class.omits_nulls:
@@ -238,6 +242,7 @@ class MaxTextVision(Task):
         return images
 
     def _prompt_of(self, record: Record) -> str:
+        """Returns the prompt, or `default_prompt` if the record has none."""
         spec = self.inputs.spec
         column = self.data_columns[0]
         default = self._config.default_prompt
@@ -308,6 +313,7 @@ class MaxTextVision(Task):
         return positions[0].astype(np.int32)
 
     def load(self, stored: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Decodes a row's images, and pads them with blank ones to the shape of the field."""
         from maxtext.multimodal import processor
 
         if not stored["images"]:

@@ -261,6 +261,7 @@ class _Describer(NamedTuple):
     def _without_empty_files(
         self, files: list[FileInfo], file_class: type[DataFile]
     ) -> list[FileInfo]:
+        """Leaves out the files of 0 bytes, or refuses one that its format cannot have written."""
         for file in files:
             if file.size or file.left_out:
                 continue
@@ -274,6 +275,7 @@ class _Describer(NamedTuple):
         return [file for file in files if file.size]
 
     def _describe_file(self, file: FileInfo, file_class: type[DataFile], are_few: bool) -> FileInfo:
+        """Fills in a file's version and data bytes, and its records if they are wanted."""
         storage = self.options.storage
         file = with_version(file, storage)
         if file.size in _LFS_POINTER_BYTES:
@@ -290,6 +292,7 @@ class _Describer(NamedTuple):
         return described
 
     def _count_kept(self, file: FileInfo, file_class: type[DataFile]) -> FileInfo:
+        """Fills in how much of a counted file the source reads."""
         if file.records < 0:
             return file
         return file._replace(kept=file_class(file, self.options).count_kept())
@@ -336,6 +339,7 @@ class _Describer(NamedTuple):
 
 
 def _has_content(opened: DataFile, block: Block) -> bool:
+    """Tells whether a block has a record that is not blank."""
     blanks = opened.blanks(block)
     if blanks is not None and blanks.all():
         return False

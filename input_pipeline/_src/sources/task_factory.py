@@ -33,6 +33,7 @@ def _unbound_task(
 
 
 def _innermost_task(settings: TaskSettings, source: SourceSpec, manifest: Manifest | None) -> Task:
+    """Returns the task that reads a source's records. A user's own comes first."""
     if source.has_user_task:
         return source.task
     if settings.name == "dpo":

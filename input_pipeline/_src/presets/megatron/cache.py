@@ -60,6 +60,7 @@ def _write_order(order: SampleOrder, path: str) -> None:
 
 
 def _map_order(path: str, documents: int) -> SampleOrder:
+    """Maps the file that `_write_order` wrote, after checking its checksum."""
     with contextlib.suppress(ValueError):  # NumPy maps no file that is empty or ends in mid-entry.
         stored = np.asarray(np.memmap(path, "<i8", "r"))
         if checksum_of(stored[:-1]) == stored[-1]:
@@ -119,6 +120,7 @@ def _choose_pair(paths: Collection[str], folder: str, is_training: bool) -> str:
 
 
 def _load_indices(storage: Storage, path: str, size: int, rows: int) -> np.ndarray:
+    """Reads a .npy file that must have one integer for each row."""
     try:
         array = np.load(io.BytesIO(storage.read(path, 0, size)))
     except (ValueError, EOFError) as error:

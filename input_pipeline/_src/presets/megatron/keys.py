@@ -60,6 +60,7 @@ def _planned_steps(config: Config, train: bool) -> int:
 
 
 def _parse_blend(text: object, key: str) -> tuple[BlendPart, ...]:
+    """Parses `folder|prefix:prefix`, or several with weights, as `a|b,0.3;a|c,0.7`."""
     malformed = ConfigError(
         f"{key}={redact(str(text))!r} must be 'folder|prefix:prefix', "
         "or several as 'a|b,0.3;a|c,0.7'."
@@ -90,6 +91,7 @@ def _parse_blend(text: object, key: str) -> tuple[BlendPart, ...]:
 
 
 def _parse_split(text: str, key: str, train: bool) -> tuple[float, ...]:
+    """Parses `mmap_npy_split`, which must leave something for this iterator."""
     ratios = tuple(amount(each.strip(), "mmap_npy_split") for each in text.split(",") if each)
     part = 0 if train else 1  # mmap_npy_split is "train,eval"
     is_missing = part >= len(ratios) or ratios[part] == 0

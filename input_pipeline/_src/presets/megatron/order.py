@@ -125,6 +125,7 @@ class SampleOrder(NamedTuple):
 
 
 def _shuffle_both_parts(numbers: np.ndarray, border: int, rng: np.random.RandomState) -> None:
+    """Shuffles what is before `border` and what is after it, each by itself and in place."""
     rng.shuffle(numbers[:border])
     rng.shuffle(numbers[border:])
 
@@ -160,6 +161,7 @@ class Blend:
         return np.concatenate(found)
 
     def _work_out_group(self, group: int) -> np.ndarray:
+        """Returns what `rows` would for one group. The one before must have been worked out."""
         first_rows = (group * _RUNS + np.arange(_RUNS)) * _RUN_ROWS
         starts = self._guess_counts(first_rows)
         starts[0] = self._counts_before[group]

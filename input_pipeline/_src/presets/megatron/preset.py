@@ -60,6 +60,7 @@ class MegatronPreset(FixedRowsPreset):
         yield IdleKeys(["packing"], "Megatron's samples are always whole rows")
 
     def name_source(self, config: Config, base: SourceSpec, train: bool) -> SourceSpec:
+        """Returns a source with no paths, whose preset has the plan of its order."""
         preset = MegatronPreset(
             plan=plan_of(config, base.key, train),
             unlearnt_input=config.mmap_eod_id if config.eod_mask_loss else None,
@@ -114,6 +115,7 @@ class MegatronPreset(FixedRowsPreset):
         return MegatronSamples(self.unlearnt_input)
 
     def row_rules(self, usual: RowRules, settings: DataSettings, task: Task) -> RowRules:
+        """Takes each record for a row, whose segments end at the id that ends a document."""
         marks = TokenFileRules(
             indexed=False,
             eod_id=end_of_document(settings, task.inputs.tokenizer),
@@ -147,6 +149,7 @@ class MegatronSamples(StoredRowsTask):
         return self._as_documents(samples, samples[:, -1])
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """Shifts the targets over the whole row, across the ends of its documents."""
         inputs = batch["inputs"]
         xp = inputs.__array_namespace__()
         is_learnt = batch["inputs_segmentation"] > 0

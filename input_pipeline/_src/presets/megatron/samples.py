@@ -103,6 +103,7 @@ def _joined_file(
     key: str,
     row_length: int,
 ) -> FileInfo:
+    """Describes the one file, with all that `SampleFile` needs in its `details`."""
     sizes = [data_set.epochs.samples for data_set in data_sets]
     is_blend = len(data_sets) > 1
     rows = sizes[0]
@@ -219,6 +220,7 @@ class _OpenDataSet:
         return [self._locate(piece) for piece in self._order.pieces(nth, self._row_length)]
 
     def _locate(self, piece: DocumentPiece) -> _ByteRange:
+        """Turns tokens of a document into bytes of its shard."""
         shard = int(self._first_documents.searchsorted(piece.document, "right")) - 1
         file = self._files[shard]
         first_byte = int(self._edges[shard][piece.document - self._first_documents[shard]])
@@ -248,6 +250,7 @@ class SampleFile(TokenFile):
         return _Order(data_sets=data_sets, rows=self._blend())
 
     def _blend(self) -> Callable[[int, int], np.ndarray]:
+        """Returns the function that says which data set and sample each row has."""
         details = self.file.details
         if details["blend_folder"]:
             stored = stored_blend(
@@ -266,10 +269,12 @@ class SampleFile(TokenFile):
         return self.file.records
 
     def head(self) -> str:
+        """Returns the names and sizes of all the real files, and how the first begins."""
         files = [[shard.file for shard in data_set.shards] for data_set in self._data_sets]
         return "".join(map(fingerprint_of, files)) + Megatron(files[0][0], self.options).head()
 
     def records(self, start: int, stop: int) -> Ragged:
+        """Reads the samples from `start` to `stop`, each from the pieces of its documents."""
         order: _Order = self.index
         ranges = []
         if start < stop:
@@ -300,6 +305,7 @@ class SampleFile(TokenFile):
 
 
 def _rows_of_one_data_set(start: int, stop: int) -> np.ndarray:
+    """Stands for `Blend.rows` where there is nothing to blend."""
     samples = np.arange(start, stop)
     return np.stack([np.zeros_like(samples), samples], axis=1)
 

@@ -51,6 +51,7 @@ class _DocumentReader:
         return in_reading_order(by_file, folder, self._files.options.storage)
 
     def _documents_of(self, file: int) -> Iterator[np.ndarray]:
+        """Gives the ids of each record of a file. One that is left out gives none."""
         for block in self._blocks_of(file):
             records = RecordBatch.of_file(file, block.numbers, block.columns)
             encoded = self._maker.encode(Fetched(records, 0))
@@ -65,6 +66,7 @@ class _DocumentReader:
                 yield by_number.get(number, _NO_IDS)
 
     def _blocks_of(self, file: int) -> Iterator[Block]:
+        """Gives a file's blocks from its start to its end."""
         opened = self._files.open(file)
         if opened.file.sequential_parts:
             return opened.scan_subset(0, 1, _BLOCK_BYTES, None, 0)

@@ -89,6 +89,7 @@ class MlperfPreset(FixedRowsPreset):
         tokenizer: TokenizerLoader,
         first_records: Callable[[], list[Record]],
     ) -> Keys:
+        """Finds the tokenizer's EOS and padding, which every host compiles into its program."""
         reference = tokenizer.reference
         if reference.eos is None:
             raise ConfigError(
@@ -125,6 +126,7 @@ class MlperfPreset(FixedRowsPreset):
         return task_class(is_one_stream=self._is_one_stream(spec), eos=self.eos, pad=self.pad)
 
     def row_rules(self, usual: RowRules, settings: DataSettings, task: Task) -> RowRules:
+        """Joins the documents into rows of one segment. One stream loses its last partial row."""
         if not task.rows.packs:  # The records of evaluation are rows already.
             return usual
         one_segment = TokenFileRules(

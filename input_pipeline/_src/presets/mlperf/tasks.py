@@ -23,6 +23,7 @@ class _MlperfColumns(Task):
         self._pad = pad
 
     def columns(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """Makes the targets. Unless it is one stream, ends and padding are in no segment."""
         inputs = batch["inputs"]
         segments = batch["inputs_segmentation"]
         xp = inputs.__array_namespace__()
@@ -73,6 +74,7 @@ class MlperfEvaluation(_MlperfColumns):
     holds_the_gil = False
 
     def read(self, record: Record, rng: Any) -> dict[str, np.ndarray]:
+        """Joins the segments, and numbers them and the tokens in each."""
         segments = record["segments"]
         lengths = [len(segment) for segment in segments]
         return {
