@@ -31,7 +31,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Json, ...]] = {
 def configs_of(readme: bytes) -> dict[str, Json]:
     """Returns the card's configs by name. A card that lists none has an empty one."""
     front = _FRONT_MATTER.match(readme.decode("utf-8-sig", errors="replace"))
-    card = {}
+    card: Json = {}
     if front:
         card = yaml_files.parse(front.group(1), "README.md", unique=False) or {}
     entries = card.get("configs") or [{}]
