@@ -90,7 +90,7 @@ def typed_column(column: Column, ids: bool) -> TypedColumn:
         return TypedColumn.all_irregular(len(column))
     regular_type = np.ndarray if ids else str
     is_regular = np.array([type(value) is regular_type for value in column], bool)
-    values = [value for value in column if type(value) is regular_type]
+    values: list[Any] = [value for value in column if type(value) is regular_type]
     if ids:
         return TypedColumn.all_regular(Ragged.of(values)).among(is_regular)
     return TypedColumn.of_texts(Texts.encode(values)).among(is_regular)
