@@ -145,7 +145,6 @@ class Pools:
 
     def __init__(self) -> None:
         self.listers = Pool("list", CORES + 16)
-        self.compute = Pool("compute", CORES)
         self.requests = Pool("request", 96)
         self._detached = Pool("callback", 256, awaited_at_exit=False)
 

@@ -2,10 +2,11 @@
 
 from .exclusions import ExcludedValues
 from .identity import SourceIdentity, identity_of, with_files
-from .layout import FileSlice, LayoutSizes, SourceLayout
+from .layout import FileSlice, Layout, LayoutSizes
 from .listing import Listing, first_records, list_source
 from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest
 from .row_rules import choose_rule, end_of_document, row_rules, shortest_segment
 from .selection import SelectionMismatch, select
+from .source import Source, first_layout, options_of, source_seed_of, wanted_columns
 from .task_factory import TaskFactory, row_format_of, tokenizer_fingerprint
 from .tfds import in_reading_order

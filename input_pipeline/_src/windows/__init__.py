@@ -1,11 +1,14 @@
-"""Cuts a source into windows, and makes each window's rows: fetch, decode, tokenize and pack."""
+"""Makes the rows of a window from its plan: it fetches, decodes, tokenizes and packs."""
 
-from .budget import MemoryBudget
-from .bundles import Bundle, Fetched
-from .encoder import EncodedWindow, Job, Window, WindowEncoder, transformed
+from .buffers import BufferBudget
+from .bundles import Fetched
+from .encoder import EncodedWindow, Window, transformed
 from .files import SourceFiles
+from .first_block import check_first_block
 from .fractions import check_fraction
-from .maker import WindowMaker, wanted_columns
+from .late import load_late_fields
+from .maker import WindowMaker
+from .making import OpenBundle, WindowPlan, find_undelivered, make_window
 from .plan import (
     BundleKey,
     Cursor,
@@ -18,5 +21,4 @@ from .plan import (
     joined_bundles,
 )
 from .remainders import Reading, Remainders, WindowRange, not_passed, reading_of
-from .sequential import open_bundle
-from .undelivered import JoinedPart, Stretch, Undelivered, changed_rows, undelivered_after
+from .undelivered import TokenRange, Undelivered, changed_rows

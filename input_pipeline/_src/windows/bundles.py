@@ -1,5 +1,6 @@
-"""Fetches the records of a window."""
+"""Fetches the records of a window from files that can be entered anywhere."""
 
+import abc
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,98 +13,135 @@ from .files import SourceFiles
 
 
 class Fetched(NamedTuple):
+    """Records as they are stored."""
+
     records: RecordBatch
-    span: int  # how much of the source they stand for
+    span: int  # how much of the source they stand for, in the unit of `Layout.span`
     last: bool = False  # whether they end their bundle
     blanks: int = 0  # records that were left out already
 
 
 def join_fetched(parts: Sequence[Fetched], last: bool) -> Fetched:
-    records = RecordBatch.concatenate([part.records for part in parts])
     return Fetched(
-        records, sum(part.span for part in parts), last, sum(part.blanks for part in parts)
+        records=RecordBatch.concatenate([part.records for part in parts]),
+        span=sum(part.span for part in parts),
+        last=last,
+        blanks=sum(part.blanks for part in parts),
     )
 
 
-class Bundle:
-    def __init__(self, source: SourceFiles, number: int, seed: int) -> None:
-        self._source, self._layout, self._number, self._seed = source, source.layout, number, seed
-        self._files: dict[int, DataFile] = {}
+class FetchedBlock(NamedTuple):
+    """A block without its blank records."""
 
-    def expect(self, window: int) -> None:
-        """Announces a fetch. Threads may then fetch in any order."""
+    fetched: Fetched
+    places: np.ndarray  # of the remaining records in the block
 
+
+class Bundle(abc.ABC):
+    """One of the layout's bundles in one epoch. Several threads may fetch from it at once."""
+
+    def __init__(self, files: SourceFiles, number: int, epoch_seed: int) -> None:
+        self._files = files
+        self._layout = files.layout
+        self._number = number
+        self._epoch_seed = epoch_seed
+        self._held_files: dict[int, DataFile] = {}
+
+    def expect(self, window: int) -> None:  # noqa: B027
+        """Announces a fetch, so that it costs no more if a later window's fetch overtakes it."""
+
+    @abc.abstractmethod
     def fetch(self, window: int) -> Fetched:
-        """A window past the bundle's end is empty."""
-        raise NotImplementedError
+        """Returns the records of a window. One past the bundle's end has none."""
 
-    def _block(self, file: int, index: int) -> Block:
-        blocks, load = int(self._layout.blocks[file]), self._source.listing.files[file].data_bytes
-        block = self._source.open(file, self._files if blocks > 1 else None).block(index, blocks)
-        span = load * (index + 1) // blocks - load * index // blocks
-        return block._replace(span=span, size=span)
+    def _read_block(self, file: int, index: int) -> Block:
+        blocks = int(self._layout.blocks[file])
+        if blocks == 1:
+            opened = self._files.open(file)
+        else:
+            opened = self._files.open(file, holder=self._held_files)
+        file_bytes = self._files.listing.files[file].data_bytes
+        span = file_bytes * (index + 1) // blocks - file_bytes * index // blocks
+        return opened.block(index, blocks)._replace(span=span, size=span)
 
-    def _without_blanks(self, file: int, block: Block) -> tuple[Fetched, np.ndarray]:
-        """Also gives the places in the block of the records that are left."""
-        records, blanks = (
-            RecordBatch.of_file(file, block.numbers, block.columns),
-            self._source.file_class.blanks(block),
-        )
-        if blanks is None:
-            return Fetched(records, block.span), np.arange(len(records))
-        places = np.flatnonzero(~blanks)
-        return Fetched(records.take(places), block.span, blanks=len(records) - len(places)), places
+    def _without_blanks(self, file: int, block: Block) -> FetchedBlock:
+        records = RecordBatch.of_file(file, block.numbers, block.columns)
+        is_blank = self._files.file_class.blanks(block)
+        if is_blank is None:
+            return FetchedBlock(Fetched(records, block.span), np.arange(len(records)))
+        places = np.flatnonzero(~is_blank)
+        blanks = len(records) - len(places)
+        return FetchedBlock(Fetched(records.take(places), block.span, blanks=blanks), places)
+
+
+class _BlockAddress(NamedTuple):
+    file: int
+    block: int
 
 
 class IndexedBundle(Bundle):
-    @functools.cached_property
-    def _plan(self) -> tuple[list[tuple[int, int]], int]:
-        """The bundle's blocks in order, and the number of windows that they make."""
-        layout, files = self._layout, self._source.listing.files
-        slices = layout.slices_of(self._number, self._seed)
-        blocks = [
-            (file_slice.file, index)
-            for file_slice in slices
-            for index in layout.blocks_of(file_slice)
-        ]
-        if layout.shuffle:
-            visits = order.stratified(
-                len(blocks), len(slices), order.seed_of(self._seed, self._number)
-            )
-            blocks = [blocks[i] for i in visits.tolist()]
-        # A bundle of tiny files has many blocks but few bytes.
-        load = sum(files[file].data_bytes // int(layout.blocks[file]) for file, _ in blocks)
-        return blocks, max(1, min(len(blocks), round(load / layout.window_bytes)))
+    """Each window is a few blocks, taken evenly from the bundle's slices."""
 
     def fetch(self, window: int) -> Fetched:
-        blocks, windows = self._plan
-        chosen = blocks[len(blocks) * window // windows : len(blocks) * (window + 1) // windows]
-        parts = self._source.gather(
-            lambda block: self._without_blanks(block[0], self._block(*block))[0], chosen
+        start = len(self._blocks) * window // self._windows
+        stop = len(self._blocks) * (window + 1) // self._windows
+        parts = self._files.read_each(self._fetch_block, self._blocks[start:stop])
+        return join_fetched(parts, last=window >= self._windows - 1)
+
+    def _fetch_block(self, address: _BlockAddress) -> Fetched:
+        block = self._read_block(address.file, address.block)
+        return self._without_blanks(address.file, block).fetched
+
+    @functools.cached_property
+    def _blocks(self) -> list[_BlockAddress]:
+        """All the bundle's blocks, in the order in which they are read."""
+        slices = self._layout.slices_of(self._number, self._epoch_seed)
+        blocks = [
+            _BlockAddress(file_slice.file, index)
+            for file_slice in slices
+            for index in self._layout.blocks_of(file_slice)
+        ]
+        if not self._layout.shuffle:
+            return blocks
+        seed = order.seed_of(self._epoch_seed, self._number)
+        return [blocks[i] for i in order.stratified(len(blocks), len(slices), seed).tolist()]
+
+    @functools.cached_property
+    def _windows(self) -> int:
+        """It goes by bytes, since a bundle of tiny files has many blocks and little data."""
+        files = self._files.listing.files
+        size = sum(
+            files[each.file].data_bytes // int(self._layout.blocks[each.file])
+            for each in self._blocks
         )
-        return join_fetched(parts, window >= windows - 1)
+        return max(1, min(len(self._blocks), round(size / self._layout.window_bytes)))
+
+
+class _Record(NamedTuple):
+    number: int  # in its file
+    stored: object
 
 
 class GlobalBundle(Bundle):
-    """One window of records from all over the source."""
+    """Has one window, of single records from all over the source."""
 
     def fetch(self, window: int) -> Fetched:
-        if window:
+        if window > 0:
             return join_fetched([], last=True)
         layout = self._layout
-        start, stop = (
-            layout.records * i // layout.bundles for i in (self._number, self._number + 1)
-        )
-        numbers = np.sort(order.permute(np.arange(start, stop), layout.records, self._seed))
-        files = np.searchsorted(layout.first_records, numbers, side="right") - 1
-        origins = np.stack([files, numbers - layout.first_records[files]], axis=1)
-        found = self._source.gather(lambda origin: self._record(*origin), origins.tolist())
-        origins[:, 1] = [number for number, _ in found]
-        return Fetched(
-            RecordBatch(origins, {STORED: [record for _, record in found]}), stop - start, True
-        )
+        start = layout.records * self._number // layout.bundles
+        stop = layout.records * (self._number + 1) // layout.bundles
+        chosen = np.sort(order.permute(np.arange(start, stop), layout.records, self._epoch_seed))
+        files = np.searchsorted(layout.first_records, chosen, side="right") - 1
+        origins = np.stack([files, chosen - layout.first_records[files]], axis=1)
+        records = self._files.read_each(lambda origin: self._read_record(*origin), origins.tolist())
+        origins[:, 1] = [record.number for record in records]
+        batch = RecordBatch(origins, {STORED: [record.stored for record in records]})
+        return Fetched(batch, span=stop - start, last=True)
 
-    def _record(self, file: int, nth: int) -> tuple[int, object]:
-        opened = self._source.open(file, self._source.kept_open)
+    def _read_record(self, file: int, nth: int) -> _Record:
+        """Reads the `nth` of the records that the source uses in a file."""
+        opened = self._files.open(file, holder=self._files.kept_open)
         assert isinstance(opened, IndexedFile)
-        return (number := opened.number_of(nth)), opened.records(number, number + 1)[0]
+        number = opened.number_of(nth)
+        return _Record(number, opened.records(number, number + 1)[0])

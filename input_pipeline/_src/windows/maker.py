@@ -1,108 +1,54 @@
-"""A source's files with their encoder, which together can say what is wrong with a record and where it is."""
+"""What one process needs to make a source's windows: its open files and its encoder."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator
+from typing import Any
 
-from ..base import ConfigError, HostMetrics, log, order, redact
-from ..config import DataSettings, SourceSpec, TaskSettings
-from ..formats import WantedColumns, stored_names
-from ..sources import ExcludedValues, first_records, row_rules
-from ..tasks import OPTIONAL_COLUMNS, Task, mask_of
+from ..base import ConfigError, HostMetrics, log, redact
+from ..config import SourceSpec
+from ..rows import RowRules
+from ..sources import Layout, Source, first_records, options_of, row_rules, wanted_columns
+from ..storage import Storage
+from ..tasks import Task
 from .bundles import Fetched
-from .encoder import EncodedWindow, Job, RecordFault, Window, WindowEncoder
+from .encoder import EncodedWindow, RecordFault, Window, WindowEncoder
 from .files import SourceFiles
-from .plan import Recipe, WindowKey
+from .plan import Recipe
 
 
-def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
-    """Blocks are sized by the `names`, so those include whatever is large."""
-    needs_all = (
-        spec.transforms
-        or settings.formatter_path
-        or spec.has_user_task
-        or settings.name == "distillation"
-    )
-    names = None if needs_all else (*spec.columns, *spec.image_columns)
-    masks = [] if spec.tokenize else list(map(mask_of, spec.columns))
-    tested = [condition.column for group in spec.filters for condition in group]
-    tested += [exclusion.column for exclusion in spec.exclusions]
-    optional = OPTIONAL_COLUMNS if settings.name in ("sft", "dpo") and spec.tokenize else ()
-    extra = [
-        *masks,
-        *optional,
-        *settings.extra_columns,
-        *(stored for name in tested for stored in stored_names(name)),
-    ]
-    return WantedColumns(names, spec.columns[0], tuple(dict.fromkeys(extra)))
-
-
-@dataclass(frozen=True, eq=False)
 class WindowMaker:
-    files: SourceFiles
-    encoder: WindowEncoder
-    settings: DataSettings
-    excluded: Sequence[ExcludedValues] = ()  # for each of the source's exclusions
-    successor: "tuple[int, WindowMaker] | None" = (
-        None  # with its first epoch, if the source is then laid out anew
-    )
-    _earlier: "dict[Recipe, WindowMaker]" = dataclasses.field(default_factory=dict)
+    """Encodes and packs the records of a source under one of its layouts.
 
-    @classmethod
-    def of(
-        cls,
-        task: Task,
-        files: SourceFiles,
-        settings: DataSettings,
-        long_records: str = "split",
-        excluded: Sequence[ExcludedValues] = (),
-    ) -> "WindowMaker":
-        limit = settings.vocabulary_limit
-        name = "vocab_size="
-        if limit is None and not task.inputs.tokenizes and settings.task.tokenizer.path:
-            limit = task.inputs.tokenizer.reference.size
-            name = "vocab_size is not set, and the tokenizer's size is "
-        encoder = WindowEncoder(
-            task=task,
-            rules=row_rules(settings, task, files.listing, files.options.row_length, long_records),
-            columns=files.options.columns,
-            shuffles=bool(files.layout.shuffle),
-            left_out_files=files.left_out,
-            vocabulary_limit=limit,
-            vocabulary_name=name,
-        )
-        return cls(files, encoder, settings, excluded)
+    Its errors name the file and the record. A pickled copy opens the files anew.
+    """
 
-    def at(self, epoch: int) -> "WindowMaker":
-        return self.successor[1] if self.successor and epoch >= self.successor[0] else self
+    def __init__(
+        self, source: Source, layout: Layout, storage: Storage, rules: RowRules | None = None
+    ) -> None:
+        """`rules` take the place of the row rules that the keys give."""
+        self._start(source, layout, storage, _encoder_of(source, layout, rules))
 
-    def under(self, recipe: Recipe) -> "WindowMaker":
-        """The maker as it was before a change, to learn what it had delivered."""
-        if recipe not in self._earlier:
-            # Where `error` gave rows at all, it gave those of `split`.
-            rule = "split" if recipe.long_records == "error" else recipe.long_records
-            inputs = self.task.inputs
-            spec = inputs.spec._replace(
-                filters=recipe.filters,
-                filters_key="the state's filters",
-                exclusions=(),
-                long_records=rule,
-            )
-            settings = inputs.settings._replace(
-                row_length=recipe.row_length, prompt_length=recipe.prompt_length
-            )
-            task = self.task.prototype.bound(inputs._replace(spec=spec, settings=settings))
-            options = self.files.options._replace(
-                columns=wanted_columns(spec, settings), filters=()
-            )
-            files = SourceFiles(self.files.listing, self.files.layout, options)
-            self._earlier[recipe] = self.of(task, files, self.settings, rule)
-        return self._earlier[recipe]
+    def _start(
+        self, source: Source, layout: Layout, storage: Storage, encoder: WindowEncoder
+    ) -> None:
+        self.source = source
+        self.layout = layout
+        self.storage = storage
+        self.encoder = encoder
+        options = options_of(source.spec, source.settings, storage)
+        options = options._replace(row_length=layout.row_length, dataset=source.dataset)
+        self.files = SourceFiles(layout, options)
+        self.whole_source: EncodedWindow | None = None  # kept, if the source has only one window
+        self.whole_source_lock = threading.Lock()
+        self._under_recipe: dict[Recipe, WindowMaker] = {}
 
-    @property
-    def skips_bad_records(self) -> bool:
-        return self.settings.schedule.max_bad_records > 0
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.source, self.layout, self.storage, self.encoder
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._start(*state)
 
     @property
     def task(self) -> Task:
@@ -110,66 +56,108 @@ class WindowMaker:
 
     @property
     def spec(self) -> SourceSpec:
-        return self.task.inputs.spec
+        return self.source.spec
 
     @property
     def metrics(self) -> HostMetrics:
-        return self.files.options.storage.metrics
+        return self.storage.metrics
 
-    @property
-    def window_bytes(self) -> int:
-        """A guess at the size of a window, from its files' sizes and the vocabulary."""
-        inputs, layout = self.task.inputs, self.files.layout
-        vocabulary = (
-            inputs.tokenizer.reference.size
-            if inputs.tokenizes
-            else self.encoder.vocabulary_limit or 0
-        )
-        usual = layout.data_bytes / (layout.bundles * layout.bundle_windows * layout.window_bytes)
-        tokens = layout.window_blocks * layout.layout_sizes.block_tokens * usual
-        return round(tokens * (4.5 if vocabulary > 1 << 16 else 2.5))
+    def load_tokenizer(self) -> None:
+        """Does now what would otherwise hold up the first window."""
+        if self.task.inputs.tokenizes:
+            _ = self.task.inputs.tokenizer.fastest
 
-    def seed_of(self, key: WindowKey, epoch_seed: int) -> int | None:
-        """The seed that shuffles a window's documents and rows, or None if they keep their order."""
-        return (
-            order.seed_of(epoch_seed, key.bundle, key.window) if self.files.layout.shuffle else None
-        )
-
-    def run(self, job: Job) -> EncodedWindow | Window:
-        """On this thread."""
-        with self._placing_faults():
-            return self.encoder.run(job, self.metrics)
-
-    def encode(self, fetched: Fetched) -> EncodedWindow:
-        with self._placing_faults():
-            return self.encoder.encode(fetched, 0, self.metrics)
+    def encode(self, fetched: Fetched, epoch_seed: int = 0) -> EncodedWindow:
+        """Turns records into documents."""
+        with self._naming_the_record():
+            return self.encoder.encode(fetched, epoch_seed, self.metrics)
 
     def pack(self, encoded: EncodedWindow, seed: int | None) -> Window:
-        with self._placing_faults():
-            return self.encoder.pack(encoded, seed, self.metrics, self.excluded)
+        """Turns documents into rows. Without a seed, both keep their order."""
+        with self._naming_the_record():
+            return self.encoder.pack(encoded, seed, self.metrics, self.source.excluded)
 
     def check_columns(self) -> None:
-        """Tries the filters and the exclusions on the first block."""
-        with self._placing_faults():
+        """Raises if the filters or the exclusions do not fit the first block."""
+        with self._naming_the_record():
             self.encoder.check_columns(first_records(self.files.listing, self.files.options))
 
+    def report_bad_records(self, encoded: EncodedWindow) -> None:
+        """Logs the first bad records if they are being skipped. Raises if the keys are to blame."""
+        if self.source.settings.schedule.max_bad_records > 0:
+            count = encoded.summary.bad
+            for problem in self.problems(encoded):
+                log.warning("Skipping a bad record (one of %d read together): %s", count, problem)
+        elif encoded.bad.first and encoded.bad.are_mismatches:
+            raise ConfigError(self.problems(encoded)[0])
+
+    def problems(self, made: EncodedWindow | Window) -> list[str]:
+        """Returns a sentence for each of the first bad records."""
+        sentences = []
+        for origin, bad in made.bad.first:
+            sentence = f"{self.files.where(*origin)}, {bad.problem}"
+            if not sentence.endswith("?"):
+                sentence += "."
+            sentences.append(redact(sentence))
+        return sentences
+
+    def under(self, recipe: Recipe) -> "WindowMaker":
+        """Returns the maker as it was under an earlier recipe, without exclusions."""
+        if recipe not in self._under_recipe:
+            maker = WindowMaker(_source_under(self.source, recipe), self.layout, self.storage)
+            maker.files = maker.files.unfiltered
+            self._under_recipe[recipe] = maker
+        return self._under_recipe[recipe]
+
+    def close(self) -> None:
+        """Lets go of the files and the documents that it keeps."""
+        self.files.kept_open.clear()
+        self.whole_source = None
+
     @contextlib.contextmanager
-    def _placing_faults(self) -> Iterator[None]:
+    def _naming_the_record(self) -> Iterator[None]:
         try:
             yield
         except RecordFault as fault:
             raise fault.kind(self.files.where(*fault.origin) + fault.rest) from fault.__cause__
 
-    def report(self, made: EncodedWindow | Window) -> None:
-        """Logs the first bad records if they are being skipped, and raises if the config is to blame for them."""
-        if self.skips_bad_records:
-            for problem in self.problems(made):
-                log.warning(
-                    "Skipping a bad record (one of %d read together): %s", made.summary.bad, problem
-                )
-        elif made.bad.first and made.bad.are_mismatches:
-            raise ConfigError(self.problems(made)[0])
 
-    def problems(self, made: EncodedWindow | Window) -> list[str]:
-        problems = [f"{self.files.where(*origin)}, {bad.problem}" for origin, bad in made.bad.first]
-        return [redact(problem if problem.endswith("?") else f"{problem}.") for problem in problems]
+def _encoder_of(source: Source, layout: Layout, rules: RowRules | None) -> WindowEncoder:
+    task = source.task
+    settings = source.settings
+    assert task is not None, "Only a reader makes windows."
+    vocabulary_limit = settings.vocabulary_limit
+    vocabulary_name = "vocab_size="
+    if vocabulary_limit is None and not task.inputs.tokenizes and settings.task.tokenizer.path:
+        vocabulary_limit = task.inputs.tokenizer.reference.size
+        vocabulary_name = "vocab_size is not set, and the tokenizer's size is "
+    if rules is None:
+        rules = row_rules(settings, task, layout.listing, layout.row_length, source.long_records)
+    return WindowEncoder(
+        task=task,
+        rules=rules,
+        columns=wanted_columns(source.spec, task.inputs.settings),
+        shuffles=bool(layout.shuffle),
+        left_out_files=[i for i, file in enumerate(layout.listing.files) if file.left_out],
+        vocabulary_limit=vocabulary_limit,
+        vocabulary_name=vocabulary_name,
+    )
+
+
+def _source_under(source: Source, recipe: Recipe) -> Source:
+    assert source.task is not None
+    long_records = recipe.long_records
+    if long_records == "error":
+        long_records = "split"  # Where `error` gave rows at all, it gave the same ones.
+    spec = source.spec._replace(
+        filters=recipe.filters,
+        filters_key="the state's filters",
+        exclusions=(),
+        long_records=long_records,
+    )
+    inputs = source.task.inputs
+    task_settings = inputs.settings._replace(
+        row_length=recipe.row_length, prompt_length=recipe.prompt_length
+    )
+    task = source.task.prototype.bound(inputs._replace(spec=spec, settings=task_settings))
+    return dataclasses.replace(source, spec=spec, task=task, long_records=long_records, excluded=())

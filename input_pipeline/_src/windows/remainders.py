@@ -65,7 +65,7 @@ class Reading(NamedTuple):
         return Reading(self.ranges(window), self.ranges(window + 1))
 
     def joined(self, count: int) -> "Reading":
-        """Joins `count` windows into each. Window 0 also keeps its own, which may be nearly spent."""
+        """Joins `count` windows into each. Window 0 keeps its own too: it may be nearly spent."""
         following = [each for window in range(1, count + 1) for each in self.ranges(window)]
         return Reading([*self.first, *following], self._joined_ranges(count + 1, count))
 
@@ -79,13 +79,15 @@ class Reading(NamedTuple):
 
 
 class Remainders(NamedTuple):
+    """All that is left of the bundles that one source had open."""
+
     readings: Sequence[Reading]  # of what the open bundles had left
     join_factor: int  # of the windows of those readings
     bundle_windows: int  # of the layout
     undelivered: Mapping[Place, Undelivered]  # of the layout's windows that had been begun
 
     def bundles(self, join_factor: int) -> range:
-        """The negative numbers of the bundles that they make, if the source now has this scale."""
+        """Returns the negative numbers of the bundles that they make under this join factor."""
         count = -(-len(self.readings) // self._readings_per_bundle(join_factor))
         return range(-1, -1 - count, -1)
 
@@ -98,7 +100,7 @@ class Remainders(NamedTuple):
         )
 
     def still_needed(self, cursors: Iterable[Cursor], join_factor: int) -> "Remainders | None":
-        """Forgets the windows that these cursors have passed. Returns None if they have passed all."""
+        """Forgets the windows that these cursors have passed. Returns None if that is all."""
         starts: dict[int, int] = {}
         for bundle, window, _, _ in cursors:
             if bundle < 0:

@@ -15,7 +15,7 @@ DocumentId = tuple[int, ...]
 """A record's file and number, and which of that record's documents it is."""
 
 
-class Stretch(NamedTuple):
+class TokenRange(NamedTuple):
     """Tokens that are left of a record that has been begun."""
 
     record: int  # its index among the window's records
@@ -29,7 +29,7 @@ class Undelivered(NamedTuple):
 
     span: int  # how much of the source it stands for
     records: bytes  # a bit for each of the window's records, set if any of it is left
-    stretches: Sequence[Stretch]  # Any other record that has its bit set is left whole.
+    ranges: Sequence[TokenRange]  # Any other record that has its bit set is left whole.
 
     def select(self, fetched: Fetched, source: str) -> Fetched:
         """The records that are left. The others were counted when the window was entered."""
@@ -43,9 +43,9 @@ class Undelivered(NamedTuple):
 
         `record_origins` are those of all the window's records.
         """
-        begun = collections.defaultdict[tuple[int, ...], list[Stretch]](list)
-        for stretch in self.stretches:
-            begun[tuple(record_origins[stretch.record].tolist())].append(stretch)
+        begun = collections.defaultdict[tuple[int, ...], list[TokenRange]](list)
+        for token_range in self.ranges:
+            begun[tuple(record_origins[token_range.record].tolist())].append(token_range)
         parts = []
         lengths = encoded.documents.tokens.lengths.tolist()
         for index, (file, number, document) in enumerate(encoded.origins.tolist()):
@@ -53,10 +53,12 @@ class Undelivered(NamedTuple):
             if (file, number) not in begun:
                 parts.append((index, 0, length))
                 continue
-            for stretch in begun[file, number]:
-                stop = length if stretch.stop == _WHOLE else min(stretch.stop, length)
-                if stretch.document == document and stretch.start < stop:
-                    parts.append((index, stretch.start, stop))
+            for token_range in begun[file, number]:
+                stop = length
+                if token_range.stop != _WHOLE:
+                    stop = min(token_range.stop, length)
+                if token_range.document == document and token_range.start < stop:
+                    parts.append((index, token_range.start, stop))
         return encoded.parts(parts)
 
 
@@ -71,8 +73,8 @@ class JoinedPart(NamedTuple):
 
 
 def undelivered_after(row: int, made: Window, parts: Sequence[JoinedPart]) -> list[Undelivered]:
-    """What is left of each part, once the rows before `row` of the window made of them are delivered."""
-    left = _stretches_left(row, made)
+    """Returns what is left of each part of a window, once the rows before `row` are delivered."""
+    left = _ranges_left(row, made)
     documents_of = collections.defaultdict[tuple[int, ...], list[DocumentId]](list)
     for document in sorted(left):
         documents_of[document[:2]].append(document)
@@ -81,20 +83,20 @@ def undelivered_after(row: int, made: Window, parts: Sequence[JoinedPart]) -> li
     found = []
     for part, span in zip(parts, spans, strict=True):
         origins = [tuple(origin) for origin in part.record_origins.tolist()]
-        stretches = [
-            Stretch(record, document[2], start, stop)
+        ranges = [
+            TokenRange(record, document[2], start, stop)
             for record, origin in enumerate(origins)
             if origin in begun_records
             for document in documents_of.get(origin, ())
             for start, stop in left[document]
         ]
         is_left = np.array([origin in documents_of for origin in origins], bool)
-        found.append(Undelivered(span, np.packbits(is_left).tobytes(), stretches))
+        found.append(Undelivered(span, np.packbits(is_left).tobytes(), ranges))
     return found
 
 
 def _begun_documents(row: int, made: Window) -> set[DocumentId]:
-    """Those with tokens in the rows before `row`, and those that were begun before the window was made."""
+    """Returns those with tokens before `row`, and those begun before the window was made."""
     indices = made.rows.pieces[: made.rows.first_pieces[row], 0]
     if made.firsts is not None:
         indices = np.append(indices, np.flatnonzero(made.firsts >= 0))
@@ -109,21 +111,24 @@ def _begun_records(row: int, made: Window, parts: Sequence[JoinedPart]) -> set[t
     return begun
 
 
-def _stretches_left(row: int, made: Window) -> dict[DocumentId, list[tuple[int, int]]]:
-    """A document that has not been begun is left whole, since a longer row may hold what was truncated."""
+def _ranges_left(row: int, made: Window) -> dict[DocumentId, list[tuple[int, int]]]:
+    """Returns the starts and stops of the tokens that each document has from `row` on.
+
+    One that has not been begun is left whole, since a longer row may hold what was truncated.
+    """
     begun = _begun_documents(row, made)
     origins = made.origins.tolist()
     pieces = made.rows.pieces[made.rows.first_pieces[row] :].tolist()
     left = collections.defaultdict[DocumentId, list[tuple[int, int]]](list)
     for index, start, stop in sorted(pieces, key=lambda piece: piece[1]):
         document = tuple(origins[index])
-        stretches = left[document]
+        ranges = left[document]
         if document not in begun:
-            stretches[:] = [(0, _WHOLE)]
-        elif stretches and stretches[-1][1] == start:
-            stretches[-1] = (stretches[-1][0], stop)
+            ranges[:] = [(0, _WHOLE)]
+        elif ranges and ranges[-1][1] == start:
+            ranges[-1] = (ranges[-1][0], stop)
         else:
-            stretches.append((start, stop))
+            ranges.append((start, stop))
     return left
 
 
@@ -138,6 +143,6 @@ def _spans_left(row: int, made: Window, parts: Sequence[JoinedPart]) -> list[int
 
 def changed_rows(source: str) -> StateError:
     return StateError(
-        f"The rows of the source {source!r} are not those that the state was saved with: one of its files was "
-        "rewritten, or a transform has changed. Restore it, or start the data anew."
+        f"The rows of the source {source!r} are not those that the state was saved with: one of "
+        "its files was rewritten, or a transform has changed. Restore it, or start the data anew."
     )

@@ -1,4 +1,7 @@
-"""Runs the jobs that make windows, in worker processes or on threads."""
+"""Runs the jobs that make windows, in worker processes or on threads, and holds their results."""
 
-from .executor import Resources, WindowExecutor, WindowPlan
-from .worker_pool import WORKER_BYTES, most_workers
+from .executor import WindowExecutor
+from .growth import WORKER_BYTES, most_workers
+from .jobs import CheckSource, LoadLateFields
+from .memory import MemoryBudget
+from .resources import Resources

@@ -1,202 +1,130 @@
-"""One worker process, from both ends of its socket.
+"""The program that a worker process runs.
 
-It is a fresh interpreter that gets everything by pickle. So it imports neither JAX nor the user's `__main__`, opens
-no data, and keeps nothing that a later job depends on.
+It is a fresh interpreter that gets everything by pickle, so it imports neither JAX nor the user's
+`__main__`. Its main thread takes requests, and other threads run their jobs.
 """
 
 import contextlib
-import fcntl
-import io
-import json
+import ctypes
 import logging
 import os
-import pickle
-import socket
-import struct
-import subprocess
+import signal
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
-import cloudpickle
+from ..base import HostMetrics, describe, log, threads
+from ..windows import BufferBudget
+from .arena import Arena
+from .jobs import WAITING_THREADS, JobRunner
+from .messages import Answer, CloseBundles, LogLine, Report, Request
+from .sharing import SharedObjects
 
-from ..base import HostMetrics, describe, log, warn_once
-from ..tokenizers import TokenizerLoader
-from ..windows import EncodedWindow, Job, Window, WindowEncoder
-
-_MAIN = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as w; w.serve(int(sys.argv[2]))"
-_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "RAYON")
-_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
-    "JAX_PLATFORMS": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-}
-# glibc would return a job's arrays to the kernel, and fault them in again for the next.
-_VARIABLES |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-_LENGTH = struct.Struct("<Q")
+_REPORT_EVERY_S = 0.25
+_PR_SET_PDEATHSIG = 1
+_NICENESS = 5  # The trainer goes first.
 
 
-class WorkerLost(Exception):
-    """The message says whether it died or hung."""
-
-
-class WorkerRaised(Exception):
-    """The message describes what it raised."""
-
-
-class Parcel(NamedTuple):
-    """A pickled object that a worker loads once, after those that it refers to."""
-
-    number: int
-    data: bytes
-    needs: Sequence["Parcel"] = ()
-
-
-class Packer:
-    """Pickles encoders. Many sources share a tokenizer, which therefore travels by itself."""
-
-    def __init__(self) -> None:
-        self._count, self._tokenizers = 0, dict[TokenizerLoader, Parcel]()
-
-    def parcel_of(self, encoder: WindowEncoder) -> Parcel:
-        tokenizer, file = encoder.task.inputs.tokenizer, io.BytesIO()
-        if encoder.task.inputs.tokenizes and tokenizer not in self._tokenizers:
-            self._tokenizers[tokenizer] = self._numbered(pickle.dumps(tokenizer))
-        shared = self._tokenizers.get(tokenizer)
-
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, value: object) -> int | None:
-                return shared.number if shared and value is tokenizer else None
-
-        Pickler(file).dump(encoder)
-        return self._numbered(file.getvalue(), *filter(None, [shared]))
-
-    def _numbered(self, data: bytes, *needs: Parcel) -> Parcel:
-        self._count += 1
-        return Parcel(self._count, data, needs)
-
-
-class _Reply(NamedTuple):
-    made: Any
-    error: str
-    totals: dict[str, float]
-    warnings: list[tuple[str, bool]]  # each with whether it is to be said only once
-
-
-class Worker:
-    """One thread at a time may use it, but any may call `close`."""
-
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._timeout_s, self._loaded = 0.0, set[int]()
-        with theirs:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _MAIN,
-                    json.dumps(list(map(str, sys.path))),
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _VARIABLES,
-                start_new_session=True,  # A signal to the job is for the trainer, which may still want batches.
-            )
-
-    def set_timeout(self, timeout_s: float) -> None:
-        """Python's own timeout would make the socket non-blocking, and take the GIL for every 200 KB."""
-        self._timeout_s = timeout_s
-        seconds, microseconds = divmod(max(1, int(min(timeout_s, 1e9) * 1e6)), 10**6)
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            self._socket.setsockopt(
-                socket.SOL_SOCKET, option, struct.pack("ll", seconds, microseconds)
-            )
-
-    def run(self, parcel: Parcel, job: Job | None, metrics: HostMetrics) -> EncodedWindow | Window:
-        """Without a job, it only loads the encoder."""
-        new = [each[:2] for each in (*parcel.needs, parcel) if each.number not in self._loaded]
-        try:
-            message = pickle.dumps((new, parcel.number, job), pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            raise WorkerRaised(describe(error)) from None
-        try:
-            _send(self._socket, message)
-            reply: _Reply = pickle.loads(_receive(self._socket))
-        except BlockingIOError:
-            raise WorkerLost(f"gave no answer for {self._timeout_s:g} s") from None
-        except (EOFError, OSError):
-            self.close()
-            status = self.process.returncode
-            raise WorkerLost(
-                f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            ) from None
-        if reply.error:
-            raise WorkerRaised(reply.error)
-        self._loaded.update(number for number, _ in new)
-        metrics.add(**reply.totals, worker_jobs=job is not None)
-        for text, once in reply.warnings:
-            warn_once(text) if once else log.warning("%s", text)
-        return reply.made
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.process.stdin.close()  # type: ignore[union-attr]
-        self._socket.close()
-
-
-def _send(connection: socket.socket, message: bytes) -> None:
-    connection.sendall(_LENGTH.pack(len(message)))
-    connection.sendall(message)
-
-
-def _receive(connection: socket.socket) -> bytes:
-    def exactly(size: int) -> bytes:
-        parts = []
-        while size:
-            parts.append(connection.recv(size, socket.MSG_WAITALL))
-            if not parts[-1]:
-                raise EOFError
-            size -= len(parts[-1])
-        return b"".join(parts)
-
-    return exactly(*_LENGTH.unpack(exactly(_LENGTH.size)))
+def serve(socket: int, arena: int, parent: int) -> None:
+    """Answers the parent's requests until it ends. The first two are file descriptors."""
+    if sys.platform == "linux":
+        # This ends even a worker that hangs with the GIL held.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.nice(_NICENESS)
+    worker = _Worker(Connection(socket), Arena(arena))
+    threading.Thread(target=worker.report_while_parent_lives, args=[parent], daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        worker.take_requests()
+    os._exit(0)
 
 
 class _Warnings(logging.Handler):
+    """Collects the package's warnings for the next report."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.said: list[tuple[str, bool]] = []
+        self._lines: list[LogLine] = []
+        self.ignored_thread: int | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.said.append((record.getMessage(), hasattr(record, "once")))
+        if record.thread != self.ignored_thread:
+            self._lines.append(LogLine(record.getMessage(), once=hasattr(record, "once")))
+
+    def take(self) -> list[LogLine]:
+        count = len(self._lines)  # Another thread may add more meanwhile.
+        lines = self._lines[:count]
+        del self._lines[:count]
+        return lines
 
 
-def serve(descriptor: int) -> None:
-    """The worker's whole life."""
-    # When the parent dies, its end of this pipe closes and the kernel sends SIGIO. That ends even a worker that hangs.
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    os.nice(5)  # The trainer goes first.
-    connection, loaded, warnings = socket.socket(fileno=descriptor), dict[int, Any](), _Warnings()
-    log.addHandler(warnings)
-    log.propagate = False
+class _Worker:
+    def __init__(self, connection: Connection, arena: Arena) -> None:
+        self._connection = connection
+        self._arena = arena
+        self._metrics = HostMetrics()
+        self._shared = SharedObjects(arena, self._metrics)
+        self._runner = JobRunner(cores=1, buffers=BufferBudget(limit=0, is_strict=False))
+        self._threads = threads.Pool("job", WAITING_THREADS + 2)
+        self._send_lock = threading.Lock()
+        self._last_read: str | None = None  # that the parent was told of
+        self._warnings = _Warnings()
+        # This thread loads the sources, and the parent has said what there is to say about them.
+        self._warnings.ignored_thread = threading.get_ident()
+        log.addHandler(self._warnings)
+        log.propagate = False
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> object:
-            return loaded[number]
-
-    with contextlib.suppress(EOFError, ConnectionError):
+    def take_requests(self) -> None:
         while True:
-            metrics, message = HostMetrics(), _receive(connection)
-            try:
-                parcels, number, job = pickle.loads(message)
-                for each, data in parcels:
-                    loaded[each] = Unpickler(io.BytesIO(data)).load()
-                warnings.said = []  # The parent has said what there is to say about making a task.
-                reply = _Reply(
-                    job and loaded[number].run(job, metrics), "", metrics.totals(), warnings.said
-                )
-            except BaseException as error:  # Rust libraries raise their panics outside `Exception`.
-                reply = _Reply(None, describe(error.__cause__ or error), {}, [])
-            _send(connection, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+            message = self._connection.recv()
+            if isinstance(message, CloseBundles):
+                self._runner.close_bundles(message.bundle_ids)
+            else:
+                self._start(message)
+
+    def report_while_parent_lives(self, parent: int) -> None:
+        """Reports while jobs run. The socket stays open if the parent had forked, so it looks."""
+        with contextlib.suppress(OSError):
+            while os.getppid() == parent:
+                time.sleep(_REPORT_EVERY_S)
+                if self._threads.unfinished or self._last_read:
+                    self._report(answer=None)
+        os._exit(0)
+
+    def _start(self, request: Request) -> None:
+        self._runner.buffers.limit = request.buffer_limit
+        self._runner.buffers.is_strict = request.is_limit_strict
+        try:
+            maker = self._shared.get(request.maker)
+            if request.job is None:
+                work = maker.load_tokenizer
+            else:
+                work = self._runner.prepare(maker, request.job)
+        except Exception as error:
+            self._report(_failure(request, error))
+        else:
+            self._threads.submit(self._answer, request, work)
+
+    def _answer(self, request: Request, work: Callable[[], object]) -> None:
+        try:
+            answer = Answer(request.number, self._arena.store(work()))
+        except BaseException as error:  # Rust libraries raise their panics outside `Exception`.
+            answer = _failure(request, error)
+        self._report(answer)
+
+    def _report(self, answer: Answer | None) -> None:
+        with self._send_lock:
+            self._last_read = self._metrics.oldest_read()
+            report = Report(
+                answer=answer,
+                totals=self._metrics.take_totals(),
+                warnings=self._warnings.take(),
+                oldest_read=self._last_read,
+                buffered_bytes=self._runner.buffers.held(),
+            )
+            self._connection.send(report)
+
+
+def _failure(request: Request, error: BaseException) -> Answer:
+    return Answer(request.number, result=None, error=describe(error.__cause__ or error))

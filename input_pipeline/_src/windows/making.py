@@ -1,0 +1,189 @@
+"""From a plan to a window. The same plan always gives the same rows, in any process."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from ..base import order
+from .buffers import BufferBudget
+from .bundles import Fetched
+from .encoder import EncodedWindow, Window
+from .maker import WindowMaker
+from .plan import Place, WindowKey
+from .remainders import Reading, Remainders, reading_of
+from .sequential import open_bundle
+from .undelivered import JoinedPart, Undelivered, undelivered_after
+
+
+class WindowPlan(NamedTuple):
+    """With its source, this decides every token of a window."""
+
+    key: WindowKey
+    epoch_seed: int
+    remainders: Remainders | None = None  # of the source, if the key is that of a remainder
+
+    def reading(self, maker: WindowMaker) -> Reading:
+        """Says which of the layout's windows the plan's bundle is made of."""
+        return reading_of(
+            bundle=self.key.bundle,
+            join_factor=self.key.join_factor,
+            bundles=maker.layout.bundles,
+            bundle_windows=maker.layout.bundle_windows,
+            remainders=self.remainders,
+        )
+
+
+class OpenBundle:
+    """What the windows of one bundle share in a process: open files and shuffle buffers.
+
+    It only saves work, so a new one gives the same windows. `cores` limits how many threads
+    compute at once, while any number may wait for storage.
+    """
+
+    def __init__(
+        self,
+        maker: WindowMaker,
+        plan: WindowPlan,
+        budget: BufferBudget,
+        cores: AbstractContextManager,
+    ) -> None:
+        self.maker = maker
+        self.budget = budget
+        self.reading = plan.reading(maker)
+        self.is_wanted = True  # Work on its windows stops once this is false.
+        self._cores = cores
+        files = maker.files
+        if plan.key.is_remainder:
+            # A remainder has a bit for each record, so the records must not depend on the filters.
+            files = files.unfiltered
+        self.layout_bundles = {
+            number: open_bundle(files, number, plan.epoch_seed, budget)
+            for number in self.reading.bundles
+        }
+        # Joined windows of sequential files are made one after another.
+        self.turn: AbstractContextManager = contextlib.nullcontext()
+        if maker.layout.sequential:
+            self.turn = threading.Lock()
+
+    def expect(self, key: WindowKey) -> None:
+        """Announces that a window will be made. Threads may then make the windows in any order."""
+        if not key.is_joined:
+            self.layout_bundles[key.bundle].expect(key.window)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Waits for a core."""
+        with self._cores:
+            if not self.is_wanted:
+                raise CancelledError
+            yield
+
+
+def make_window(bundle: OpenBundle, plan: WindowPlan) -> Window:
+    """Reads, tokenizes and packs one window."""
+    key = plan.key
+    maker = bundle.maker
+    if key.is_joined:
+        with bundle.turn:
+            return _pack_joined(bundle, plan, _encode_parts(bundle, plan))
+    if maker.layout.bundles == 1 and key.window == 0 and not maker.encoder.is_random:
+        encoded = _encode_or_reuse(bundle, plan)
+        with bundle.computing():
+            return maker.pack(encoded, _packing_seed(maker, plan))
+    fetched = bundle.layout_bundles[key.bundle].fetch(key.window)
+    with bundle.computing():
+        return maker.pack(_encode(maker, fetched, plan), _packing_seed(maker, plan))
+
+
+def find_undelivered(
+    bundle: OpenBundle, plan: WindowPlan, row: int, checksum: int
+) -> dict[Place, Undelivered] | None:
+    """Returns what a window has left from `row` on, for each of the layout's windows in it.
+
+    It returns None if the window does not have this checksum any more.
+    """
+    parts = _encode_parts(bundle, plan)
+    window = _pack_joined(bundle, plan, parts)
+    if window.summary.checksum != checksum:
+        return None
+    places = [(part.bundle, part.window) for part in parts]
+    return dict(zip(places, undelivered_after(row, window, parts), strict=True))
+
+
+def _encode(maker: WindowMaker, fetched: Fetched, plan: WindowPlan) -> EncodedWindow:
+    encoded = maker.encode(fetched, plan.epoch_seed)
+    maker.report_bad_records(encoded)
+    return encoded
+
+
+def _packing_seed(maker: WindowMaker, plan: WindowPlan) -> int | None:
+    if not maker.layout.shuffle:
+        return None
+    return order.seed_of(plan.epoch_seed, plan.key.bundle, plan.key.window)
+
+
+def _encode_or_reuse(bundle: OpenBundle, plan: WindowPlan) -> EncodedWindow:
+    """Encodes the first window of a source's only bundle, and keeps it if there is no other.
+
+    Such a small source may go through many epochs a step.
+    """
+    maker = bundle.maker
+    with maker.whole_source_lock:
+        if maker.whole_source:
+            return maker.whole_source
+        fetched = bundle.layout_bundles[0].fetch(0)
+        with bundle.computing():
+            encoded = _encode(maker, fetched, plan)
+            encoded = encoded._replace(documents=encoded.documents.narrowed())
+        if encoded.summary.last and bundle.budget.hold(maker, encoded.documents.nbytes):
+            maker.whole_source = encoded
+        return encoded
+
+
+def _encode_parts(bundle: OpenBundle, plan: WindowPlan) -> list[JoinedPart]:
+    """Encodes the layout's windows that a window joins.
+
+    Only one is held as records at a time, since those may be far larger than their tokens.
+    """
+    parts = []
+    ended: set[int] = set()
+    for windows in bundle.reading.ranges(plan.key.window):
+        for window in range(windows.start, windows.stop):
+            if windows.bundle in ended:
+                break
+            part = _encode_part(bundle, plan, windows.bundle, window)
+            parts.append(part)
+            if part.encoded.summary.last:
+                ended.add(windows.bundle)
+    return parts
+
+
+def _encode_part(bundle: OpenBundle, plan: WindowPlan, number: int, window: int) -> JoinedPart:
+    """Encodes one of the layout's windows. Of a remainder, it gives only what is undelivered."""
+    maker = bundle.maker
+    fetched = bundle.layout_bundles[number].fetch(window)
+    origins = fetched.records.origins
+    left = None
+    if plan.remainders and plan.key.is_remainder:
+        left = plan.remainders.undelivered.get((number, window))
+    with bundle.computing():
+        if left is None:
+            encoded = _encode(maker, fetched, plan)
+            begun = []
+        else:
+            encoded = _encode(maker, left.select(fetched, maker.spec.name), plan)
+            encoded = left.cut(encoded, origins)
+            begun = [each.record for each in left.ranges]
+        encoded = encoded._replace(documents=encoded.documents.narrowed())
+    return JoinedPart(number, window, origins, encoded, begun)
+
+
+def _pack_joined(bundle: OpenBundle, plan: WindowPlan, parts: list[JoinedPart]) -> Window:
+    ended = {part.bundle for part in parts if part.encoded.summary.last}
+    is_last = len(ended) == len(bundle.layout_bundles)
+    with bundle.computing():
+        encoded = EncodedWindow.concatenate([part.encoded for part in parts], is_last)
+        return bundle.maker.pack(encoded, _packing_seed(bundle.maker, plan))

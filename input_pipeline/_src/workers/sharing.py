@@ -1,0 +1,127 @@
+"""Passes a source to the workers: it is pickled into the arena once, and each loads it from there.
+
+What several sources have in common is pickled by itself, so that a worker loads it only once.
+That is the tokenizer, the storage and the lists of excluded values.
+"""
+
+import io
+import itertools
+import pickle
+import weakref
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from ..base import HostMetrics
+from ..config import StorageSettings
+from ..sources import ExcludedValues
+from ..storage import Storage
+from ..tokenizers import TokenizerLoader
+from ..windows import WindowMaker
+from .arena import Arena, Region
+
+_COMMON_TYPES = (TokenizerLoader, Storage, ExcludedValues)
+_MOST_COPIED_BYTES = 256 << 20  # Each worker gets a copy of all but the large arrays.
+_LEAST_SHARED_BYTES = 1 << 20
+
+
+class Shared(NamedTuple):
+    """Where an object lies. The region has its pickle, and then its large arrays."""
+
+    number: int  # It is never used again, as the region may be.
+    region: Region
+
+
+class _StorageFacts(NamedTuple):
+    """What a worker's storage needs in order to read the very files that were listed."""
+
+    settings: StorageSettings
+    generations: dict[str, str]
+    stamps: dict[str, Any]
+
+
+class _LimitedFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > _MOST_COPIED_BYTES:
+            raise ValueError(f"it has over {_MOST_COPIED_BYTES >> 20} MiB")
+        return super().write(data)
+
+
+class Sharer:
+    """The reader's end. An object stays in the arena for as long as it lives."""
+
+    def __init__(self, arena: Arena, storage_settings: StorageSettings) -> None:
+        self._arena = arena
+        self._storage_settings = storage_settings
+        self._numbers = itertools.count()
+        self._makers = weakref.WeakKeyDictionary[WindowMaker, Shared]()
+        self._common = weakref.WeakKeyDictionary[object, Shared]()
+
+    def share(self, maker: WindowMaker) -> Shared:
+        """Raises if it cannot be pickled."""
+        if maker not in self._makers:
+            self._makers[maker] = self._write(maker, owner=maker)
+        return self._makers[maker]
+
+    def _share_common(self, value: object) -> Shared:
+        if value not in self._common:
+            content = value
+            if isinstance(value, Storage):
+                content = _StorageFacts(
+                    self._storage_settings, dict(value.generations), dict(value.stamps)
+                )
+            self._common[value] = self._write(content, owner=value)
+        return self._common[value]
+
+    def _write(self, content: object, owner: object) -> Shared:
+        arrays: list[memoryview] = []
+        share_common = self._share_common
+
+        def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if data.nbytes < _LEAST_SHARED_BYTES:
+                return True
+            arrays.append(data)
+            return False
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, value: object) -> Shared | None:
+                if isinstance(value, _COMMON_TYPES) and value is not content:
+                    return share_common(value)
+                return None
+
+        file = _LimitedFile()
+        Pickler(file, protocol=5, buffer_callback=keep_in_pickle).dump(content)
+        region = self._arena.write([file.getbuffer(), *arrays])
+        weakref.finalize(owner, self._arena.free, region).atexit = False
+        return Shared(next(self._numbers), region)
+
+
+class SharedObjects:
+    """A worker's end. It loads each object once."""
+
+    def __init__(self, arena: Arena, metrics: HostMetrics) -> None:
+        self._arena = arena
+        self._metrics = metrics
+        self._loaded: dict[int, Any] = {}
+
+    def get(self, shared: Shared) -> Any:
+        if shared.number not in self._loaded:
+            self._loaded[shared.number] = self._load(shared)
+        return self._loaded[shared.number]
+
+    def _load(self, shared: Shared) -> Any:
+        get = self.get
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, common: Shared) -> object:
+                return get(common)
+
+        pickled, *arrays = self._arena.view_privately(shared.region)
+        value = Unpickler(io.BytesIO(pickled.data), buffers=arrays).load()
+        if not isinstance(value, _StorageFacts):
+            return value
+        storage = Storage(value.settings, self._metrics)
+        storage.generations.update(value.generations)
+        storage.stamps.update(value.stamps)
+        return storage
