@@ -1,7 +1,7 @@
 """A source whose files have been listed."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ class Source:
     layout: Layout
     identity: SourceIdentity  # by which a state knows it again
     long_records: str  # the rule that holds for it
-    dataset: LazyDataset  # gives its `grain.MapDataset`, if it is one
+    dataset: Callable[[], Sequence[object]]  # gives its `grain.MapDataset`, if it is one
     task: Task | None  # None on a host that does not read
     excluded: Sequence[ExcludedValues] = ()  # for each of its exclusions; only on a reader
     next_layout: Layout | None = None
@@ -46,7 +46,7 @@ class Source:
         *,
         sizes: LayoutSizes | None = None,
         identity: SourceIdentity | None = None,
-        dataset: LazyDataset | None = None,
+        dataset: Callable[[], Sequence[object]] | None = None,
     ) -> "Source":
         """Lays a listing out for a new run. Without a task, it must be given the identity."""
         if identity is None:
@@ -141,7 +141,7 @@ def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
     """Returns the columns to read. Blocks are sized by the `names`, which have the large ones."""
     names: tuple[str, ...] | None = (*spec.columns, *spec.image_columns)
     runs_user_code = spec.transforms or settings.formatter_path or spec.has_user_task
-    if runs_user_code or settings.name == "distillation":
+    if runs_user_code or spec.preset.reads_all_columns:
         names = None  # all that a record has
 
     extra: list[str] = []

@@ -1,13 +1,19 @@
-"""One host's part in the stream: it joins the schedule, the windows and the other hosts, still without JAX."""
+"""One host's part in the stream. It joins the schedule, the windows and the other hosts.
+
+At the start, `probing` makes the tasks, `opening` lists the sources, and `restoring` fits a saved
+state to them. `stream` holds the position, and `loop` makes one batch after another from it.
+Nothing here imports JAX: `transport` says what is needed of the devices.
+"""
 
 from .checks import SourceChecks
-from .footprint import predict_peak
-from .forecast import Sample, forecast, sample_source, steps_until_the_end
+from .forecast import forecast, steps_until_the_end
 from .loop import HostLoop
-from .opening import open_sides, open_sources
+from .memory import reader_memory
+from .opening import open_all_sources, open_sources
 from .overlap import check_overlap
 from .probing import make_tasks
 from .restoring import restore
+from .sampling import Sample, sample_source
 from .settling import settle
 from .slab import DESTINATION, Batch, Slab, SlabLayout, SlabSize
 from .sources import ListedSources

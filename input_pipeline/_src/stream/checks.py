@@ -1,88 +1,67 @@
-"""Reads a little of each source that is not in use yet, so that its faults show near the start of a run."""
+"""Has a little of each source read that is not in use yet, so that its faults show early."""
 
-import functools
-import threading
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Sequence
+from concurrent.futures import Future
 
-from ..base import ConfigError, DataError, threads
-from ..formats import Block, RecordBatch
-from ..windows import Fetched, WindowMaker
-from .transport import Transport
+from ..base import ConfigError
+from ..windows import WindowMaker
+from ..workers import CheckSource, Resources
+from .transport import Transport, reader_for
 
-_THREADS = 2
-_TELLING_RECORDS = 16  # If so many records all fail to fit the config, the config is wrong.
+_AT_A_TIME = 2  # so that the run's own windows do not wait behind a thousand checks
 
 
 class SourceChecks:
     """Runs this reader's share of the checks in the background, and keeps the first fault."""
 
     def __init__(self, transport: Transport) -> None:
-        self.fault: Exception | None = None
+        self.fault: BaseException | None = None
         self._transport = transport
-        self._pool = threads.Pool("check", _THREADS)
-        self._is_closed = threading.Event()
+        self._to_check = collections.deque[WindowMaker]()
+        # If evaluation has only held-out parts: those that may yet turn out to have a record.
+        self._held_out: set[WindowMaker] = set()
 
-    def start(self, trained: Sequence[WindowMaker], evaluated: Sequence[WindowMaker]) -> None:
-        """A host that does not read has no makers, and so nothing to do."""
-        checks = [functools.partial(check_source, maker) for maker in (*trained, *evaluated)]
+    def start(
+        self, trained: Sequence[WindowMaker], evaluated: Sequence[WindowMaker], resources: Resources
+    ) -> None:
+        """Starts on this host's share. A host that does not read has no makers."""
+        makers = [*trained, *evaluated]
+        readers = [reader_for(self._transport, index) for index in range(len(makers))]
         if evaluated and all(maker.spec.is_held_out for maker in evaluated):
-            checks.append(functools.partial(_check_something_is_held_out, evaluated))
-        readers = self._transport.readers
-        for index, check in enumerate(checks):
-            if readers[index % len(readers)] == self._transport.index:
-                self._pool.submit(self._run, check)
+            # One reader must see them all, to tell if none has a record.
+            readers[len(trained) :] = [readers[-1]] * len(evaluated)
+            self._held_out = set(evaluated)
+        for maker, reader in zip(makers, readers, strict=True):
+            if reader == self._transport.index:
+                self._to_check.append(maker)
+        for _ in range(_AT_A_TIME):
+            self._check_next(resources)
 
     def close(self) -> None:
-        self._is_closed.set()
+        self._to_check.clear()
 
-    def _run(self, check: Callable[[], None]) -> None:
-        if self.fault or self._is_closed.is_set():
-            return
+    def _check_next(self, resources: Resources) -> None:
         try:
-            check()
-        except Exception as error:
-            self.fault = self.fault or error
+            maker = self._to_check.popleft()
+        except IndexError:
+            return
 
+        def finish(check: Future[bool]) -> None:
+            if not check.cancelled():
+                self.fault = self.fault or check.exception() or self._count(maker, check.result())
+                if not self.fault:
+                    self._check_next(resources)
 
-def check_source(maker: WindowMaker) -> None:
-    """Makes rows of the source's first block, and raises what a run would raise there."""
-    records = _first_records(maker)
-    if records is None:
-        return
-    encoded = maker.encode(Fetched(records, span=0))
-    bad = encoded.summary.bad
-    limit = maker.settings.schedule.max_bad_records
-    if encoded.bad.are_mismatches and bad > min(limit, _TELLING_RECORDS):
-        raise ConfigError(maker.problems(encoded)[0])
-    if bad > limit:
-        raise DataError(
-            f"{maker.problems(encoded)[0]} Mend the data, or raise max_bad_records from {limit}."
-        )
-    maker.pack(encoded, seed=None)
+        resources.workers.submit(maker, CheckSource()).add_done_callback(finish)
 
-
-def _check_something_is_held_out(makers: Sequence[WindowMaker]) -> None:
-    if all(_first_records(maker) is None for maker in makers):
-        raise ConfigError(
+    def _count(self, maker: WindowMaker, has_record: bool) -> ConfigError | None:
+        """Returns an error once all the held-out parts have been found empty."""
+        if has_record or maker not in self._held_out:
+            return None
+        self._held_out.remove(maker)
+        if self._held_out:
+            return None
+        return ConfigError(
             "The holdout is too small to hold a record, so evaluation has no data. Raise holdout."
         )
-
-
-def _first_records(maker: WindowMaker) -> RecordBatch | None:
-    """Those of the first block that has any, or None if there is no such file."""
-    for index, file in enumerate(maker.files.listing.files):
-        block = None if file.left_out else _first_block(maker, index)
-        if block:
-            return RecordBatch.of_file(index, block.numbers, block.columns)
-    return None
-
-
-def _first_block(maker: WindowMaker, file: int) -> Block | None:
-    files = maker.files.unfiltered
-    opened = files.open(file)
-    if opened.file.sequential_parts:
-        blocks = opened.scan_subset(0, 1, files.layout.inflated_block_bytes, None, 0)
-    else:
-        count = int(files.layout.blocks[file])
-        blocks = (opened.block(index, count) for index in range(count))
-    return next((block for block in blocks if len(block.numbers)), None)

@@ -6,7 +6,7 @@ _MOST_NAMED = 10
 
 
 def explain_end(schedule: Schedule, position: Position) -> str:
-    """Returns "" if every source has given all that it was to give."""
+    """Returns a sentence or two, or "" if every source has given all that it was to give."""
     spent = []
     left = []
     for index, (source, progress) in enumerate(
@@ -28,7 +28,9 @@ def explain_end(schedule: Schedule, position: Position) -> str:
     if criterion != "first_dataset_exhausted":
         return f"{start}, since the sources with rows left have weight 0."
     if not spent:
-        return f"{start}, by end_of_data=stop_first." if schedule.settings.stop_first else ""
+        if schedule.settings.stop_first:
+            return f"{start}, by end_of_data=stop_first."
+        return ""
     return (
         f"{start}, since {_listed(spent)} has run out and stop_criterion={criterion}. "
         "With stop_criterion=all_datasets_exhausted, the other sources go on."

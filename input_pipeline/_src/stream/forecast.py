@@ -1,239 +1,141 @@
-"""Samples a few windows of each source, and estimates from them how far a run gets through it."""
+"""Estimates how far a run gets through each source, and when the data ends.
 
-import collections
-import itertools
+It treats rows as a fluid: over a stride of steps, each source gives rows at a steady rate.
+"""
+
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..base import DataError, order
-from ..config import ReaderSettings, ScheduleSettings
+from ..config import ScheduleSettings
 from ..schedule import ScheduledSource
-from ..windows import WindowKey, WindowSummary, joined_bundles
-from ..workers import Resources, WindowExecutor, WindowPlan
-from .late import seconds_to_load
-from .sources import ListedSources, source_seed_of
+from ..workers import Resources
+from .sampling import Sample, Size, estimate_size
+from .sources import ListedSources
 
-_STRIDES = 2000
-_SAMPLE_WINDOWS, _MANY_SOURCES = 3, 32
-_LEAST_COUNTED, _MOST_COUNTED, _STANDARD_ERROR = (
-    48,
-    1024,
-    0.005,
-)  # windows, to count a source's rows
+_STRIDES = 2000  # at least, so that a weight function is followed closely
+_FIRST_HORIZON = 1000  # steps
 _LONGEST_RUN = 10**12
-_SERIAL_S = 10e-9  # for each token, to schedule it and pass it to a device; measured as 7 ns at a batch of 256
-
-
-class Sample(NamedTuple):
-    """A source's rows in an epoch, then its means for one row."""
-
-    epoch_rows: float
-    tokens: float
-    documents: float
-    truncated: float
-    too_long: float  # not for a row: the share of the documents that are longer than one
-    cpu_s: float
-    gil_s: float  # with the GIL held in the trainer's process
-    requests: float
-    bytes: float
-    held_bytes: float  # in its window
-    bundle_bytes: float  # not for a row: the buffers of an open bundle
-
-
-class Size(NamedTuple):
-    epoch_rows: float
-    tokens: float  # in a row
-    documents: float
+_ROUNDING = 1e-6  # of a step
 
 
 class Outlook(NamedTuple):
-    rows: list[float]
+    rows: list[float]  # that each source gives
     runs_out: list[int | None]  # the steps after which each source has given all its passes
     end: float | None  # the steps after which the data has ended
 
 
-def sample_source(data: ListedSources, index: int) -> Sample:
-    resources = Resources.of(
-        data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None))
-    )
-    layout, metrics = data.makers[index].files.layout, data.sources[index].options.storage.metrics
-    before, counts, rows, span, held, buffers = metrics.totals(), np.zeros(3), 0, 0, 0, 0
-    load_s = 0.0
-    too_long = 0
-    all_documents = 0
-    places = _SAMPLE_WINDOWS if len(data.sources) <= _MANY_SOURCES else 1
-    for bundle in sorted({layout.bundles * i // places for i in range(places)}):
-        # A sequential file is read several windows at a time, and a small source is read whole.
-        windows = WindowExecutor(data.makers, resources).read(index, [bundle], order.seed_of(index))
-        for window in itertools.islice(
-            windows, _SAMPLE_WINDOWS if layout.sequential or layout.bundles == 1 else 1
-        ):
-            counts, rows, span = (
-                counts + window.rows.counts[-1, :3],
-                rows + window.summary.rows,
-                span + window.summary.span,
-            )
-            too_long += window.summary.too_long
-            all_documents += (
-                window.summary.documents + window.summary.dropped + window.summary.without_loss
-            )
-            load_s = max(load_s, seconds_to_load(data.makers[index], window))
-            held, buffers = held + window.nbytes, max(buffers, resources.memory.buffered())
-    tokens, documents, truncated = (np.maximum(counts, [0, 1, 0]) / max(rows, 1)).tolist()
-    spent = collections.defaultdict(
-        float, {k: (v - before.get(k, 0)) / max(rows, 1) for k, v in metrics.totals().items()}
-    )
-    python_s = spent["cpu/decode"] + spent["cpu/pack"]
-    if data.settings.reader.processes == 0 or data.makers[index].files.file_class.ids_only:
-        gil_s = python_s + spent["cpu/tokenize"] * (
-            0.5 if data.makers[index].task.holds_the_gil else 0.1
-        )
-    else:
-        gil_s = spent["cpu/read"] + _SERIAL_S * tokens
-    cpu_s = python_s + spent["cpu/tokenize"] + spent["cpu/read"] + load_s
-    epoch_rows = max(1, rows * layout.span / max(span, 1))
-    traffic = spent["requests"], spent["bytes"]
-    size = Size(epoch_rows, tokens, documents)
-    if data.sources[index].spec.filters or not rows:  # What a filter keeps may lie in a few places.
-        size = estimate_size(data, index, resources)
-    return Sample(
-        *size,
-        truncated,
-        too_long / max(all_documents, 1),
-        cpu_s,
-        gil_s,
-        *traffic,
-        held / max(rows, 1),
-        buffers,
-    )
-
-
-def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:
-    """From windows of the first epoch, until they are all made or the error is likely under half a percent."""
-    source, executor = data.scheduled[index], WindowExecutor(data.makers, resources)
-    seed = data.epoch_seed(source_seed_of(data.sources[index].spec), 0)
-
-    def look_up(places: list[tuple[int, int]], join_factor: int = 1) -> list[WindowSummary]:
-        futures = [
-            executor.submit(WindowPlan(WindowKey(index, 0, join_factor, *place), seed))
-            for place in places
-        ]
-        return [future.result().summary for future in futures]
-
-    join_factor = source.choose_join_factor(look_up)
-    bundles = range(0, source.bundles, joined_bundles(join_factor, source.bundle_windows))
-    places = collections.deque(
-        (bundles[i], 0) for i in order.stratified(len(bundles), _LEAST_COUNTED, seed).tolist()
-    )
-    seen, is_sequential = np.empty((0, 4)), data.makers[index].files.layout.sequential
-    while places and len(seen) < _MOST_COUNTED:
-        batch = [places.popleft() for _ in range(min(len(places), _LEAST_COUNTED // 3))]
-        summaries = look_up(batch, join_factor)
-        places += [
-            (bundle, window + 1)
-            for (bundle, window), s in zip(batch, summaries, strict=True)
-            if not s.last
-        ]
-        executor.keep_bundles(
-            {(index, 0, join_factor, bundle) for bundle, window in places if window}
-        )
-        seen = np.vstack(
-            [seen, [(each.rows, each.tokens, each.documents, each.span) for each in summaries]]
-        )
-        counts, _, _, spans = seen.T
-        error = np.std(counts - spans * counts.sum() / max(spans.sum(), 1)) * len(seen) ** 0.5
-        # The starts of sequential files may be unlike their rest, which the error cannot show.
-        enough = min(
-            source.bundles * source.bundle_windows, _LEAST_COUNTED * (4 if is_sequential else 1)
-        )
-        if (
-            len(seen) >= enough
-            and spans.sum() < source.span / 2
-            and error < _STANDARD_ERROR * counts.sum()
-        ):
-            break
-    rows, tokens, documents, span = seen.sum(axis=0).tolist()
-    if not rows:
-        raise DataError(
-            f"The source {source.name!r} gave no rows in {len(seen)} samples. Check its data and filters."
-        )
-    return Size(
-        max(1, rows * source.span / max(span, 1) if places else rows),
-        tokens / rows,
-        max(documents, 1) / rows,
-    )
-
-
 def steps_until_the_end(data: ListedSources) -> int | None:
-    settings, resources = data.settings.schedule, Resources.of(data.settings)
-    resources.workers.hold()
-    try:
+    """Returns the optimizer steps that the data lasts, or None if it never ends."""
+    settings = data.settings.schedule
+    with Resources(data.settings) as resources:
         sizes = [estimate_size(data, index, resources) for index in range(len(data.sources))]
-    finally:
-        resources.workers.release()
-    horizon = 1000  # The forecast takes strides in proportion to it.
-    while (outlook := forecast(data.scheduled, settings, sizes, horizon)).end is None:
-        if (horizon := 4 * horizon) > _LONGEST_RUN:
+    horizon = _FIRST_HORIZON  # The strides are in proportion to it, so it must not be too long.
+    while True:
+        end = forecast(data.scheduled, settings, sizes, horizon).end
+        if end is not None:
+            break
+        horizon *= 4
+        if horizon > _LONGEST_RUN:
             return None
-    end = int(outlook.end + 1e-6) if settings.drop_remainder else math.ceil(outlook.end - 1e-6)
-    return end - len(
-        {step for first, last in settings.skip_steps for step in range(first, min(last + 1, end))}
-    )
+    steps = math.ceil(end - _ROUNDING)
+    if settings.drop_remainder:
+        steps = math.floor(end + _ROUNDING)
+    skipped: set[int] = set()
+    for first, last in settings.skip_steps:
+        skipped.update(range(first, min(last + 1, steps)))
+    return steps - len(skipped)
 
 
 def forecast(
     sources: Sequence[ScheduledSource],
     settings: ScheduleSettings,
-    samples: Sequence[Sample | Size],
+    sizes: Sequence[Sample | Size],
     steps: int,
 ) -> Outlook:
-    by_repetitions, batching = sources[0].repetitions is not None, settings.batching
-    passes = [
-        float(settings.passes if source.repetitions is None else source.repetitions)
-        for source in sources
-    ]
-    limits = np.array([sample.epoch_rows for sample in samples]) * passes
-    per_row = np.array(
-        [sample.documents if settings.unit == "documents" else 1 for sample in samples]
-    )
-    survivors_go_on = by_repetitions or settings.criterion == "all_datasets_exhausted"
-    turns = {turn for source in sources if source.weight for turn in source.weight.turns or ()}
-    turns |= {end // batching.per_step for end, _ in batching.ramp} | {
-        steps * i // _STRIDES for i in range(_STRIDES + 1)
-    }
-    rows, step = np.zeros(len(sources)), 0.0
-    runs_out: list[int | None] = [None] * len(sources)
-    for turn in sorted(turn for turn in turns if turn <= steps):
-        while step < turn:
-            spent = np.array([when is not None for when in runs_out])
-            middle = int(step + turn) // 2
-            weights = (
-                limits
-                if by_repetitions
-                else np.array([s.weight.at(middle) for s in sources if s.weight]) / per_row
-            )
-            awaited = weighted = weights > 0
-            if settings.criterion != "cycle_forever":
-                first = settings.criterion == "first_dataset_exhausted" and not by_repetitions
-                if (
-                    not first and not survivors_go_on
-                ):  # It cycles until the sources that join later are spent too.
-                    awaited = weighted | [source.is_weighted_after(middle) for source in sources]
-                if spent[weighted].any() if first else spent[awaited].all():
-                    return Outlook(rows.tolist(), runs_out, step)
-            weights = weights * ~spent if survivors_go_on else weights
-            rates = (
-                weights
-                / (weights.sum() or 1)
-                * batching.rows_at(int(step) * batching.per_step)
-                * batching.per_step
-            )
-            left = np.where(weighted & ~spent, (limits - rows) / np.maximum(rates, 1e-300), np.inf)
-            stride = min(turn - step, left.min())
-            rows, step = rows + rates * stride, min(turn, step + stride)
-            for index in np.flatnonzero(left <= stride * (1 + 1e-9)).tolist():
-                runs_out[index] = math.ceil(step - 1e-6)
-    return Outlook(rows.tolist(), runs_out, None)
+    """Plays a run of so many optimizer steps."""
+    run = _Run(sources, settings, sizes)
+    for turn in _turns(sources, settings, steps):
+        while run.step < turn:
+            if not run.stride_towards(turn):
+                return Outlook(run.rows.tolist(), run.runs_out, end=run.step)
+    return Outlook(run.rows.tolist(), run.runs_out, end=None)
+
+
+def _turns(sources: Sequence[ScheduledSource], settings: ScheduleSettings, steps: int) -> list[int]:
+    """Returns the steps at which a stride must end, since a weight or the batch may change."""
+    turns = {steps * i // _STRIDES for i in range(_STRIDES + 1)}
+    turns.update(end // settings.batching.per_step for end, _ in settings.batching.ramp)
+    for source in sources:
+        if source.weight:
+            turns.update(source.weight.turns or ())
+    return sorted(turn for turn in turns if turn <= steps)
+
+
+class _Run:
+    """Each array has an entry for each source."""
+
+    def __init__(
+        self,
+        sources: Sequence[ScheduledSource],
+        settings: ScheduleSettings,
+        sizes: Sequence[Sample | Size],
+    ) -> None:
+        self.step = 0.0
+        self.rows = np.zeros(len(sources))
+        self.runs_out: list[int | None] = [None] * len(sources)
+        self._sources = sources
+        self._settings = settings
+        self._by_repetitions = sources[0].repetitions is not None
+        self._others_go_on = self._by_repetitions or settings.criterion == "all_datasets_exhausted"
+        passes = [float(settings.passes)] * len(sources)
+        if self._by_repetitions:
+            passes = [float(source.repetitions or 0) for source in sources]
+        self._all_rows = np.array([size.epoch_rows for size in sizes]) * passes
+        self._units_per_row = np.ones(len(sources))
+        if settings.unit == "documents":
+            self._units_per_row = np.array([size.documents for size in sizes])
+
+    def stride_towards(self, turn: int) -> bool:
+        """Goes on until `turn`, or until a source runs out. Returns False if the data has ended."""
+        is_spent = np.array([step is not None for step in self.runs_out])
+        middle = int(self.step + turn) // 2
+        weights = self._weights_at(middle)
+        is_weighted = weights > 0
+        if self._has_ended(is_spent, is_weighted, middle):
+            return False
+        if self._others_go_on:
+            weights = np.where(is_spent, 0, weights)
+
+        batching = self._settings.batching
+        step_rows = batching.rows_at(int(self.step) * batching.per_step) * batching.per_step
+        rates = weights / (weights.sum() or 1) * step_rows
+        steps_left = (self._all_rows - self.rows) / np.maximum(rates, 1e-300)
+        steps_left = np.where(is_weighted & ~is_spent, steps_left, np.inf)
+        stride = min(turn - self.step, steps_left.min())
+        self.rows = self.rows + rates * stride
+        self.step = min(turn, self.step + stride)
+        for index in np.flatnonzero(steps_left <= stride * (1 + 1e-9)).tolist():
+            self.runs_out[index] = math.ceil(self.step - _ROUNDING)
+        return True
+
+    def _weights_at(self, step: int) -> np.ndarray:
+        """In rows."""
+        if self._by_repetitions:
+            return self._all_rows
+        weights = [source.weight.at(step) for source in self._sources if source.weight]
+        return np.array(weights) / self._units_per_row
+
+    def _has_ended(self, is_spent: np.ndarray, is_weighted: np.ndarray, step: int) -> bool:
+        criterion = self._settings.criterion
+        if criterion == "cycle_forever":
+            return False
+        if self._others_go_on:
+            return bool(is_spent[is_weighted].all())
+        if criterion == "first_dataset_exhausted":
+            return bool(is_spent[is_weighted].any())
+        # The spent sources cycle until all are spent, also those that join later.
+        joins_later = [source.is_weighted_after(step) for source in self._sources]
+        return bool(is_spent[is_weighted | joins_later].all())

@@ -1,96 +1,99 @@
-"""Loads the late fields of one host's rows straight into their slab, a step ahead where it can."""
+"""Has the late fields of one host's rows loaded, a few steps before they are needed.
+
+No host may train on a batch with a row that failed to load. The status table of step `s` is read
+at step `s + 2`, so it says whether each host has loaded its rows of that step. Loading therefore
+begins three steps ahead. Only if some host was not ready do the hosts ask each other at the step.
+"""
 
 import concurrent.futures
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError, DataError, describe
-from ..rows import LATE, late_values
+from ..base import DataError
 from ..schedule import StepPlan
-from ..windows import Window, WindowKey, WindowMaker
+from ..windows import LateRow, PlainKey, WindowKey
+from ..workers import LoadLateFields
 from .reader import Reader
-from .slab import Slab, SlabLayout, SlabSize
-from .transport import BatchExchange, Transport, on_all_hosts
+from .transport import POLL_S, Transport, wait_on_all_hosts
 
-_TIMED_ROWS = 4
-_LARGEST_HEAP_BLOCK = 31 << 20
+LateFields = dict[str, np.ndarray]
+"""The words of one row's late fields, by their names."""
+_Row = tuple[PlainKey, int]
+"""A window, and a row of it."""
 
 
-class _Loading(NamedTuple):
-    rows: object  # what tells its step from any other
-    slab: Slab
-    futures: list[Future[None]]
+def late_steps_ahead(hosts: int) -> int:
+    if hosts == 1:
+        return 1
+    return 3
 
 
 class LateLoader:
-    def __init__(self, reader: Reader, transport: Transport, exchange: BatchExchange) -> None:
-        self._reader, self._transport, self._exchange = reader, transport, exchange
-        self._loading: _Loading | None = None
-        # Once it has freed a block this large, glibc keeps twice as much for each thread. Otherwise it gives back
-        # the pages of an image's temporary arrays, and faults them in again for the next.
-        np.empty(_LARGEST_HEAP_BLOCK, np.uint8)
+    def __init__(self, reader: Reader, transport: Transport) -> None:
+        self._reader = reader
+        self._transport = transport
+        self._loading: dict[_Row, Future[LateFields]] = {}
 
-    def start(self, plan: StepPlan, size: SlabSize, destinations: np.ndarray) -> _Loading:
-        taken = list(plan.taken(plan.takes.hosts == self._transport.index))
-        rows = taken, size, destinations.tolist()
-        if self._loading and self._loading.rows == rows:
-            return self._loading
-        for future in self._loading.futures if self._loading else ():
+    def start(self, plans: Sequence[StepPlan]) -> None:
+        """Has this host's rows of these steps loaded, in order, and forgets any others."""
+        loading = {}
+        for plan in plans:
+            for row in self._own_rows(plan):
+                loading[row] = self._loading.pop(row, None) or self._submit(*row)
+        for future in self._loading.values():
             future.cancel()
-        slab, futures = self._exchange.new_slab(size, destinations), list[Future[None]]()
-        for key, first, stop in taken:
-            maker, window = (
-                self._reader.executor.maker_of(WindowKey(*key)),
-                self._reader.window(key),
-            )
+        self._loading = loading
+        self._reader.executor.resources.workers.hurry(loading.values())
+
+    def is_loaded(self, plan: StepPlan) -> bool:
+        """Whether all this host's rows of a step that has been started are there."""
+        futures = [self._loading[row] for row in self._own_rows(plan)]
+        return all(each.done() and not each.cancelled() and not each.exception() for each in futures)
+
+    def take(self, plan: StepPlan, is_loaded_everywhere: bool) -> list[LateFields]:
+        """Returns the late fields of this host's rows. If they may be missing, it is a collective."""
+        futures = [
+            self._loading.pop(row, None) or self._submit(*row) for row in self._own_rows(plan)
+        ]
+        if not is_loaded_everywhere:
+            self._reader.executor.resources.workers.hurry(futures)
+            wait_on_all_hosts(self._transport, _Waiting(futures, self._reader.timeout_s).is_done)
+        return [future.result() for future in futures]
+
+    def _own_rows(self, plan: StepPlan) -> Iterator[_Row]:
+        for key, first, stop in plan.taken(plan.takes.hosts == self._transport.index):
             for row in range(first, stop):
-                job = maker, window, row, self._exchange.layout, slab.rows[slab.slots[len(futures)]]
-                futures.append(maker.files.options.storage.pools.compute.submit(_load, *job))
-        self._loading = _Loading(rows, slab, futures)
-        return self._loading
+                yield key, row
 
-    def finish(self, plan: StepPlan, size: SlabSize, destinations: np.ndarray) -> Slab:
-        """A collective, so that no host trains on a row that failed to load."""
-        loading, self._loading = self.start(plan, size, destinations), None
-        on_all_hosts(self._transport, lambda: self._wait(loading.futures))
-        return loading.slab
+    def _submit(self, key: PlainKey, row: int) -> Future[LateFields]:
+        job = LoadLateFields(LateRow.of(self._reader.window(key), row))
+        executor = self._reader.executor
+        return executor.resources.workers.submit(executor.maker_of(WindowKey(*key)), job)
 
-    def _wait(self, futures: list[Future[None]]) -> None:
-        for future in futures:
-            if concurrent.futures.wait([future], timeout_s := self._reader.timeout_s).not_done:
+
+class _Waiting:
+    """Waits for some rows in turn, and raises the error of the first that fails or stalls."""
+
+    def __init__(self, futures: list[Future[LateFields]], timeout_s: float) -> None:
+        self._futures = futures[::-1]
+        self._timeout_s = timeout_s
+        self._stalls_at = time.monotonic() + timeout_s
+
+    def is_done(self) -> bool:
+        poll_ends_at = time.monotonic() + POLL_S
+        while self._futures:
+            seconds = min(poll_ends_at, self._stalls_at) - time.monotonic()
+            if concurrent.futures.wait(self._futures[-1:], max(seconds, 0)).done:
+                self._futures.pop().result()
+                self._stalls_at = time.monotonic() + self._timeout_s
+            elif time.monotonic() < self._stalls_at:
+                return False
+            else:
                 raise DataError(
-                    f"The task's `load` has not returned after data_stall_timeout_s={timeout_s:g}."
+                    "The task's `load` has not returned after "
+                    f"data_stall_timeout_s={self._timeout_s:g}."
                 )
-            future.result()
-
-
-def seconds_to_load(maker: WindowMaker, window: Window) -> float:
-    """The CPU time for one row, from a few."""
-    if LATE not in window.rows.fields:
-        return 0
-    rows, start = min(window.summary.rows, _TIMED_ROWS), time.thread_time()
-    for row in range(rows):
-        if stored := late_values(window.rows.fields[LATE][row]):
-            maker.task.load(stored)
-    return (time.thread_time() - start) / max(rows, 1)
-
-
-def _load(
-    maker: WindowMaker, window: Window, row: int, layout: SlabLayout, target: np.ndarray
-) -> None:
-    if not (stored := late_values(window.rows.fields[LATE][row])):
-        return
-    try:
-        with maker.metrics.stage("decode"):
-            layout.fill_late(target, maker.task.load(stored))
-    except ConfigError:
-        raise
-    except Exception as error:
-        origin = window.origins[window.rows.pieces[window.rows.first_pieces[row], 0], :2].tolist()
-        raise DataError(
-            f"{maker.files.where(*origin)}: the task's `load` failed ({describe(error)}). It is too late to skip the "
-            "record there, so refuse it in `read`."
-        ) from error
+        return True

@@ -1,4 +1,13 @@
-"""Runs the schedule from one position on, in step with the other hosts."""
+"""Makes one batch after another from a position, in step with the other hosts.
+
+For each batch, the loop
+
+1. reads the status table that went with the batch before last, to learn of finished windows;
+2. has the schedule plan the batch, and waits for any window whose summary is still unknown;
+3. copies this host's rows into a slab, and sends it with a new status table.
+
+Every few steps it also looks ahead, and has the readers start on the windows of coming steps.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..base import HostMetrics, PipelineError, StateError, cause_of, log
+from ..base import HostMetrics, PipelineError, StateError, log
 from ..schedule import (
     LEAST_STEPS,
     FailedWindow,
@@ -21,27 +30,33 @@ from ..schedule import (
 from ..windows import WindowKey
 from .checks import SourceChecks
 from .ending import explain_end
-from .late import LateLoader
-from .reader import Reader, tell_of_repeats
-from .slab import Batch, SlabSize, TakenRows
+from .late import LateLoader, late_steps_ahead
+from .reader import tell_of_repeats
+from .slab import Batch, Slab, SlabSize, TakenRows
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
-from .transport import BatchExchange, Transport, encode_error, error_from
+from .transport import BatchExchange, raise_on_all_hosts
 
 T = TypeVar("T")
+_TABLES_IN_FLIGHT = 2  # A table is read two steps after it was sent, so that no step waits for it.
 _LOOK_EVERY = 4  # steps
-_LARGE_BATCH = 2048  # rows. Looking ahead costs in proportion to them, so it then looks less far and less often.
 _MOST_STEPS_AHEAD = 128
 _TOKENS_AHEAD = 16 << 20  # for each reader
+# Looking ahead costs in proportion to the rows, so from so many it looks less far and less often.
+_LARGE_BATCH = 2048
 
 
 def steps_ahead(rows: int, row_length: int, readers: int) -> int:
-    most = _MOST_STEPS_AHEAD // (1 + (rows >= _LARGE_BATCH))
-    return min(max(_TOKENS_AHEAD * readers // (rows * row_length), LEAST_STEPS), most)
+    """Returns how far the look-ahead reaches."""
+    most = _MOST_STEPS_AHEAD
+    if rows >= _LARGE_BATCH:
+        most //= 2
+    wanted = _TOKENS_AHEAD * readers // (rows * row_length)
+    return min(max(wanted, LEAST_STEPS), most)
 
 
 class Totals(NamedTuple):
-    """A loop's position and counts. It is immutable, so that a checkpoint's thread can read it safely."""
+    """A loop's position and counts. It is immutable, so a checkpoint's thread can read it."""
 
     position: Position
     delivered: np.ndarray  # the fields of `Delivered` for each source, less what is in flight
@@ -51,49 +66,59 @@ class Totals(NamedTuple):
 
 
 class HostLoop:
-    """Turns the schedule into batches on one host. `digest` is of the starting state, on which all hosts must agree."""
+    """Turns the schedule into batches on one host.
+
+    `set_state`, `reset` and `set_weights` replace the loop with a new one.
+
+    Args:
+      digest: Of the starting state, on which all hosts must agree.
+      has_windows_of_last: Whether `summaries` comes from the loop that this one replaces.
+    """
 
     def __init__(
         self,
         schedule: Schedule,
         totals: Totals,
         digest: int,
-        transport: Transport,
+        summaries: WindowSummaries,
         exchange: BatchExchange,
-        reader: "Reader | HostLoop",
         metrics: HostMetrics,
         checks: SourceChecks,
+        has_windows_of_last: bool = False,
     ) -> None:
-        """In the place of a reader it may get the loop that it replaces, and then goes on with that one's windows."""
-        self.schedule, self.is_heir = schedule, isinstance(reader, HostLoop)
+        self.schedule = schedule
+        self.summaries = summaries
+        self.reader = summaries.reader
+        self.has_windows_of_last = has_windows_of_last
         self.totals = totals._replace(position=totals.position.without_notes())
         self.last_plan: StepPlan | None = None
         self.end_reason = ""  # why the data has ended with rows left, if it has
-        self._settings, self._transport, self._exchange, self._metrics = (
-            schedule.settings,
-            transport,
-            exchange,
-            metrics,
-        )
+        schedule.summaries = summaries.known
+
+        self._settings = schedule.settings
+        self._transport = summaries.transport
+        self._exchange = exchange
+        self._metrics = metrics
         rows = self._settings.batching.rows
-        ahead = steps_ahead(rows, exchange.layout.row_format.length, len(transport.readers))
-        self.summaries: WindowSummaries = (
-            reader.bequeath()
-            if isinstance(reader, HostLoop)
-            else WindowSummaries(transport, reader, {}, patience_steps=2 * ahead)
-        )
-        self.reader, schedule.summaries = self.summaries.reader, self.summaries.known
-        self._lookahead = Lookahead(schedule, ahead)
-        self._status = StatusExchange(self.summaries, checks, len(schedule.sources), rows, digest)
-        self._looked_at: int | None = None
-        self._look_every = ahead // 3 if rows >= _LARGE_BATCH else _LOOK_EVERY
-        self._agreed = transport.count == 1
-        self._waited_s = 0.0
+        self._status = StatusExchange(summaries, checks, len(schedule.sources), rows, digest)
+        self._have_hosts_agreed = self._transport.count == 1  # on the starting state
+        self._waited_s = 0.0  # since the last batch
         self._error: PipelineError | None = None
-        self._finished: list[WindowKey] = []
-        self._late = (
-            LateLoader(self.reader, transport, exchange) if exchange.layout.loads_late else None
-        )
+        # They are forgotten only at the next step, so that `inspect` can look into them.
+        self._finished_windows: list[WindowKey] = []
+
+        row_length = exchange.layout.row_format.length
+        self._steps_ahead = steps_ahead(rows, row_length, len(self._transport.readers))
+        self._lookahead = Lookahead(schedule, self._steps_ahead)
+        self._looked_at: int | None = None  # the step
+        self._look_every = _LOOK_EVERY
+        if rows >= _LARGE_BATCH:
+            self._look_every = self._steps_ahead // 3
+
+        self._late: LateLoader | None = None
+        if exchange.layout.loads_late:
+            self._late = LateLoader(self.reader, self._transport)
+        self._late_rows_loaded: object = None  # the last rows that all hosts had loaded in time
 
     def start(self) -> None:
         """Starts the readers. It runs no collective, and changes nothing that `next` would not."""
@@ -101,100 +126,97 @@ class HostLoop:
             self._look_ahead()
 
     def next(self) -> Batch | None:
-        """None at the end of the data. An error stays until the loop is replaced."""
+        """Returns None at the end of the data. An error stays until the loop is replaced."""
         try:
-            try:
-                if self._error is None and (batch := self._next()) is not None:
-                    self._status.check_all_leaving(self.totals.in_flight)
-                    return batch
-            except PipelineError as error:
-                self._error = error
-            self._status.sync_without_batch(self.totals.in_flight)
+            batch = self._unless_failed(self._next)
+            if batch is not None:
+                self._status.raise_if_all_left(self.totals.in_flight)
+                return batch
+            self._status.exchange_without_batch(self.totals.in_flight)
         except SomeLeaving:
-            self.totals, self._error = self.settled(), StateError(DISAGREEMENT)
+            self.totals = self.settled()
+            self._error = StateError(DISAGREEMENT)
         if self._error:
             raise self._error
         return None
 
     def before_first_batch(self, collective: Callable[[], T]) -> T:
         """Runs another collective, once the hosts have seen that they start from the same state."""
+
+        def agree_and_run() -> T:
+            self._wait_for([])
+            return collective()
+
         try:
-            try:
-                if self._error is None:
-                    self._wait_for([])
-                    return collective()
-            except PipelineError as error:
-                self._error = error
-            self._status.sync_without_batch(())
+            result = self._unless_failed(agree_and_run)
+            if result is not None:
+                return result
+            self._status.exchange_without_batch(())
         except SomeLeaving:
             self._error = StateError(DISAGREEMENT)
         assert self._error
         raise self._error
 
     def leave(self) -> None:
-        """Notes that another loop has replaced this one, and stops what `hand_over` will not need."""
-        self._status.leaving = True
-        if not self.can_bequeath:
+        """Notes that another loop has replaced this one. It stops what is no longer needed."""
+        self._status.is_leaving = True
+        if not self.can_pass_on_windows:
             self.reader.close()
 
-    @property
-    def can_bequeath(self) -> bool:
-        return self._error is None and (self._agreed or self.is_heir)
+    def confirm_leaving(self) -> Batch | None:
+        """Checks that every host has left this loop at the same step, and returns None if so.
 
-    def bequeath(self) -> WindowSummaries:
-        self.summaries.finish(self._finished)
-        self._finished = []
-        return self.summaries
-
-    def hand_over(self) -> Batch | None:
-        """Joins the collective that the others run next, and returns None if they are all leaving too.
-
-        If some are not, they read that from the status only two calls later. Until then this returns the same batches
-        as they get, so that none hangs. Then all raise.
+        A host that has not is about to run its next collective. This one joins it, so that neither
+        hangs. That host reads the status table only two calls later. Until then this returns the
+        same batches as it gets, and then all raise.
         """
         try:
             return self.next()
         except AllLeaving:
-            self._agreed = (
-                False  # The others have left too, so a later `hand_over` must send no batch.
-            )
+            self._have_hosts_agreed = False  # So a later call sends no batch.
             return None
 
+    @property
+    def can_pass_on_windows(self) -> bool:
+        return self._error is None and (self._have_hosts_agreed or self.has_windows_of_last)
+
+    def pass_on_windows(self) -> WindowSummaries:
+        """Returns what a loop at the same place in the same data needs to go on with them."""
+        self._forget_finished_windows()
+        return self.summaries
+
     def settled(self) -> Totals:
-        """The totals with nothing in flight. It waits for the devices to finish the last batch."""
+        """Returns the totals with nothing in flight. It waits for the devices' last batch."""
         totals = self.totals
         while totals.in_flight:
             totals = self._count_oldest(totals)
         return totals
 
-    def at_limit(self) -> bool:
-        return (
-            0 < self._settings.max_steps <= self.totals.position.step + self.totals.position.padded
-        )
+    def _unless_failed(self, work: Callable[[], T]) -> T | None:
+        """Returns None if the loop has failed, before or during the work."""
+        if self._error is not None:
+            return None
+        try:
+            return work()
+        except PipelineError as error:
+            self._error = error
+            return None
 
     def _next(self) -> Batch | None:
-        if self._status.leaving and not self._agreed:
+        if self._status.is_leaving and not self._have_hosts_agreed:
             return None
         self.start()
-        if not self._agreed:
+        if not self._have_hosts_agreed:
             self._wait_for([])
-            self._agreed = True
-        if len(in_flight := self.totals.in_flight) == 2:
-            with self._metrics.stage("devices"):
-                self._status.read(in_flight[0].status, in_flight[0].total(), in_flight)
-            self.totals = self._count_oldest(self.totals)
-        if self.at_limit():
+            self._have_hosts_agreed = True
+        if len(self.totals.in_flight) == _TABLES_IN_FLIGHT:
+            self._read_oldest_table()
+        position = self.totals.position
+        if 0 < self._settings.max_steps <= position.step + position.padded:
             return None
-        while True:
-            before = self.totals.position
-            position, plan = self._advance()
-            step = before.step // self._settings.batching.per_step
-            if plan.is_end or not any(
-                first <= step <= last for first, last in self._settings.skip_steps
-            ):
-                break
-            position = dataclasses.replace(position, skipped=position.skipped + 1)
-            self._commit(self.totals._replace(position=position), plan)
+
+        position, plan = self._plan_step_past_skipped()
+        before = self.totals.position
         if plan.is_end:
             self._report_end(before, position)
             if not self._settings.pad_after_end:
@@ -204,132 +226,184 @@ class HostLoop:
         with self._metrics.stage("exchange"):
             return self._send(position, plan, self._settings.batching.rows_at(before.step))
 
-    def _advance(self) -> tuple[Position, StepPlan]:
+    def _read_oldest_table(self) -> None:
+        oldest = self.totals.in_flight[0]
+        with self._metrics.stage("devices"):
+            total = oldest.total()
+            self._status.read(oldest.status, total, self.totals.in_flight)
+        if self._status.all_have_late_fields(total):
+            self._late_rows_loaded = oldest.late_rows
+        self.totals = self._count_oldest(self.totals)
+
+    def _plan_step_past_skipped(self) -> tuple[Position, StepPlan]:
+        """Passes over `skip_steps`, and returns the next step's plan and the position after it."""
+        while True:
+            step = self.totals.position.step // self._settings.batching.per_step
+            is_skipped = any(first <= step <= last for first, last in self._settings.skip_steps)
+            position, plan = self._plan_step()
+            if plan.is_end or not is_skipped:
+                return position, plan
+            position = dataclasses.replace(position, skipped=position.skipped + 1)
+            self._commit(self.totals._replace(position=position), plan)
+
+    def _plan_step(self) -> tuple[Position, StepPlan]:
         """Plans the next step, and waits for any summaries that it lacks."""
-        position, empty_since = self.totals.position, dict[int, float]()
+        empty_since: dict[int, float] = {}  # for each source whose last windows had no row
         while True:
             try:
                 with self._metrics.stage("schedule"):
-                    self.summaries.finish(
-                        self._finished
-                    )  # They were kept so that `inspect` can look into them.
-                    self._finished = []
-                    if position.step >= (self._looked_at or 0) + self._look_every:
+                    self._forget_finished_windows()
+                    if self.totals.position.step >= (self._looked_at or 0) + self._look_every:
                         self._look_ahead()
                     return self.schedule.advance(self.totals.position)
             except MissingSummaries as missing:
                 keys = missing.keys
             except FailedWindow as failed:
-                error = (
-                    self.reader.explain(failed.key) if self.summaries.is_mine(failed.key) else None
-                )
-                said = self._transport.gather(error and encode_error(error))
-                owner = self.summaries.owners[failed.key.bundle_key]
-                raise error_from(self._transport, owner, said[owner]) from cause_of(error)
-            self.summaries.want(keys, position.step)
-            self.reader.start(keys)
-            self._look_ahead()
-            start = time.perf_counter()
-            for key in filter(self.summaries.is_mine, keys):
-                self.reader.fail_if_no_rows(key, empty_since.get(key.source, time.perf_counter()))
-            self._wait_for(keys)
-            fruitful = {key.source for key in keys if self.summaries.known[key].rows}
-            empty_since = {
-                source: empty_since.get(source, start)
-                for source in {k.source for k in keys} - fruitful
-            }
+                error = None
+                if self.summaries.is_mine(failed.key):
+                    error = self.reader.explain(failed.key)
+                raise_on_all_hosts(self._transport, error)
+                raise
+            self._wait_for_missing(keys, empty_since)
 
-    def _look_ahead(self) -> None:
-        position = self.totals.position
-        wanted = self._lookahead.wanted(position)
-        self.summaries.keep(wanted.entered, position.step)
-        self.summaries.want(wanted.coming, position.step)
-        if forgotten := self.summaries.sweep(position.step):
-            self.totals = self.totals._replace(position=position.without_notes(forgotten))
-        self.reader.start()
-        self._looked_at = position.step
+    def _wait_for_missing(self, keys: list[WindowKey], empty_since: dict[int, float]) -> None:
+        self.summaries.want(keys, self.totals.position.step)
+        self.reader.start(keys)
+        self._look_ahead()
+        now = time.perf_counter()
+        for key in keys:
+            since = empty_since.setdefault(key.source, now)
+            if self.summaries.is_mine(key):
+                self.reader.fail_if_no_rows(key, since)
+        self._wait_for(keys)
+        with_rows = {key.source for key in keys if self.summaries.known[key].rows}
+        still_empty = {key.source for key in keys} - with_rows
+        for source in empty_since.keys() - still_empty:
+            del empty_since[source]
 
     def _wait_for(self, keys: list[WindowKey]) -> None:
         start = time.perf_counter()
         with self._metrics.stage("wait"):
             self._status.wait_for(keys, self.totals.in_flight)
         self._waited_s += time.perf_counter() - start
-        self.totals = self.totals._replace(
-            synchronous_exchanges=self.totals.synchronous_exchanges + 1
-        )
+        self._count_synchronous_exchange()
+
+    def _count_synchronous_exchange(self) -> None:
+        count = self.totals.synchronous_exchanges + 1
+        self.totals = self.totals._replace(synchronous_exchanges=count)
+
+    def _look_ahead(self) -> None:
+        position = self.totals.position
+        wanted = self._lookahead.wanted(position)
+        self.summaries.keep(wanted.entered, position.step)
+        self.summaries.want(wanted.coming, position.step)
+        forgotten = self.summaries.forget_unwanted(position.step - 2 * self._steps_ahead)
+        if forgotten:
+            self.totals = self.totals._replace(position=position.without_notes(forgotten))
+        self.reader.start()
+        self._looked_at = position.step
+
+    def _forget_finished_windows(self) -> None:
+        self.summaries.finish(self._finished_windows)
+        self._finished_windows = []
 
     def _send(self, position: Position, plan: StepPlan, rows: int) -> Batch:
-        is_own, size, destinations = self._share_of(plan, rows)
-        slab = (
-            self._late.finish(plan, size, destinations)
-            if self._late
-            else self._exchange.new_slab(size, destinations)
-        )
-        self._status.note(plan.source_rows)
+        """Sends this host's rows of a batch of `rows`, and moves on to `position`."""
+        takes = plan.takes
+        is_own = takes.hosts == self._transport.index
+        destinations = plan.destinations[is_own.repeat(takes.sizes)]
+        fullest = int(np.bincount(takes.hosts, takes.sizes).max(initial=0))
+        size = SlabSize(batch=rows, fullest=fullest)
+        slab = self._exchange.new_slab(size, destinations)
+
+        late_rows = None
+        has_late_fields = False
+        if self._late:
+            self._fill_late_fields(self._late, slab, plan)
+            coming = self._coming_plans(position)
+            self._late.start(coming)
+            if len(coming) >= _TABLES_IN_FLIGHT:
+                plan_when_read = coming[_TABLES_IN_FLIGHT - 1]
+                late_rows = list(plan_when_read.taken())
+                has_late_fields = self._late.is_loaded(plan_when_read)
+
+        self._status.note_decision(plan.source_rows)
         in_flight = self.totals.in_flight
         status = self._status.write(
-            but=in_flight[-1].status.asked if in_flight else (), waited_s=self._waited_s
+            asked_already=in_flight[-1].status.asked if in_flight else (),
+            waited_s=self._waited_s,
+            has_late_fields=has_late_fields,
         )
-        counts = self._status.counts(status.table)
+        self._waited_s = 0
         if len(destinations):
             own = [
-                TakenRows(self.reader.window(key).rows, key[0], *extent)
-                for key, *extent in plan.taken(is_own)
+                TakenRows(self.reader.window(key).rows, source=key[0], first=first, stop=stop)
+                for key, first, stop in plan.taken(is_own)
             ]
             self._exchange.layout.fill(slab, own, destinations)
-            added = np.array(
-                [(take.rows.counts[take.first], take.rows.counts[take.stop]) for take in own]
-            )
-            np.add.at(counts, [take.source for take in own], added[:, 1] - added[:, 0])
-        sent, delivered = (
-            self._exchange.send(slab, size, status.table),
-            self.totals.delivered.copy(),
-        )
+            _add_counts(self._status.counts(status.table), own)
+        sent = self._exchange.send(slab, size, status.table)
+
+        delivered = self.totals.delivered.copy()
         delivered[:, 0] += plan.source_rows
         capacity = position.capacity + rows * self._exchange.layout.row_format.length
-        position = dataclasses.replace(position, capacity=capacity)
-        self._waited_s = 0
-        in_flight += (SentStatus(status, sent.total),)
-        self._commit(
-            self.totals._replace(position=position, delivered=delivered, in_flight=in_flight), plan
+        totals = self.totals._replace(
+            position=dataclasses.replace(position, capacity=capacity),
+            delivered=delivered,
+            in_flight=(*in_flight, SentStatus(status, sent.total, late_rows)),
         )
-        if self._late and not plan.is_end:
-            with contextlib.suppress(
-                MissingSummaries, FailedWindow, PipelineError
-            ):  # The next call will meet them.
-                _, plan = self.schedule.advance(position)
-                self._late.start(
-                    plan, *self._share_of(plan, self._settings.batching.rows_at(position.step))[1:]
-                )
+        self._commit(totals, plan)
         return sent.batch
 
-    def _share_of(self, plan: StepPlan, rows: int) -> tuple[np.ndarray, SlabSize, np.ndarray]:
-        """Which takes are this host's, the size of the slabs, and where this host's rows go."""
-        takes, is_own = plan.takes, plan.takes.hosts == self._transport.index
-        size = SlabSize(rows, int(np.bincount(takes.hosts, takes.sizes).max(initial=0)))
-        return is_own, size, plan.destinations[is_own.repeat(takes.sizes)]
+    def _fill_late_fields(self, late: LateLoader, slab: Slab, plan: StepPlan) -> None:
+        is_loaded_everywhere = self._late_rows_loaded == list(plan.taken())
+        if not is_loaded_everywhere and self._transport.count > 1:
+            self._count_synchronous_exchange()
+        self._exchange.layout.fill_late(slab, late.take(plan, is_loaded_everywhere))
+
+    def _coming_plans(self, position: Position) -> list[StepPlan]:
+        """Plans the few steps whose late fields should be loading, as far as is possible yet."""
+        plans = []
+        # Whatever stops it here is met again at its own step.
+        with contextlib.suppress(MissingSummaries, FailedWindow, PipelineError):
+            for _ in range(late_steps_ahead(self._transport.count)):
+                position, plan = self.schedule.advance(position)
+                if plan.is_end:
+                    break
+                plans.append(plan)
+        return plans
 
     def _commit(self, totals: Totals, plan: StepPlan) -> None:
         self.totals = totals
-        self.last_plan, self._finished = plan, plan.finished
+        self.last_plan = plan
+        self._finished_windows = plan.finished
         tell_of_repeats(plan.repeated)
 
     def _count_oldest(self, totals: Totals) -> Totals:
-        total, delivered = totals.in_flight[0].total(), totals.delivered.copy()
+        """Adds the counts of the oldest table in flight to the totals."""
+        total = totals.in_flight[0].total()
+        delivered = totals.delivered.copy()
         delivered[:, 1:] += self._status.counts(total)
-        waited_s = totals.waited_s + self._status.mean_wait_s(total)
         return totals._replace(
-            delivered=delivered, in_flight=totals.in_flight[1:], waited_s=waited_s
+            delivered=delivered,
+            in_flight=totals.in_flight[1:],
+            waited_s=totals.waited_s + self._status.mean_wait_s(total),
         )
 
     def _report_end(self, before: Position, position: Position) -> None:
-        if self._status.leaving:
+        if self._status.is_leaving:
             return
-        if position.dropped > before.dropped:
-            log.warning(
-                "drop_remainder: dropping the last %d rows.", position.dropped - before.dropped
-            )
+        dropped = position.dropped - before.dropped
+        if dropped > 0:
+            log.warning("drop_remainder: dropping the last %d rows.", dropped)
         if self.last_plan is None or not self.last_plan.is_end:
             self.end_reason = explain_end(self.schedule, position)
             if self.end_reason:
                 log.warning("%s", self.end_reason)
+
+
+def _add_counts(counts: np.ndarray, takes: list[TakenRows]) -> None:
+    """Adds the tokens, documents and so on of these rows to the counts of their sources."""
+    before = np.array([take.rows.counts[take.first] for take in takes])
+    after = np.array([take.rows.counts[take.stop] for take in takes])
+    np.add.at(counts, [take.source for take in takes], after - before)

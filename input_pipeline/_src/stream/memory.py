@@ -1,70 +1,77 @@
-"""What a config's open bundles need of a reader's memory, and how well they mix, from the listing alone."""
+"""What a config's open bundles need of a reader's memory, and how well they mix.
 
-from ..base import ConfigError, log
-from ..windows import MemoryBudget
+All of it follows from the listing, so it is known before anything is read.
+"""
+
+from typing import NamedTuple
+
+from ..base import log
+from ..workers import WORKER_BYTES, MemoryBudget, most_workers
 from .sources import ListedSources
 
-_FEW_LANES, _LONG_LANE = 8, 16 << 20  # bytes
-STEPS_HELD = 3  # slabs: one being filled, and two on their way
+_SLABS_HELD = 3  # one being filled, and two on their way
+_FEW_STREAMS = 8
+_LONG_STREAM_BYTES = 16 << 20
 
 
-def open_bundles(data: ListedSources, step: int = 0) -> list[int]:
-    """How many bundles each source has open on all the readers together."""
-    schedule, start = data.new_schedule(), data.beginning().position
-    weights = schedule.weights(step)
-    return [
-        min(schedule.fan_in(i, progress, weight, sum(weights)), source.bundles) if weight else 0
-        for i, (source, progress, weight) in enumerate(
-            zip(data.scheduled, start.sources, weights, strict=True)
-        )
-    ]
+class ReaderMemory(NamedTuple):
+    """The most that a reader takes, beside the trainer's own libraries."""
+
+    rows_bytes: int  # for the arena, the buffers and the slabs
+    workers: int
+
+    @property
+    def total_bytes(self) -> int:
+        """With an allowance for each worker, and one for the threads of the trainer's process."""
+        return self.rows_bytes + (self.workers + 1) * WORKER_BYTES
 
 
-def warn_of_poor_mixing(data: ListedSources) -> None:
-    """A part of a file that is read from its start comes nearly in order, and only open ones mix with it."""
-    for source, maker, bundles in zip(data.sources, data.makers, open_bundles(data), strict=True):
-        layout = maker.files.layout
-        lanes = layout.slices * bundles // layout.bundles
-        if (
-            layout.shuffle
-            and layout.sequential
-            and 0 < lanes < _FEW_LANES
-            and layout.data_bytes > layout.slices * _LONG_LANE
-        ):
-            log.warning(
-                "The source %r mixes poorly: it is read in order, from %d places at a time. Unless its records are "
-                "shuffled already, convert it with `input-pipeline prepare`, whose files can be entered anywhere.",
-                *(source.spec.name, lanes),
-            )
-
-
-def slab_bytes(data: ListedSources, readers: int) -> int:
-    row_format = data.makers[0].task.rows
-    words = sum(map(row_format.words_of, row_format.fields))
-    return STEPS_HELD * 4 * words * data.settings.schedule.batching.rows // readers
+def reader_memory(data: ListedSources, readers: int, cores: int) -> ReaderMemory:
+    """Returns the budget, or what the open windows need if that is more, and the workers."""
+    settings = data.settings.reader
+    workers = most_workers(settings.processes, cores)
+    budget = MemoryBudget(settings.memory_bytes, workers)
+    return ReaderMemory(max(budget.limit, least_bytes(data, readers)), workers)
 
 
 def least_bytes(data: ListedSources, readers: int) -> int:
-    """For the windows that one reader has in use at the first step, its slabs and the excluded values."""
-    windows = sum(
-        count * maker.window_bytes
-        for count, maker in zip(open_bundles(data), data.makers, strict=True)
-    )
-    excluded = sum(
-        values.hashes.nbytes
-        for values in {each for maker in data.makers for each in maker.excluded}
-    )
-    return windows // readers + slab_bytes(data, readers) + excluded
+    """Returns what one reader must hold: its first step's windows, slabs and excluded values."""
+    sizes = zip(_open_bundles(data), data.window_bytes(), strict=True)
+    windows = sum(count * size for count, size in sizes)
+    row_format = data.makers[0].task.rows
+    row_bytes = 4 * sum(map(row_format.words_of, row_format.fields))
+    slabs = _SLABS_HELD * row_bytes * data.settings.schedule.batching.rows
+    lists = {values for source in data.sources for values in source.excluded}
+    return windows // readers + slabs // readers + sum(values.hashes.nbytes for values in lists)
 
 
-def reserve(budget: MemoryBudget, least: int) -> None:
-    """Leaves buffers only what these bytes do not need."""
-    if budget.is_strict and least > budget.limit:
-        raise ConfigError(
-            f"data_memory_budget_mb={budget.limit // 10**6}, but each reader needs about {-(-least // 10**6):,} MB for "
-            "the rows that it has open. Raise the budget, let more hosts read by lowering expansion_factor_real_data, "
-            "or use a smaller batch or fewer sources."
-        )
-    budget.buffer_limit = min(
-        budget.buffer_limit, max(budget.limit - least, 0 if budget.is_strict else budget.limit // 8)
-    )
+def warn_of_poor_mixing(data: ListedSources) -> None:
+    """Warns of a large source that is read nearly in order, from only a few places at a time."""
+    for source, bundles in zip(data.sources, _open_bundles(data), strict=True):
+        layout = source.layout
+        if not layout.shuffle or not layout.sequential:
+            continue
+        streams = layout.slices * bundles // layout.bundles
+        if 0 < streams < _FEW_STREAMS and layout.data_bytes > layout.slices * _LONG_STREAM_BYTES:
+            log.warning(
+                "The source %r mixes poorly: it is read in order, from %d places at a time. Unless "
+                "its records are shuffled already, convert it with `input-pipeline prepare`, whose "
+                "files can be entered anywhere.",
+                source.spec.name,
+                streams,
+            )
+
+
+def _open_bundles(data: ListedSources) -> list[int]:
+    """Returns how many bundles each source has open at the first step, on all readers together."""
+    schedule = data.new_schedule()
+    progress = data.beginning().position.sources
+    weights = schedule.weights(0)
+    total = sum(weights)
+    counts = []
+    for index, weight in enumerate(weights):
+        wanted = 0
+        if weight:
+            wanted = schedule.bundles_to_open(index, progress[index], weight, total)
+        counts.append(min(wanted, data.scheduled[index].bundles))
+    return counts

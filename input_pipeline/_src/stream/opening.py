@@ -1,44 +1,49 @@
-"""Lists an iterator's sources on the readers, and shares the listings with every host."""
+"""Lists an iterator's sources on the readers, and gives every host the same listed sources."""
 
 import contextlib
-import functools
+import dataclasses
 import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
 from ..base import ConfigError, HostMetrics, Json, StateError, order
 from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, IndexedFile, KnownFiles, ReadOptions
+from ..formats import FORMATS, IndexedFile, KnownFiles
 from ..sources import (
     ExcludedValues,
     LayoutSizes,
     Listing,
+    Source,
     SourceIdentity,
     TaskFactory,
-    choose_rule,
-    identity_of,
+    first_layout,
     list_source,
+    options_of,
+    source_seed_of,
 )
 from ..state import State, TokenizerFacts
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task
-from ..windows import WindowMaker, check_fraction
+from ..windows import SourceFiles, WindowMaker, check_fraction
+from .agreement import agreed_identities, describe_source
 from .probing import make_tasks
 from .reader import wait_for
-from .sources import (
-    ListedSource,
-    ListedSources,
-    UsedTokenizer,
-    files_of,
-    options_of,
-    source_seed_of,
-)
+from .sources import ListedSources, UsedTokenizer
 from .tokenizer_facts import tokenizer_facts
-from .transport import Transport, on_all_hosts
+from .transport import Transport, on_all_hosts, reader_for
+
+
+class _SharedListing(NamedTuple):
+    listing: Listing
+    paths: tuple[str, ...]  # as the reader that listed it names them
 
 
 class SourceOpener:
-    """Starts listing in the background, at the revisions of the Hub that `state` has.
+    """Starts listing in the background. With a `state`, it lists the Hub at that state's revisions.
 
-    The readers share out the sources. Each also lists those on its own disk, which may differ from the others'.
+    The readers share out the sources. Each also lists those on its own disk, which may differ from
+    the others' disks.
     """
 
     def __init__(
@@ -49,221 +54,231 @@ class SourceOpener:
         tasks: TaskFactory,
         state: State | None,
     ) -> None:
-        self._settings, self._transport, self._storage, self._tasks = (
-            settings,
-            transport,
-            storage,
-            tasks,
-        )
-        self._specs, self._reads, self._layout_sizes = (
-            settings.sources,
-            transport.index in transport.readers,
-            LayoutSizes(),
-        )
+        self._settings = settings
+        self._transport = transport
+        self._storage = storage
+        self._tasks = tasks
+        self._specs = settings.sources
+        self._is_reader = transport.index in transport.readers
+        self._layout_sizes = LayoutSizes()
         self._options = [options_of(spec, settings, storage) for spec in self._specs]
-        self._saved = (
-            {name: source.identity for name, source in state.sources.items()} if state else {}
-        )
         self._excluded: dict[str, ExcludedValues] = {}  # by path, since sources often share them
-        tasks.pin(state.tokenizer_revision if state else "")
-        self._futures = {
-            i: storage.pools.listers.submit(
-                self._list, i, saved.revision if (saved := self._saved.get(spec.name)) else ""
-            )
-            for i, spec in enumerate(self._specs)
-            if self._is_mine(i) or (self._reads and _is_local(spec))
-        }
+        self._saved: dict[str, SourceIdentity] = {}
+        if state:
+            self._saved = {name: source.identity for name, source in state.sources.items()}
+            tasks.pin(state.tokenizer_revision)
+        self._listing: dict[int, Future[Listing]] = {}  # by the index of the source
+        for index, spec in enumerate(self._specs):
+            if self._is_mine(index) or (self._is_reader and _is_local(spec)):
+                self._start_listing(index, self._saved_revision(spec))
 
     def finish(self) -> ListedSources:
-        """A collective. Every reader makes its tasks, and they check that they all see the same data."""
-        transport, specs, storage = self._transport, self._specs, self._storage
-        mine = on_all_hosts(
-            transport, lambda: {i: self._await(i) for i in self._futures if self._is_mine(i)}
-        )
-        listed = {i: {"paths": specs[i].paths, "listing": listing} for i, listing in mine.items()}
-        message = {"listed": listed, "revision": self._tasks.tokenizer.revision}
-        said = list(filter(None, transport.gather(message if mine else None)))
-        self._tasks.pin(next((each["revision"] for each in said if each["revision"]), ""))
-        shared = {int(i): entry for each in said for i, entry in each["listed"].items()}
-        listings = [Listing.from_json(shared[i]["listing"]) for i in range(len(specs))]
-
-        def open_here() -> tuple[list[Task], Json]:
-            for i, spec in enumerate(specs):
-                if i not in self._futures and tuple(shared[i]["paths"]) != spec.paths:
-                    self._futures[i] = self._storage.pools.listers.submit(
-                        self._list, i, listings[i].revision
-                    )
-                listings[i] = self._await(i) if i in self._futures else listings[i]
-            tasks = list(map(self._tasks.make, specs, listings))
-            storage.pools.listers.map(
-                self._check_columns, zip(tasks, listings, self._options, strict=True)
-            )
-            for spec, options in zip(specs, self._options, strict=True):
-                for exclusion in spec.exclusions:
-                    if exclusion.path not in self._excluded:
-                        self._excluded[exclusion.path] = ExcludedValues(exclusion, options)
-            described = list(map(self._describe, tasks, listings))
-            is_first = transport.index == transport.readers[0]
-            return tasks, {
-                "sources": described,
-                "tokenizer": tokenizer_facts(tasks) if is_first else None,
-            }
-
-        tasks, described = on_all_hosts(transport, open_here if self._reads else lambda: ([], None))
-        said = transport.gather(described)
-        identities = self._compare([each and each["sources"] for each in said])
-        facts = said[transport.readers[0]]["tokenizer"]
-        sources = [
-            ListedSource(
-                spec=spec,
-                options=self._options[i],
-                listing=listings[i],
-                identity=identities[i],
-                long_records=choose_rule(spec.long_records, spec, listings[i], self._settings),
-                task=tasks[i] if self._reads else None,
-                excluded=self._excluded_of(spec),
-            )
-            for i, spec in enumerate(specs)
-        ]
+        """Returns the sources, once the readers have seen that they agree. It is a collective."""
+        transport = self._transport
+        shared = self._share_listings()
+        opened = on_all_hosts(transport, lambda: self._open_here(shared))
+        descriptions = transport.gather(opened.description)
+        identities = agreed_identities(transport, self._specs, descriptions)
+        facts = descriptions[transport.readers[0]]["tokenizer"]
         tokenizer = UsedTokenizer(self._tasks.revision, facts and TokenizerFacts(*facts))
+
+        def lay_out() -> ListedSources:
+            sources = []
+            for index, identity in enumerate(identities):
+                if self._is_reader:
+                    sources.append(dataclasses.replace(opened.sources[index], identity=identity))
+                else:
+                    sources.append(self._source(index, shared[index].listing, None, identity))
+            return ListedSources(self._settings, sources, tokenizer, self._storage)
+
         # A reader may find only now that its tokenizer does not fit the data.
-        lay_out = functools.partial(
-            ListedSources, self._settings, sources, self._layout_sizes, tokenizer
-        )
         return on_all_hosts(transport, lay_out, quick=True)
 
-    def _excluded_of(self, spec: SourceSpec) -> list[ExcludedValues]:
-        return [self._excluded[exclusion.path] for exclusion in spec.exclusions if self._reads]
+    def _share_listings(self) -> list[_SharedListing]:
+        """Gives every host every listing, and the revision of a tokenizer on the Hub."""
 
-    def _check_columns(self, source: tuple[Task, Listing, ReadOptions]) -> None:
-        task, listing, options = source
-        if (spec := task.inputs.spec).filters or spec.exclusions:
-            files = files_of(spec, listing, options, self._settings, self._layout_sizes)
-            WindowMaker.of(task, files, self._settings).check_columns()
+        def await_own() -> dict[int, Json]:
+            return {
+                index: {"paths": self._specs[index].paths, "listing": self._await(index)}
+                for index in self._listing
+                if self._is_mine(index)
+            }
+
+        own = on_all_hosts(self._transport, await_own)
+        message = None
+        if own:
+            message = {"listed": own, "revision": self._tasks.tokenizer.revision}
+        messages = [each for each in self._transport.gather(message) if each]
+        self._tasks.pin(next((each["revision"] for each in messages if each["revision"]), ""))
+        listed = {int(i): entry for each in messages for i, entry in each["listed"].items()}
+        return [
+            _SharedListing(Listing.from_json(listed[i]["listing"]), tuple(listed[i]["paths"]))
+            for i in range(len(self._specs))
+        ]
+
+    def _open_here(self, shared: list[_SharedListing]) -> "_Opened":
+        """On a reader, makes each source's task and tries its filters."""
+        if not self._is_reader:
+            return _Opened(sources=[], description=None)
+        listings = [self._own_listing(index, each) for index, each in enumerate(shared)]
+        tasks = list(map(self._tasks.make, self._specs, listings))
+        sources = [self._source(i, listings[i], task) for i, task in enumerate(tasks)]
+        self._storage.pools.listers.map(self._check_columns, sources)
+        sources = [self._with_excluded_values(i, source) for i, source in enumerate(sources)]
+        description = {
+            "sources": [describe_source(each, self._storage, self._transport) for each in sources],
+            "tokenizer": None,
+        }
+        if self._transport.index == self._transport.readers[0]:
+            description["tokenizer"] = tokenizer_facts(tasks)
+        return _Opened(sources, description)
+
+    def _own_listing(self, index: int, shared: _SharedListing) -> Listing:
+        """Returns the shared listing, unless this host has its own copy of the files."""
+        if index not in self._listing and shared.paths != self._specs[index].paths:
+            self._start_listing(index, shared.listing.revision)
+        if index in self._listing:
+            return self._await(index)
+        return shared.listing
+
+    def _source(
+        self,
+        index: int,
+        listing: Listing,
+        task: Task | None,
+        identity: SourceIdentity | None = None,
+    ) -> Source:
+        return Source.of(
+            self._specs[index],
+            self._settings,
+            listing,
+            task,
+            sizes=self._layout_sizes,
+            identity=identity,
+            dataset=self._options[index].dataset,
+        )
+
+    def _check_columns(self, source: Source) -> None:
+        if source.spec.filters or source.spec.exclusions:
+            WindowMaker(source, source.layout, self._storage).check_columns()
+
+    def _with_excluded_values(self, index: int, source: Source) -> Source:
+        excluded = []
+        for exclusion in source.spec.exclusions:
+            if exclusion.path not in self._excluded:
+                self._excluded[exclusion.path] = ExcludedValues(exclusion, self._options[index])
+            excluded.append(self._excluded[exclusion.path])
+        return dataclasses.replace(source, excluded=excluded)
 
     def _is_mine(self, index: int) -> bool:
-        return (
-            self._transport.readers[index % len(self._transport.readers)] == self._transport.index
-        )
+        return reader_for(self._transport, index) == self._transport.index
+
+    def _saved_revision(self, spec: SourceSpec) -> str:
+        if spec.name in self._saved:
+            return self._saved[spec.name].revision
+        return ""
+
+    def _start_listing(self, index: int, revision: str) -> None:
+        self._listing[index] = self._storage.pools.listers.submit(self._list, index, revision)
+
+    def _await(self, index: int) -> Listing:
+        key = self._specs[index].key
+        return wait_for(self._listing[index], self._storage.metrics, self._settings, key)
 
     def _list(self, index: int, revision: str) -> Listing:
-        spec, options, settings = self._specs[index], self._options[index], self._settings
-        fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
-        may_give_one_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
-        count = (fraction and may_give_one_row_each) or settings.shuffle == "global"
-        listing = list_source(spec, options, count, revision, self._known_files(spec))
-        saved = self._saved.get(spec.name) if settings.new_files != "error" else None
-        if saved and len(listing.files) > saved.file_count and not listing.earlier:
-            raise StateError(
-                f"The source {spec.name!r} has more files than when this state was saved, but the {saved.file_count} "
-                "that it had are not found among them. One was removed or rewritten; or the new ones are neither the "
-                "youngest nor neighbours by name. Restore the files, or make the new ones a source of their own."
-            )
-        if settings.shuffle == "global" and not issubclass(FORMATS[listing.format], IndexedFile):
-            raise ConfigError(
-                f"data_shuffle=global needs an index of records, and the {listing.format} files of {spec.key} have "
-                "none. Set data_shuffle=block, or convert them with `input-pipeline prepare`."
-            )
-        if listing.format == "npy" and settings.packing.method == "none":
-            raise ConfigError(
-                f"packing=false needs documents, but {spec.key} is a token file that has none. Remove it."
-            )
-        from_starts = listing.format != "parquet" and any(
-            file.sequential_parts for file in listing.files
-        )
-        if fraction and from_starts and settings.shuffle and self._is_mine(index):
-            files = files_of(spec, listing, options, settings, self._layout_sizes)
-            check_fraction(
-                spec,
-                files,
-                order.seed_of(settings.seed, source_seed_of(spec), int(spec.repetitions or 0)),
-            )
-        with contextlib.suppress(
-            Exception
-        ):  # This loads the tokenizer early. `finish` reports what goes wrong.
+        spec = self._specs[index]
+        settings = self._settings
+        has_fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
+        may_give_a_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
+        count = (has_fraction and may_give_a_row_each) or settings.shuffle == "global"
+        listing = list_source(spec, self._options[index], count, revision, self._known_files(spec))
+        self._check_saved_files_are_found(spec, listing)
+        _check_format(spec, listing, settings)
+        if has_fraction and settings.shuffle and self._is_mine(index):
+            self._check_fraction(index, listing)
+        # This loads the tokenizer while other sources are listed. `finish` reports any fault.
+        with contextlib.suppress(Exception):
             self._tasks.make(spec, listing)
         return listing
 
     def _known_files(self, spec: SourceSpec) -> list[KnownFiles]:
-        """The saved sources that this one may have grown from: its own, or else those with no successor."""
-        if spec.name in self._saved:
-            candidates = [self._saved[spec.name]] if self._settings.new_files != "error" else []
-        else:
+        """Returns the saved sources that this one may have grown from.
+
+        That is its own, or for a new name any whose name the config no longer has.
+        """
+        is_own = spec.name in self._saved
+        if not is_own:
             names = {each.name for each in self._specs}
             candidates = [identity for name, identity in self._saved.items() if name not in names]
-        return [
-            KnownFiles(each.files, each.file_count, each.bytes, spec.name in self._saved)
-            for each in candidates
-        ]
+        elif self._settings.new_files == "error":
+            candidates = []
+        else:
+            candidates = [self._saved[spec.name]]
+        return [KnownFiles(each.files, each.file_count, each.bytes, is_own) for each in candidates]
 
-    def _await(self, index: int) -> Listing:
-        return wait_for(
-            self._futures[index], self._storage.metrics, self._settings, self._specs[index].key
-        )
-
-    def _describe(self, task: Task, listing: Listing) -> Json:
-        probe = listing.probe(self._storage) if len(self._transport.readers) > 1 else ""
-        identity = identity_of(task, listing, self._settings.token_files, self._settings.task.name)
-        excluded = [int(values.hashes.sum()) for values in self._excluded_of(task.inputs.spec)]
-        return {"identity": identity, "probe": probe, "excluded": excluded}
-
-    def _compare(self, described: list[Json]) -> list[SourceIdentity]:
-        """Checks that all the readers see the same data. `described` has an entry for each host."""
-        first, *others = self._transport.readers
-        for reader in others:
-            hosts = (
-                f"Hosts {self._transport.processes[first]} and {self._transport.processes[reader]}"
+    def _check_saved_files_are_found(self, spec: SourceSpec, listing: Listing) -> None:
+        saved = self._saved.get(spec.name)
+        if saved is None or self._settings.new_files == "error":
+            return
+        if len(listing.files) > saved.file_count and not listing.earlier:
+            raise StateError(
+                f"The source {spec.name!r} has more files than when this state was saved, but the "
+                f"{saved.file_count} that it had are not found among them. One was removed or "
+                "rewritten; or the new ones are neither the youngest nor neighbours by name. "
+                "Restore the files, or make the new ones a source of their own."
             )
-            for spec, one, other in zip(
-                self._specs, described[first], described[reader], strict=True
-            ):
-                for exclusion, ours, theirs in zip(
-                    spec.exclusions, one["excluded"], other["excluded"], strict=True
-                ):
-                    if ours != theirs:
-                        raise ConfigError(
-                            f"{hosts} see different values in {exclusion.key}.values. Give every reader the same file."
-                        )
-                identities = [SourceIdentity(*each["identity"]) for each in (one, other)]
-                if (
-                    _differ(identities[0], identities[1])
-                    or len({one["probe"], other["probe"]} - {""}) > 1
-                ):
-                    raise ConfigError(
-                        f"{hosts} see different files or tokenizers for {spec.key}. Give every reader the same ones."
-                    )
-        return [SourceIdentity(*each["identity"]) for each in described[first]]
+
+    def _check_fraction(self, index: int, listing: Listing) -> None:
+        spec = self._specs[index]
+        is_sequential = any(file.sequential_parts for file in listing.files)
+        if not is_sequential or listing.format == "parquet":  # Its row groups are shuffled.
+            return
+        layout = first_layout(spec, self._settings, listing, self._layout_sizes)
+        last_epoch = int(spec.repetitions or 0)
+        seed = order.seed_of(self._settings.seed, source_seed_of(spec), last_epoch)
+        check_fraction(spec, SourceFiles(layout, self._options[index]), seed)
 
 
-def _differ(one: SourceIdentity, other: SourceIdentity) -> bool:
-    """One host may read from a store that gives checksums, and another from a copy on its disk."""
-    if not one.checksums or not other.checksums:
-        return one._replace(checksums="") != other._replace(checksums="")
-    return one != other
+class _Opened(NamedTuple):
+    """What one host has opened. One that does not read has nothing."""
+
+    sources: list[Source]
+    description: Json  # for the other hosts
 
 
 def open_sources(
     settings: DataSettings, transport: Transport, state: State | None = None
 ) -> ListedSources:
-    """For commands, which need no mesh."""
-    return open_sides([settings], transport, state)[0]
+    """Lists the sources of one iterator, for a command that needs no mesh."""
+    return open_all_sources([settings], transport, state)[0]
 
 
-def open_sides(
-    sides: list[DataSettings], transport: Transport, state: State | None = None
+def open_all_sources(
+    iterators: Sequence[DataSettings], transport: Transport, state: State | None = None
 ) -> list[ListedSources]:
-    """The sources of training, and then those of evaluation, whose batches have the same columns."""
-    storage = Storage(sides[0].storage, HostMetrics())
-    tasks, sides = make_tasks(sides, transport, storage)
-    return [SourceOpener(settings, transport, storage, tasks, state).finish() for settings in sides]
+    """Lists the sources of training, and then those of evaluation, which has the same columns."""
+    storage = Storage(iterators[0].storage, HostMetrics())
+    tasks, fitted = make_tasks(iterators, transport, storage)
+    return [SourceOpener(each, transport, storage, tasks, state).finish() for each in fitted]
+
+
+def _check_format(spec: SourceSpec, listing: Listing, settings: DataSettings) -> None:
+    if settings.shuffle == "global" and not issubclass(FORMATS[listing.format], IndexedFile):
+        raise ConfigError(
+            f"data_shuffle=global needs an index of records, and the {listing.format} files of "
+            f"{spec.key} have none. Set data_shuffle=block, or convert them with "
+            "`input-pipeline prepare`."
+        )
+    if listing.format == "npy" and settings.packing.method == "none":
+        raise ConfigError(
+            f"packing=false needs documents, but {spec.key} is a token file that has none. "
+            "Remove it."
+        )
 
 
 def _is_local(spec: SourceSpec) -> bool:
+    """Whether any of a source's data is on this host's disk or in its memory."""
     if spec.dataset_type == "hf" and spec.paths:
         return os.path.isdir(local_path(spec.paths[0]))
-    paths = (
-        [prefix for part in spec.megatron.parts for prefix in part.prefixes]
-        if spec.megatron
-        else spec.paths
-    )
+    paths = spec.preset.paths_of(spec)
     return not paths or not all(map(is_remote, paths))

@@ -1,13 +1,11 @@
-"""A slab is the rows that one host hands to its devices for one step, as one array of int32 words."""
+"""A slab is the rows that one host hands to its devices for a step, as one array of int32 words."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError
-from ..rows import Array, Field, RowFormat, Rows, array_of
+from ..rows import Array, Field, RowFormat, Rows
 
 Batch = dict[str, Array]
 _SOURCE = Field("source", padding=-1, per="row")
@@ -15,15 +13,15 @@ DESTINATION = Field("destination", padding=-1, per="row")  # the row's number in
 
 
 class SlabSize(NamedTuple):
-    """Numbers of rows."""
+    """Numbers of rows, which every host knows."""
 
     batch: int
     fullest: int  # of any reader
 
 
 class Slab(NamedTuple):
-    rows: np.ndarray  # zeros at first
-    slots: np.ndarray  # where each of this host's rows goes in them
+    rows: np.ndarray  # [rows, words], zeros at first
+    slots: np.ndarray  # where each of this host's rows goes in `rows`
 
 
 class TakenRows(NamedTuple):
@@ -39,72 +37,75 @@ class SlabLayout:
     """A row holds each field of the row format in turn, then its source and its destination."""
 
     def __init__(self, row_format: RowFormat, with_source: int = 0) -> None:
-        """`with_source` is the number of axes of the column `source`: 1 for an entry a row, and 2 for one a token."""
-        self.row_format, self._with_source = row_format, with_source
+        """`with_source` is the number of axes of the column `source`, or 0 if there is none."""
+        self.row_format = row_format
         self.loads_late = any(field.late for field in row_format.fields)
-        fields = (*row_format.fields, _SOURCE, DESTINATION)
-        *starts, self.words = itertools.accumulate(map(row_format.words_of, fields), initial=0)
-        self._starts = dict(zip(fields, starts, strict=True))
+        self.words = 0
+        self._with_source = with_source
+        self._columns: dict[str, slice] = {}  # of each field's words
+        for field in (*row_format.fields, _SOURCE, DESTINATION):
+            start = self.words
+            self.words += row_format.words_of(field)
+            self._columns[field.name] = slice(start, self.words)
 
-    def fill(self, empty: Slab, takes: Sequence[TakenRows], destinations: np.ndarray) -> None:
-        slab, slots = empty
-        sources = np.array([take.source for take in takes]).repeat(
-            [take.stop - take.first for take in takes]
-        )
-        slab[slots, self._starts[_SOURCE]] = _SOURCE.to_words(sources)
-        slab[slots, self._starts[DESTINATION]] = DESTINATION.to_words(destinations)
+    def fill(self, slab: Slab, takes: Sequence[TakenRows], destinations: np.ndarray) -> None:
+        """Copies this host's rows into an empty slab, but for their late fields."""
+        sizes = [take.stop - take.first for take in takes]
+        sources = np.array([take.source for take in takes]).repeat(sizes)
+        for field, values in ((_SOURCE, sources), (DESTINATION, destinations)):
+            slab.rows[slab.slots, self._columns[field.name].start] = field.to_words(values)
         for field in self.row_format.fields:
             if not field.late:
-                self._fill_field(slab, field, takes, slots.tolist())
+                self._fill_field(slab, field.name, takes)
 
-    def fill_late(self, row: np.ndarray, loaded: Mapping[str, Array]) -> None:
-        for name, value in loaded.items():
-            if not (
-                field := next(
-                    (each for each in self._starts if each.late and each.name == name), None
-                )
-            ):
-                raise ConfigError(
-                    f"`load` gave {name!r}, which is not among the task's late fields."
-                )
-            words = field.to_words(
-                np.ascontiguousarray(array_of(value, field, field.shape)).ravel()
-            )
-            row[self._starts[field] :][: len(words)] = words
+    def fill_late(self, slab: Slab, loaded: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Copies the words of the late fields, which `loaded` has for each of this host's rows."""
+        for slot, fields in zip(slab.slots.tolist(), loaded, strict=True):
+            for name, words in fields.items():
+                slab.rows[slot, self._columns[name]] = words
 
-    def _fill_field(
-        self, slab: np.ndarray, field: Field, takes: Sequence[TakenRows], slots: list[int]
-    ) -> None:
-        """A memoryview copies without giving up the GIL, which this thread would wait for after every row."""
-        start, size, slot = self._starts[field], self.row_format.words_of(field), iter(slots)
-        narrow = np.zeros((len(slab), size), np.uint16)
-        targets = {
-            2: (narrow.reshape(-1).data, size, 0),
-            4: (slab.reshape(-1).data, self.words, start),
-        }
-        widths = set()
-        for rows, _, first, stop in takes:
-            stored = rows.fields[field.name]
-            values, starts, stops = stored.values.data, stored.starts, stored.stops
-            target, stride, offset = targets[values.itemsize]
-            widths.add(values.itemsize)
-            for row in range(first, stop):
-                words, at = values[starts.item(row) : stops.item(row)], next(slot) * stride + offset
-                target[at : at + len(words)] = words
-        if widths == {2}:
-            slab[:, start : start + size] = narrow
-        elif 2 in widths:
-            slab[:, start : start + size] |= narrow
+    def _fill_field(self, slab: Slab, name: str, takes: Sequence[TakenRows]) -> None:
+        """Rows that are stored as uint16 are gathered by themselves, and then widened together."""
+        columns = self._columns[name]
+        width = columns.stop - columns.start
+        narrow = np.zeros((len(slab.rows), width), np.uint16)
+        # A memoryview copies without giving up the GIL, which NumPy would wait for after each row.
+        narrow_words = narrow.reshape(-1).data
+        wide_words = slab.rows.reshape(-1).data[columns.start :]
+        slots = iter(slab.slots.tolist())
+        has_narrow = False
+        has_wide = False
+        for take in takes:
+            stored = take.rows.fields[name]
+            words = stored.values.data
+            if words.itemsize == narrow.itemsize:
+                target = narrow_words
+                stride = width
+                has_narrow = True
+            else:
+                target = wide_words
+                stride = self.words
+                has_wide = True
+            for row in range(take.first, take.stop):
+                row_words = words[stored.starts.item(row) : stored.stops.item(row)]
+                start = next(slots) * stride
+                target[start : start + len(row_words)] = row_words
+        if has_narrow and has_wide:
+            slab.rows[:, columns] |= narrow
+        elif has_narrow:
+            slab.rows[:, columns] = narrow
 
     def read(self, slab: Array, field: Field) -> Array:
-        start = self._starts[field]
-        return self.row_format.read(field, slab[:, start : start + self.row_format.words_of(field)])
+        """Returns one field of all the rows, in its own shape and type."""
+        return self.row_format.read(field, slab[:, self._columns[field.name]])
 
     def columns(self, slab: Array) -> Batch:
-        batch = self.row_format.columns(
-            {field.name: self.read(slab, field) for field in self.row_format.fields}
-        )
+        """Returns the batch that these rows make. It runs on the devices."""
+        fields = {field.name: self.read(slab, field) for field in self.row_format.fields}
+        batch = self.row_format.columns(fields)
+        if not self._with_source:
+            return batch
         source = self.read(slab, _SOURCE)
         if self._with_source == 2:
             source = source[:, None].repeat(self.row_format.length, axis=1)
-        return batch | ({"source": source} if self._with_source else {})
+        return batch | {"source": source}

@@ -13,23 +13,28 @@ _MORE_CORES = f"{_MORE_READERS}; or leave data_worker_processes at auto, or rais
 _REMEDIES = {
     "read": f"{_MORE_READERS}, and keep the bucket in the cluster's region",
     "decode": f"{_MORE_CORES}; or convert the data once with `input-pipeline prepare`",
-    "tokenize": f"{_MORE_CORES}; or install the `fast` extra with tokenizer_backend=auto; or tokenize the data once "
-    "with `input-pipeline prepare`",
+    "tokenize": (
+        f"{_MORE_CORES}; or install the `fast` extra with tokenizer_backend=auto; or tokenize the "
+        "data once with `input-pipeline prepare`"
+    ),
     "pack": _MORE_CORES,
 }
+_STARVING_SHARE = 0.1  # of the time
 
 
 def stats_of(sources: Sequence[ScheduledSource], totals: Totals) -> dict[str, float]:
+    """Returns the figures of `stats()`, for all sources together and for each."""
     position = totals.position
     delivered = [Delivered(*counts) for counts in totals.delivered.tolist()]
     each_source = [_counts_of(*both) for both in zip(delivered, position.sources, strict=True)]
     counts = {name: sum(own[name] for own in each_source) for name in each_source[0]}
+    padding_fraction = 0.0
+    if position.capacity:
+        padding_fraction = max(0.0, 1 - counts["tokens"] / position.capacity)
     stats: dict[str, float] = {
         "batches": position.step - position.skipped + position.padded,
         **counts,
-        "padding_fraction": max(0.0, 1 - counts["tokens"] / position.capacity)
-        if position.capacity
-        else 0.0,
+        "padding_fraction": padding_fraction,
         "rows_dropped": position.dropped,
         "batches_skipped": position.skipped,
         "records_empty": sum(each.empty for each in position.sources),
@@ -70,42 +75,51 @@ def _share_of_epoch(source: ScheduledSource, progress: SourceProgress) -> float:
 
 
 class StarvationWarning:
-    """Says once, on a reader, that the run spends over a tenth of its time waiting for data, and why."""
+    """Says once that a reader's run spends over a tenth of its time waiting for data, and why."""
 
-    _BATCHES = (
-        50  # between looks. The first ones are not counted, since every run waits at its start.
-    )
-    _SECONDS = 10.0
+    _BATCHES = 50  # between looks. The first ones do not count, since every run waits at its start.
+    _SECONDS = 10.0  # between looks, at least
 
     def __init__(self, metrics: HostMetrics) -> None:
-        self._metrics, self._batches, self._said = metrics, 0, False
-        self._since: tuple[float, dict[str, float]] | None = None
+        self._metrics = metrics
+        self._batches = 0
+        self._has_warned = False
+        self._looked_at: float | None = None
+        self._totals_then: dict[str, float] = {}
 
     def tick(self) -> None:
+        """Counts a batch."""
         self._batches += 1
-        if self._said or self._batches % self._BATCHES:
+        if self._has_warned or self._batches % self._BATCHES:
             return
-        now, totals = time.monotonic(), self._metrics.totals()
-        if self._since is not None:
-            elapsed = now - self._since[0]
+        now = time.monotonic()
+        totals = self._metrics.totals()
+        if self._looked_at is not None:
+            elapsed = now - self._looked_at
             if elapsed < self._SECONDS:
                 return
-            spent = {key: value - self._since[1].get(key, 0) for key, value in totals.items()}
-            if message := diagnose(spent, elapsed):
-                self._said = True
+            spent = {name: total - self._totals_then.get(name, 0) for name, total in totals.items()}
+            message = diagnose(spent, elapsed)
+            if message:
+                self._has_warned = True
                 log.warning("%s", message)
-        self._since = now, totals
+        self._looked_at = now
+        self._totals_then = totals
 
 
 def diagnose(spent: dict[str, float], elapsed: float) -> str:
-    """From a host's totals over `elapsed` seconds."""
+    """Names the slowest stage from a host's totals over `elapsed` seconds, or returns ""."""
     waited = spent.get("seconds/wait", 0) / elapsed
-    if waited < 0.1:
+    if waited < _STARVING_SHARE:
         return ""
-    work = {stage: spent.get(f"seconds/{stage}", 0) for stage in ("decode", "tokenize", "pack")}
-    # Requests overlap, so their seconds say little. They are to blame when they leave the workers idle.
-    idle = sum(work.values()) < 0.5 * threads.CORES * elapsed and spent.get(
-        "seconds/read", 0
-    ) > sum(work.values())
-    stage = "read" if idle else max(work, key=work.__getitem__)
-    return f"This run waits for data {waited:.0%} of the time. The slowest stage is {stage}. {_REMEDIES[stage]}."
+    seconds = {stage: spent.get(f"seconds/{stage}", 0) for stage in ("decode", "tokenize", "pack")}
+    slowest = max(seconds, key=lambda stage: seconds[stage])
+    # Requests overlap, so their seconds say little. They are to blame if they leave the cores idle.
+    computing_s = sum(seconds.values())
+    are_cores_idle = computing_s < 0.5 * threads.CORES * elapsed
+    if are_cores_idle and spent.get("seconds/read", 0) > computing_s:
+        slowest = "read"
+    return (
+        f"This run waits for data {waited:.0%} of the time. The slowest stage is {slowest}. "
+        f"{_REMEDIES[slowest]}."
+    )

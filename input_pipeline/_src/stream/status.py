@@ -1,6 +1,7 @@
-"""The table of integers that the hosts sum with every batch, and by itself while they wait for a window.
+"""The table of integers that the hosts sum with every batch, and by itself while they wait.
 
-It has four words about the host, then each source's counts, then the summaries of the windows that were asked for.
+It has five words about the host, then each source's counts, then the summaries of the windows that
+were asked for. Only a window's reader writes its summary, so the sum gives it to every host.
 """
 
 import time
@@ -9,19 +10,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import StateError, cause_of
+from ..base import StateError
 from ..state import Delivered
 from ..windows import WindowKey, WindowSummary
 from .checks import SourceChecks
 from .summaries import WindowSummaries
-from .transport import encode_error, error_from
+from .transport import raise_on_all_hosts
 
-_DIGEST, _WAITED_US, _LEAVING, _FAULT, _COUNTS = range(5)
-_COUNTED = len(Delivered._fields) - 1  # All hosts know the rows.
+_DIGEST = 0  # of what this host is doing, which must be the same on all
+_WAITED_US = 1  # for data, since the last batch
+_LEAVING = 2  # 1 if another loop has replaced this one
+_FAULT = 3  # 1 if a check in the background has failed
+_LATE_LOADED = 4  # 1 if it has the late fields for the step at which this table is read
+_HOST_WORDS = 5
+_SOURCE_WORDS = len(Delivered._fields) - 1  # All hosts know the first field, the rows.
 _SUMMARY_WORDS = len(WindowSummary._fields)
+_CHECKSUM = WindowSummary._fields.index("checksum")  # It is 0 only in a summary not yet written.
+
 DISAGREEMENT = (
-    "The hosts disagree about the stream. Every host must restore the same state, call set_state and reset at the same "
-    "step, and get the same weights from a weight function."
+    "The hosts disagree about the stream. Every host must restore the same state, call set_state "
+    "and reset at the same step, and get the same weights from a weight function."
 )
 
 
@@ -34,27 +42,36 @@ class SomeLeaving(Exception):
 
 
 class Status(NamedTuple):
+    """One host's table, before it is summed."""
+
     asked: list[WindowKey]
-    digest: int  # of what this host is doing, which must be the same on all
+    digest: int
     table: np.ndarray
 
 
 class SentStatus(NamedTuple):
+    """A table that went with a batch, and has not been read yet."""
+
     status: Status
     total: Callable[[], np.ndarray]  # waits for the devices
+    late_rows: object = None  # those that `_LATE_LOADED` speaks of
 
 
-def _capacity(batch_rows: int) -> int:
-    """Every row of a small batch may come from a window of its own. Every device sums the table, so it has a limit."""
+def _most_summaries(batch_rows: int) -> int:
+    """Each row of a small batch may have its own window. But every device sums the whole table."""
     return min(max(256, 2 * batch_rows), 2048)
 
 
 def status_size(sources: int, batch_rows: int) -> int:
-    return _COUNTS + _COUNTED * sources + _capacity(batch_rows) * _SUMMARY_WORDS
+    """Returns the number of words in the table."""
+    return _HOST_WORDS + _SOURCE_WORDS * sources + _SUMMARY_WORDS * _most_summaries(batch_rows)
 
 
 class StatusExchange:
-    """`in_flight`, where a method takes it, is the tables that were sent with a batch and not read yet."""
+    """Writes this host's tables, and reads the sums.
+
+    `in_flight`, where a method takes it, is the tables that went with a batch and are not read yet.
+    """
 
     def __init__(
         self,
@@ -64,84 +81,102 @@ class StatusExchange:
         batch_rows: int,
         digest: int,
     ) -> None:
+        self.is_leaving = False
+        self._summaries = summaries
+        self._transport = summaries.transport
+        self._reader = summaries.reader
         self._checks = checks
-        self.leaving = False
-        self._summaries, self._transport, self._reader = (
-            summaries,
-            summaries.transport,
-            summaries.reader,
-        )
         self._digest = digest
-        self._capacity, self._size = _capacity(batch_rows), status_size(sources, batch_rows)
-        self._first_summary = _COUNTS + _COUNTED * sources
+        self._most_summaries = _most_summaries(batch_rows)
+        self._size = status_size(sources, batch_rows)
+        self._first_summary = _HOST_WORDS + _SOURCE_WORDS * sources
 
-    def note(self, decision: Iterable[int]) -> None:
+    def note_decision(self, decision: Iterable[int]) -> None:
         """Mixes a decision into the digest, so that hosts that decide differently fail."""
-        self._digest = hash(
-            (self._digest, *decision)
-        )  # For integers it is the same in every process.
+        # The hash of integers is the same in every process.
+        self._digest = hash((self._digest, *decision))
 
     def write(
-        self, first: Iterable[WindowKey] = (), but: Iterable[WindowKey] = (), waited_s: float = 0
+        self,
+        *,
+        ask_first: Iterable[WindowKey] = (),
+        asked_already: Iterable[WindowKey] = (),
+        waited_s: float = 0,
+        has_late_fields: bool = False,
     ) -> Status:
-        asked = self._summaries.to_ask(self._capacity, first, but)
-        digest, table = hash((self._digest, *asked)) % (1 << 31), np.zeros(self._size, np.int64)
-        table[:_COUNTS] = digest, int(waited_s * 1e6), self.leaving, self._checks.fault is not None
-        rows = table[self._first_summary :].reshape(-1, _SUMMARY_WORDS)
-        for i, key in enumerate(asked):
-            if self._summaries.is_mine(key) and (summary := self._reader.summary(key)):
-                rows[i] = summary
+        """Returns a table with the summaries of this host's finished windows, and no counts."""
+        asked = self._summaries.to_ask(self._most_summaries, ask_first, asked_already)
+        digest = hash((self._digest, *asked)) % (1 << 31)
+        table = np.zeros(self._size, np.int64)
+        table[_DIGEST] = digest
+        table[_WAITED_US] = int(waited_s * 1e6)
+        table[_LEAVING] = self.is_leaving
+        table[_FAULT] = self._checks.fault is not None
+        table[_LATE_LOADED] = has_late_fields
+        summaries = self._summaries_in(table)
+        for index, key in enumerate(asked):
+            if self._summaries.is_mine(key):
+                summary = self._reader.summary(key)
+                if summary:
+                    summaries[index] = summary
         return Status(asked, digest, table)
 
     def read(self, status: Status, total: np.ndarray, in_flight: Sequence[SentStatus]) -> None:
+        """Learns the summaries in a sum of tables. Raises if a host has left, differs or failed."""
         self._check_leaving(total, in_flight)
         if total[_DIGEST] != status.digest * self._transport.count:
             raise StateError(DISAGREEMENT)
         if total[_FAULT]:
-            self._raise_fault()
-        rows = total[self._first_summary :].reshape(-1, _SUMMARY_WORDS)[: len(status.asked)]
-        answered = np.flatnonzero(rows[:, WindowSummary._fields.index("checksum")])
-        for i, row in zip(answered.tolist(), rows[answered].tolist(), strict=True):
-            self._summaries.learn(status.asked[i], row)
-
-    def _raise_fault(self) -> None:
-        """Raises on every host what a check in the background has found on one."""
-        fault = self._checks.fault
-        said = self._transport.gather(fault and encode_error(fault))
-        host = next(host for host, each in enumerate(said) if each)
-        raise error_from(self._transport, host, said[host]) from cause_of(fault)
+            raise_on_all_hosts(self._transport, self._checks.fault)
+        summaries = self._summaries_in(total)[: len(status.asked)]
+        answered = np.flatnonzero(summaries[:, _CHECKSUM])
+        for index, words in zip(answered.tolist(), summaries[answered].tolist(), strict=True):
+            self._summaries.learn(status.asked[index], words)
 
     def counts(self, table: np.ndarray) -> np.ndarray:
-        """A view of each source's counts: the fields of `Delivered` after the first."""
-        return table[_COUNTS : self._first_summary].reshape(-1, _COUNTED)
+        """Returns a view of each source's counts: the fields of `Delivered` after the first."""
+        return table[_HOST_WORDS : self._first_summary].reshape(-1, _SOURCE_WORDS)
 
     def mean_wait_s(self, total: np.ndarray) -> float:
         return int(total[_WAITED_US]) / 1e6 / self._transport.count
 
+    def all_have_late_fields(self, total: np.ndarray) -> bool:
+        return bool(total[_LATE_LOADED] == self._transport.count)
+
     def wait_for(self, missing: list[WindowKey], in_flight: Sequence[SentStatus]) -> None:
-        """Exchanges tables, with no batch, until these summaries are known."""
+        """Exchanges tables, with no batch, until these summaries are known. It does so at least once."""
         idle_since = time.perf_counter()
         while True:
-            if not self.leaving:
-                idle_since = self._reader.wait(
-                    list(filter(self._summaries.is_mine, missing)), idle_since
-                )
-            status = self.write(first=missing)
+            if not self.is_leaving:
+                own = [key for key in missing if self._summaries.is_mine(key)]
+                idle_since = self._reader.wait(own, idle_since)
+            status = self.write(ask_first=missing)
             self.read(status, self._transport.total(status.table), in_flight)
-            if not (missing := [key for key in missing if key not in self._summaries.known]):
+            missing = [key for key in missing if key not in self._summaries.known]
+            if not missing:
                 return
 
-    def sync_without_batch(self, in_flight: Sequence[SentStatus]) -> None:
-        """For a call that gives no batch, so that a host which is leaving always has a collective to join."""
+    def exchange_without_batch(self, in_flight: Sequence[SentStatus]) -> None:
+        """Ends a call that gives no batch, so that a leaving host always has a collective to join."""
         table = np.zeros(self._size, np.int64)
-        table[_LEAVING] = self.leaving
+        table[_LEAVING] = self.is_leaving
         self._check_leaving(self._transport.total(table), in_flight)
 
-    def check_all_leaving(self, in_flight: Sequence[SentStatus]) -> None:
-        if self.leaving and (total := in_flight[-1].total())[_LEAVING] == self._transport.count:
-            self._check_leaving(total, in_flight)
+    def raise_if_all_left(self, in_flight: Sequence[SentStatus]) -> None:
+        """On a host that is leaving, waits for the last table to see if all the others are too."""
+        if self.is_leaving:
+            total = in_flight[-1].total()
+            if total[_LEAVING] == self._transport.count:
+                self._check_leaving(total, in_flight)
+
+    def _summaries_in(self, table: np.ndarray) -> np.ndarray:
+        return table[self._first_summary :].reshape(-1, _SUMMARY_WORDS)
 
     def _check_leaving(self, total: np.ndarray, in_flight: Sequence[SentStatus]) -> None:
-        if total[_LEAVING]:
-            counts = {total[_LEAVING], *(sent.total()[_LEAVING] for sent in in_flight)}
-            raise AllLeaving() if counts <= {0, self._transport.count} else SomeLeaving()
+        if not total[_LEAVING]:
+            return
+        totals = [total, *(sent.total() for sent in in_flight)]
+        all_or_none = (0, self._transport.count)
+        if all(each[_LEAVING] in all_or_none for each in totals):
+            raise AllLeaving
+        raise SomeLeaving

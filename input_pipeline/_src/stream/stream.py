@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError, Json, suggest
-from ..config import DataSettings, SourceSpec, amount
+from ..base import Json
+from ..config import DataSettings, SourceSpec
 from ..sources import TaskFactory
 from ..state import State, check_keys, codec
 from ..storage import Storage
 from ..workers import Resources
 from .checks import SourceChecks
 from .loop import HostLoop
-from .memory import least_bytes, reserve, warn_of_poor_mixing
+from .memory import least_bytes, warn_of_poor_mixing
 from .opening import SourceOpener
 from .restoring import needs_listing, restore
 from .settling import has_changes, settle
@@ -23,206 +24,255 @@ from .slab import Batch
 from .sources import ListedSources
 from .stats import stats_of
 from .transport import BatchExchange, Transport, on_all_hosts
+from .weights import check_some_weight, checked_weights, with_weights
+
+
+class _Current(NamedTuple):
+    """Orbax's threads read these at any time, so they are replaced together."""
+
+    start: State
+    loop: HostLoop  # which began at `start`
+
+
+class _Unlisted(NamedTuple):
+    """A state whose files the readers must list before the stream can move to it."""
+
+    saved: State
+    weights: tuple[Mapping[str, float] | None, ...] = ()  # that `set_weights` has been given since
+
+    def with_calls(self, state: State) -> State:
+        for weights in self.weights:
+            state = with_weights(state, weights)
+        return state
 
 
 class HostStream:
-    """Making one starts to list the sources. `open` finishes that, and is a collective, as `next` is."""
+    """Making one starts to list the sources, and `open` finishes that.
+
+    Only `open` and `next` are collectives. Whatever the other methods need of other hosts is put
+    off until the next call of `next`.
+
+    Attributes:
+      data: The sources, as the current state has them laid out.
+    """
 
     def __init__(
         self, settings: DataSettings, transport: Transport, tasks: TaskFactory, resources: Resources
     ) -> None:
-        self.settings, self.resources, self._transport, self.tasks = (
-            settings,
-            resources,
-            transport,
-            tasks,
-        )
+        self.settings = settings
+        self.tasks = tasks
+        self.resources = resources
         self.metrics = tasks.tokenizer.storage.metrics
+        resources.hold()
+        self._transport = transport
         self._storage = Storage(settings.storage, self.metrics)
-        resources.workers.hold()
-        self._opener = SourceOpener(settings, transport, self._storage, tasks, None)
-        self._checks = SourceChecks(transport)
-        self._has_started_checks = not settings.is_training
-        self._evaluation: HostStream | None = None
+        self._opener = SourceOpener(settings, transport, self._storage, tasks, state=None)
         self._lock = threading.RLock()
-        self._leaving: HostLoop | None = (
-            None  # the loop that the other hosts know of, once it has been replaced
-        )
-        self._pinned: State | None = (
-            None  # a state that waits for `next` to list its files, or its revision of the Hub
-        )
-        self._is_unsettled = (
-            False  # whether the state has changes whose remainders `next` must find
-        )
-        self._pinned_calls: list[Mapping[str, float] | None] = []  # of `set_weights` since then
+        self._is_open = False
+
+        self._checks = SourceChecks(transport)
+        self._has_checks_to_start = settings.is_training
+        self._evaluation: HostStream | None = None
+
+        # What `next` must see to first:
+        self._left_loop: HostLoop | None = None  # The other hosts must have left it too.
+        self._unlisted: _Unlisted | None = None
+        self._has_changes = False  # of recipe, whose remainders must be found
 
     def open(self, exchange: BatchExchange) -> None:
         self._exchange = exchange
-        self.data = self._listed = self._opener.finish()
+        self._listed = self._opener.finish()  # the sources as a new run has them
+        self.data = self._listed
         on_all_hosts(self._transport, self._reserve_memory, quick=True)
-        state = self.data.beginning()
-        # Orbax's threads read these two at any time, so they are replaced together.
-        self._current = (
-            state,
-            self.data.new_loop(state, self._transport, exchange, self.resources, self._checks),
-        )
+        start = self.data.beginning()
+        self._current = _Current(start, self._new_loop(start))
+        self._is_open = True
 
     @property
     def loop(self) -> HostLoop:
-        return self._current[1]
+        return self._current.loop
 
     def also_check(self, evaluation: "HostStream") -> None:
         """Has the sources of evaluation checked along with those of training."""
         self._evaluation = evaluation
 
     def next(self) -> Batch | None:
-        """None at the end of the data."""
+        """Returns the next batch, or None at the end of the data."""
         with self._lock:
-            if self._leaving:
-                if (batch := self._leaving.hand_over()) is not None:
+            if self._left_loop:
+                batch = self._left_loop.confirm_leaving()
+                if batch is not None:
                     return batch
-                if self._leaving.reader is not self.loop.reader:
-                    self._leaving.reader.close()
-                self._leaving = None
-            self._list_anew()
-            self._settle_changes()
+                if self._left_loop.reader is not self.loop.reader:
+                    self._left_loop.reader.close()
+                self._left_loop = None
+            self._list_again_if_needed()
+            if self._has_changes:
+                self._settle_changes()
             batch = self.loop.next()
-            if batch is not None and not self._has_started_checks:
+            if batch is not None and self._has_checks_to_start:
                 self._start_checks()
             return batch
 
     def get_state(self) -> dict[str, Json]:
+        unlisted = self._unlisted
+        if unlisted:
+            return codec.encode(unlisted.with_calls(unlisted.saved))
         start, loop = self._current
         totals = loop.settled()
-        state = self._pinned and _steered(self._pinned, *self._pinned_calls)
-        return codec.encode(state or start.advanced(totals.position, totals.delivered))
+        return codec.encode(start.advanced(totals.position, totals.delivered))
 
     def set_state(self, state: dict[str, Json]) -> None:
+        """Moves to a saved state. If it raises, the stream stays as it was."""
         saved = self._listed.decode_state(state)
         check_keys(saved, self.settings.fixed_keys)
         with self._lock:
-            restored = None if needs_listing(self._listed, saved) else restore(self._listed, saved)
-            self._leave()
-            if restored:
-                self._start_loop(*restored)
+            if needs_listing(self._listed, saved):
+                self._leave_loop()
+                self._unlisted = _Unlisted(saved)
             else:
-                self._pinned, self._pinned_calls = saved, []
+                data, restored = restore(self._listed, saved)
+                self._leave_loop()
+                self._start_loop(data, restored)
 
     def reset(self) -> None:
+        """Starts evaluation again, or the next pass of training."""
         with self._lock:
-            if self._pinned and self.settings.is_training:
+            if self._unlisted and self.settings.is_training:
                 raise RuntimeError(
                     "The files of this state are not listed yet. Call next() before reset()."
                 )
-            self._leave()
+            self._leave_loop()
             if not self.settings.is_training:
                 self._start_loop(self.data, self.data.beginning())
                 return
-            (start, loop), before = self._current, self.loop.settled()
-            self._start_loop(
-                self.data,
-                start.advanced(loop.schedule.next_pass(before.position), before.delivered),
-            )
-            self.loop.totals = before._replace(position=self.loop.totals.position)
+            start, loop = self._current
+            totals = loop.settled()
+            position = loop.schedule.next_pass(totals.position)
+            self._start_loop(self.data, start.advanced(position, totals.delivered))
+            self.loop.totals = totals._replace(position=self.loop.totals.position)
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
-        """The hosts compare the states that their new loops start from, and so fail together if they disagree."""
-        weights = None if weights is None else checked_weights(weights, self.settings)
+        """Overrides weights from the next batch on. None goes back to those of the config.
+
+        The hosts compare the states that their new loops start from, so they fail together if
+        they were given different weights.
+        """
+        if weights is not None:
+            weights = checked_weights(weights, self.settings)
         with self._lock:
-            if self._pinned:
-                self._pinned_calls.append(weights)
+            if self._unlisted:
+                calls = (*self._unlisted.weights, weights)
+                self._unlisted = self._unlisted._replace(weights=calls)
                 return
-            (start, loop), totals = self._current, self.loop.settled()
-            state = _steered(start.advanced(totals.position, totals.delivered), weights)
-            _check_some_weight(self.data, state)
-            self._leave()
-            self._start_loop(self.data, state, loop if loop.can_bequeath else None)
+            start, loop = self._current
+            totals = loop.settled()
+            state = with_weights(start.advanced(totals.position, totals.delivered), weights)
+            check_some_weight(self.data, state)
+            self._leave_loop()
+            self._start_loop(self.data, state, keeps_windows=loop.can_pass_on_windows)
             self.loop.totals = totals._replace(position=self.loop.totals.position)
 
     def stats(self) -> dict[str, float]:
         totals = self.loop.settled()
-        if pinned := self._pinned:
-            saved = [
-                pinned.sources.get(name, fresh)
-                for name, fresh in self.data.beginning().sources.items()
-            ]
-            position = dataclasses.replace(
-                pinned.position, sources=tuple(each.progress for each in saved)
-            )
+        unlisted = self._unlisted
+        if unlisted:
+            new = self.data.beginning().sources
+            saved = [unlisted.saved.sources.get(name, new[name]) for name in new]
+            progress = tuple(each.progress for each in saved)
             totals = totals._replace(
-                position=position, delivered=np.array([each.delivered for each in saved])
+                position=dataclasses.replace(unlisted.saved.position, sources=progress),
+                delivered=np.array([each.delivered for each in saved]),
             )
         return stats_of(self.data.scheduled, totals)
 
     def start_prefetch(self) -> None:
+        """Starts reading, unless `next` has something to do first."""
         with self._lock:
-            if not self._pinned and not self._is_unsettled and not self.loop.is_heir:
+            if not (self._unlisted or self._has_changes or self.loop.has_windows_of_last):
                 self.loop.start()
 
     def close(self) -> None:
         self._checks.close()
+        self._storage.closed.set()  # Reads stop retrying, so their threads can end.
+        if self._is_open:
+            self.loop.reader.close()
+            if self._left_loop:
+                self._left_loop.reader.close()
+        self.resources.release()
         self._storage.close()
-        self.resources.workers.release()
-        if hasattr(self, "_current"):  # `open` may have failed.
+        self.tasks.tokenizer.storage.pools.close()
+        if self._is_open:
             self.data.close()
             self._listed.close()
-            for loop in filter(None, (self._leaving, self.loop)):
-                loop.reader.close()
 
-    def _list_anew(self) -> None:
+    def _list_again_if_needed(self) -> None:
         # Evaluation follows training to the revision of the tokenizer that training's state has.
-        follows = (
-            not self.settings.is_training and self.data.tokenizer.revision != self.tasks.revision
-        )
-        if (saved := self._pinned) or follows:
-            self._listed = SourceOpener(
-                self.settings, self._transport, self._storage, self.tasks, saved
-            ).finish()
-            data, state = (
-                restore(self._listed, saved) if saved else (self._listed, self._listed.beginning())
-            )
-            if saved and self._pinned_calls:
-                _check_some_weight(data, state := _steered(state, *self._pinned_calls))
+        has_old_tokenizer = self.data.tokenizer.revision != self.tasks.revision
+        if self._unlisted:
+            saved = self._unlisted.saved
+            self._list_again(saved)
+            data, state = restore(self._listed, saved)
+            state = self._unlisted.with_calls(state)
+            if self._unlisted.weights:
+                check_some_weight(data, state)
             self._start_loop(data, state)
+        elif has_old_tokenizer and not self.settings.is_training:
+            self._list_again(state=None)
+            self._start_loop(self._listed, self._listed.beginning())
 
-    def _start_checks(self) -> None:
-        """Leaves out the sources that the first batch has drawn on, and those that the config never weighs."""
-        self._has_started_checks = True
-        assert self.loop.last_plan
-        makers = zip(self.data.makers, self.loop.last_plan.source_rows, strict=False)
-        unread = [maker for maker, rows in makers if not rows and _is_ever_read(maker.spec)]
-        self._checks.start(unread, self._evaluation.data.makers if self._evaluation else ())
+    def _list_again(self, state: State | None) -> None:
+        opener = SourceOpener(self.settings, self._transport, self._storage, self.tasks, state)
+        self._listed = opener.finish()
 
     def _settle_changes(self) -> None:
-        if self._is_unsettled:
-            state, loop = self._current
-            work = functools.partial(settle, self.data, state, self._transport, self.resources)
-            self._start_loop(self.data, loop.before_first_batch(work))
+        start, loop = self._current
+        find = functools.partial(settle, self.data, start, self._transport, self.resources)
+        self._start_loop(self.data, loop.before_first_batch(find))
+
+    def _start_checks(self) -> None:
+        """Checks the sources that the first batch has not drawn on, unless they are never read."""
+        self._has_checks_to_start = False
+        assert self.loop.last_plan
+        rows = self.loop.last_plan.source_rows
+        unread = [
+            maker
+            for index, maker in enumerate(self.data.makers)
+            if not rows[index] and _is_ever_read(maker.spec)
+        ]
+        evaluated = []
+        if self._evaluation:
+            evaluated = self._evaluation.data.makers
+        self._checks.start(unread, evaluated, self.resources)
 
     def _reserve_memory(self) -> None:
-        if self.data.makers and self.settings.is_training:
-            reserve(self.resources.memory, least_bytes(self.data, len(self._transport.readers)))
-            if self._transport.index == self._transport.readers[0]:
-                warn_of_poor_mixing(self.data)
+        if not self.data.makers or not self.settings.is_training:
+            return
+        readers = self._transport.readers
+        self.resources.memory.reserve(least_bytes(self.data, len(readers)))
+        if self._transport.index == readers[0]:
+            warn_of_poor_mixing(self.data)
 
-    def _leave(self) -> None:
-        """Keeps the loop that the other hosts know of, which must tell them that this host has left it."""
-        if self._transport.count > 1 and not self._leaving:
-            self._leaving = self.loop
+    def _leave_loop(self) -> None:
+        """Keeps the loop that the other hosts know of, which must tell them that it was left."""
+        if self._transport.count > 1 and not self._left_loop:
+            self._left_loop = self.loop
             self.loop.leave()
 
-    def _start_loop(
-        self, data: ListedSources, state: State, before: HostLoop | None = None
-    ) -> None:
-        if not before and not (self._leaving and self._leaving.reader is self.loop.reader):
-            self.loop.reader.close()
-        self.data, self._pinned = data, None
-        self._is_unsettled = has_changes(state)
-        self._current = (
-            state,
-            data.new_loop(
-                state, self._transport, self._exchange, self.resources, self._checks, before
-            ),
+    def _start_loop(self, data: ListedSources, state: State, keeps_windows: bool = False) -> None:
+        """Replaces the loop. With `keeps_windows`, the new one goes on with those of the last."""
+        last = self.loop
+        is_still_needed = self._left_loop is not None and self._left_loop.reader is last.reader
+        if not keeps_windows and not is_still_needed:
+            last.reader.close()
+        self.data = data
+        self._has_changes = has_changes(state)
+        self._current = _Current(state, self._new_loop(state, last if keeps_windows else None))
+        self._unlisted = None
+
+    def _new_loop(self, state: State, windows_of: HostLoop | None = None) -> HostLoop:
+        return self.data.new_loop(
+            state, self._transport, self._exchange, self.resources, self._checks, windows_of
         )
 
 
@@ -230,34 +280,3 @@ def _is_ever_read(spec: SourceSpec) -> bool:
     if spec.weight is None:
         return bool(spec.repetitions)
     return not spec.weight.constant or spec.weight.at(0) > 0
-
-
-def _steered(state: State, *calls: Mapping[str, float] | None) -> State:
-    step, overrides = state.position.step, state.overrides
-    for weights in calls:
-        overrides = overrides.with_call(
-            step, {} if weights is None else {**overrides.at(step), **weights}
-        )
-    return dataclasses.replace(state, overrides=overrides)
-
-
-def _check_some_weight(data: ListedSources, state: State) -> None:
-    if not any(data.new_schedule(state.overrides).weights(state.position.step)):
-        raise ConfigError("set_weights would make every weight 0. Make one positive.")
-
-
-def checked_weights(weights: Mapping[str, float], settings: DataSettings) -> dict[str, float]:
-    names = [source.name for source in settings.sources]
-    if not settings.is_training or not settings.sources[0].weight:
-        raise ConfigError(
-            "set_weights is for training on a mixture by weights, and not by repetitions."
-        )
-    if not isinstance(weights, Mapping):
-        raise ConfigError(
-            f"set_weights takes a mapping from the names of sources, {names[:20]}, to their weights."
-        )
-    for name in weights.keys() - names:
-        raise ConfigError(
-            f"set_weights names {name!r}, but the sources are {names[:20]}.{suggest(str(name), names)}"
-        )
-    return {name: amount(weight, f"set_weights: {name}") for name, weight in weights.items()}

@@ -1,4 +1,7 @@
-"""Which windows have been asked for, of which reader, and what is known of them. It is the same on every host."""
+"""Which windows have been asked for, of which reader, and what is known of them.
+
+Every host keeps the same books, so no host has to tell another what to read.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -9,61 +12,92 @@ from ..windows import BundleKey, PlainKey, Summaries, WindowKey, WindowSummary
 from .reader import Reader
 from .transport import Transport
 
+_BUNDLE = slice(4)  # the fields of a window's key that name its bundle
+
 
 class WindowSummaries:
-    def __init__(
-        self, transport: Transport, reader: Reader, known: Summaries, patience_steps: int
-    ) -> None:
-        self.known = known  # The schedule reads it.
+    def __init__(self, transport: Transport, reader: Reader) -> None:
+        self.transport = transport
+        self.reader = reader
+        self.known: Summaries = {}  # The schedule reads it.
         self.owners: dict[BundleKey, int] = {}  # the host that reads each bundle
-        self.transport, self.reader, self._patience_steps = transport, reader, patience_steps
-        # Each host's open bundles. One that does not read counts as infinitely loaded, so it is never chosen.
-        self._loads = np.full(max(transport.readers) + 1, np.inf)
-        self._loads[transport.readers] = 0
-        self._last_wanted: dict[PlainKey, int] = {}
-        self._unknown: dict[WindowKey, None] = {}  # soonest first
+        # A host that does not read counts as having infinitely many, so it is never chosen.
+        self._open_bundles = np.full(max(transport.readers) + 1, np.inf)
+        self._open_bundles[transport.readers] = 0
+        self._last_wanted: dict[PlainKey, int] = {}  # the step
+        self._unknown: dict[WindowKey, None] = {}  # an ordered set, soonest first
 
     def is_mine(self, key: PlainKey) -> bool:
-        return self.owners[key[:4]] == self.transport.index
+        """Whether this host makes the window."""
+        return self.owners[key[_BUNDLE]] == self.transport.index
 
     def want(self, keys: Iterable[PlainKey], step: int) -> None:
-        """A bundle goes to the least-loaded reader when it is first asked for."""
-        last_wanted = self._last_wanted
-        for plain in keys:
-            if plain not in last_wanted:
-                key = WindowKey(*plain)
-                if key.bundle_key not in self.owners:
-                    self.owners[key.bundle_key] = reader = int(self._loads.argmin())
-                    self._loads[reader] += 1
-                self._unknown[key] = None
-                if self.is_mine(key):
-                    self.reader.request(key)
-            last_wanted[plain] = step
+        """Asks for these windows, unless that has been done, and notes that they are wanted."""
+        for key in keys:
+            if key not in self._last_wanted:
+                self._ask_for(WindowKey(*key))
+            self._last_wanted[key] = step
 
     def keep(self, keys: Iterable[PlainKey], step: int) -> None:
-        """As `want`, for windows that have been asked for."""
+        """Notes that windows which have been asked for are still wanted."""
         self._last_wanted.update(dict.fromkeys(keys, step))
 
-    def sweep(self, step: int) -> list[WindowKey]:
-        """Forgets the windows that have long not been wanted, which it returns, and the bundles that have none left."""
-        earliest = step - self._patience_steps
-        stale = [WindowKey(*key) for key, last in self._last_wanted.items() if last < earliest]
+    def forget_unwanted(self, since_step: int) -> list[WindowKey]:
+        """Forgets and returns the windows that have not been wanted since a step.
+
+        It also closes the bundles that have no window left.
+        """
+        stale = [WindowKey(*key) for key, step in self._last_wanted.items() if step < since_step]
         for key in stale:
             self._forget(key)
-        live: set[BundleKey] = {key[:4] for key in self._last_wanted}
+        live: set[BundleKey] = {key[_BUNDLE] for key in self._last_wanted}
         for bundle in self.owners.keys() - live:
-            self._loads[self.owners.pop(bundle)] -= 1
+            owner = self.owners.pop(bundle)
+            self._open_bundles[owner] -= 1
         self.reader.keep_bundles(live)
         return stale
 
     def finish(self, keys: Iterable[WindowKey]) -> None:
+        """Forgets windows whose rows have all been delivered."""
         for key in keys:
-            last = self.known[key].last
+            ends_bundle = self.known[key].last
             self._forget(key)
-            while (
-                last and (key := key._replace(window=key.window + 1)) in self._last_wanted
-            ):  # These were guesses.
-                self._forget(key)
+            if ends_bundle:
+                self._forget_guesses_after(key)
+
+    def to_ask(
+        self, count: int, first: Iterable[WindowKey], asked_already: Iterable[WindowKey]
+    ) -> list[WindowKey]:
+        """Returns the windows whose summaries the next status table should carry."""
+        keys = dict.fromkeys(first) | self._unknown
+        for key in asked_already:
+            keys.pop(key, None)
+        return list(itertools.islice(keys, count))
+
+    def learn(self, key: WindowKey, words: list[int]) -> None:
+        """Takes a summary from a status table, unless the window has been forgotten meanwhile."""
+        if key in self._unknown:
+            del self._unknown[key]
+            summary = WindowSummary(*words)
+            self.known[key] = summary._replace(host=self.owners[key.bundle_key])
+
+    def _ask_for(self, key: WindowKey) -> None:
+        """A new bundle goes to the reader that has the fewest."""
+        if key.bundle_key not in self.owners:
+            owner = int(self._open_bundles.argmin())
+            self.owners[key.bundle_key] = owner
+            self._open_bundles[owner] += 1
+        self._unknown[key] = None
+        if self.is_mine(key):
+            self.reader.request(key)
+
+    def _forget_guesses_after(self, last: WindowKey) -> None:
+        """The look-ahead may have asked for windows past the end of a bundle."""
+        for window in itertools.count(last.window + 1):
+            key = last._replace(window=window)
+            if key not in self._last_wanted:
+                return
+            self._forget(key)
 
     def _forget(self, key: WindowKey) -> None:
         del self._last_wanted[key]
@@ -71,17 +105,3 @@ class WindowSummaries:
         self._unknown.pop(key, None)
         if self.is_mine(key):
             self.reader.drop(key)
-
-    def to_ask(
-        self, count: int, first: Iterable[WindowKey], but: Iterable[WindowKey]
-    ) -> list[WindowKey]:
-        """The windows whose summaries the next status table should carry."""
-        keys = dict.fromkeys(first) | self._unknown
-        for key in but:
-            keys.pop(key, None)
-        return list(itertools.islice(keys, count))
-
-    def learn(self, key: WindowKey, words: list[int]) -> None:
-        if key in self._unknown:
-            del self._unknown[key]
-            self.known[key] = WindowSummary._make((*words[:-1], self.owners[key[:4]]))

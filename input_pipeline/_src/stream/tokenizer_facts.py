@@ -15,10 +15,11 @@ def tokenizer_facts(tasks: list[Task]) -> TokenizerFacts | None:
     reference = loader.reference
     encoded = reference.encode(reference.specials[:_MOST_SPECIAL_TOKENS])
     templates = [task.template_texts for task in tokenizing if any(task.template_texts.values())]
+    templates.append(Task.template_texts)  # for a run without chats
     return TokenizerFacts(
         model=loader.files.fingerprint,
         bos=reference.bos,
         eos=reference.eos,
         special_ids=[int(ids[0]) for ids in encoded if len(ids) == 1],
-        templates=dict(templates[0] if templates else Task.template_texts),
+        templates=dict(templates[0]),
     )

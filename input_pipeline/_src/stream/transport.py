@@ -1,4 +1,4 @@
-"""What a host needs of the other hosts and of the devices, and how hosts succeed or fail together."""
+"""What a host needs of the other hosts and the devices, and how hosts succeed or fail together."""
 
 import concurrent.futures
 import json
@@ -25,47 +25,54 @@ from ..config import Keys
 from .slab import Batch, Slab, SlabLayout, SlabSize
 
 T = TypeVar("T")
+POLL_S = 2.0
+"""No host waits longer between two collectives, so no runtime takes a slow reader for a hang."""
 _ERRORS = {kind.__name__: kind for kind in (ConfigError, DataError, StateError)}
-POLL_S = (
-    2.0  # Hosts never sit in a collective for longer, so no runtime takes a slow reader for a hang.
-)
+_BUSY = "busy"
 
 
 class Transport(Protocol):
-    """Both methods are collectives: every host must call them in the same order."""
+    """The hosts of a run. Both methods are collectives: all hosts call them in the same order."""
 
     count: int
-    index: int
+    index: int  # of this host
     processes: list[int]  # each host's number in JAX
     readers: list[int]
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum of every host's integers."""
+        """Returns the sum of every host's integers."""
 
     def gather(self, value: Json) -> list[Json]:
-        """Every host's value."""
+        """Returns every host's value."""
 
 
 class Sent(NamedTuple):
+    """A batch that may still be on its way."""
+
     batch: Batch
     total: Callable[[], np.ndarray]  # waits for the sum of the hosts' status tables
 
 
 class BatchExchange(Protocol):
+    """Makes one global batch of the hosts' slabs."""
+
     layout: SlabLayout
 
     def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
-        """With room for this host's rows, which go to these places in the batch."""
+        """Returns an empty slab for this host's rows, which go to these places in the batch."""
 
     def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
-        """Starts the collective that makes one batch of all the hosts' slabs."""
+        """Starts the collective that makes the batch and sums the status tables."""
 
 
 class SingleHost:
     """The transport of a command that needs no devices."""
 
     def __init__(self) -> None:
-        self.count, self.index, self.processes, self.readers = 1, 0, [0], [0]
+        self.count = 1
+        self.index = 0
+        self.processes = [0]
+        self.readers = [0]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -76,7 +83,7 @@ class SingleHost:
 
 @dataclass
 class NoExchange:
-    """For a command that follows the schedule and needs no batches."""
+    """The exchange of a command that follows the schedule and needs no batches."""
 
     layout: SlabLayout
 
@@ -91,64 +98,110 @@ class NoExchange:
 
 
 def choose_readers(slices: Sequence[int], expansion: float) -> list[int]:
-    """`slices` has each host's slice. The readers are evenly spaced through the hosts of each slice.
+    """Spaces the readers evenly through the hosts of each slice. `slices` has each host's slice.
 
     >>> choose_readers([0, 0, 0, 0, 1, 1, 1, 1], 4)
     [0, 4]
     """
-    hosts = sorted(range(len(slices)), key=slices.__getitem__)
+    hosts = sorted(range(len(slices)), key=lambda host: slices[host])
     count = max(1, int(len(hosts) // max(expansion, 1)))
     return sorted(hosts[i * len(hosts) // count] for i in range(count))
 
 
-def on_all_hosts(transport: Transport, attempt: Callable[[], T], quick: bool = False) -> T:
-    """If `attempt` raises on any host, all raise.
+def reader_for(transport: Transport, number: int) -> int:
+    """Returns the host that does one of many numbered tasks, which the readers share in turn."""
+    return transport.readers[number % len(transport.readers)]
 
-    Unless it is `quick`, it runs on another thread, while the hosts tell each other every few seconds if they are done.
+
+def on_all_hosts(transport: Transport, attempt: Callable[[], T], quick: bool = False) -> T:
+    """Returns the result of `attempt`. If it raises on any host, all raise. It is a collective.
+
+    Unless it is `quick`, it runs on another thread, so that this one can stay in touch.
     """
     work: Future[T] = Future()
     if transport.count > 1 and not quick:
-        work = threads.Pool("attempt", 1).submit(attempt)
+        pool = threads.Pool("attempt", 1)
+        work = pool.submit(attempt)
+        pool.close()
     else:
         try:
             work.set_result(attempt())
         except Exception as error:
             work.set_exception(error)
+
+    def is_done() -> bool:
+        if concurrent.futures.wait([work], POLL_S).not_done:
+            return False
+        work.result()
+        return True
+
+    wait_on_all_hosts(transport, is_done)
+    return work.result()
+
+
+def wait_on_all_hosts(transport: Transport, is_done: Callable[[], bool]) -> None:
+    """Returns once `is_done` is true on every host. If it raises on any host, all raise.
+
+    It is a collective. `is_done` may wait for up to `POLL_S`.
+    """
     while True:
-        busy = bool(concurrent.futures.wait([work], POLL_S).not_done)
-        failure = None if busy else work.exception()
-        said = transport.gather("busy" if busy else failure and encode_error(failure))
-        for host, each in enumerate(said):
-            if each not in (None, "busy"):
+        failure = None
+        news: Json = None
+        try:
+            if not is_done():
+                news = _BUSY
+        except Exception as error:
+            failure = error
+            news = encode_error(error)
+        all_news = transport.gather(news)
+        for host, each in enumerate(all_news):
+            if each not in (None, _BUSY):
                 raise error_from(transport, host, each) from cause_of(failure)
-        if not any(said):
-            return work.result()
+        if _BUSY not in all_news:
+            return
+
+
+def raise_on_all_hosts(transport: Transport, error: BaseException | None) -> None:
+    """Raises the error of the first host that has one. It is a collective."""
+    encoded = None
+    if error is not None:
+        encoded = encode_error(error)
+    for host, each in enumerate(transport.gather(encoded)):
+        if each:
+            raise error_from(transport, host, each) from cause_of(error)
 
 
 def encode_error(error: BaseException) -> Json:
-    """The kind and message of an error, for the other hosts."""
-    name = type(error).__name__
-    return [name if name in _ERRORS else "DataError", redact(describe(error))]
+    """Returns the kind and the message of an error, for the other hosts."""
+    kind = type(error).__name__
+    if kind not in _ERRORS:
+        kind = DataError.__name__
+    return [kind, redact(describe(error))]
 
 
 def error_from(transport: Transport, host: int, encoded: Json) -> PipelineError:
     kind, message = encoded
-    return _ERRORS[kind](
-        f"{message} (on host {transport.processes[host]})" if transport.count > 1 else message
-    )
+    if transport.count > 1:
+        message += f" (on host {transport.processes[host]})"
+    return _ERRORS[kind](message)
 
 
 def require_same_config(transport: Transport, keys: list[Keys]) -> None:
+    """Raises on all hosts, and names the key, if any has other keys. It is a collective."""
     digests = transport.gather(order.seed_of(keys))
-    if other := next((host for host, digest in enumerate(digests) if digest != digests[0]), None):
-        said = transport.gather(keys if transport.index in (0, other) else None)
-        key, one, another = next(
-            (k, a[k], b[k])
-            for a, b in zip(said[0], said[other], strict=False)
-            for k in a
-            if a[k] != b[k]
-        )
-        raise ConfigError(
-            f"Hosts {transport.processes[0]} and {transport.processes[other]} have different configs: {key} is "
-            f"{json.dumps(one)} on one and {json.dumps(another)} on the other. Start every host with the same keys."
-        )
+    others = [host for host, digest in enumerate(digests) if digest != digests[0]]
+    if not others:
+        return
+    other = others[0]
+    is_compared = transport.index in (0, other)
+    all_keys = transport.gather(keys if is_compared else None)
+    for ours, theirs in zip(all_keys[0], all_keys[other], strict=False):
+        for key in ours:
+            if ours[key] != theirs.get(key):
+                raise ConfigError(
+                    f"Hosts {transport.processes[0]} and {transport.processes[other]} have "
+                    f"different configs: {key} is {json.dumps(ours[key])} on one and "
+                    f"{json.dumps(theirs.get(key))} on the other. Start every host with the same "
+                    "keys."
+                )
+    raise ConfigError("The hosts have different configs. Start every host with the same keys.")

@@ -6,7 +6,7 @@ from .encoder import EncodedWindow, Window, transformed
 from .files import SourceFiles
 from .first_block import check_first_block
 from .fractions import check_fraction
-from .late import load_late_fields
+from .late import LateRow, load_late_fields
 from .maker import WindowMaker
 from .making import OpenBundle, WindowPlan, find_undelivered, make_window
 from .plan import (

@@ -1,20 +1,36 @@
 """Loads the late fields of one row, such as its images, from what its window holds for them."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..base import ConfigError, DataError, describe
-from ..rows import array_of, late_values
+from ..rows import LATE, array_of, late_values
+from .encoder import Window
 from .maker import WindowMaker
 
 
-def load_late_fields(
-    maker: WindowMaker, stored: np.ndarray, file: int, record: int
-) -> dict[str, np.ndarray]:
-    """Returns the words of each field that the task's `load` gives.
+class LateRow(NamedTuple):
+    """What a window holds for the late fields of one row."""
 
-    `stored` is the row's entry in the field `LATE`. `file` and `record` name it in an error.
-    """
-    values = late_values(stored)
+    stored: np.ndarray  # the row's entry in the field `LATE`; empty if the row is
+    file: int = 0  # These two name its record in an error.
+    record: int = 0
+
+    @classmethod
+    def of(cls, window: Window, row: int) -> "LateRow":
+        rows = window.rows
+        stored = rows.fields[LATE][row]
+        if not len(stored):
+            return cls(stored)
+        document = rows.pieces[rows.first_pieces[row], 0]
+        file, record = window.origins[document, :2].tolist()
+        return cls(stored, file, record)
+
+
+def load_late_fields(maker: WindowMaker, row: LateRow) -> dict[str, np.ndarray]:
+    """Returns the words of each field that the task's `load` gives."""
+    values = late_values(row.stored)
     if not values:
         return {}
     try:
@@ -25,8 +41,8 @@ def load_late_fields(
         raise
     except Exception as error:
         raise DataError(
-            f"{maker.files.where(file, record)}: the task's `load` failed ({describe(error)}). It "
-            "is too late to skip the record there, so refuse it in `read`."
+            f"{maker.files.where(row.file, row.record)}: the task's `load` failed "
+            f"({describe(error)}). It is too late to skip the record there, so refuse it in `read`."
         ) from error
 
 

@@ -9,10 +9,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..windows import (
     BufferBudget,
+    LateRow,
     OpenBundle,
     Recipe,
     WindowMaker,
@@ -45,9 +44,7 @@ class FindUndelivered(NamedTuple):
 class LoadLateFields(NamedTuple):
     """Gives the words of one row's late fields, by their names."""
 
-    stored: np.ndarray  # the row's entry in the field `LATE`
-    file: int  # These two name its first record, for an error.
-    record: int
+    row: LateRow
 
 
 class CheckSource(NamedTuple):
@@ -101,4 +98,4 @@ class JobRunner:
 
     def _load_late_fields(self, maker: WindowMaker, job: LoadLateFields) -> object:
         with self._cores:
-            return load_late_fields(maker, job.stored, job.file, job.record)
+            return load_late_fields(maker, job.row)

@@ -49,8 +49,8 @@ class Submission:
                 bundles = plan.reading(self.maker).bundles
                 slices = (each for b in bundles for each in layout.slices_of(b, plan.epoch_seed))
                 indices = list(dict.fromkeys(each.file for each in slices))
-            case LoadLateFields(file=file):
-                indices = [file]
+            case LoadLateFields(row=row):
+                indices = [row.file]
             case _:
                 indices = [0]
         paths = [layout.listing.files[index].path for index in indices[:_MOST_NAMED_FILES]]
