@@ -24,14 +24,16 @@ from ..stream import (
     check_overlap,
     choose_readers,
     forecast,
-    open_sides,
-    predict_peak,
+    open_all_sources,
+    reader_memory,
     sample_source,
 )
 from . import terminal
+from .plan_tables import show_plan
 
 _HEADROOM = 2  # A reader should need half of what it has.
-_MANY_EPOCHS, _MUCH_TRUNCATED = 4, 0.05
+_MANY_EPOCHS = 4
+_MUCH_TRUNCATED = 0.05
 _BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
 _HUB_REQUESTS = 10  # a second: the Hub's smallest quota is 3,000 in five minutes
 
@@ -53,80 +55,97 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, hosts = load_config(*arguments.config), arguments.hosts
-    if hosts % arguments.slices:
-        raise ConfigError(f"--slices {arguments.slices} does not divide --hosts {hosts}.")
-    devices = hosts * arguments.devices_per_host
-    batching_of(config, devices, train=True)  # refuses a ramp-up that cannot be
-    report: terminal.Report = {
-        "hosts": hosts,
-        "devices": devices,
-        "readers": choose_readers(
-            [h * arguments.slices // hosts for h in range(hosts)], config.expansion_factor_real_data
-        ),
-        "per_device_batch_size": per_device_size(config, devices),
-        **sizes_of(config, devices, train=True)._asdict(),
-        "global_batch_size_to_eval_on": sizes_of(
-            config, devices, train=False
-        ).global_batch_size_to_train_on,
-        "sources": [],
-        "warnings": [],
-    }
-    if report["global_batch_size_to_train_on"] % devices:
-        report["warnings"].append(
-            f"The batch does not divide by {devices} devices, so some will hold the same rows."
-        )
+    config = load_config(*arguments.config)
+    if arguments.hosts % arguments.slices:
+        raise ConfigError(f"--slices {arguments.slices} does not divide --hosts {arguments.hosts}.")
+    report = _describe_pod(config, arguments.hosts, arguments.devices_per_host, arguments.slices)
     if data_keys(config):
-        if config.steps < 1:
-            raise ConfigError(
-                f"steps={config.steps}, but plan needs to know how long the run is. Set it."
-            )
-        data, *evaluated = open_sides(
-            [resolve(config, train, devices) for train in sides_of(config)], SingleHost()
-        )
-        check_overlap([data, *evaluated], SingleHost())
-        samples = _samples(data.without_refusing_long_records())
-        for side in evaluated:
-            _samples(side)  # only to refuse here what would stop the pod
-        report |= _sources(data, samples, config.steps)
-        report["warnings"] += _warnings(report, config.steps)
+        data, samples = _sample(config, report["devices"])
+        report |= _describe_sources(data, samples, config.steps)
+        report["warnings"] += _warnings_of_sources(report, config.steps)
         if arguments.step_time:
-            report |= _needs(data, samples, report, arguments.step_time, arguments.cores_per_host)
+            _add_needs(report, data, samples, arguments.step_time, arguments.cores_per_host)
     if arguments.json:
         terminal.print_json(report)
     else:
-        _show(report, config, arguments.slices)
+        show_plan(report, config, arguments.slices)
 
 
-def _samples(data: ListedSources) -> list[Sample]:
+def _describe_pod(config: Config, hosts: int, devices_per_host: int, slices: int) -> terminal.Report:
+    devices = hosts * devices_per_host
+    batching_of(config, devices, train=True)  # refuses a ramp-up that cannot be
+    training = sizes_of(config, devices, train=True)
+    evaluation = sizes_of(config, devices, train=False)
+    slice_of_host = [host * slices // hosts for host in range(hosts)]
+    warnings = []
+    if training.global_batch_size_to_train_on % devices:
+        warnings.append(
+            f"The batch does not divide by {devices} devices, so some will hold the same rows."
+        )
+    return {
+        "hosts": hosts,
+        "devices": devices,
+        "readers": choose_readers(slice_of_host, config.expansion_factor_real_data),
+        "per_device_batch_size": per_device_size(config, devices),
+        **training._asdict(),
+        "global_batch_size_to_eval_on": evaluation.global_batch_size_to_train_on,
+        "sources": [],
+        "warnings": warnings,
+    }
+
+
+def _sample(config: Config, devices: int) -> tuple[ListedSources, list[Sample]]:
+    """Returns the training data and a sample of each source. It raises what would stop the pod."""
+    if config.steps < 1:
+        raise ConfigError(
+            f"steps={config.steps}, but plan needs to know how long the run is. Set it."
+        )
+    settings = [resolve(config, train, devices) for train in sides_of(config)]
+    data, *evaluated = open_all_sources(settings, SingleHost())
+    check_overlap([data, *evaluated], SingleHost())
+    samples = _sample_each(data.without_refusing_long_records())
+    for evaluation in evaluated:
+        _sample_each(evaluation)
+    return data, samples
+
+
+def _sample_each(data: ListedSources) -> list[Sample]:
     return [sample_source(data, index) for index in range(len(data.sources))]
 
 
-def _sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal.Report:
+def _describe_sources(data: ListedSources, samples: list[Sample], steps: int) -> terminal.Report:
     schedule = data.settings.schedule
     outlook = forecast(data.scheduled, schedule, samples, steps)
-    sources = [
-        {
-            "name": source.spec.name,
-            "format": source.listing.format,
-            "files": len(source.listing.files),
-            "bytes": sum(file.size for file in source.listing.files),
-            "estimated_tokens": round(sample.tokens * sample.epoch_rows),
-            "share_of_rows": rows / max(sum(outlook.rows), 1),
-            "epochs": rows / sample.epoch_rows,
-            "runs_out_at_step": None if schedule.criterion == "cycle_forever" else runs_out,
-            "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
-            "too_long_fraction": sample.too_long,
-            "long_records": source.long_records,
-        }
-        for source, sample, rows, runs_out in zip(
-            data.sources, samples, outlook.rows, outlook.runs_out, strict=True
+    all_rows = max(sum(outlook.rows), 1)
+    sources = []
+    for index, source in enumerate(data.sources):
+        sample = samples[index]
+        rows = outlook.rows[index]
+        runs_out_at_step = outlook.runs_out[index]
+        if schedule.criterion == "cycle_forever":
+            runs_out_at_step = None
+        sources.append(
+            {
+                "name": source.spec.name,
+                "format": source.listing.format,
+                "files": len(source.listing.files),
+                "bytes": sum(file.size for file in source.listing.files),
+                "estimated_tokens": round(sample.tokens * sample.epoch_rows),
+                "share_of_rows": rows / all_rows,
+                "epochs": rows / sample.epoch_rows,
+                "runs_out_at_step": runs_out_at_step,
+                "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
+                "too_long_fraction": sample.too_long,
+                "long_records": source.long_records,
+            }
         )
-    ]
-    return {"sources": sources, "data_ends_at_step": outlook.end and math.ceil(outlook.end - 1e-6)}
+    ends_at_step = None
+    if outlook.end is not None:
+        ends_at_step = math.ceil(outlook.end - 1e-6)
+    return {"sources": sources, "data_ends_at_step": ends_at_step}
 
 
-def _warnings(report: terminal.Report, steps: int) -> list[str]:
+def _warnings_of_sources(report: terminal.Report, steps: int) -> list[str]:
     warnings = []
     if report["data_ends_at_step"] is not None:
         warnings.append(
@@ -134,151 +153,75 @@ def _warnings(report: terminal.Report, steps: int) -> list[str]:
             "Raise num_epoch or the repetitions, or change stop_criterion."
         )
     for source in report["sources"]:
+        name = source["name"]
         if source["epochs"] > _MANY_EPOCHS:
             warnings.append(
-                f"{source['name']} is repeated {source['epochs']:,.1f} times. Lower its weight, or add data."
+                f"{name} is repeated {source['epochs']:,.1f} times. Lower its weight, or add data."
             )
         if source["long_records"] == "error" and source["too_long_fraction"]:
             warnings.append(
-                f"{source['too_long_fraction']:.1%} of the records of {source['name']} are longer than a row, and "
-                "the run will refuse them. Make the rows longer, or set long_records."
+                f"{source['too_long_fraction']:.1%} of the records of {name} are longer than a "
+                "row, and the run will refuse them. Make the rows longer, or set long_records."
             )
         elif source["truncated_fraction"] > _MUCH_TRUNCATED:
             warnings.append(
-                f"{source['name']} loses {source['truncated_fraction']:.0%} of its tokens to truncation. "
+                f"{name} loses {source['truncated_fraction']:.0%} of its tokens to truncation. "
                 "Longer rows, or long_records=split, keep them."
             )
     return warnings
 
 
-def _needs(
-    data: ListedSources, samples: list[Sample], report: terminal.Report, step_s: float, cores: int
-) -> terminal.Report:
-    rows, readers, hosts = (
-        report["global_batch_size_to_train_on"],
-        len(report["readers"]),
-        report["hosts"],
-    )
+def _add_needs(
+    report: terminal.Report, data: ListedSources, samples: list[Sample], step_s: float, cores: int
+) -> None:
+    """Adds what each reader needs to keep up with steps of `step_s`, and how many readers."""
+    hosts = report["hosts"]
+    readers = len(report["readers"])
+    rows_per_s = report["global_batch_size_to_train_on"] / step_s
     shares = [source["share_of_rows"] for source in report["sources"]]
-    row = Sample(*np.dot(shares, np.array(samples)).tolist())
-    rate = rows / step_s
-    needed = math.ceil(_HEADROOM * rate * max(row.cpu_s / cores, row.gil_s))
-    factor = max(
-        (e for e in range(1, hosts + 1) if hosts % e == 0 and hosts // e >= needed), default=1
-    )
+    mean_row = Sample(*np.dot(shares, np.array(samples)).tolist())
+
+    seconds_per_row = max(mean_row.cpu_s / cores, mean_row.gil_s)
+    needed = math.ceil(_HEADROOM * rows_per_s * seconds_per_row)
+    factors = [each for each in range(1, hosts + 1) if hosts % each == 0]
+    factor = max((each for each in factors if hosts // each >= needed), default=1)
     if needed > readers:
-        remedy = (
-            f"Set expansion_factor_real_data={factor}"
-            if needed <= hosts
-            else "Run `input-pipeline prepare` first"
-        )
+        remedy = f"Set expansion_factor_real_data={factor}"
+        if needed > hosts:
+            remedy = "Run `input-pipeline prepare` first"
         report["warnings"].append(
             f"This needs {needed} readers to be safe from waiting, and has {readers}. {remedy}."
         )
-    if rate * row.requests > _BUCKET_REQUESTS:
-        report["warnings"].append(
-            f"{rate * row.requests:,.0f} requests a second is more than a new bucket serves."
-        )
-    on_hub = sum(
-        share * sample.requests * rate
-        for share, sample, source in zip(shares, samples, data.sources, strict=True)
+
+    requests = [rows_per_s * shares[i] * sample.requests for i, sample in enumerate(samples)]
+    report["warnings"] += _warnings_of_requests(data, requests)
+    memory = reader_memory(data, readers, cores)
+    report["per_reader"] = {
+        "cores": rows_per_s * mean_row.cpu_s / readers,
+        "share_of_gil": rows_per_s * mean_row.gil_s / readers,
+        "memory_bytes": memory.total_bytes,
+        "rows_bytes": memory.rows_bytes,
+        "workers": memory.workers,
+        "requests_per_second": sum(requests) / readers,
+        "bytes_per_second": rows_per_s * mean_row.bytes / readers,
+    }
+    report["recommended_expansion_factor_real_data"] = factor
+
+
+def _warnings_of_requests(data: ListedSources, requests: list[float]) -> list[str]:
+    """`requests` has each source's for a second."""
+    warnings = []
+    if sum(requests) > _BUCKET_REQUESTS:
+        warnings.append(f"{sum(requests):,.0f} requests a second is more than a new bucket serves.")
+    to_hub = sum(
+        requests[index]
+        for index, source in enumerate(data.sources)
         if source.listing.files[0].path.startswith("hf://")
     )
-    if on_hub > _HUB_REQUESTS:
-        report["warnings"].append(
-            f"{on_hub:,.0f} requests a second may pass the Hub's quota, and the run would then wait for minutes at a "
-            "time. Copy the data to a bucket, or run `input-pipeline prepare`."
+    if to_hub > _HUB_REQUESTS:
+        warnings.append(
+            f"{to_hub:,.0f} requests a second may pass the Hub's quota, and the run would then "
+            "wait for minutes at a time. Copy the data to a bucket, or run "
+            "`input-pipeline prepare`."
         )
-    per_reader = {
-        "cores": rate * row.cpu_s / readers,
-        "share_of_gil": rate * row.gil_s / readers,
-        **predict_peak(data, samples, shares, readers, cores),
-        "requests_per_second": rate * row.requests / readers,
-        "bytes_per_second": rate * row.bytes / readers,
-    }
-    return {"per_reader": per_reader, "recommended_expansion_factor_real_data": factor}
-
-
-def _show(report: terminal.Report, config: Config, slices: int) -> None:
-    size, devices, hosts = report["per_device_batch_size"], report["devices"], report["hosts"]
-    steps, expansion = config.gradient_accumulation_steps, max(config.expansion_factor_real_data, 1)
-    micro = report["micro_batch_size_to_train_on"]
-    loaded = f"{devices} devices x {max(size, 1):g} rows x {expansion:g} expansion x {steps} accumulation steps"
-    lines = [
-        ("micro batch", micro, f"{devices} devices x {size:g} rows"),
-        (
-            "trained rows",
-            report["global_batch_size_to_train_on"],
-            f"{micro} x {steps} accumulation steps",
-        ),
-        (
-            "loaded rows",
-            report["global_batch_size_to_load"],
-            f"{loaded}, only with batch_layout=loaded",
-        ),
-        (
-            "tokens a step",
-            micro * steps * config.max_target_length,
-            f"rows of {config.max_target_length}",
-        ),
-    ]
-    terminal.print_table("Batch", ["", "", ""], lines)
-    terminal.say(f"{len(report['readers'])} of {hosts} hosts read (R: reads, .: only receives)")
-    readers, per_slice = set(report["readers"]), hosts // slices
-    for first in (
-        start + at for start in range(0, hosts, per_slice) for at in range(0, per_slice, 64)
-    ):
-        last = min(first + 64, (first // per_slice + 1) * per_slice)
-        terminal.say(
-            f"  {first:>5} "
-            + "".join("R" if host in readers else "." for host in range(first, last))
-        )
-    terminal.say()
-    if not report["sources"]:
-        terminal.say("The config names no data, so its batches would be synthetic.")
-    else:
-        terminal.print_table(
-            f"Sources over {config.steps:,} steps, estimated from a sample",
-            ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at", "too long"],
-            [
-                [
-                    *(
-                        s["name"],
-                        s["files"],
-                        terminal.short(s["bytes"]),
-                        terminal.short(s["estimated_tokens"]),
-                    ),
-                    *(
-                        f"{s['share_of_rows']:.1%}",
-                        f"{s['epochs']:,.2f}",
-                        s["runs_out_at_step"] or "-",
-                    ),
-                    f"{s['too_long_fraction']:.1%}",
-                ]
-                for s in report["sources"]
-            ],
-        )
-    if needs := report.get("per_reader"):
-        lines = [
-            (
-                "cores",
-                f"{needs['cores']:.2f}",
-                f"holding the GIL {needs['share_of_gil']:.0%} of the time",
-            ),
-            (
-                "peak memory",
-                f"{terminal.short(needs['memory_bytes'])}B",
-                f"with {needs['workers']} workers; {terminal.short(needs['rows_bytes'])}B is rows and buffers",
-            ),
-            (
-                "requests a second",
-                f"{needs['requests_per_second']:.1f}",
-                f"{terminal.short(needs['bytes_per_second'])}B a second",
-            ),
-        ]
-        terminal.print_table("Each reader needs, on cores like this machine's", ["", "", ""], lines)
-        terminal.say(
-            f"Recommended: expansion_factor_real_data={report['recommended_expansion_factor_real_data']}"
-        )
-    for warning in report["warnings"]:
-        terminal.say(f"Warning: {warning}", "yellow")
+    return warnings

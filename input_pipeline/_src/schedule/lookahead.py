@@ -111,7 +111,7 @@ class Lookahead:
         """Works out how a source is read if it gives `share` of each batch."""
         schedule = self._schedule
         progress = position.sources[index]
-        open_bundles = schedule.fan_in(index, progress, share, 1)
+        open_bundles = schedule.bundles_to_open(index, progress, share, 1)
         return _Pace(
             rows_per_step=share * schedule.settings.batching.rows,
             steps_until_start=first_step,

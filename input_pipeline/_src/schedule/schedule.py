@@ -113,7 +113,7 @@ class Schedule:
     def _optimizer_step(self, batch: int) -> int:
         return batch // self.settings.batching.per_step
 
-    def fan_in(self, index: int, progress: SourceProgress, weight: float, total: float) -> int:
+    def bundles_to_open(self, index: int, progress: SourceProgress, weight: float, total: float) -> int:
         """Returns how many bundles a source keeps open, if it gives `weight / total` of the rows.
 
         It has that share of all open bundles, to the nearest: 30% of 16 is 5.
@@ -310,7 +310,7 @@ class Schedule:
         shares = []
         for draw, weight, count, carry in zip(live, weights, counts, carries, strict=True):
             draw.progress.carry = carry
-            open_bundles = self.fan_in(draw.index, draw.progress, weight, total)
+            open_bundles = self.bundles_to_open(draw.index, draw.progress, weight, total)
             shares.append(_Share(draw=draw, rows=count, open_bundles=open_bundles))
         return shares
 
@@ -324,7 +324,7 @@ class Schedule:
 
         def convert(draw: Draw) -> int:
             weight = all_weights[draw.index]
-            open_bundles = self.fan_in(draw.index, draw.progress, weight, total)
+            open_bundles = self.bundles_to_open(draw.index, draw.progress, weight, total)
             if self.by_repetitions:
                 draw.enter(open_bundles)
                 return max(draw.rows_left(), 1)
