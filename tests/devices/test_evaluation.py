@@ -8,7 +8,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.config import resolve
-from input_pipeline._src.stream import open_sides
+from input_pipeline._src.stream import open_all_sources
 from input_pipeline._src.stream.overlap import check_overlap
 from tests.presets.test_fixed_rows import write_olmo
 from tests.support.data import write
@@ -237,7 +237,7 @@ def test_every_host_refuses_an_overlap_whether_or_not_it_reads(folder):
     def refusal(host):
         host.readers = [0]
         config = config_for(f"{folder}/*", grain_eval_files=f"{folder}/eval-*", eval_interval=1)
-        sides = open_sides([resolve(config, train, host.count) for train in (True, False)], host)
+        sides = open_all_sources([resolve(config, train, host.count) for train in (True, False)], host)
         with pytest.raises(ip.ConfigError, match="allow_eval_overlap") as error:
             check_overlap(sides, host)
         return str(error.value)

@@ -112,8 +112,8 @@ def test_a_sample_of_sorted_data_gives_the_steps_within_2_percent(tmp_path, monk
         "global_batch_size": 256,
         "data_worker_processes": 0,
     }
-    made, run = [], WindowMaker.run
-    monkeypatch.setattr(WindowMaker, "run", lambda *arguments: made.append(1) or run(*arguments))
+    made, pack = [], WindowMaker.pack
+    monkeypatch.setattr(WindowMaker, "pack", lambda *arguments: made.append(1) or pack(*arguments))
     estimate, sampled = ip.estimate_steps(config_for(**keys)), len(made)
     assert estimate == pytest.approx(steps_of(**keys), rel=0.02) and sampled < len(made) / 3
 

@@ -13,6 +13,7 @@ from input_pipeline._src.schedule import Position, Schedule, ScheduledSource, So
 from input_pipeline._src.state import Delivered
 from input_pipeline._src.stream import NoExchange, SingleHost, SlabLayout, SourceChecks
 from input_pipeline._src.stream.loop import HostLoop, Totals
+from input_pipeline._src.stream.summaries import WindowSummaries
 from input_pipeline._src.windows import WindowSummary
 
 
@@ -138,14 +139,13 @@ def simulated_loop(world, sources, rows, readers=1, width=2048, **settings):
     cluster, metrics = InstantReaders(world, readers, width), HostMetrics()
     totals = Totals(world.start(), np.zeros((len(sources), len(Delivered._fields)), np.int64))
     loop = HostLoop(
-        schedule_of({}, sources, rows, **settings),
-        totals,
-        0,
-        cluster,
-        cluster,
-        cluster,
-        metrics,
-        SourceChecks(cluster),
+        schedule=schedule_of({}, sources, rows, **settings),
+        totals=totals,
+        digest=0,
+        summaries=WindowSummaries(cluster, cluster),
+        exchange=cluster,
+        metrics=metrics,
+        checks=SourceChecks(cluster),
     )
     loop.summaries.is_mine = lambda key: True
     return loop, cluster, metrics

@@ -54,7 +54,7 @@ class ThreadHost:
         self.readers = choose_readers([0] * self.count, config.expansion_factor_real_data)
         settings = resolve(config, True, self.count)
         tasks, (settings,) = make_tasks([settings], self, Storage(settings.storage, metrics))
-        stream = _Iterator(settings, self, tasks, Resources.of(settings))
+        stream = _Iterator(settings, self, tasks, Resources(settings))
         stream.open(
             _Exchange(
                 self,

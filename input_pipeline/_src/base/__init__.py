@@ -15,6 +15,6 @@ from .errors import (
     warn_once,
 )
 from .files import write_atomically
-from .machine import peak_memory, release_freed_memory, resident_memory, usable_cores, usable_memory
+from .machine import peak_memory, usable_cores, usable_memory
 from .metrics import HostMetrics
 from .ragged import Arrays, Blobs, Ragged, Strings, Texts, common_prefix, is_utf8, offsets_of

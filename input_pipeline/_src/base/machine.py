@@ -4,7 +4,6 @@ The cgroup files are read here, since psutil ignores them, and loky reads only t
 group: it misses the limits that Slurm and systemd set.
 """
 
-import ctypes
 import math
 import os
 import re
@@ -71,11 +70,6 @@ def peak_memory(process: int | None = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def resident_memory() -> int:
-    """Returns this process's resident bytes, or 0 outside Linux."""
-    return _status_bytes(None, "VmRSS")
-
-
 def _status_bytes(process: int | None, name: str) -> int:
     """Reads a size from a process's status in /proc, or gives 0 if there is none."""
     status = _text_if_any(Path(f"/proc/{process or 'self'}/status"))
@@ -89,13 +83,3 @@ def _text_if_any(path: Path) -> str:
     if not path.exists():
         return ""
     return path.read_text()
-
-
-def release_freed_memory() -> None:
-    """Asks Arrow's allocator and glibc's to return what has been freed."""
-    import pyarrow as pa
-
-    pa.default_memory_pool().release_unused()
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim:
-        trim(0)

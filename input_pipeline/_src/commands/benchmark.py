@@ -73,7 +73,9 @@ def measure(
         start = time.perf_counter()
         cpu_before = time.process_time()
         train, _ = create_data_iterator(config, mesh)
-        timings = _time_batches(train, iter(bar.track(range(steps), description="batches")), step_time)
+        timings = _time_batches(
+            train, iter(bar.track(range(steps), description="batches")), step_time
+        )
         cpu_s = time.process_time() - cpu_before
         stats = train.stats()
         worker_peaks = []
@@ -196,7 +198,9 @@ def _show(report: terminal.Report) -> None:
         )
         for stage in _STAGES
     ]
-    terminal.print_table("Summed over hosts and threads", ["stage", "seconds", "CPU seconds"], stages)
+    terminal.print_table(
+        "Summed over hosts and threads", ["stage", "seconds", "CPU seconds"], stages
+    )
 
 
 def _summary_lines(report: terminal.Report) -> list[tuple[str, str]]:
@@ -220,7 +224,9 @@ def _summary_lines(report: terminal.Report) -> list[tuple[str, str]]:
     ]
     if report["steps"] > _WARM_UP_STEPS:
         late = report["synchronous_exchanges_after_warm_up"]
-        lines.append(("times the data was late", f"{late}, after {_WARM_UP_STEPS} steps of warm-up"))
+        lines.append(
+            ("times the data was late", f"{late}, after {_WARM_UP_STEPS} steps of warm-up")
+        )
     if "waiting_s" in report:
         waited = f"{report['waiting_s']:.2f} s, {report['waiting_fraction']:.2%} of the time"
         lines.append(("trainer waited", waited))

@@ -30,7 +30,9 @@ class Replay(NamedTuple):
 def find_checkpoints(path: str, config: Config) -> list[Checkpoint]:
     """Returns the states in Orbax's folders or in a file, the earliest first."""
     storage = Storage(storage_settings(config), HostMetrics())
-    patterns = [join_path(path, depth + name) for depth in ("", "*/", "*/*/") for name in _STATE_FILES]
+    patterns = [
+        join_path(path, depth + name) for depth in ("", "*/", "*/*/") for name in _STATE_FILES
+    ]
     if path.endswith((".json", "/metadata")):
         patterns.insert(0, path)
     files = [file for pattern in patterns for file in find_files(storage, pattern)]

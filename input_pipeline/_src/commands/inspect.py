@@ -54,7 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoints = []
     if arguments.checkpoint:
         checkpoints = find_checkpoints(arguments.checkpoint, config)
-    data, start, batches_before = replay_to(batch, step, config, checkpoints, arguments.devices or 1)
+    data, start, batches_before = replay_to(
+        batch, step, config, checkpoints, arguments.devices or 1
+    )
 
     host = SingleHost()
     with Resources(data.settings) as resources:

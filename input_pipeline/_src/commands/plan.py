@@ -71,7 +71,9 @@ def run(arguments: argparse.Namespace) -> None:
         show_plan(report, config, arguments.slices)
 
 
-def _describe_pod(config: Config, hosts: int, devices_per_host: int, slices: int) -> terminal.Report:
+def _describe_pod(
+    config: Config, hosts: int, devices_per_host: int, slices: int
+) -> terminal.Report:
     devices = hosts * devices_per_host
     batching_of(config, devices, train=True)  # refuses a ramp-up that cannot be
     training = sizes_of(config, devices, train=True)

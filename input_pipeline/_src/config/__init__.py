@@ -52,7 +52,3 @@ from .task_settings import (
 )
 from .text_keys import Place, has_names_as_keys, is_text
 from .weights import Weight, amount
-
-# Only until commands/prepare.py asks `Preset.why_not_prepared`.
-MLPERF = "c4_mlperf"
-OLMO = "olmo_grain"

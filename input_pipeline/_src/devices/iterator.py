@@ -143,7 +143,7 @@ def _make_streams(plan: _Plan, hosts: DeviceTransport) -> list[HostStream]:
     training = plan.settings[0]
     storage = Storage(training.storage, HostMetrics(jax.profiler.TraceAnnotation))
     tasks, all_settings = make_tasks(plan.settings, hosts, storage)
-    resources = Resources.of(training)
+    resources = Resources(training)
     return [HostStream(settings, hosts, tasks, resources) for settings in all_settings]
 
 

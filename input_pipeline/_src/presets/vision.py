@@ -118,7 +118,6 @@ class MaxTextVision(Task):
     """Makes a row of each record. Its pixels are a late field, decoded just before their step."""
 
     is_random = False
-    runs_in_workers = False  # MaxText imports JAX.
 
     def __init__(self, processor_keys: Mapping[str, Json]) -> None:
         from maxtext.multimodal import utils

@@ -113,7 +113,9 @@ class Schedule:
     def _optimizer_step(self, batch: int) -> int:
         return batch // self.settings.batching.per_step
 
-    def bundles_to_open(self, index: int, progress: SourceProgress, weight: float, total: float) -> int:
+    def bundles_to_open(
+        self, index: int, progress: SourceProgress, weight: float, total: float
+    ) -> int:
         """Returns how many bundles a source keeps open, if it gives `weight / total` of the rows.
 
         It has that share of all open bundles, to the nearest: 30% of 16 is 5.

@@ -13,7 +13,16 @@ from ..base import Json, StateError, order
 from ..config import parse_filters
 from ..schedule import Cursors, Position, SourceProgress, WeightCall, WeightOverrides
 from ..sources import LayoutSizes, SourceIdentity
-from ..windows import Cursor, Place, Reading, Recipe, Remainders, Stretch, Undelivered, WindowRange
+from ..windows import (
+    Cursor,
+    Place,
+    Reading,
+    Recipe,
+    Remainders,
+    TokenRange,
+    Undelivered,
+    WindowRange,
+)
 from .migrations import Present, migrate
 from .state import Change, Delivered, SavedSource, State
 
@@ -290,7 +299,7 @@ def _read_remainders(entry: Json) -> Remainders | None:
 def write_undelivered(undelivered: Mapping[Place, Undelivered]) -> Json:
     """Writes what some windows have left. The hosts also send it to each other in this form."""
     return [
-        [bundle, window, left.span, base64.b64encode(left.records).decode(), left.stretches]
+        [bundle, window, left.span, base64.b64encode(left.records).decode(), left.ranges]
         for (bundle, window), left in undelivered.items()
     ]
 
@@ -299,9 +308,9 @@ def read_undelivered(entries: Json) -> dict[Place, Undelivered]:
     """Reads what `write_undelivered` wrote."""
     return {
         (bundle, window): Undelivered(
-            span, base64.b64decode(records), [Stretch(*each) for each in stretches]
+            span, base64.b64decode(records), [TokenRange(*each) for each in ranges]
         )
-        for bundle, window, span, records, stretches in entries
+        for bundle, window, span, records, ranges in entries
     }
 
 

@@ -47,7 +47,9 @@ def _compare(hosts: str, spec: SourceSpec, one: Json, other: Json) -> None:
                 "same file."
             )
     probes_differ = one["probe"] and other["probe"] and one["probe"] != other["probe"]
-    if probes_differ or _differ(SourceIdentity(*one["identity"]), SourceIdentity(*other["identity"])):
+    if probes_differ or _differ(
+        SourceIdentity(*one["identity"]), SourceIdentity(*other["identity"])
+    ):
         raise ConfigError(
             f"{hosts} see different files or tokenizers for {spec.key}. Give every reader the "
             "same ones."

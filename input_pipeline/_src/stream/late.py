@@ -51,7 +51,9 @@ class LateLoader:
     def is_loaded(self, plan: StepPlan) -> bool:
         """Whether all this host's rows of a step that has been started are there."""
         futures = [self._loading[row] for row in self._own_rows(plan)]
-        return all(each.done() and not each.cancelled() and not each.exception() for each in futures)
+        return all(
+            each.done() and not each.cancelled() and not each.exception() for each in futures
+        )
 
     def take(self, plan: StepPlan, is_loaded_everywhere: bool) -> list[LateFields]:
         """Returns the late fields of this host's rows. If they may be missing, it is a collective."""

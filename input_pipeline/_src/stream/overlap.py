@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ..base import ConfigError, log, redact
 from ..config import SourceSpec
 from ..formats import FileInfo, Subset, overlaps
+from ..sources import Source
 from ..storage import file_name, is_remote, local_path
-from .sources import ListedSource, ListedSources
+from .sources import ListedSources
 from .transport import Transport, on_all_hosts
 
 _IF_MEANT = "If that is meant, set allow_eval_overlap=true."
@@ -34,7 +35,7 @@ class _Extent(NamedTuple):
 class _TrainedFiles:
     """Finds the parts that training reads of a file, however its path is spelt."""
 
-    def __init__(self, sources: Sequence[ListedSource]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self._unresolved: dict[int, list[_Part]] = collections.defaultdict(list)  # by size
         self._by_place: dict[str, list[_Part]] = collections.defaultdict(list)
         for source in sources:
@@ -68,7 +69,7 @@ def check_overlap(iterators: Sequence[ListedSources], transport: Transport) -> N
             )
 
 
-def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -> list[str]:
+def _check(trained: Sequence[Source], evaluated: Sequence[Source]) -> list[str]:
     """Refuses a leak, unless evaluation names training's data so plainly that it must be meant.
 
     It returns the keys of evaluation that do so.
@@ -95,7 +96,7 @@ def _check(trained: Sequence[ListedSource], evaluated: Sequence[ListedSource]) -
     return repeating
 
 
-def _refuse_training_on_held_out(source: ListedSource, files: _TrainedFiles) -> None:
+def _refuse_training_on_held_out(source: Source, files: _TrainedFiles) -> None:
     """Refuses another source of training that reads what this one holds out."""
     spec = source.spec
     for part in _parts_of(source):
@@ -110,14 +111,14 @@ def _refuse_training_on_held_out(source: ListedSource, files: _TrainedFiles) -> 
             )
 
 
-def _repeats_training(source: ListedSource, trained: Sequence[ListedSource]) -> bool:
+def _repeats_training(source: Source, trained: Sequence[Source]) -> bool:
     """Tells whether a source reads just what one source of training does, or all do together."""
     own = _extents_of(source)
     of_each = [_extents_of(each) for each in trained]
     return own in of_each or own == set().union(*of_each)
 
 
-def _is_a_set_of_training_files(source: ListedSource) -> bool:
+def _is_a_set_of_training_files(source: Source) -> bool:
     """Tells whether an entry of `eval_sets` picks only files that have "train" in their names.
 
     People do that to see the loss on training data.
@@ -126,7 +127,7 @@ def _is_a_set_of_training_files(source: ListedSource) -> bool:
     return is_entry and all("train" in file_name(file.path) for file in source.listing.files)
 
 
-def _extents_of(source: ListedSource) -> set[_Extent]:
+def _extents_of(source: Source) -> set[_Extent]:
     extents = set()
     for part in _parts_of(source):
         file = part.file
@@ -135,7 +136,7 @@ def _extents_of(source: ListedSource) -> set[_Extent]:
     return extents
 
 
-def _parts_of(source: ListedSource) -> list[_Part]:
+def _parts_of(source: Source) -> list[_Part]:
     files = source.spec.preset.files_to_compare(source.listing)
     return [_Part(source.spec, file) for file in files if not file.left_out]
 

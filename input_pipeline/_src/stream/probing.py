@@ -16,12 +16,11 @@ from ..base import Json, log
 from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, BadRecord, DataFile, Record
 from ..rows import BadRecordError
-from ..sources import LayoutSizes, TaskFactory, first_records, list_source, row_format_of
+from ..sources import Source, TaskFactory, first_records, list_source, options_of, row_format_of
 from ..storage import Storage
 from ..tasks import numbers_of
 from ..tokenizers import TokenizerLoader
 from ..windows import WindowMaker, transformed
-from .sources import files_of, options_of
 from .transport import Transport, on_all_hosts
 
 
@@ -126,8 +125,8 @@ def _open_first_source(settings: DataSettings, tasks: TaskFactory, storage: Stor
     spec = settings.sources[0]
     options = options_of(spec, settings, storage)
     listing = list_source(spec, options, count=False, revision="")
-    files = files_of(spec, listing, options, settings, LayoutSizes())
-    return WindowMaker.of(tasks.make(spec, listing), files, settings)
+    source = Source.of(spec, settings, listing, tasks.make(spec, listing))
+    return WindowMaker(source, source.layout, storage)
 
 
 def _warn_if_only_training_has_a_task(iterators: Sequence[DataSettings]) -> None:

@@ -114,7 +114,9 @@ class Reader:
         problem = self.executor.maker_of(key).problems(self.window(key))[0]
         limit = self._settings.schedule.max_bad_records
         if not limit:
-            return DataError(f"{problem} Mend the data, or set max_bad_records to skip such records.")
+            return DataError(
+                f"{problem} Mend the data, or set max_bad_records to skip such records."
+            )
         return DataError(
             f"{problem} That is more than max_bad_records={limit} allows, or leaves no record."
         )

@@ -173,7 +173,9 @@ def _sampled_windows(data: ListedSources, index: int, resources: Resources) -> I
         windows_each = _SAMPLED_WINDOWS
     for bundle in sorted({layout.bundles * i // places for i in range(places)}):
         executor = data.new_executor(resources)
-        yield from itertools.islice(executor.read(index, [bundle], order.seed_of(index)), windows_each)
+        yield from itertools.islice(
+            executor.read(index, [bundle], order.seed_of(index)), windows_each
+        )
         executor.close()
 
 

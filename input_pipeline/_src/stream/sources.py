@@ -105,7 +105,9 @@ class ListedSources:
             saved[spec.name] = SavedSource(
                 identity=source.identity,
                 progress=SourceProgress(source_seed_of(spec)),
-                recipe=Recipe(task.row_length, task.prompt_length, spec.filters, source.long_records),
+                recipe=Recipe(
+                    task.row_length, task.prompt_length, spec.filters, source.long_records
+                ),
                 layout_length=task.row_length,
             )
         batching = self.settings.schedule.batching

@@ -129,7 +129,6 @@ class Task(abc.ABC):
 
     reads_token_files = False  # whether bare ids are enough for it
     holds_the_gil = True  # whether most of its work is in Python, so that threads cannot share it
-    runs_in_workers = True
     # The chat templates that shape its tokens, by name. A state checks them.
     template_texts: Mapping[str, str] = {"default": ""}
 
@@ -209,7 +208,6 @@ class WrappingTask(Task):
         self.inner = inner
         self.packs = inner.packs
         self.holds_the_gil = inner.holds_the_gil
-        self.runs_in_workers = inner.runs_in_workers
 
     def setup(self) -> None:
         self.inner = self.inner.bound(self.inputs)

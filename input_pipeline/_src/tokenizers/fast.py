@@ -94,8 +94,7 @@ class FastTokenizer:
         self._model = load()
         # For sentencepiece, only the call for one text keeps its cache of words, and that call
         # holds the GIL.
-        self.is_faster_alone = isinstance(reference, SentencePiece)
-        self._takes_each = is_alone and self.is_faster_alone
+        self._takes_each = is_alone and isinstance(reference, SentencePiece)
         self._cached_bytes = 0
 
     @property

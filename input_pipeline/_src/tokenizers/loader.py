@@ -8,7 +8,7 @@ from ..base import log
 from ..config import TokenizerSettings
 from ..storage import Storage
 from .coverage import Coverage, UnsupportedModel
-from .fast import FastTokenizer, coverage_of, load_fast
+from .fast import coverage_of, load_fast
 from .files import Remembered, TokenizerFiles, find_tokenizer
 from .reference import Tokenizer, load_reference
 
@@ -42,11 +42,6 @@ class TokenizerLoader:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, is_in_worker=True, _lock=threading.Lock())
-
-    @property
-    def is_faster_in_a_worker(self) -> bool:
-        fastest = self.fastest
-        return isinstance(fastest, FastTokenizer) and fastest.is_faster_alone
 
     @property
     def revision(self) -> str:

@@ -2,7 +2,8 @@
 
 from .buffers import BufferBudget
 from .bundles import Fetched
-from .encoder import EncodedWindow, Window, transformed
+from .decoding import transformed
+from .encoded import EncodedWindow, Window
 from .files import SourceFiles
 from .first_block import check_first_block
 from .fractions import check_fraction

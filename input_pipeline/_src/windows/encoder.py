@@ -13,28 +13,11 @@ from ..sources import ExcludedValues, SelectionMismatch, select
 from ..sources.selection import Selection
 from ..tasks import Task
 from .bundles import Fetched
-from .decoding import Decoder, LeftOut, as_bad_record, transformed, without_damaged
+from .decoding import Decoder, LeftOut, as_bad_record, without_damaged
 from .encoded import TOLD_PER_WINDOW, BadRecords, EncodedWindow, RecordFault, Window
 from .plan import WindowSummary
 
-__all__ = [
-    "BadRecords",
-    "EncodedWindow",
-    "Job",
-    "RecordFault",
-    "Window",
-    "WindowEncoder",
-    "transformed",
-]
-
 _RECORDS_PER_FILE = 2**42  # more than any record's number, so that an origin fits one integer
-
-
-class Job(NamedTuple):
-    fetched: Fetched
-    epoch_seed: int
-    packs: bool = False
-    packing_seed: int | None = None
 
 
 class _TracedDocuments(NamedTuple):
@@ -71,12 +54,6 @@ class WindowEncoder:
         if self.rules.long_records == "truncate":
             return self.rules.row_format.length
         return None
-
-    def run(self, job: Job, metrics: HostMetrics) -> EncodedWindow | Window:
-        encoded = self.encode(job.fetched, job.epoch_seed, metrics)
-        if job.packs:
-            return self.pack(encoded, job.packing_seed, metrics)
-        return encoded._replace(documents=encoded.documents.narrowed())
 
     def check_columns(self, batch: RecordBatch) -> None:
         """Raises if the filters or the exclusions do not fit a source's first records."""

@@ -1,5 +1,7 @@
 """Tries a source's first block, so that a fault shows long before the source is due."""
 
+from contextlib import AbstractContextManager
+
 from ..base import ConfigError, DataError
 from ..formats import Block, RecordBatch
 from .bundles import Fetched
@@ -9,11 +11,17 @@ from .maker import WindowMaker
 _TELLING_RECORDS = 16  # If so many records all fail to fit the config, the config is wrong.
 
 
-def check_first_block(maker: WindowMaker) -> bool:
+def check_first_block(maker: WindowMaker, core: AbstractContextManager) -> bool:
     """Makes rows of the block, and raises what a run would. Returns whether there is a record."""
     records = _first_records(maker.files.unfiltered)
     if records is None:
         return False
+    with core:
+        _make_rows(maker, records)
+    return True
+
+
+def _make_rows(maker: WindowMaker, records: RecordBatch) -> None:
     encoded = maker.encode(Fetched(records, span=0))
     bad = encoded.summary.bad
     limit = maker.source.settings.schedule.max_bad_records
@@ -23,7 +31,6 @@ def check_first_block(maker: WindowMaker) -> bool:
         problem = maker.problems(encoded)[0]
         raise DataError(f"{problem} Mend the data, or raise max_bad_records from {limit}.")
     maker.pack(encoded, seed=None)
-    return True
 
 
 def _first_records(files: SourceFiles) -> RecordBatch | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..base import ConfigError, DataError, describe
 from ..rows import LATE, array_of, late_values
-from .encoder import Window
+from .encoded import Window
 from .maker import WindowMaker
 
 

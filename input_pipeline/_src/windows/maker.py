@@ -13,7 +13,8 @@ from ..sources import Layout, Source, first_records, options_of, row_rules, want
 from ..storage import Storage
 from ..tasks import Task
 from .bundles import Fetched
-from .encoder import EncodedWindow, RecordFault, Window, WindowEncoder
+from .encoded import EncodedWindow, RecordFault, Window
+from .encoder import WindowEncoder
 from .files import SourceFiles
 from .plan import Recipe
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..base import order
 from .buffers import BufferBudget
 from .bundles import Fetched
-from .encoder import EncodedWindow, Window
+from .encoded import EncodedWindow, Window
 from .maker import WindowMaker
 from .plan import Place, WindowKey
 from .remainders import Reading, Remainders, reading_of

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base import StateError
 from .bundles import Fetched
-from .encoder import EncodedWindow, Window
+from .encoded import EncodedWindow, Window
 
 _WHOLE = -1
 DocumentId = tuple[int, ...]

@@ -4,7 +4,16 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 
-from ..windows import BundleKey, Place, Recipe, Undelivered, Window, WindowKey, WindowMaker, WindowPlan
+from ..windows import (
+    BundleKey,
+    Place,
+    Recipe,
+    Undelivered,
+    Window,
+    WindowKey,
+    WindowMaker,
+    WindowPlan,
+)
 from .jobs import FindUndelivered, MakeWindow
 from .resources import Resources
 
@@ -51,7 +60,9 @@ class WindowExecutor:
         for index, bundle in enumerate(bundles):
             for window in itertools.count():
                 key = WindowKey(source, epoch=0, join_factor=1, bundle=bundle, window=window)
-                for each in itertools.islice(self._likely_from(key, bundles[index + 1 :]), ahead + 1):
+                for each in itertools.islice(
+                    self._likely_from(key, bundles[index + 1 :]), ahead + 1
+                ):
                     if each not in futures:
                         futures[each] = self.submit(WindowPlan(each, epoch_seed))
                 made = futures.pop(key).result()

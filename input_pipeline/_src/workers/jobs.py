@@ -79,7 +79,7 @@ class JobRunner:
             case LoadLateFields():
                 return functools.partial(self._load_late_fields, maker, job)
             case CheckSource():
-                return functools.partial(check_first_block, maker)
+                return functools.partial(check_first_block, maker, self._cores)
 
     def close_bundles(self, bundle_ids: Iterable[int]) -> None:
         """Closes their files, and stops the work on their windows."""

@@ -55,7 +55,7 @@ class _DocumentReader:
         for block in self._blocks_of(file):
             records = RecordBatch.of_file(file, block.numbers, block.columns)
             encoded = self._maker.encode(Fetched(records, 0))
-            self._maker.report(encoded)
+            self._maker.report_bad_records(encoded)
             self._bad_records_left -= encoded.summary.bad
             if self._bad_records_left < 0:
                 problem = self._maker.problems(encoded)[0]

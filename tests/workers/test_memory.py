@@ -1,19 +1,18 @@
 """A reader's memory is bounded in bytes, and rows stay full where windows would be thin."""
 
+import concurrent.futures
 import gzip
-import platform
 import tracemalloc
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from input_pipeline._src.schedule.scaling import choose_join_factor
 
 import input_pipeline as ip
-from input_pipeline._src.base import resident_memory
+from input_pipeline._src.schedule.joining import choose_join_factor
 from input_pipeline._src.tasks import pretrain
-from input_pipeline._src.windows import MemoryBudget, WindowSummary
+from input_pipeline._src.windows import WindowSummary
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.loading import SMALL, digests, documents_of, take
 from tests.support.threads import numpy_iterator, run_threads
@@ -38,22 +37,6 @@ def test_a_small_budget_closes_files_and_changes_no_batch(tmp_path, small_window
         )
 
 
-@pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc", reason="Only glibc is asked to return memory."
-)
-@pytest.mark.parametrize(("limit", "due"), [(10**6, "_least_resident"), (10**12, "_next_release")])
-def test_freed_memory_goes_back_to_the_system_after_growth_or_time(limit, due):
-    budget = MemoryBudget(limit)
-    pieces = [b"x" * (100_000 + i) for i in range(3000)]
-    pieces = pieces[::50]  # What is left keeps the heap from shrinking by itself.
-    before = resident_memory()
-    setattr(
-        budget, due, 0
-    )  # Earlier tests may have left room for the pieces, so that the process has not grown.
-    budget.shed_freed()
-    assert before - resident_memory() > 200 * 10**6 > sum(map(len, pieces))
-
-
 def test_the_look_ahead_keeps_within_the_budget(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(40_000_000, np.uint16))
     held = {}
@@ -67,9 +50,8 @@ def test_the_look_ahead_keeps_within_the_budget(tmp_path):
             sizes = []
             for _ in range(60):
                 next(train)
-                sizes.append(
-                    sum(future.result().nbytes for future in train.loop.reader.futures.values())
-                )
+                concurrent.futures.wait(train.loop.reader.futures.values())
+                sizes.append(train.resources.arena.used_bytes())
             held[budget] = max(sizes)
     assert held[25] < 27e6 < held[None]
 
@@ -92,9 +74,8 @@ def test_blank_lines_are_counted_and_not_held(tmp_path):
         with numpy_iterator(tmp_path / "a.jsonl.gz") as train:
             assert sorted(documents_of(take(train))) == [(1000 + i,) for i in range(10)]
             assert train.stats()["records_empty"] == 10 * 499_999
-        assert (
-            tracemalloc.get_traced_memory()[1] < 100e6
-        )  # A Python object for each would take five times that.
+        # A Python object for each would take five times that.
+        assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()
 
@@ -220,7 +201,7 @@ def test_joined_windows_resume_and_are_the_same_on_other_hosts(tmp_path, monkeyp
 def test_a_large_file_that_is_read_in_order_gets_a_warning(
     tmp_path, small_windows, monkeypatch, caplog, shards, warns
 ):
-    monkeypatch.setattr("input_pipeline._src.stream.memory._LONG_LANE", 1000)
+    monkeypatch.setattr("input_pipeline._src.stream.memory._LONG_STREAM_BYTES", 1000)
     numpy_iterator(
         write_shards(tmp_path, "jsonl.gz", id_documents(3000), shards), global_batch_size=64
     ).close()

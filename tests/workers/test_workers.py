@@ -9,14 +9,14 @@ import threading
 import time
 from pathlib import Path
 
+import grain
 import psutil
 import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.base import threads
-from input_pipeline._src.windows.encoder import Job
-from input_pipeline._src.windows.sequential import open_bundle
-from input_pipeline._src.workers.worker_pool import WorkerPool
+from input_pipeline._src.windows import WindowMaker
+from input_pipeline._src.workers import LoadLateFields
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.hosts import ROOT
 from tests.support.loading import digests, take
@@ -66,7 +66,7 @@ def test_workers_give_the_batches_of_threads_for_every_kind_of_source(tmp_path, 
     mixture["csv"]["transforms"] = [
         local_transform(lambda record: {"text": record["text"].upper()})
     ]
-    keys = {"mixture": mixture, "tokenizer_path": hf_tokenizer}
+    keys = {"mixture": mixture, "tokenizer_path": hf_tokenizer, "vocab_size": 2000}
     check_same(run("", 2, lambda train: jobs_in_workers(train) > 100, **keys), "", **keys)
 
     chats = write(
@@ -81,32 +81,67 @@ def test_workers_give_the_batches_of_threads_for_every_kind_of_source(tmp_path, 
     check_same(run(chats, 1, lambda train: jobs_in_workers(train) > 20, **keys), chats, **keys)
 
 
-def test_jobs_that_wait_for_a_core_go_in_the_order_that_they_came(tmp_path, monkeypatch):
+def test_every_format_is_read_in_the_workers(tmp_path):
+    endings = ["bin", "npy", "jsonl", "jsonl.zst", "parquet", "arrow", "array_record", "tfrecord"]
+    mixture = {each: {"path": write(tmp_path / each / f"a.{each}", IDS)} for each in endings}
+    mixture["dataset"] = {"path": grain.MapDataset.source([{"text": ids} for ids in IDS])}
+    found = run("", 2, lambda train: jobs_in_workers(train) > 200, mixture=mixture)
+    check_same(found, "", mixture=mixture)
+
+
+def test_the_trainers_process_reads_nothing_once_the_workers_are_ready(tmp_path, monkeypatch):
+    files = write(tmp_path / "a.bin", IDS)
+    with numpy_iterator(files, data_worker_processes=1, stop_criterion="cycle_forever") as train:
+        wait_until(train, lambda: jobs_in_workers(train) > 100)
+        monkeypatch.setattr(WindowMaker, "encode", lambda *arguments: 1 / 0)
+        bytes_before = train.metrics.totals()["bytes"]
+        assert len(take(train, 500)) == 500
+        assert train.metrics.totals()["bytes"] > bytes_before
+
+
+def test_jobs_go_in_order_but_for_those_that_a_step_waits_for(tmp_path, monkeypatch):
     monkeypatch.setattr(threads, "CORES", 1)
+    monkeypatch.setattr("input_pipeline._src.workers.pool.WAITING_THREADS", 0)
+    may_go = threading.Event()
+    started = []
+
+    def load(maker, row):
+        started.append(row)
+        may_go.wait()
+
+    monkeypatch.setattr("input_pipeline._src.workers.jobs.load_late_fields", load)
     with numpy_iterator(write(tmp_path / "a.jsonl", IDS), data_worker_processes=0) as train:
-        maker, pool, may_go, started = (
-            train.data.makers[0],
-            WorkerPool(None, 60),
-            threading.Event(),
-            [],
-        )
-        pool.limit = 1
-        monkeypatch.setattr(pool._trial, "note", lambda seconds: None)
-        monkeypatch.setattr(
-            type(maker), "run", lambda _, job: (started.append(job.epoch_seed), may_go.wait())
-        )
-        fetched, is_wanted = (
-            open_bundle(maker.files, 0, 0, train.resources.memory).fetch(0),
-            threading.Event(),
-        )
-        is_wanted.set()
-        with concurrent.futures.ThreadPoolExecutor(30) as callers:
-            for number in range(30):
-                callers.submit(pool.run, maker, Job(fetched, number), is_wanted)
-                while len(started) + len(pool._waiting) <= number:
-                    time.sleep(0.001)
-            may_go.set()
-    assert started == list(range(30))
+        pool = train.resources.workers
+        futures = [pool.submit(train.data.makers[0], LoadLateFields(row)) for row in range(8)]
+        pool.hurry([futures[6], futures[4]])
+        futures[2].cancel()
+        may_go.set()
+        concurrent.futures.wait(futures, 60)
+    assert started == [0, 6, 4, 1, 3, 5, 7]
+
+
+def wait_until(train, condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        take(train, 20)
+
+
+def test_idle_workers_that_are_all_killed_are_replaced(tmp_path):
+    files = write(tmp_path / "a.jsonl", IDS)
+    killed = []
+
+    def kill_once(train):
+        if not killed and jobs_in_workers(train) > 50:
+            concurrent.futures.wait(train.loop.reader.futures.values(), 60)
+            killed.extend(train.resources.workers.pids())
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
+            killed.append(jobs_in_workers(train))
+        return killed and jobs_in_workers(train) > killed[-1] + 50
+
+    check_same(run(files, 2, kill_once), files)
+    assert len(killed) == 3
 
 
 def in_workers(action, once_by=None):
@@ -173,7 +208,14 @@ class Hang:
 
 
 keys = {"data_worker_processes": 2, "stop_criterion": "cycle_forever", "max_target_length": 2048}
-for batch in iterator(sys.argv[1], train_transforms=[Hang()], **keys):
+train = iterator(sys.argv[1], train_transforms=[Hang()], **keys)
+while len(train.worker_ids()) < 2:
+    next(train)
+if not os.fork():  # This child outlives the trainer, and holds its ends of the workers' sockets.
+    os.close(1)
+    sys.stdin.read()
+    os._exit(0)
+for batch in train:
     pass
 """
 
@@ -191,22 +233,54 @@ def test_a_script_needs_no_guard_and_sigkill_ends_even_a_worker_that_hangs(tmp_p
         set(os.listdir("/dev/shm")),
     )
     with subprocess.Popen(
-        [sys.executable, tmp_path / "script.py", files], env=variables, stdout=subprocess.PIPE
+        [sys.executable, "-W", "ignore", tmp_path / "script.py", files],
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     ) as job:
         try:
             assert job.stdout.readline() == b"imported\n"
             assert job.stdout.readline().startswith(b"False")
-            assert len(psutil.Process(job.pid).children()) == 2
+            assert len(psutil.Process(job.pid).children()) == 3
         finally:
             job.kill()
-        assert (
-            b"imported" not in job.stdout.read()
-        )  # It returns once the workers, which share the pipe, are gone.
+        # This returns once the workers, which share the pipe, are gone.
+        assert b"imported" not in job.stdout.read()
     assert list(scratch.iterdir()) == [] and set(os.listdir("/dev/shm")) <= shared
 
 
 def test_closing_the_iterator_ends_the_workers(tmp_path):
     with numpy_iterator(write(tmp_path / "a.jsonl", IDS), data_worker_processes=2) as train:
         next(train)
-        pids = train.resources.workers.pids()
-    assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
+        while len(pids := train.resources.workers.pids()) < 2:
+            time.sleep(0.01)
+    assert not any(map(psutil.pid_exists, pids))
+
+
+CLOSE_OFTEN = """
+import gc, os, sys, threading
+path = list(sys.path)
+from tests.support.loading import iterator
+
+def count():
+    gc.collect()
+    ours = [each for each in threading.enumerate() if each.name.startswith("input_pipeline")]
+    return len(ours), len(os.listdir("/proc/self/fd"))
+
+for number in range(40):
+    with iterator(sys.argv[1], data_worker_processes=2 * (number % 10 == 0)) as train:
+        next(train)
+    del train
+    if number == 0:
+        first = count()
+print(first[0], count()[0], count()[1] - first[1], sys.path == path)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts descriptors in /proc.")
+def test_closing_leaves_no_thread_and_no_descriptor_and_says_nothing(tmp_path):
+    files = write_shards(tmp_path, "jsonl.gz", IDS, 3)
+    command = [sys.executable, "-W", "ignore", "-c", CLOSE_OFTEN, files]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == ["0", "0", "0", "True"]
+    assert done.stderr == ""
