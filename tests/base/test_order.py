@@ -41,5 +41,6 @@ def test_any_start_of_a_balanced_order_is_a_fair_sample(seed):
 def test_hands_are_the_parts_of_a_permutation(sizes, seed):
     dealt = np.repeat(np.arange(len(sizes)), sizes)[order.permutation(sum(sizes), seed).argsort()]
     assert (
-        order.hands(np.arange(sum(sizes)), np.cumsum([0, *sizes]), seed).tolist() == dealt.tolist()
+        order.parts_of(np.arange(sum(sizes)), np.cumsum([0, *sizes]), seed).tolist()
+        == dealt.tolist()
     )

@@ -237,7 +237,9 @@ def test_every_host_refuses_an_overlap_whether_or_not_it_reads(folder):
     def refusal(host):
         host.readers = [0]
         config = config_for(f"{folder}/*", grain_eval_files=f"{folder}/eval-*", eval_interval=1)
-        sides = open_all_sources([resolve(config, train, host.count) for train in (True, False)], host)
+        sides = open_all_sources(
+            [resolve(config, train, host.count) for train in (True, False)], host
+        )
         with pytest.raises(ip.ConfigError, match="allow_eval_overlap") as error:
             check_overlap(sides, host)
         return str(error.value)

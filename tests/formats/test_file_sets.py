@@ -15,9 +15,8 @@ import input_pipeline as ip
 from input_pipeline._src.base import HostMetrics
 from input_pipeline._src.config import resolve
 from input_pipeline._src.formats.token_widths import likely_width
-from input_pipeline._src.sources import list_source
+from input_pipeline._src.sources import list_source, options_of
 from input_pipeline._src.storage import Storage
-from input_pipeline._src.sources import options_of
 from tests.support.data import id_documents, image, write, write_shards
 from tests.support.loading import config_for, documents_of, take
 from tests.support.threads import numpy_iterator

@@ -62,7 +62,7 @@ def permutation(size: int, seed: int) -> np.ndarray:
     return _scramble(np.arange(size), seed).argsort()
 
 
-def hands(items: np.ndarray, edges: np.ndarray, seed: int) -> np.ndarray:
+def parts_of(items: np.ndarray, edges: np.ndarray, seed: int) -> np.ndarray:
     """Returns the part that each item is in, if `permutation(edges[-1], seed)` is cut at `edges`.
 
     If that is `[3, 0, 4, 1, 2]` and the edges are `[0, 2, 5]`, items 3 and 0 are in part 0, and the

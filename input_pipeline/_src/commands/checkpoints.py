@@ -78,7 +78,8 @@ def replay_to(
         return replay._replace(start=start)
     if replay.start.overrides.calls:
         log.warning(
-            "No checkpoint follows step %d, so calls of set_weights since the last one are unknown.",
+            "No checkpoint follows step %d, so calls of set_weights since the last one are "
+            "unknown.",
             step,
         )
     return replay

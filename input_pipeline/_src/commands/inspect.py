@@ -142,8 +142,7 @@ def _show_span(span: terminal.Report, full: bool) -> None:
         text = f"{text[:300]} ... {text[-95:]}"
     if "part" in span:
         text = f"{span['part']}: {text}"
-    if span["loss"]:
-        line = Text(f"    + {escape(text)}")
-    else:
+    line = Text(f"    + {escape(text)}")
+    if not span["loss"]:
         line = Text(f"    - {escape(text)}", "dim")
     terminal.console().print(line, soft_wrap=True)

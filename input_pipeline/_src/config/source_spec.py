@@ -60,10 +60,6 @@ class SourceSpec(NamedTuple):
     source_seed: str = ""  # It seeds the order, so it must not depend on where the files are.
 
     @property
-    def megatron(self) -> None:
-        """Only until stream/opening.py and commands/inspect.py use the hooks of `preset`."""
-
-    @property
     def kind(self) -> str:
         """What it reads, in the words of a message: files, tfds, hf or a grain.MapDataset."""
         if self.dataset is not None:

@@ -141,13 +141,14 @@ def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
     """Returns the columns to read. Blocks are sized by the `names`, which have the large ones."""
     names: tuple[str, ...] | None = (*spec.columns, *spec.image_columns)
     runs_user_code = spec.transforms or settings.formatter_path or spec.has_user_task
-    if runs_user_code or spec.preset.reads_all_columns:
+    has_preset_task = settings.name == spec.preset.task_name
+    if runs_user_code or (has_preset_task and spec.preset.reads_all_columns):
         names = None  # all that a record has
 
     extra: list[str] = []
     if not spec.tokenize:
         extra += map(mask_of, spec.columns)
-    elif settings.name in ("sft", "dpo"):
+    if settings.name == "dpo" or (settings.name == "sft" and spec.tokenize):
         extra += OPTIONAL_COLUMNS
     extra += settings.extra_columns
     for group in spec.filters:

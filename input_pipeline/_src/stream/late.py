@@ -56,7 +56,7 @@ class LateLoader:
         )
 
     def take(self, plan: StepPlan, is_loaded_everywhere: bool) -> list[LateFields]:
-        """Returns the late fields of this host's rows. If they may be missing, it is a collective."""
+        """Returns the late fields of this host's rows. If any may be missing, hosts confer."""
         futures = [
             self._loading.pop(row, None) or self._submit(*row) for row in self._own_rows(plan)
         ]

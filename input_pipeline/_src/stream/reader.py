@@ -50,11 +50,11 @@ class Reader:
         self._in_use: dict[PlainKey, int] = {}
 
     def request(self, key: WindowKey) -> None:
-        """Notes that a window is wanted after all those requested so far. `start` begins the work."""
+        """Notes that a window is wanted, after those so far. `start` begins the work."""
         self._requested[key] = None
 
     def start(self, needed: Sequence[WindowKey] = ()) -> None:
-        """Starts on the windows that are `needed` now, and on as many others as there is room for."""
+        """Starts on the windows that are `needed` now, and on as many others as fit the budget."""
         resources = self.executor.resources
         for key in needed:
             if key in self._requested:

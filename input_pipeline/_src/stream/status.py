@@ -144,7 +144,7 @@ class StatusExchange:
         return bool(total[_LATE_LOADED] == self._transport.count)
 
     def wait_for(self, missing: list[WindowKey], in_flight: Sequence[SentStatus]) -> None:
-        """Exchanges tables, with no batch, until these summaries are known. It does so at least once."""
+        """Exchanges tables with no batch, at least once and until these summaries are known."""
         idle_since = time.perf_counter()
         while True:
             if not self.is_leaving:
@@ -157,7 +157,7 @@ class StatusExchange:
                 return
 
     def exchange_without_batch(self, in_flight: Sequence[SentStatus]) -> None:
-        """Ends a call that gives no batch, so that a leaving host always has a collective to join."""
+        """Ends a call that gives no batch, so that a leaving host has a collective to join."""
         table = np.zeros(self._size, np.int64)
         table[_LEAVING] = self.is_leaving
         self._check_leaving(self._transport.total(table), in_flight)

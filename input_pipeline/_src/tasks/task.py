@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import ConfigError, PipelineError, describe
 from ..config import SourceSpec, TaskSettings
-from ..formats import Column, DataFile, Record, RecordBatch
+from ..formats import Column, DataFile, Record, RecordBatch, TypedColumn
 from ..rows import Array, CausalRows, Documents, Field, RowFormat, documents_of
 from ..tokenizers import RunTokenizer, TokenizerLoader
 from .images import StoredImage, images_of
@@ -177,7 +177,7 @@ class Task(abc.ABC):
         spec = self.inputs.spec._replace(weight=None, dataset=None)
         return Task.bound, (self.prototype, self.inputs._replace(spec=spec))
 
-    def read_all(self, batch: RecordBatch) -> Column | None:
+    def read_all(self, batch: RecordBatch) -> Column | TypedColumn | None:
         """Gives what `read` would for every record, or None if any needs a closer look."""
         return None
 

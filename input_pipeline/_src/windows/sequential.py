@@ -154,7 +154,7 @@ class SequentialBundle(Bundle):
         edges = np.minimum(total * np.arange(layout.buffer_windows + 1) // used_windows, total)
         if layout.shuffle:
             seed = order.seed_of(self._epoch_seed, self._number, self._next_filling)
-            window_of_record = order.hands(places, edges, seed)
+            window_of_record = order.parts_of(places, edges, seed)
         else:
             window_of_record = edges.searchsorted(places, "right") - 1
 

@@ -161,9 +161,9 @@ class JobPool:
     def _room_until_workers_are_ready(self) -> int:
         """Leaves to the workers what they will do much sooner than threads under one GIL."""
         first = next(iter(self._queue.values()), None)
-        if first and self._growth.wanted and is_bound_by_the_gil(first.maker):
-            if self._share(first.maker):
-                return 1
+        is_for_workers = first and self._growth.wanted and is_bound_by_the_gil(first.maker)
+        if first and is_for_workers and self._share(first.maker):
+            return 1
         return threads.CORES + WAITING_THREADS
 
     def _dispatch_to_threads(self, queue: _Queue, room: int) -> None:
