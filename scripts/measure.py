@@ -1,8 +1,9 @@
-"""The measurements of docs/benchmarks.md that do not need MaxText. Each compares runs that it makes in turn.
+"""The measurements of docs/benchmarks.md that need no MaxText. Each compares runs made in turn.
 
     python -m scripts.measure CORPUS --tokenizer tokenizer.llama2 [name ...]
 
-CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens and the batch is 32, unless a line says otherwise.
+CORPUS comes from scripts/make_corpus.py. Rows are 2,048 tokens and the batch is 32, unless a line
+says otherwise.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -52,6 +54,7 @@ class Measurements:
             "train_data_columns=messages",
         ]
         self.chat_keys += ["use_sft=true", "sft_train_on_completion_only=true"]
+        self.chat_keys += ["long_records=truncate"]
 
     def command(self, *arguments):
         return [
@@ -87,7 +90,7 @@ class Measurements:
         )
 
     def limits(self):
-        """Text beside the tokenizer alone, in a process for each core and in its fastest way: text by text."""
+        """Text beside the tokenizer alone, in a process for each core and text by text."""
         paths = sorted((self.corpus / "jsonl").iterdir())
 
         def alone():
@@ -139,7 +142,7 @@ class Measurements:
             )
 
     def zephon(self):
-        """A Hugging Face tokenizer, beside Zephon at its best. ZEPHON_PYTHON names the Python that has it."""
+        """A Hugging Face tokenizer, beside Zephon at its best, in the Python at ZEPHON_PYTHON."""
 
         def theirs(runner, parallelism):
             command = [os.environ["ZEPHON_PYTHON"], Path(__file__).with_name("zephon_speed.py")]
@@ -172,30 +175,77 @@ class Measurements:
 
         self.ratio("chats, two cores against one", lambda: on(2), lambda: on(1))
 
-    def serial(self):
-        """The CPU time of the trainer's process for a token once it runs steadily, which bounds one reader."""
+    def steady(self, measure, steps, *keys):
+        """Calls `measure` with a function that takes so many steps, once the run is steady."""
         import input_pipeline as ip
 
-        def cost(steps, *keys):
-            config = ip.load_config(*self.keys, *keys, "stop_criterion=cycle_forever")
-            with ip.create_data_iterator(config, ip.create_mesh(config))[0] as train:
-                collections.deque(itertools.islice(train, steps // 2), 0)
-                tokens, start = train.stats()["tokens"], time.process_time()
-                collections.deque(itertools.islice(train, steps), 0)
-                return (time.process_time() - start) / (train.stats()["tokens"] - tokens) * 1e9
+        config = ip.load_config(*self.keys, *keys, "stop_criterion=cycle_forever")
+        with ip.create_data_iterator(config, ip.create_mesh(config))[0] as train:
 
-        cases = {"text": (600, self.files("text")), "chats": (150, *self.chat_keys)}
-        cases |= {
-            "ids": (1000, self.files("ids"), IDS),
-            "npy": (1000, self.files("npy"), "mmap_eod_id=2"),
+            def take_steps():
+                before = train.stats()["tokens"]
+                collections.deque(itertools.islice(train, steps), 0)
+                return train.stats()["tokens"] - before
+
+            take_steps()
+            return measure(take_steps)
+
+    def serial(self):
+        """The CPU time of the trainer's process for a token at batch 256, without XLA's threads."""
+
+        def python_seconds():
+            ours = [each for each in threading.enumerate() if each.ident]
+            return {
+                each: time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in ours
+            }
+
+        def nanoseconds(take_steps):
+            before = python_seconds()
+            tokens = take_steps()
+            seconds = sum(now - before.get(each, 0) for each, now in python_seconds().items())
+            return seconds / tokens * 1e9
+
+        cases = {
+            "text": (80, self.files("text")),
+            "chats": (20, *self.chat_keys),
+            "ids": (200, self.files("ids"), IDS),
+            "npy": (300, self.files("npy"), "mmap_eod_id=2"),
         }
         for name, keys in cases.items():
             workers, threads = (
-                cost(*keys, f"data_worker_processes={count}") for count in (os.cpu_count(), 0)
+                self.steady(
+                    nanoseconds, *keys, "global_batch_size=256", f"data_worker_processes={n}"
+                )
+                for n in (os.cpu_count(), 0)
             )
-            print(
-                f"{name}: {workers:.0f} ns a token with workers, {threads:.0f} with threads: {workers / threads:.2f}"
-            )
+            print(f"{name}: {workers:.1f} ns a token with workers, {threads:.1f} with threads")
+
+    def gil(self):
+        """Ids beside a thread of the trainer that holds the GIL, over the speed without it."""
+
+        def speed(take_steps):
+            start = time.perf_counter()
+            return take_steps() / (time.perf_counter() - start)
+
+        def speed_beside_a_busy_thread(take_steps):
+            is_done = threading.Event()
+
+            def spin():
+                while not is_done.is_set():
+                    sum(range(1000))
+
+            threading.Thread(target=spin).start()
+            try:
+                return speed(take_steps)
+            finally:
+                is_done.set()
+
+        keys = 100, self.files("ids"), IDS, "global_batch_size=256", "data_worker_processes=2"
+        self.ratio(
+            "ids, beside a thread that holds the GIL",
+            lambda: self.steady(speed_beside_a_busy_thread, *keys),
+            lambda: self.steady(speed, *keys),
+        )
 
     def inflating(self):
         """A resume near the end of one large compressed file."""
@@ -216,9 +266,8 @@ class Measurements:
                     start = time.perf_counter()
                     train.set_state(state)
                     next(train)
-                    print(
-                        f"{ending}: {time.perf_counter() - start:.1f} s at {3 * len(text) / 1e6:.0f} MB inflated"
-                    )
+                    seconds = time.perf_counter() - start
+                    print(f"{ending}: {seconds:.1f} s at {3 * len(text) / 1e6:.0f} MB inflated")
 
     def sources(self):
         """Twenty sources beside one, on the same documents."""
@@ -235,15 +284,13 @@ class Measurements:
             for _ in range(self.repeats)
         ]
         for key in ("tokens_per_second", "time_to_first_batch_s"):
-            print(
-                f"20 sources over 1, {key}: {statistics.median(many[key] / one[key] for many, one in runs):.2f}"
-            )
-        print(
-            f"20 sources, peak memory: {max(many['hosts'][0]['peak_memory_bytes'] for many, _ in runs) / 1e6:.0f} MB"
-        )
+            ratio = statistics.median(many[key] / one[key] for many, one in runs)
+            print(f"20 sources over 1, {key}: {ratio:.2f}")
+        peak = max(many["hosts"][0]["peak_memory_bytes"] for many, _ in runs)
+        print(f"20 sources, peak memory: {peak / 1e6:.0f} MB")
 
     def hosts(self):
-        """Two and four hosts beside a simulated trainer, across epochs, a jump in weight and a tiny cycling source."""
+        """Hosts beside a simulated trainer, across epochs, a jump in weight and a tiny source."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "tiny.txt").write_text("One short document.\nAnd another.\n")
             first, second = sorted((self.corpus / "sources").iterdir())[:2]
@@ -263,12 +310,11 @@ class Measurements:
                     key: {k: round(v, 1) for k, v in report[key].items()}
                     for key in ("next_call_ms", "step_time_ms")
                 }
-                print(
-                    f"{hosts} hosts: {times}, {report['synchronous_exchanges_after_warm_up']} synchronous after step 20"
-                )
+                late = report["synchronous_exchanges_after_warm_up"]
+                print(f"{hosts} hosts: {times}, {late} synchronous after step 20")
 
     def gcs(self):
-        """Requests and bytes as the fake server counts them, and the speed with 50 ms added to each request."""
+        """Requests and bytes as the fake server counts them, and the speed at 50 ms a request."""
         for folder in ("text", "tfrecord", "parquet", "jsonl"):
             remote = f"grain_train_files=gs://{self.corpus.name}/{folder}"
             self.server.set_faults()
@@ -309,7 +355,7 @@ class Measurements:
             print(f"{folder}: at 1% {results[0]}; at 95% {results[1]}")
 
     def scale(self):
-        """Ten times the data: one gzip file, one row group, and many files. Ids, so that reading sets the pace."""
+        """Ten times the ids: in one gzip file, in one row group, and in many files."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -356,8 +402,8 @@ class Measurements:
                     time.sleep(0.1)
                 report = json.load(process.stdout)
                 print(
-                    f"{name} x{times}: {report['tokens'] / 1e6:.0f}M tokens, {report['seconds']:.1f} s, "
-                    f"{memory / 1e6:.0f} MB, {opened} descriptors"
+                    f"{name} x{times}: {report['tokens'] / 1e6:.0f}M tokens, "
+                    f"{report['seconds']:.1f} s, {memory / 1e6:.0f} MB, {opened} descriptors"
                 )
                 shutil.rmtree(folder)
 
@@ -369,6 +415,7 @@ def main():
         "zephon",
         "chats",
         "serial",
+        "gil",
         "sources",
         "hosts",
         "gcs",

@@ -1,8 +1,9 @@
-"""A reader's peak of memory, its workers' included, and how full its rows are, on data that strains each.
+"""A reader's peak of memory with its workers, and how full its rows are, on data that strains it.
 
     python -m scripts.measure_memory CORPUS --tokenizer tokenizer.llama2 [name ...]
 
-CORPUS comes from scripts/make_corpus.py. A large source is many hard links to one file. Rows are 2,048 tokens.
+CORPUS comes from scripts/make_corpus.py. A large source is many hard links to one file. Rows are
+2,048 tokens.
 """
 
 import argparse
@@ -102,7 +103,7 @@ def cases(folder, texts, ids, corpus=None):
         return (100,)
 
     def huge():
-        (folder / "a.jsonl").write_bytes(lines([{"text": " ".join(texts * 2)[:190_000_000]}]))
+        (folder / "a.jsonl").write_bytes(lines([{"text": " ".join(texts)[:30_000_000]}]))
         return (100,)
 
     def filtered(name):
@@ -198,10 +199,12 @@ def main():
             keys += ["global_batch_size=32", *own]
             run = report_of("benchmark", *keys, f"--steps={steps}")
             plan = report_of("plan", *keys, "--step-time=1", f"--cores-per-host={os.cpu_count()}")
-        peak, predicted = run["hosts"][0]["peak_memory_bytes"], plan["per_reader"]["memory_bytes"]
+        peak = run["hosts"][0]["peak_memory_bytes"]
+        allowed = plan["per_reader"]["memory_bytes"]
         print(
-            f"{name:20}{peak / 1e6:6.0f} MB, predicted {predicted / 1e6:6.0f}; fill {run['fill']:.1%}; "
-            f"{run['tokens_per_second'] / 1e6:.1f}M tokens/s, first batch {run['time_to_first_batch_s']:.1f} s",
+            f"{name:20}{peak / 1e6:6.0f} MB, plan allows {allowed / 1e6:6.0f}; "
+            f"fill {run['fill']:.1%}; {run['tokens_per_second'] / 1e6:.1f}M tokens/s, "
+            f"first batch {run['time_to_first_batch_s']:.1f} s",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""Changes each constant that shapes the stream, in a copy of the package, and checks that a frozen test then fails."""
+"""Changes each constant that shapes the stream, in a copy, and checks that a frozen test fails."""
 
 import concurrent.futures
 import shutil
@@ -8,7 +8,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TEST = "tests/frozen/test_frozen.py::test_a_run_gives_the_released_batches_from_step_0_and_from_released_states"
+TEST = (
+    "tests/frozen/test_frozen.py::"
+    "test_a_run_gives_the_released_batches_from_step_0_and_from_released_states"
+)
 MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("block_tokens: int = 1 << 16", "block_tokens: int = 1 << 15", "bin"),
     ("window_blocks: int = 6", "window_blocks: int = 7", "bin"),
@@ -32,9 +35,9 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("_PADDING = 96 << 10", "_PADDING = 0", "array_record"),
     ("bytes_per_token = 4", "bytes_per_token = 3", "tfrecord"),
     ("bytes_per_token: ClassVar[int] = 2", "bytes_per_token: ClassVar[int] = 3", "bin"),
-    ("inflated_block_bytes = 4 *", "inflated_block_bytes = 3 *", "one compressed file"),
-    ("(2 if compressed else", "(3 if compressed else", "many compressed files"),
-    ("total // 512)", "total // 256)", "large batches"),
+    ("_INFLATED_BYTES_PER_TOKEN = 4", "_INFLATED_BYTES_PER_TOKEN = 3", "one compressed file"),
+    ("_COMPRESSED_BYTES_PER_TOKEN = 2", "_COMPRESSED_BYTES_PER_TOKEN = 3", "many compressed files"),
+    ("data_bytes // 512)", "data_bytes // 256)", "large batches"),
     ("batching.rows // 4)\n", "batching.rows // 3)\n", "large batches"),
     ("_SAMPLE_BUNDLES = 8", "_SAMPLE_BUNDLES = 7", "a small fraction"),
     ("EPOCH = 10**9", "EPOCH = 10**8", "a second pass"),
@@ -44,9 +47,9 @@ MUTATIONS = [  # the text, what replaces it, and the case that must notice
     ("0xBF58476D1CE4E5B9", "0xBF58476D1CE4E5BB", "bin"),
     ("0x94D049BB133111EB", "0x94D049BB133111ED", "bin"),
     ("for turn in range(6)", "for turn in range(5)", "global shuffle"),
-    ("datetime(2024, 7, 26)", "datetime(2024, 7, 27)", "sft with a date"),
-    ("400_000, 25_000", "400_001, 25_000", "tiktoken"),
-    ("400_000, 25_000", "400_000, 25_008", "tiktoken"),
+    ("2024, 7, 26", "2024, 7, 27", "sft with a date"),
+    ("_LONGEST_TEXT = 400_000", "_LONGEST_TEXT = 400_001", "tiktoken"),
+    ("_LONGEST_WORD = 25_000", "_LONGEST_WORD = 25_008", "tiktoken"),
 ]
 
 

@@ -101,7 +101,8 @@ def test_plan_gives_the_batch_part_without_a_source_or_jax():
         "expansion_factor_real_data=16",
         "gradient_accumulation_steps=3",
     ]
-    code = "import sys; from input_pipeline._src.commands import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
+    code = "import sys; from input_pipeline._src.commands import main; main(sys.argv[1:]); "
+    code += "assert 'jax' not in sys.modules"
     command = [
         sys.executable,
         "-c",
@@ -282,7 +283,6 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
 
 
 @pytest.mark.processes
-@pytest.mark.slow
 def test_prepare_goes_on_after_a_kill_on_two_hosts(bucket, gcs, tmp_path, call):
     folder, url = bucket
     documents = id_documents(2400, shortest=600, longest=700)

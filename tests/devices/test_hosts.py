@@ -315,7 +315,6 @@ def _stall(urls):
     ]
 
 
-@pytest.mark.slow
 def test_a_slow_reader_changes_nothing_and_a_stalled_one_is_named_on_every_host(bucket, gcs):
     (folder, root), endings = bucket, ("array_record", "jsonl")
     for ending, name in itertools.product(endings, ("slow", "stuck")):

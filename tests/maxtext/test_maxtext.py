@@ -19,7 +19,6 @@ from tests.tasks.test_fine_tuning import chat
 pytestmark = pytest.mark.processes
 
 
-@pytest.mark.slow
 def test_two_hosts_train_a_mixture_and_one_resumes_with_the_same_losses(
     tmp_path, sentencepiece_model
 ):

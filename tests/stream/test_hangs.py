@@ -102,7 +102,8 @@ def test_a_fork_is_refused_and_a_process_exits_cleanly_during_a_read_of_parquet(
 
 @pytest.mark.processes
 def test_a_coordinator_that_cannot_be_joined_is_named():
-    code = "import sys; from input_pipeline._src.commands import main; sys.exit(main(['benchmark', '--steps=1']))"
+    code = "import sys; from input_pipeline._src.commands import main; "
+    code += "sys.exit(main(['benchmark', '--steps=1']))"
     process = python(code, JAX_COORDINATOR_ADDRESS="127.0.0.1:1")
     assert (
         process.returncode == 1

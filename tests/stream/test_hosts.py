@@ -1,4 +1,4 @@
-"""Several hosts as threads of this process. tests/devices/test_hosts.py has them as `jax.distributed` processes."""
+"""Several hosts as threads. tests/devices/test_hosts.py has them as `jax.distributed` processes."""
 
 import pytest
 

@@ -100,7 +100,6 @@ def test_another_batch_size_repeats_and_skips_nothing(files, caplog):
 
 
 @pytest.mark.large
-@pytest.mark.slow
 def test_a_resume_reads_as_little_at_95_percent_as_at_1(tmp_path):
     files, costs = write_shards(tmp_path, "jsonl", id_documents(20000), 100), []
     with numpy_iterator(files, packing=False, global_batch_size=4) as train:
@@ -137,7 +136,8 @@ def test_changed_files_are_refused(files, tmp_path, change):
 
 
 def test_a_file_rewritten_at_the_same_size_is_refused(tmp_path, monkeypatch):
-    monkeypatch.undo()  # At the usual sizes the source is one window, which is still open after a row.
+    # At the usual sizes the source is one window, which is still open after a row.
+    monkeypatch.undo()
     files = write_shards(tmp_path, "array_record", DOCUMENTS[:40], 4)
     within, at_the_end = (state_after(steps, files, global_batch_size=1) for steps in (1, None))
     size = os.path.getsize(tmp_path / "part-001.array_record")

@@ -18,7 +18,7 @@ from input_pipeline._src.windows import WindowSummary
 
 
 class World(dict):
-    """Summaries by key. A source is a list of bundles, and a bundle is a list of its windows' row counts."""
+    """Summaries by key. A source is a list of bundles, and a bundle lists its windows' rows."""
 
     def __init__(self, sources, densities=None):
         self.sources, self.densities = sources, densities or [1] * len(sources)
@@ -75,7 +75,7 @@ def schedule_of(world, sources, rows, open_bundles=16, **settings):
 
 
 def play(world, sources, rows, position=None, steps=10**9, **settings):
-    """Batches of (source, epoch, bundle, window, row), in their order in the batch, and the position after them."""
+    """Returns batches of (source, epoch, bundle, window, row), and the position after them."""
     schedule, position, batches = (
         schedule_of(world, sources, rows, **settings),
         (position or world.start()).without_notes(),
@@ -97,7 +97,7 @@ def play(world, sources, rows, position=None, steps=10**9, **settings):
 
 
 class InstantReaders(SingleHost, NoExchange):
-    """Stands for the readers of a whole cluster, whose windows are done at once, and notes the fullest slab."""
+    """Stands for a cluster's readers, whose windows are done at once. Notes the fullest slab."""
 
     def __init__(self, world, readers, width):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Runs several hosts as threads of this process, through the `Transport` and `BatchExchange` interfaces."""
+"""Runs several hosts as threads of this process, through `Transport` and `BatchExchange`."""
 
 import concurrent.futures
 import json
@@ -24,7 +24,7 @@ from tests.support.loading import config_for
 
 
 class ThreadHost:
-    """A collective that the hosts do not all join, or join with another kind or shape, fails the test."""
+    """Fails the test if the hosts do not all join a collective, with one kind and shape."""
 
     def __init__(self, index, barrier, posted):
         self.index, self.count, self._barrier, self._posted = (
@@ -100,7 +100,7 @@ class _Iterator(HostStream):
 
 
 def numpy_iterator(files="", **keys):
-    """As `loading.iterator`, on one host with no devices. It is quicker for tests that take thousands of steps."""
+    """As `loading.iterator`, on one host with no devices, which is quicker over many steps."""
     return ThreadHost(0, threading.Barrier(1), [None]).iterator(files, **keys)
 
 

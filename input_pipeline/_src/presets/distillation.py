@@ -100,7 +100,7 @@ class Distillation(Task):
         column = "inputs"
         if "inputs_segmentation" in self._saved_columns:
             column = "inputs_segmentation"
-        return np.flatnonzero(record[column]).max(initial=-1) + 1
+        return int(np.flatnonzero(record[column]).max(initial=-1)) + 1
 
 
 def _missing_columns(record: Record, names: Sequence[str]) -> list[str]:

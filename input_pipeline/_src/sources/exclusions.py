@@ -211,7 +211,8 @@ def _trimmed(texts: Blobs) -> Blobs:
     """Drops the spaces at both ends of each text. Arrow can do that only for valid UTF-8."""
     starts = texts.starts.copy()
     stops = texts.stops.copy()
-    spaced = np.flatnonzero(starts < stops)  # those that may still start with a space
+    # These may still start with a space. Without the annotation, mypy takes minutes.
+    spaced: Any = np.flatnonzero(starts < stops)
     while len(spaced):
         spaced = spaced[np.isin(texts.values[starts[spaced]], _SPACES)]
         starts[spaced] += 1

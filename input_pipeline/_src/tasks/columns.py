@@ -93,7 +93,7 @@ def _check_range(ids: np.ndarray, column: str, spec: SourceSpec) -> None:
 
 def _without_first(ids: Ragged, token: int) -> Ragged:
     """Drops the first id of each array that begins with `token`."""
-    filled = np.flatnonzero(ids.lengths)
+    filled: Any = np.flatnonzero(ids.lengths)
     starts = ids.starts.copy()
     starts[filled[ids.values[starts[filled]] == token]] += 1
     return Ragged(ids.values, starts, ids.stops)
@@ -101,7 +101,7 @@ def _without_first(ids: Ragged, token: int) -> Ragged:
 
 def _without_last(ids: Ragged, token: int) -> Ragged:
     """Drops the last id of each array that ends with `token`."""
-    filled = np.flatnonzero(ids.lengths)
+    filled: Any = np.flatnonzero(ids.lengths)
     stops = ids.stops.copy()
     stops[filled[ids.values[stops[filled] - 1] == token]] -= 1
     return Ragged(ids.values, ids.starts, stops)

@@ -4,6 +4,7 @@ from .buffers import BufferBudget
 from .bundles import Fetched
 from .decoding import transformed
 from .encoded import EncodedWindow, Window
+from .encoder import WindowEncoder
 from .files import SourceFiles
 from .first_block import check_first_block
 from .fractions import check_fraction

@@ -23,9 +23,8 @@ _MOST_PRODUCT = 1 << 24  # items in a repeated string or list, and bits in a pow
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = (str, dict, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
 _USUAL_ENCODER = json.JSONEncoder(ensure_ascii=False)
-_TODAY = datetime.datetime(
-    2024, 7, 26
-)  # The real date would change the batches from one day to the next.
+# The real date would change the batches from one day to the next.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 
 class _Generation(jinja2.ext.Extension):
