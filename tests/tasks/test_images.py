@@ -1,10 +1,12 @@
 """Images as a late field of a user's task."""
 
+import concurrent.futures
 import io
 import json
 import struct
 import tarfile
 import threading
+import time
 import zlib
 from pathlib import Path
 
@@ -13,11 +15,10 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.commands import main
-from input_pipeline._src.stream import late
 from tests.support.data import image, write
 from tests.support.hosts import outcome, run_hosts, whole
 from tests.support.loading import check_resume_at_every_step, digests, iterator, load, take
-from tests.support.threads import numpy_iterator
+from tests.support.threads import numpy_iterator, run_threads
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -135,6 +136,40 @@ def test_one_host_reads_the_images_of_two_and_both_fail_together(tmp_path):
     )
 
 
+def test_hosts_that_have_loaded_in_time_need_no_collective_but_the_batch(tmp_path):
+    files = write_pictures(tmp_path / "a.parquet", [[image(i)] for i in range(400)])
+
+    def collectives_of_20_steps(host):
+        with host.iterator(**keys_for(files)) as train:
+            batches = []
+            gathers = []
+            gather = host.gather
+            for step in range(30):
+                if step == 10:
+                    host.gather = lambda value: gathers.append(value) or gather(value)
+                batches.append(next(train))
+                concurrent.futures.wait(train.loop._late._loading.values(), 60)
+            return gathers, digests(batches)
+
+    expected = digests(load(**keys_for(files))[:30])
+    assert run_threads(collectives_of_20_steps, 2) == [([], expected)] * 2
+
+
+@pytest.mark.processes
+def test_workers_load_the_images(tmp_path, monkeypatch):
+    files = write_pictures(tmp_path / "a.parquet", [[image(i)] for i in range(40)])
+    keys = keys_for(files, stop_criterion="cycle_forever")
+    with numpy_iterator(**keys, data_worker_processes=1) as train:
+        found = []
+        while train.metrics.totals().get("worker_jobs", 0) < 100:
+            found += digests(take(train, 5))
+        with monkeypatch.context() as patch:  # A worker has its own copy of the class.
+            patch.setattr(Pictures, "load", lambda self, stored: 1 / 0)
+            found += digests(take(train, 20))
+    with numpy_iterator(**keys, data_worker_processes=0) as train:
+        assert digests(take(train, len(found))) == found
+
+
 def test_images_are_loaded_only_a_step_ahead_and_a_load_that_hangs_is_an_error(tmp_path):
     loaded, gate = [], threading.Event()
 
@@ -153,8 +188,8 @@ def test_images_are_loaded_only_a_step_ahead_and_a_load_that_hangs_is_an_error(t
 
 
 def test_plan_runs_load_to_count_its_cost(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(late.time, "thread_time", lambda: 100.0 * len(loaded))
-    monkeypatch.setattr(Pictures, "load", lambda self, stored: loaded.append(stored))
+    monkeypatch.setattr(time, "thread_time", lambda: 100.0 * len(loaded))
+    monkeypatch.setattr(Pictures, "load", lambda self, stored: loaded.append(stored) or {})
     loaded, files = [], write_pictures(tmp_path / "a.parquet", [[image(i)] for i in range(9)])
     keys = [
         "dataset_type=grain",

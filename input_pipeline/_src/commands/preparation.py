@@ -82,7 +82,7 @@ class Preparation:
         if self._has_masks:
             row_format = RowFormat(_ANY_LENGTH, Field(LEARNT))
         self._maker = WindowMaker(source, source.layout, storage, RowRules(row_format, _NO_PACKING))
-        self._dtype = np.dtype("<i4")
+        self._dtype: np.dtype = np.dtype("<i4")
         is_narrow = inputs.tokenizes and inputs.tokenizer.reference.size <= _MOST_NARROW_IDS
         if is_narrow and not self._has_masks:
             self._dtype = np.dtype("<u2")

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import DataError, offsets_of
-from ..windows import Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
+from ..windows import Place, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
 from .cursors import CHECKSUM, DENSITY, IS_LAST, IS_NOTED, NEXT_ROW, PLACE, ROWS
-from .joining import choose_join_factor, open_after_joining
+from .joining import open_after_joining
 from .source import EPOCH, ScheduledSource, SourceProgress
 
 
@@ -131,24 +131,14 @@ class Draw:
     def _choose_join_factor(self) -> None:
         """Sets the join factor, and opens the remainders, whose bundles depend on it."""
         progress = self.progress
-        source = self.source
-        progress.join_factor = choose_join_factor(
-            probe=self._probe,
-            windows=source.bundles * source.bundle_windows,
-            span=source.span,
-            row_length=source.row_length,
-            least_rows=source.least_rows,
-            eager=source.joins_eagerly,
-        )
+        progress.join_factor = self.source.choose_join_factor(self._unjoined_summaries)
         if progress.remainders:
             bundles = progress.remainders.bundles(progress.join_factor)
             progress.cursors = progress.cursors.opened(bundles)
 
-    def _probe(self, count: int) -> list[WindowSummary]:
-        """Returns the summaries of some unjoined windows: each bundle's first, then its second."""
+    def _unjoined_summaries(self, places: list[Place]) -> list[WindowSummary]:
         keys = []
-        for number in range(count):
-            window, bundle = divmod(number, self.source.bundles)
+        for bundle, window in places:
             key = WindowKey(
                 source=self.index,
                 epoch=self.progress.epoch,

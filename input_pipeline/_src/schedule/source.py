@@ -1,11 +1,13 @@
 """What the schedule knows of a source, and how far the source has come."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from ..config import Weight
-from ..windows import Place, Remainders
+from ..windows import Place, Remainders, WindowSummary
 from .cursors import Cursors
+from .joining import choose_join_factor
 from .shares import divide_up
 
 EPOCH = 10**9
@@ -90,6 +92,23 @@ class ScheduledSource:
             if epoch >= first_epoch:
                 return successor
         return self
+
+    def choose_join_factor(self, summaries_of: Callable[[list[Place]], list[WindowSummary]]) -> int:
+        """Returns an epoch's join factor. `summaries_of` gives those of its unjoined windows."""
+
+        def probe(count: int) -> list[WindowSummary]:
+            """It looks at each bundle's first window, and then at each one's second."""
+            places = [(number % self.bundles, number // self.bundles) for number in range(count)]
+            return summaries_of(places)
+
+        return choose_join_factor(
+            probe=probe,
+            windows=self.bundles * self.bundle_windows,
+            span=self.span,
+            row_length=self.row_length,
+            least_rows=self.least_rows,
+            eager=self.joins_eagerly,
+        )
 
     def is_weighted_after(self, step: int) -> bool:
         """Says whether the config gives the source a positive weight at a later turn."""

@@ -211,14 +211,15 @@ def _trimmed(texts: Blobs) -> Blobs:
     """Drops the spaces at both ends of each text. Arrow can do that only for valid UTF-8."""
     starts = texts.starts.copy()
     stops = texts.stops.copy()
-    # These may still start with a space. Without the annotation, mypy takes minutes.
-    spaced: Any = np.flatnonzero(starts < stops)
+    spaced = np.flatnonzero(starts < stops)  # those that may still start with a space
     while len(spaced):
-        spaced = spaced[np.isin(texts.values[starts[spaced]], _SPACES)]
+        first_bytes = texts.values.take(starts[spaced])
+        spaced = spaced[np.isin(first_bytes, _SPACES)]
         starts[spaced] += 1
         spaced = spaced[starts[spaced] < stops[spaced]]
     spaced = np.flatnonzero(starts < stops)  # Each of these has something else than spaces.
     while len(spaced):
-        spaced = spaced[np.isin(texts.values[stops[spaced] - 1], _SPACES)]
+        last_bytes = texts.values.take(stops[spaced] - 1)
+        spaced = spaced[np.isin(last_bytes, _SPACES)]
         stops[spaced] -= 1
     return Blobs(texts.values, starts, stops)

@@ -42,7 +42,7 @@ class LateLoader:
         loading = {}
         for plan in plans:
             for row in self._own_rows(plan):
-                loading[row] = self._loading.pop(row, None) or self._submit(*row)
+                loading[row] = self._take_or_submit(row)
         for future in self._loading.values():
             future.cancel()
         self._loading = loading
@@ -57,9 +57,7 @@ class LateLoader:
 
     def take(self, plan: StepPlan, is_loaded_everywhere: bool) -> list[LateFields]:
         """Returns the late fields of this host's rows. If any may be missing, hosts confer."""
-        futures = [
-            self._loading.pop(row, None) or self._submit(*row) for row in self._own_rows(plan)
-        ]
+        futures = [self._take_or_submit(row) for row in self._own_rows(plan)]
         if not is_loaded_everywhere:
             self._reader.executor.resources.workers.hurry(futures)
             wait_on_all_hosts(self._transport, _Waiting(futures, self._reader.timeout_s).is_done)
@@ -70,7 +68,10 @@ class LateLoader:
             for row in range(first, stop):
                 yield key, row
 
-    def _submit(self, key: PlainKey, row: int) -> Future[LateFields]:
+    def _take_or_submit(self, own_row: _Row) -> Future[LateFields]:
+        if own_row in self._loading:
+            return self._loading.pop(own_row)
+        key, row = own_row
         job = LoadLateFields(LateRow.of(self._reader.window(key), row))
         executor = self._reader.executor
         return executor.resources.workers.submit(executor.maker_of(WindowKey(*key)), job)

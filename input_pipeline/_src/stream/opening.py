@@ -125,7 +125,7 @@ class SourceOpener:
         sources = [self._source(i, listings[i], task) for i, task in enumerate(tasks)]
         self._storage.pools.listers.map(self._check_columns, sources)
         sources = [self._with_excluded_values(i, source) for i, source in enumerate(sources)]
-        description = {
+        description: Json = {
             "sources": [describe_source(each, self._storage, self._transport) for each in sources],
             "tokenizer": None,
         }

@@ -44,7 +44,7 @@ def make_tasks(
     if first.preset.needs_probe or not knows_dtypes:
         reader = transport.readers[0]
         probe = functools.partial(_probe, first, tokenizer, storage)
-        found = on_all_hosts(transport, probe if transport.index == reader else dict)
+        found: Json = on_all_hosts(transport, probe if transport.index == reader else dict)
         found = transport.gather(found)[reader]
         iterators = [_with_findings(settings, found) for settings in iterators]
     _warn_if_only_training_has_a_task(iterators)

@@ -12,8 +12,6 @@ from ..windows import BundleKey, PlainKey, Summaries, WindowKey, WindowSummary
 from .reader import Reader
 from .transport import Transport
 
-_BUNDLE = slice(4)  # the fields of a window's key that name its bundle
-
 
 class WindowSummaries:
     def __init__(self, transport: Transport, reader: Reader) -> None:
@@ -29,7 +27,7 @@ class WindowSummaries:
 
     def is_mine(self, key: PlainKey) -> bool:
         """Whether this host makes the window."""
-        return self.owners[key[_BUNDLE]] == self.transport.index
+        return self.owners[key[:4]] == self.transport.index
 
     def want(self, keys: Iterable[PlainKey], step: int) -> None:
         """Asks for these windows, unless that has been done, and notes that they are wanted."""
@@ -50,7 +48,7 @@ class WindowSummaries:
         stale = [WindowKey(*key) for key, step in self._last_wanted.items() if step < since_step]
         for key in stale:
             self._forget(key)
-        live: set[BundleKey] = {key[_BUNDLE] for key in self._last_wanted}
+        live: set[BundleKey] = {key[:4] for key in self._last_wanted}
         for bundle in self.owners.keys() - live:
             owner = self.owners.pop(bundle)
             self._open_bundles[owner] -= 1

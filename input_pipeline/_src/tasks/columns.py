@@ -93,17 +93,19 @@ def _check_range(ids: np.ndarray, column: str, spec: SourceSpec) -> None:
 
 def _without_first(ids: Ragged, token: int) -> Ragged:
     """Drops the first id of each array that begins with `token`."""
-    filled: Any = np.flatnonzero(ids.lengths)
+    filled = np.flatnonzero(ids.lengths)
     starts = ids.starts.copy()
-    starts[filled[ids.values[starts[filled]] == token]] += 1
+    first_ids = ids.values.take(starts.take(filled))
+    starts[filled.compress(first_ids == token)] += 1
     return Ragged(ids.values, starts, ids.stops)
 
 
 def _without_last(ids: Ragged, token: int) -> Ragged:
     """Drops the last id of each array that ends with `token`."""
-    filled: Any = np.flatnonzero(ids.lengths)
+    filled = np.flatnonzero(ids.lengths)
     stops = ids.stops.copy()
-    stops[filled[ids.values[stops[filled] - 1] == token]] -= 1
+    last_ids = ids.values.take(stops.take(filled) - 1)
+    stops[filled.compress(last_ids == token)] -= 1
     return Ragged(ids.values, ids.starts, stops)
 
 

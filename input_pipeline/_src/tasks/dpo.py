@@ -293,7 +293,7 @@ class DpoTask(Task):
 
     def _ids(self, pairs: list[_Pair]) -> list[_PairIds]:
         """Gives each pair's ids. Those of one form are tokenized together."""
-        found = {}
+        found: dict[int, _PairIds] = {}
         for form in ("ids", "text", "chat"):
             rows = [row for row, pair in enumerate(pairs) if pair.form == form]
             ids = self._ids_of_one_form([pairs[row] for row in rows], form)
