@@ -78,7 +78,7 @@ def play(world, sources, rows, position=None, steps=10**9, **settings):
     """Returns batches of (source, epoch, bundle, window, row), and the position after them."""
     schedule, position, batches = (
         schedule_of(world, sources, rows, **settings),
-        (position or world.start()).without_notes(),
+        (position or world.start()).without_cached_summaries(),
         [],
     )
     while len(batches) < steps:

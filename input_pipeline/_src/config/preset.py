@@ -1,8 +1,9 @@
 """The one seam between the core and its special cases.
 
 A preset is a set of rules that a few keys switch on, such as another project's order of rows. The
-core calls the hooks of `Preset` and never asks which preset it has. To add one, write a subclass in
-the folder `presets`, override the hooks that it needs, and put it in the list `PRESETS` there.
+core calls the hooks of `Preset` and never asks which preset it has. To add one, declare its keys in
+`config/keys.py`. Then write a subclass in the folder `presets`, override the hooks that it needs,
+and put it in the list `PRESETS` there.
 
 This is the only module that looks ahead in the order of the folders: for the types in the hooks'
 signatures, and for that list.
@@ -162,8 +163,11 @@ class Preset:
         """Returns the rules by which a source's documents become rows."""
         return usual
 
-    def reading(self, task: Task) -> Keys:
-        """Returns more entries for `SourceIdentity.reading`. States hold them: never rename one."""
+    def keys_fixed_at_resume(self, task: Task) -> Keys:
+        """Returns the keys that a state records. A resume is refused if one of them differs.
+
+        Stored states have these names, so never rename one.
+        """
         return {}
 
 

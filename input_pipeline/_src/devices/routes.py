@@ -19,7 +19,7 @@ import numpy as np
 STAGE_BYTES = 1 << 20  # what a stage is taken to cost beyond its bytes
 LEAST_SLAB_BYTES = 1 << 20
 _MOST_STAGES = 3
-_BETWEEN_SLICES = 4  # how much dearer a byte is in a stage that leaves its slice
+_BETWEEN_SLICES = 4  # how much dearer a byte is in a stage that leaves its TPU slice
 _REPEATED_SHARE = 0.05  # of the steps, for each stage
 _USUAL_LOAD = 1.05  # the fullest reader's rows in a step, over a fair share
 _SLAB_LOAD = 1.5  # and the load for which a slab has room
@@ -57,7 +57,7 @@ class Cluster(NamedTuple):
     """Which host has each device, and which hosts read."""
 
     hosts: np.ndarray  # [shards, copies of a shard]: each device's host
-    slices: Sequence[int]  # of each host
+    slices: Sequence[int]  # the TPU slice of each host
     readers: Sequence[int]
 
     @property
@@ -114,6 +114,7 @@ class _Traffic:
                 # The share of the rows, by the digits of their origin that are still unchanged.
                 leaving = self._given.reshape(*bases, -1).sum(axis=digits[:turn])
                 pairs = int(np.count_nonzero(leaving) * np.count_nonzero(arriving))
+                # The busiest pair expects its origin's share of its destination's rows.
                 capacity = _likely_most(leaving.max() * arriving.max(), pairs)
             stage = Stage(
                 stride=math.prod(bases[digit + 1 :]),

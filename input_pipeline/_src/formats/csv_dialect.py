@@ -126,8 +126,8 @@ class QuotingGuard:
             return
         rows = [line.split("\t") for line in lines if line.strip()]
         has_doubled_marks = any('""' in line for line in lines)  # Only a program that quotes does.
-        is_sound_unquoted = all(len(row) == fields for row in rows)
-        if not is_sound_unquoted:
+        splits_correctly_on_tabs = all(len(row) == fields for row in rows)
+        if not splits_correctly_on_tabs:
             self._has_enclosing_marks = True
         elif len(lines) == 1:
             marked = [cell for cell in rows[0] if '"' in cell]

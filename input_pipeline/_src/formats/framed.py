@@ -51,7 +51,8 @@ class FramedFile(DataFile):
     """A format in which the start of the next record can be found from any byte.
 
     Such a file is read in ranges of bytes. If it is compressed, or sliced by records, it is read
-    from its start.
+    from its start. A format whose records cannot be found from the middle may still use this class:
+    its `describe` then always gives `sequential_parts=1`.
     """
 
     bytes_per_token = 4

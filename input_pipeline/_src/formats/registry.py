@@ -1,4 +1,7 @@
-"""The table of formats, and which files belong to which."""
+"""The class of each format, and which files belong to which.
+
+The formats' names are listed in `FileType` in config/keys.py. Each has a module of that name here.
+"""
 
 import importlib
 import re

@@ -19,4 +19,8 @@ PRESETS: tuple[type[Preset], ...] = (
     DistillationPreset,
     DiffusionPreset,
 )
-"""A run has the first that its keys switch on. That one, or `Config`, refuses the others' keys."""
+"""A run has the first that its keys switch on.
+
+Nothing stops the keys from switching on two. So a preset must refuse, in `check_keys`, those that
+it cannot be used with.
+"""

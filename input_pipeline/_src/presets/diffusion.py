@@ -13,8 +13,7 @@ from ..base import ConfigError
 from ..config import Config, IdleKeys, Keys, Preset, SourceSpec
 from ..formats import Record
 from ..rows import LEARNT, TOKENS, Array, BadRecordError, Field
-from ..tasks import Task
-from ..tasks.task import Values, WrappingTask
+from ..tasks import Task, Values, WrappingTask
 
 _OBJECTIVE = "block_diffusion"
 _CORRUPTED = "corruption_mask"

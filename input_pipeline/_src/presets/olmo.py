@@ -151,7 +151,7 @@ class OlmoPreset(FixedRowsPreset):
     def row_rules(self, usual: RowRules, settings: DataSettings, task: Task) -> RowRules:
         return RowRules(row_format=task.rows, packing=settings.packing)
 
-    def reading(self, task: Task) -> Keys:
+    def keys_fixed_at_resume(self, task: Task) -> Keys:
         # A record is a row, so another length would make other records.
         return {"max_target_length": task.row_length}
 

@@ -219,7 +219,7 @@ def _count_documents(
     arranged: _Arrangement, in_records: Pieces, edges: Edges, rules: RowRules
 ) -> np.ndarray:
     """Counts the documents before each row. In a flat array, their end tokens count them."""
-    if rules.token_file and not rules.token_file.indexed:
+    if rules.token_file and not rules.token_file.has_documents:
         return np.searchsorted(edges.after_eod, edges.rows, side="right")
     return arranged.totals(in_records.starts == 0)
 

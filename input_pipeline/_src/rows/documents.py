@@ -40,11 +40,12 @@ class Documents(NamedTuple):
         fields: `TOKENS` and any others, each with the same number of values for every token.
         trimmed: `[documents, 2]`, the padding that the task added and the tokens that it cut off.
             None if it did neither.
-        attached: the words of the fields for a row, and `LATE`.
+        attached: the fields with one entry for a row, encoded as int32 words; and `LATE`.
         owners: for each document, the index of the value that the task made it from, in rising
             order. None if each value gave one.
         reply_ends: the position just past each reply, for `long_records=whole_turns`.
-        is_spoilt: marks the documents that the task's cut has made useless.
+        is_spoilt: marks the documents that truncation has made useless, such as a pair whose
+            replies are now the same.
 
     The last three describe documents as a task gives them. Taking or joining drops them.
     """

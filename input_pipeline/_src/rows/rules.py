@@ -27,7 +27,7 @@ class Provenance(NamedTuple):
 class TokenFileRules(NamedTuple):
     """How MaxText's `mmap_*` keys mark the documents in a file of tokens."""
 
-    indexed: bool  # whether its records are documents. If not, it is a flat array cut into rows.
+    has_documents: bool  # whether its records are those, and not rows cut from a flat array
     eod_id: int  # the token that ends a document
     reset_attention: bool  # whether each document is a segment of its own
     mask_eod: bool  # whether what follows `eod_id` carries no loss

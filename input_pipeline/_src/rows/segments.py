@@ -37,7 +37,7 @@ def find_segments(edges: Edges, whole_documents: Ragged, rules: RowRules) -> Seg
     segment_edges = edges.pieces
     if token_file:
         inner_edges = edges.after_eod
-        if token_file.indexed:
+        if token_file.has_documents:
             inner_edges = _true_document_ends(edges, whole_documents, token_file.eod_id)
         document_edges = np.union1d(edges.pieces, inner_edges)
         segment_edges = edges.rows

@@ -15,8 +15,8 @@ BUNDLE = 0
 WINDOW = 1
 NEXT_ROW = 2
 CHECKSUM = 3  # 0 until the window is entered
-# The others are notes from the window's summary, which spare a look-up at every step.
-IS_NOTED = 4  # 1 once the notes are made. They are all 0 until then.
+# The others are cached from the window's summary, which spares a look-up at every step.
+HAS_SUMMARY = 4  # 1 once they are cached. They are all 0 until then.
 ROWS = 5
 IS_LAST = 6  # 1 if the window ends its bundle
 HOST = 7
@@ -25,7 +25,7 @@ _COLUMNS = 9
 
 PLACE = slice(BUNDLE, WINDOW + 1)
 _CURSOR = slice(BUNDLE, CHECKSUM + 1)
-_NOTES = slice(IS_NOTED, _COLUMNS)
+_CACHED = slice(HAS_SUMMARY, _COLUMNS)
 
 DENSITY_ROWS = 1 << 20
 
@@ -41,7 +41,7 @@ class Cursors:
 
     @classmethod
     def of(cls, cursors: Sequence[Cursor] = ()) -> "Cursors":
-        """Makes a table that has no notes yet."""
+        """Makes a table that has no cached summaries yet."""
         table = np.zeros((len(cursors), _COLUMNS), np.int64)
         if cursors:
             table[:, _CURSOR] = cursors
@@ -54,7 +54,7 @@ class Cursors:
         return isinstance(other, Cursors) and self.tolist() == other.tolist()
 
     def tolist(self) -> list[Cursor]:
-        """Returns the cursors without their notes."""
+        """Returns the cursors without their cached summaries."""
         columns = self.table[:, _CURSOR].T.tolist()
         return list(zip(*columns, strict=True))
 
@@ -64,8 +64,8 @@ class Cursors:
         added[:, BUNDLE] = bundles
         return Cursors(np.concatenate([self.table, added]))
 
-    def noted(self, indices: np.ndarray, summaries: Sequence[WindowSummary]) -> "Cursors":
-        """Gives some cursors the checksums and the notes of their windows."""
+    def with_summaries(self, indices: np.ndarray, summaries: Sequence[WindowSummary]) -> "Cursors":
+        """Gives some cursors the checksums and the summaries of their windows."""
         lines = []
         for summary in summaries:
             density = max(summary.documents, 1) * DENSITY_ROWS // max(summary.rows, 1)
@@ -80,16 +80,16 @@ class Cursors:
         table[index, NEXT_ROW] = 0
         return Cursors(table)
 
-    def without_notes(self, places: Collection[Place] | None = None) -> "Cursors":
-        """Erases the notes on these windows, or on all, since their summaries are forgotten."""
+    def without_cached_summaries(self, places: Collection[Place] | None = None) -> "Cursors":
+        """Erases what is cached of these windows, or of all, once they are forgotten."""
         table = self.table.copy()
         if places is None:
-            table[:, _NOTES] = 0
+            table[:, _CACHED] = 0
             return Cursors(table)
         bundles = [bundle for bundle, _ in places]
         for index in np.flatnonzero(np.isin(table[:, BUNDLE], bundles)).tolist():
             if tuple(table[index, PLACE].tolist()) in places:
-                table[index, _NOTES] = 0
+                table[index, _CACHED] = 0
         return Cursors(table)
 
     def moved(self, sizes: np.ndarray, ended: np.ndarray, active: int, rotation: int) -> "Cursors":

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..base import DataError, offsets_of
 from ..windows import Place, Summaries, WindowKey, WindowSummary, changed_rows, joined_bundles
-from .cursors import CHECKSUM, DENSITY, IS_LAST, IS_NOTED, NEXT_ROW, PLACE, ROWS
+from .cursors import CHECKSUM, DENSITY, HAS_SUMMARY, IS_LAST, NEXT_ROW, PLACE, ROWS
 from .joining import open_after_joining
 from .source import EPOCH, ScheduledSource, SourceProgress
 
@@ -251,7 +251,7 @@ class Draw:
         """Returns the table of the first cursors, after entering the windows that have no notes."""
         progress = self.progress
         table = progress.cursors.table[:count]
-        indices = (table[:, IS_NOTED] == 0).nonzero()[0]
+        indices = (table[:, HAS_SUMMARY] == 0).nonzero()[0]
         if not len(indices):
             return table
         keys = self._keys(indices)
@@ -266,7 +266,7 @@ class Draw:
                 self._start_window_again(index, key, summary)
         if progress.older_windows:
             progress.older_windows -= {(key.bundle, key.window) for key in keys}
-        progress.cursors = progress.cursors.noted(indices, summaries)
+        progress.cursors = progress.cursors.with_summaries(indices, summaries)
         return progress.cursors.table[:count]
 
     def _keys(self, indices: np.ndarray) -> list[WindowKey]:

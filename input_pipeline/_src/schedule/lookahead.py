@@ -14,7 +14,7 @@ import numpy as np
 
 from ..base import ConfigError
 from ..windows import PlainKey, Summaries, joined_bundles
-from .cursors import BUNDLE, IS_LAST, IS_NOTED, NEXT_ROW, ROWS, WINDOW
+from .cursors import BUNDLE, HAS_SUMMARY, IS_LAST, NEXT_ROW, ROWS, WINDOW
 from .joining import open_after_joining
 from .position import Position
 from .schedule import Schedule
@@ -183,7 +183,7 @@ class _Forecast:
 
     def _load_cursors(self, table: np.ndarray) -> None:
         """Makes the cursors active that are in a known window, all at once. The others wait."""
-        is_active = table[:, IS_NOTED] == 1
+        is_active = table[:, HAS_SUMMARY] == 1
         is_active[self._pace.open_bundles :] = False
         waiting = table[~is_active]
         self._waiting = waiting[::-1, BUNDLE : NEXT_ROW + 1].tolist()

@@ -21,10 +21,10 @@ class Position:
     capacity: int = 0  # tokens that the batches given had room for, the empty ones included
     dropped: int = 0  # rows of dropped last batches
 
-    def without_notes(self, keys: Iterable[WindowKey] | None = None) -> "Position":
+    def without_cached_summaries(self, keys: Iterable[WindowKey] | None = None) -> "Position":
         """Makes the schedule ask again for the summaries of these windows, or else of all."""
         if keys is None:
-            sources = [_without_notes(progress) for progress in self.sources]
+            sources = [_without_cached_summaries(progress) for progress in self.sources]
             return dataclasses.replace(self, sources=tuple(sources))
 
         places = collections.defaultdict(set)
@@ -32,9 +32,11 @@ class Position:
             places[key.source].add((key.bundle, key.window))
         sources = list(self.sources)
         for index, own_places in places.items():
-            sources[index] = _without_notes(sources[index], own_places)
+            sources[index] = _without_cached_summaries(sources[index], own_places)
         return dataclasses.replace(self, sources=tuple(sources))
 
 
-def _without_notes(progress: SourceProgress, places: set[Place] | None = None) -> SourceProgress:
-    return dataclasses.replace(progress, cursors=progress.cursors.without_notes(places))
+def _without_cached_summaries(
+    progress: SourceProgress, places: set[Place] | None = None
+) -> SourceProgress:
+    return dataclasses.replace(progress, cursors=progress.cursors.without_cached_summaries(places))

@@ -81,4 +81,4 @@ def _reading(task: Task, listing: Listing, token_files: TokenFileSettings, usual
         reading["is_held_out"] = True
     if inputs.settings.name != usual_task:
         reading["task"] = inputs.settings.name
-    return reading | spec.preset.reading(task)
+    return reading | spec.preset.keys_fixed_at_resume(task)

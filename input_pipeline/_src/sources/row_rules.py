@@ -32,7 +32,7 @@ def _for_unpacked_token_file(rules: RowRules, settings: DataSettings, eod_id: in
     if not settings.token_files.eod_mask_loss:
         return rules
     marks = TokenFileRules(
-        indexed=True, eod_id=eod_id, reset_attention=False, mask_eod=True, shortest_segment=0
+        has_documents=True, eod_id=eod_id, reset_attention=False, mask_eod=True, shortest_segment=0
     )
     return rules._replace(token_file=marks)
 
@@ -42,14 +42,14 @@ def _for_packed_token_file(
 ) -> RowRules:
     """Cuts rows from the file's run of ids, with segments that end at `eod_id`."""
     marks = TokenFileRules(
-        indexed=True,
+        has_documents=True,
         eod_id=eod_id,
         reset_attention=settings.token_files.reset_attention_mask,
         mask_eod=settings.token_files.eod_mask_loss,
         shortest_segment=shortest_segment(settings, rules.row_format.length),
     )
     if listing.is_flat:  # Its records are rows already.
-        marks = marks._replace(indexed=False, record_length=record_length)
+        marks = marks._replace(has_documents=False, record_length=record_length)
         return rules._replace(packing=rules.packing._replace(method="none"), token_file=marks)
     return rules._replace(packing=rules.packing._replace(method="concatenate"), token_file=marks)
 

@@ -1,4 +1,4 @@
-"""Finds files and reads ranges of their bytes, on disk or at a URL, through passing faults."""
+"""Finds files and reads ranges of their bytes, on disk or at a URL, through transient faults."""
 
 from .finding import find_files
 from .inflate import Inflater, compression_of, refuse_compressed, without_compression

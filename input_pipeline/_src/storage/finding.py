@@ -1,7 +1,7 @@
 """Finds the files that a path, a folder or a glob pattern stands for.
 
-No fault is taken for an empty folder. Each kind of storage has a search, which gets a `root` that
-is taken as it is written, and the `parts` of a pattern below it.
+An error of the storage is never reported as "no files". Each kind of storage has a search, which
+gets a `root` that is taken as it is written, and the `parts` of a pattern below it.
 """
 
 import fnmatch
@@ -51,7 +51,8 @@ def find_files(storage: Storage, pattern: str) -> dict[str, int]:
 def _literal_part_counts(parts: list[str]) -> list[int]:
     """Returns how many leading parts of a pattern to take as they are written, for each try.
 
-    Brackets are usual in names, so they are first taken literally. A wildcard is so only at last.
+    Brackets are usual in names, so they are tried literally first. `*` and `?` are tried
+    literally last.
 
     >>> _literal_part_counts(["data", "run[v2]", "*.jsonl"])
     [2, 1, 3]

@@ -1,4 +1,4 @@
-"""Which faults of storage pass by themselves, how long to wait, and what to say of the others."""
+"""Which faults of storage are transient, how long to wait, and what to say of the others."""
 
 import errno
 import random
@@ -21,21 +21,21 @@ _ADVICE = {
 
 
 def pause_after(error: Exception, attempt: int, remote: bool) -> float | None:
-    """Returns the seconds to wait before the next attempt, or None if the fault will not pass."""
-    if remote and status_of(error) == 401 and not _is_passing_refresh_fault(error):
+    """Returns the seconds to wait before the next attempt, or None if the fault is permanent."""
+    if remote and status_of(error) == 401 and not _is_transient_refresh_fault(error):
         if attempt < len(UNAUTHORIZED_PAUSES_S):
             return UNAUTHORIZED_PAUSES_S[attempt]
         return None
-    if not _may_pass(error, remote):
+    if not _is_transient(error, remote):
         return None
     backoff = random.uniform(0.5, 1) * min(0.1 * 2 ** min(attempt, 10), 30)
     return max(backoff, _asked_pause(error))
 
 
-def _may_pass(error: Exception, remote: bool) -> bool:
+def _is_transient(error: Exception, remote: bool) -> bool:
     if not remote:
         return isinstance(error, OSError) and error.errno in _MOUNT_FAULTS
-    if _is_passing_refresh_fault(error):
+    if _is_transient_refresh_fault(error):
         return True
     status = status_of(error)
     if status is not None:
@@ -43,7 +43,7 @@ def _may_pass(error: Exception, remote: bool) -> bool:
     return isinstance(error, OSError) or type(error).__module__.startswith(_NETWORK_LIBRARIES)
 
 
-def _is_passing_refresh_fault(error: Exception) -> bool:
+def _is_transient_refresh_fault(error: Exception) -> bool:
     """Tells whether google-auth could not refresh a token, and says that it may be tried again."""
     return any(getattr(cause, "retryable", False) for cause in _causes(error))
 

@@ -51,7 +51,7 @@ class Storage:
         self.checksums: dict[str, str] = {}
         """The CRC32C of those generations."""
         self.stamps: dict[str, FileStamp] = {}
-        """Of local files, as first listed or read. They hold for every process of this host."""
+        """Of local files, as first listed or read. Each worker is given a copy."""
         self._patience_s = settings.stall_timeout_s
         self._filesystems: dict[str, AbstractFileSystem] = {}  # by server
         self._without_ranges: set[str] = set()  # URLs whose server ignores ranges
@@ -88,7 +88,7 @@ class Storage:
     def retry(
         self, path: str, request: Callable[[], T], listing: bool = False, counts: bool = True
     ) -> T:
-        """Repeats `request` through passing faults. The patience counts from the first fault.
+        """Repeats `request` through transient faults. The patience counts from the first fault.
 
         A `listing` gets less patience. `counts` says whether attempts count in the metrics.
         """
@@ -137,7 +137,7 @@ class Storage:
             return self.read_local(path, [(start, stop)])[0]
         with self.metrics.reading(path):
             data = self.retry(path, lambda: self._read_remote(path, start, stop))
-        self._count(path, given=len(data), asked=stop - start)
+        self._check_and_count(path, given=len(data), asked=stop - start)
         return data
 
     def read_local(self, path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
@@ -154,7 +154,7 @@ class Storage:
 
         with self.metrics.reading(path):
             parts = self.retry(path, attempt)
-        self._count(path, given=sum(map(len, parts)), asked=asked)
+        self._check_and_count(path, given=sum(map(len, parts)), asked=asked)
         return parts
 
     def _read_remote(self, path: str, start: int, stop: int) -> bytes:
@@ -178,7 +178,7 @@ class Storage:
             return {"headers": {"Accept-Encoding": "identity"}}
         return {}
 
-    def _count(self, path: str, given: int, asked: int) -> None:
+    def _check_and_count(self, path: str, given: int, asked: int) -> None:
         """Adds the bytes of a read to the metrics, and refuses it if some are missing."""
         if given != asked:
             raise DataError(

@@ -68,7 +68,8 @@ class Totals(NamedTuple):
 class HostLoop:
     """Turns the schedule into batches on one host.
 
-    `set_state`, `reset` and `set_weights` replace the loop with a new one.
+    `set_state`, `reset` and `set_weights` replace the loop with a new one. A host is then said to
+    be *leaving* the old loop, until all the hosts have seen that they did so at the same step.
 
     Args:
       digest: Of the starting state, on which all hosts must agree.
@@ -90,7 +91,7 @@ class HostLoop:
         self.summaries = summaries
         self.reader = summaries.reader
         self.has_windows_of_last = has_windows_of_last
-        self.totals = totals._replace(position=totals.position.without_notes())
+        self.totals = totals._replace(position=totals.position.without_cached_summaries())
         self.last_plan: StepPlan | None = None
         self.end_reason = ""  # why the data has ended with rows left, if it has
         schedule.summaries = summaries.known
@@ -144,7 +145,7 @@ class HostLoop:
         """Runs another collective, once the hosts have seen that they start from the same state."""
 
         def agree_and_run() -> T:
-            self._wait_for([])
+            self._agree_on_start()
             return collective()
 
         try:
@@ -207,7 +208,7 @@ class HostLoop:
             return None
         self.start()
         if not self._have_hosts_agreed:
-            self._wait_for([])
+            self._agree_on_start()
             self._have_hosts_agreed = True
         if len(self.totals.in_flight) == _TABLES_IN_FLIGHT:
             self._read_oldest_table()
@@ -281,6 +282,10 @@ class HostLoop:
         for source in empty_since.keys() - still_empty:
             del empty_since[source]
 
+    def _agree_on_start(self) -> None:
+        """Exchanges one status table, which fails if the hosts start from different states."""
+        self._wait_for(keys=[])
+
     def _wait_for(self, keys: list[WindowKey]) -> None:
         start = time.perf_counter()
         with self._metrics.stage("wait"):
@@ -299,7 +304,9 @@ class HostLoop:
         self.summaries.want(wanted.coming, position.step)
         forgotten = self.summaries.forget_unwanted(position.step - 2 * self._steps_ahead)
         if forgotten:
-            self.totals = self.totals._replace(position=position.without_notes(forgotten))
+            self.totals = self.totals._replace(
+                position=position.without_cached_summaries(forgotten)
+            )
         self.reader.start()
         self._looked_at = position.step
 
@@ -327,7 +334,7 @@ class HostLoop:
                 late_rows = list(plan_when_read.taken())
                 has_late_fields = self._late.is_loaded(plan_when_read)
 
-        self._status.note_decision(plan.source_rows)
+        self._status.add_to_digest(plan.source_rows)
         in_flight = self.totals.in_flight
         status = self._status.write(
             asked_already=in_flight[-1].status.asked if in_flight else (),

@@ -10,6 +10,8 @@ from ..rows import Array, Field, RowFormat, Rows
 Batch = dict[str, Array]
 _SOURCE = Field("source", padding=-1, per="row")
 DESTINATION = Field("destination", padding=-1, per="row")  # the row's number in the batch
+_NARROW = 2  # bytes for each word in a window, if all fit
+_WIDE = 4
 
 
 class SlabSize(NamedTuple):
@@ -31,6 +33,13 @@ class TakenRows(NamedTuple):
     source: int
     first: int
     stop: int
+
+
+class _Target(NamedTuple):
+    """Rows of equal length, one after another, that a field is copied into."""
+
+    words: memoryview
+    row_words: int
 
 
 class SlabLayout:
@@ -68,32 +77,27 @@ class SlabLayout:
         """Rows that are stored as uint16 are gathered by themselves, and then widened together."""
         columns = self._columns[name]
         width = columns.stop - columns.start
-        narrow = np.zeros((len(slab.rows), width), np.uint16)
+        stored = [take.rows.fields[name] for take in takes]
+        item_sizes = {each.values.itemsize for each in stored}
+        targets = {_WIDE: _Target(slab.rows.reshape(-1).data[columns.start :], self.words)}
+        if _NARROW in item_sizes:
+            narrow = np.zeros((len(slab.rows), width), np.uint16)
+            targets[_NARROW] = _Target(narrow.reshape(-1).data, width)
+
         # A memoryview copies without giving up the GIL, which NumPy would wait for after each row.
-        narrow_words = narrow.reshape(-1).data
-        wide_words = slab.rows.reshape(-1).data[columns.start :]
         slots = iter(slab.slots.tolist())
-        has_narrow = False
-        has_wide = False
-        for take in takes:
-            stored = take.rows.fields[name]
-            words = stored.values.data
-            if words.itemsize == narrow.itemsize:
-                target = narrow_words
-                stride = width
-                has_narrow = True
-            else:
-                target = wide_words
-                stride = self.words
-                has_wide = True
+        for take, rows in zip(takes, stored, strict=True):
+            words = rows.values.data
+            target, row_words = targets[words.itemsize]
             for row in range(take.first, take.stop):
-                row_words = words[stored.starts.item(row) : stored.stops.item(row)]
-                start = next(slots) * stride
-                target[start : start + len(row_words)] = row_words
-        if has_narrow and has_wide:
-            slab.rows[:, columns] |= narrow
-        elif has_narrow:
+                source = words[rows.starts.item(row) : rows.stops.item(row)]
+                start = next(slots) * row_words
+                target[start : start + len(source)] = source
+
+        if item_sizes == {_NARROW}:
             slab.rows[:, columns] = narrow
+        elif _NARROW in item_sizes:
+            slab.rows[:, columns] |= narrow
 
     def read(self, slab: Array, field: Field) -> Array:
         """Returns one field of all the rows, in its own shape and type."""

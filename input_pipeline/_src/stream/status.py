@@ -91,10 +91,10 @@ class StatusExchange:
         self._size = status_size(sources, batch_rows)
         self._first_summary = _HOST_WORDS + _SOURCE_WORDS * sources
 
-    def note_decision(self, decision: Iterable[int]) -> None:
-        """Mixes a decision into the digest, so that hosts that decide differently fail."""
+    def add_to_digest(self, source_rows: Iterable[int]) -> None:
+        """Mixes a step's rows of each source into the digest, so that hosts that differ fail."""
         # The hash of integers is the same in every process.
-        self._digest = hash((self._digest, *decision))
+        self._digest = hash((self._digest, *source_rows))
 
     def write(
         self,

@@ -8,4 +8,4 @@ from .images import StoredImage
 from .labels import LabelledIds, PreparedChats
 from .pretrain import PretrainTask
 from .sft import SftTask
-from .task import Task, TaskInputs, generator_of
+from .task import Task, TaskInputs, Values, WrappingTask, generator_of

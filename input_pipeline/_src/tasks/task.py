@@ -202,7 +202,11 @@ class Task(abc.ABC):
 
 
 class WrappingTask(Task):
-    """Adds its fields to the documents of another task."""
+    """Adds its fields to the documents of another task.
+
+    It reads record by record. To take whole columns or token files, a subclass must also pass on
+    the inner task's `read_all` and `reads_token_files`.
+    """
 
     def __init__(self, inner: Task) -> None:
         self.inner = inner

@@ -17,7 +17,7 @@ class BufferBudget:
         self.limit = limit
         self.is_strict = is_strict
         # A buffer is counted only once it is full, so only a few may fill at a time.
-        self.filling = threading.Semaphore(concurrent_reads)
+        self.read_slots = threading.Semaphore(concurrent_reads)
         self._lock = threading.Lock()
         self._held = weakref.WeakKeyDictionary[object, int]()
 

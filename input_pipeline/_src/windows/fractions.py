@@ -13,7 +13,7 @@ from ..config import SourceSpec
 from .buffers import BufferBudget
 from .bundles import Fetched
 from .files import SourceFiles
-from .sequential import open_bundle
+from .making import open_bundle
 
 _MOST_SCANNED_BYTES = 64 << 20
 _BUFFER_BYTES = 500 * 10**6

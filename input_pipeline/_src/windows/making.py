@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from ..base import order
 from .buffers import BufferBudget
-from .bundles import Fetched
+from .bundles import Bundle, Fetched, GlobalBundle, IndexedBundle
 from .encoded import EncodedWindow, Window
+from .files import SourceFiles
 from .maker import WindowMaker
 from .plan import Place, WindowKey
 from .remainders import Reading, Remainders, reading_of
-from .sequential import open_bundle
+from .sequential import SequentialBundle
 from .undelivered import JoinedPart, Undelivered, undelivered_after
 
 
@@ -80,6 +81,15 @@ class OpenBundle:
             if not self.is_wanted:
                 raise CancelledError
             yield
+
+
+def open_bundle(files: SourceFiles, number: int, epoch_seed: int, budget: BufferBudget) -> Bundle:
+    """Returns one of the layout's bundles, of the kind that its files need."""
+    if files.layout.shuffle == "global":
+        return GlobalBundle(files, number, epoch_seed)
+    if files.layout.sequential:
+        return SequentialBundle(files, number, epoch_seed, budget)
+    return IndexedBundle(files, number, epoch_seed)
 
 
 def make_window(bundle: OpenBundle, plan: WindowPlan) -> Window:

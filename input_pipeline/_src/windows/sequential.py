@@ -11,7 +11,7 @@ from ..base import offsets_of, order
 from ..formats import Block
 from ..sources import FileSlice
 from .buffers import BufferBudget
-from .bundles import Bundle, Fetched, GlobalBundle, IndexedBundle, join_fetched
+from .bundles import Bundle, Fetched, join_fetched
 from .files import SourceFiles
 
 # To inflate more than this, only to enter a file again, would take longer than all other work.
@@ -23,7 +23,7 @@ class _ScannedBlock(NamedTuple):
     places: np.ndarray  # of the remaining records in the block
     size: int  # once inflated
     held: int  # bytes that its file holds while it is open
-    behind: int  # bytes that were inflated to get here
+    bytes_to_reenter: int  # that must be inflated to get here again
 
 
 class _Stream:
@@ -89,7 +89,7 @@ class SequentialBundle(Bundle):
             missing = [each for each in self._expected if each not in self._dealt]
             self._open_streams(min([window, *missing]) // buffer_windows)
         while window not in self._dealt:
-            with self._budget.filling:
+            with self._budget.read_slots:
                 self._fill_and_deal()
             self._dealt = {
                 number: fetched
@@ -102,7 +102,7 @@ class SequentialBundle(Bundle):
         ahead = [block for stream in self._streams for block in stream.ahead]
         file_bytes = sum(block.held + block.size for block in ahead)
         dealt_bytes = sum(each.records.nbytes for each in self._dealt.values())
-        is_slow = any(block.behind > _SLOW_TO_REENTER_BYTES for block in ahead)
+        is_slow = any(block.bytes_to_reenter > _SLOW_TO_REENTER_BYTES for block in ahead)
         if self._budget.hold(self, file_bytes + dealt_bytes, is_slow) or self._waiting:
             return
         self._streams = []
@@ -188,12 +188,3 @@ class SequentialBundle(Bundle):
         if seed is not None:
             numbers = [numbers[i] for i in order.permutation(len(numbers), seed).tolist()]
         return (self._read_block(file, number) for number in numbers[skip:])
-
-
-def open_bundle(files: SourceFiles, number: int, epoch_seed: int, budget: BufferBudget) -> Bundle:
-    """Returns one of the layout's bundles, of the kind that its files need."""
-    if files.layout.shuffle == "global":
-        return GlobalBundle(files, number, epoch_seed)
-    if files.layout.sequential:
-        return SequentialBundle(files, number, epoch_seed, budget)
-    return IndexedBundle(files, number, epoch_seed)

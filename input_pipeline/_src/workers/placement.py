@@ -38,14 +38,14 @@ def choose_worker(
     key = home_key(submission)
     if key is None:
         return min(with_room, key=lambda each: len(each.running))
-    homes = [each for each in workers if key in each.has_open]
+    homes = [each for each in workers if key in each.open_keys]
     most_homes = _most_homes(submission, len(workers))
     if len(homes) >= most_homes:
         with_room = [each for each in homes if each in with_room]
     elif not homes and most_homes < len(workers):
         # It will stay where it begins, so such bundles must be spread evenly.
-        fewest = min(len(each.has_open) for each in workers)
-        with_room = [each for each in with_room if len(each.has_open) == fewest]
+        fewest = min(len(each.open_keys) for each in workers)
+        with_room = [each for each in with_room if len(each.open_keys) == fewest]
 
     def cost(worker: WorkerProcess) -> int:
         """Opening the files counts as one more job."""

@@ -94,9 +94,9 @@ class JobPool:
                     submission.future.cancel()
             self._runner.close_bundles(bundle_ids)
             for worker in self._workers:
-                own = [each for each in bundle_ids if each in worker.has_open]
+                own = [each for each in bundle_ids if each in worker.open_keys]
                 if own:
-                    worker.has_open.difference_update(own)
+                    worker.open_keys.difference_update(own)
                     worker.send(CloseBundles(own))
 
     def buffered_bytes(self) -> int:
@@ -260,7 +260,7 @@ class JobPool:
     ) -> None:
         if not worker.running:
             worker.progressed_at = time.monotonic()
-        worker.has_open |= {submission.bundle_id, placement.home_key(submission)} - {None}
+        worker.open_keys |= {submission.bundle_id, placement.home_key(submission)} - {None}
         if submission.bundle_id is not None:
             self._runner.release_bundle(submission.bundle_id)
         worker.running[self._request(worker, shared, submission.job)] = submission
@@ -308,7 +308,9 @@ class JobPool:
                 self._dispatch()
 
     def _take_answer(self, worker: WorkerProcess, answer: Answer) -> None:
-        result = answer.result and self._arena.load(answer.result)
+        result = None
+        if answer.result is not None:  # Even one that is not wanted is loaded, and so freed.
+            result = self._arena.load(answer.result)
         submission = worker.running.pop(answer.number, None)
         if submission is None:  # It has loaded its first source.
             return

@@ -54,7 +54,7 @@ class WorkerProcess:
         self.progressed_at = self.started_at  # when it last answered, read bytes or was idle
         self.is_ready = False  # whether it has loaded a source, and so takes jobs
         self.running: dict[int, Submission] = {}  # by the numbers of their requests
-        self.has_open: set[Hashable] = set()  # the ids of bundles, and see `placement.home_key`
+        self.open_keys: set[Hashable] = set()  # the ids of bundles, and see `placement.home_key`
         self.buffered_bytes = 0
         self.oldest_read: str | None = None
 

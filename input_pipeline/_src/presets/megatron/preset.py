@@ -117,7 +117,7 @@ class MegatronPreset(FixedRowsPreset):
     def row_rules(self, usual: RowRules, settings: DataSettings, task: Task) -> RowRules:
         """Takes each record for a row, whose segments end at the id that ends a document."""
         marks = TokenFileRules(
-            indexed=False,
+            has_documents=False,
             eod_id=end_of_document(settings, task.inputs.tokenizer),
             reset_attention=settings.token_files.reset_attention_mask,
             mask_eod=False,  # `MegatronSamples` does that.
@@ -125,7 +125,7 @@ class MegatronPreset(FixedRowsPreset):
         )
         return usual._replace(packing=settings.packing, token_file=marks)
 
-    def reading(self, task: Task) -> Keys:
+    def keys_fixed_at_resume(self, task: Task) -> Keys:
         return {
             "data_shuffle_seed": self.plan.seed,
             "mmap_npy_split": list(self.plan.split),

@@ -122,7 +122,8 @@ class MlperfPreset(FixedRowsPreset):
         return settings._replace(sources=[rows])
 
     def make_task(self, spec: SourceSpec) -> Task:
-        task_class = MlperfDocuments if spec.dataset is None else MlperfEvaluation
+        has_finished_rows = spec.dataset is not None  # `adjust` gave evaluation such a source.
+        task_class = MlperfEvaluation if has_finished_rows else MlperfDocuments
         return task_class(is_one_stream=self._is_one_stream(spec), eos=self.eos, pad=self.pad)
 
     def row_rules(self, usual: RowRules, settings: DataSettings, task: Task) -> RowRules:
@@ -130,7 +131,11 @@ class MlperfPreset(FixedRowsPreset):
         if not task.rows.packs:  # The records of evaluation are rows already.
             return usual
         one_segment = TokenFileRules(
-            indexed=True, eod_id=_NO_ID, reset_attention=False, mask_eod=False, shortest_segment=0
+            has_documents=True,
+            eod_id=_NO_ID,
+            reset_attention=False,
+            mask_eod=False,
+            shortest_segment=0,
         )
         return RowRules(
             row_format=task.rows,
@@ -139,5 +144,5 @@ class MlperfPreset(FixedRowsPreset):
             drops_rest=self._is_one_stream(task.inputs.spec),
         )
 
-    def reading(self, task: Task) -> Keys:
+    def keys_fixed_at_resume(self, task: Task) -> Keys:
         return {"use_stream_chunking": self._is_one_stream(task.inputs.spec)}

@@ -1,4 +1,8 @@
-"""Compiles a chat template as `transformers` does, with a limit on the work of one rendering."""
+"""Compiles a chat template as `transformers` does, with a limit on the work of one rendering.
+
+It builds on Jinja's sandbox. Most overrides are short cuts for speed, past checks that plain
+dicts, lists and strings cannot fail. The others count the work.
+"""
 
 import datetime
 import functools
@@ -111,12 +115,16 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def call_binop(
         self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any
     ) -> Any:
-        for one, other in ((left, right), (right, left)):
-            if isinstance(other, int) and (
-                isinstance(one, Sized) or (operator == "**" and other is right)
-            ):
-                size = len(one) if isinstance(one, Sized) else int(one).bit_length()
-                self._spend(size * max(other, 0) * MOST_STEPS / _MOST_PRODUCT)
+        """Charges for the size of a repetition or a power, before it is computed."""
+        size = 0
+        if isinstance(left, Sized) and isinstance(right, int):
+            size = len(left) * right
+        elif isinstance(right, Sized) and isinstance(left, int):
+            size = len(right) * left
+        elif operator == "**" and isinstance(right, int):
+            size = int(left).bit_length() * right
+        if size > 0:
+            self._spend(size * MOST_STEPS / _MOST_PRODUCT)
         return super().call_binop(context, operator, left, right)
 
 
