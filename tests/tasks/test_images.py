@@ -161,7 +161,7 @@ def test_workers_load_the_images(tmp_path, monkeypatch):
     keys = keys_for(files, stop_criterion="cycle_forever")
     with numpy_iterator(**keys, data_worker_processes=1) as train:
         found = []
-        while train.metrics.totals().get("worker_jobs", 0) < 100:
+        while train.metrics.totals().get("worker_jobs", 0) < 200:
             found += digests(take(train, 5))
         with monkeypatch.context() as patch:  # A worker has its own copy of the class.
             patch.setattr(Pictures, "load", lambda self, stored: 1 / 0)

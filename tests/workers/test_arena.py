@@ -3,12 +3,15 @@
 import gc
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.workers.arena import Arena
+from tests.support.hosts import ROOT
 
 
 def test_values_stay_intact_while_others_come_and_go():
@@ -46,6 +49,22 @@ def test_a_forked_child_frees_nothing():
         os._exit(0)
     os.waitpid(child, 0)
     assert arena.used_bytes() >= array.nbytes
+
+
+UNDER_LIMITS = """
+import numpy, resource
+from input_pipeline._src.workers import resources
+resource.setrlimit(resource.RLIMIT_{}, ({bytes}, {bytes}))
+arena = resources.Arena.create(resources._arena_capacity())
+print(len(arena.load(arena.store(numpy.ones(100_000)))))
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(("limit", "size"), [("FSIZE", 10**8), ("AS", 6 * 10**9)])
+def test_the_arena_keeps_within_ulimit(limit, size):
+    code = UNDER_LIMITS.format(limit, bytes=size)
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"100000\n"
 
 
 def test_a_full_arena_names_the_remedy():

@@ -191,6 +191,48 @@ def test_what_cannot_be_pickled_stays_on_threads_and_says_so_once(tmp_path, capl
     assert caplog.text.count("stays on threads") == 1 and "cannot be pickled" in caplog.text
 
 
+BLOCKED = set()
+
+
+class DropBlocked:
+    def filter(self, record):
+        return record["text"][0] not in BLOCKED
+
+
+class Weighted(ip.Task):
+    fields = (ip.Field("early", per="row"), ip.Field("later", late=True))
+
+    def read(self, record, rng):
+        return {"tokens": record["text"], "early": self.early(), "later": 0}
+
+    def load(self, stored):
+        return {"later": self.later()}
+
+    def early(self):
+        return 1
+
+    def later(self):
+        return 1
+
+
+def test_a_worker_sees_the_globals_that_the_program_has_changed(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(globals(), "BLOCKED", {1300})
+    files = write(tmp_path / "a.jsonl", IDS)
+    keys = {"train_transforms": [DropBlocked()]}
+    check_same(run(files, 1, lambda train: jobs_in_workers(train) > 300, **keys), files, **keys)
+    assert "stays on threads" not in caplog.text
+
+
+@pytest.mark.parametrize("method", ["early", "later"])
+def test_a_field_that_differs_in_a_worker_keeps_its_source_on_threads(
+    tmp_path, monkeypatch, caplog, method
+):
+    monkeypatch.setattr(Weighted, method, lambda self: 255)
+    source = {"path": write(tmp_path / "a.jsonl", IDS), "task": Weighted()}
+    keys = {"mixture": {method: source}}
+    check_same(run("", 1, lambda train: "other results" in caplog.text, **keys), "", **keys)
+
+
 UNGUARDED = """
 import os, sys, time
 from tests.support.loading import iterator

@@ -142,9 +142,9 @@ class Arena:
             first = self._memory.find(_FREE * count, self._table_chunks, self._chunks)
             if first < 0:
                 raise DataError(
-                    f"This reader's rows need more than the {len(self._memory) // 10**6:,} MB of "
-                    "its machine. Let more hosts read by lowering expansion_factor_real_data, or "
-                    "use a smaller batch or fewer sources."
+                    f"This reader's rows need more than the {len(self._memory) // 10**6:,} MB that "
+                    "its machine and `ulimit` allow. Let more hosts read by lowering "
+                    "expansion_factor_real_data, or use a smaller batch or fewer sources."
                 )
             self._memory[first : first + count] = _USED * count
         return first

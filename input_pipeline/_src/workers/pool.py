@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base import DataError, HostMetrics, describe, log, threads, warn_once
 from ..config import DataSettings
-from ..windows import BufferBudget, Window, WindowMaker
+from ..windows import BufferBudget, WindowMaker
 from . import placement
 from .arena import Arena
 from .growth import Growth, is_bound_by_the_gil
@@ -234,24 +234,12 @@ class JobPool:
         except BaseException as error:  # Rust libraries raise their panics outside `Exception`.
             finish = functools.partial(submission.fail, error)
         else:
-            self._compare_with_worker(submission, result)
+            self._trust.compare(submission, result)
             finish = functools.partial(submission.succeed, result)
         with self._lock:
             self._on_threads.remove(submission)
             finish()
             self._dispatch()
-
-    def _compare_with_worker(self, submission: Submission, result: Any) -> None:
-        """Learns from a job that a worker has run before."""
-        maker = submission.maker
-        if submission.worker_error is not None:
-            self._trust.note_failure(maker, submission.worker_error)
-        elif submission.worker_summary is None:
-            return
-        elif submission.worker_summary != result.summary:
-            self._trust.keep_on_threads(maker, "its transforms give other results in a new process")
-        elif result.summary.rows and self._trust.may_use_workers(maker):
-            self._trust.note_success(maker)
 
     # In workers. The methods without an underscore are for the supervisor.
 
@@ -320,14 +308,11 @@ class JobPool:
             self._run_again(submission, self._thread_queue)
             return
         self._metrics.add(worker_jobs=1)
-        if not isinstance(result, Window):
+        if self._trust.accepts(submission):
             submission.succeed(result)
-        elif self._trust.must_compare(submission.maker):
-            submission.worker_summary = result.summary
-            self._run_again(submission, self._thread_queue)
         else:
-            self._trust.note_success(submission.maker)
-            submission.succeed(result)
+            submission.worker_result = result
+            self._run_again(submission, self._thread_queue)
 
     def on_lost(self, worker: WorkerProcess, fate: str) -> None:
         with self._lock:

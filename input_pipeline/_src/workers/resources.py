@@ -1,5 +1,6 @@
 """What all the iterators of one reader share."""
 
+import resource
 from typing import Self
 
 from ..base import usable_memory
@@ -17,7 +18,7 @@ class Resources:
 
     def __init__(self, settings: DataSettings) -> None:
         growth = Growth(settings.reader.processes)
-        self.arena = Arena.create(min(usable_memory(), _MOST_ARENA_BYTES))
+        self.arena = Arena.create(_arena_capacity())
         self.memory = MemoryBudget(settings.reader.memory_bytes, growth.limit)
         self.workers = JobPool(settings, growth, self.memory, self.arena)
         self._holders = 0
@@ -36,3 +37,15 @@ class Resources:
 
     def __exit__(self, *error: object) -> None:
         self.release()
+
+
+def _arena_capacity() -> int:
+    """The arena is a file that is mapped whole, so `ulimit -f` and `ulimit -v` bound it too."""
+    capacity = min(usable_memory(), _MOST_ARENA_BYTES)
+    file_size, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if file_size != resource.RLIM_INFINITY:
+        capacity = min(capacity, file_size)
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if addresses != resource.RLIM_INFINITY:
+        capacity = min(capacity, addresses // 4)
+    return capacity

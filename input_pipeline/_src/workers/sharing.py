@@ -1,7 +1,7 @@
 """Passes a source to the workers: it is pickled into the arena once, and each loads it from there.
 
 What several sources have in common is pickled by itself, so that a worker loads it only once.
-That is the tokenizer, the storage and the lists of excluded values.
+That is the tokenizer, the storage, the lists of excluded values and the globals of user code.
 """
 
 import io
@@ -19,6 +19,7 @@ from ..storage import Storage
 from ..tokenizers import TokenizerLoader
 from ..windows import WindowMaker
 from .arena import Arena, Region
+from .module_globals import ModuleGlobals, module_of, user_modules
 
 _COMMON_TYPES = (TokenizerLoader, Storage, ExcludedValues)
 _MOST_COPIED_BYTES = 256 << 20  # Each worker gets a copy of all but the large arrays.
@@ -26,7 +27,10 @@ _LEAST_SHARED_BYTES = 1 << 20
 
 
 class Shared(NamedTuple):
-    """Where an object lies. The region has its pickle, and then its large arrays."""
+    """Where an object lies. The region has two pickles and then its large arrays.
+
+    The first pickle lists the `ModuleGlobals` that it needs, and the second is the object.
+    """
 
     number: int  # It is never used again, as the region may be.
     region: Region
@@ -56,6 +60,7 @@ class Sharer:
         self._numbers = itertools.count()
         self._makers = weakref.WeakKeyDictionary[WindowMaker, Shared]()
         self._common = weakref.WeakKeyDictionary[object, Shared]()
+        self._globals: dict[str, Shared] = {}  # by module
 
     def share(self, maker: WindowMaker) -> Shared:
         """Raises if it cannot be pickled."""
@@ -73,8 +78,15 @@ class Sharer:
             self._common[value] = self._write(content, owner=value)
         return self._common[value]
 
+    def _share_globals(self, module: str) -> Shared:
+        if module not in self._globals:
+            self._globals[module] = self._write(ModuleGlobals.of(module), owner=self)
+        return self._globals[module]
+
     def _write(self, content: object, owner: object) -> Shared:
+        """Pickles `content` into a region that is freed with `owner`."""
         arrays: list[memoryview] = []
+        modules: set[str] = set()  # whose code it refers to
         share_common = self._share_common
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -88,11 +100,15 @@ class Sharer:
             def persistent_id(self, value: object) -> Shared | None:
                 if isinstance(value, _COMMON_TYPES) and value is not content:
                     return share_common(value)
+                module = module_of(value)
+                if module:
+                    modules.add(module)
                 return None
 
         file = _LimitedFile()
         Pickler(file, protocol=5, buffer_callback=keep_in_pickle).dump(content)
-        region = self._arena.write([file.getbuffer(), *arrays])
+        needed = pickle.dumps([self._share_globals(each) for each in user_modules(modules)])
+        region = self._arena.write([memoryview(needed), file.getbuffer(), *arrays])
         weakref.finalize(owner, self._arena.free, region).atexit = False
         return Shared(next(self._numbers), region)
 
@@ -117,8 +133,13 @@ class SharedObjects:
             def persistent_load(self, common: Shared) -> object:
                 return get(common)
 
-        pickled, *arrays = self._arena.view_privately(shared.region)
+        needed, pickled, *arrays = self._arena.view_privately(shared.region)
+        for module_globals in pickle.loads(needed.data):
+            self.get(module_globals)
         value = Unpickler(io.BytesIO(pickled.data), buffers=arrays).load()
+        if isinstance(value, ModuleGlobals):
+            value.apply()
+            return None
         if not isinstance(value, _StorageFacts):
             return value
         storage = Storage(value.settings, self._metrics)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base import redact
-from ..windows import WindowMaker, WindowSummary
+from ..windows import WindowMaker
 from .jobs import FindUndelivered, Job, LoadLateFields, MakeWindow
 
 _MOST_NAMED_FILES = 12
@@ -20,7 +20,7 @@ class Submission:
     future: Future[Any] = field(default_factory=Future)
     lost_at: float | None = None  # when a worker that had it was lost
     worker_error: str | None = None  # what it raised in a worker
-    worker_summary: WindowSummary | None = None  # what a worker made, if that is to be checked
+    worker_result: Any = None  # what a worker made, if that is to be checked
 
     @property
     def bundle_id(self) -> int | None:
