@@ -27,7 +27,7 @@ class SourceFiles:
         self.options = options
         self.file_class = FORMATS[self.listing.format]
         self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
-        self._is_remote = any(is_remote(file.path) for file in self.listing.files)
+        self.is_remote = any(is_remote(file.path) for file in self.listing.files)
         self._opened = weakref.WeakValueDictionary[int, DataFile]()
         self._last_scanned: DataFile | None = None
 
@@ -60,7 +60,7 @@ class SourceFiles:
 
     def read_each(self, read: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Calls `read` for each item: all at once for remote files, and in turn for local ones."""
-        if self._is_remote:
+        if self.is_remote:
             return self.options.storage.pools.requests.map(read, items)
         return [read(item) for item in items]
 

@@ -1,8 +1,6 @@
 """Tries a source's first block, so that a fault shows long before the source is due."""
 
-from contextlib import AbstractContextManager
-
-from ..base import ConfigError, DataError
+from ..base import ConfigError, DataError, threads
 from ..formats import Block, RecordBatch
 from .bundles import Fetched
 from .files import SourceFiles
@@ -11,13 +9,12 @@ from .maker import WindowMaker
 _TELLING_RECORDS = 16  # If so many records all fail to fit the config, the config is wrong.
 
 
-def check_first_block(maker: WindowMaker, core: AbstractContextManager) -> bool:
+def check_first_block(maker: WindowMaker, cores: threads.Pool) -> bool:
     """Makes rows of the block, and raises what a run would. Returns whether there is a record."""
     records = _first_records(maker.files.unfiltered)
     if records is None:
         return False
-    with core:
-        _make_rows(maker, records)
+    cores.submit(_make_rows, maker, records).result()
     return True
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ..base import order
+from ..base import order, threads
 from .buffers import BufferBudget
 from .bundles import Bundle, Fetched, GlobalBundle, IndexedBundle
 from .encoded import EncodedWindow, Window
@@ -17,6 +17,8 @@ from .plan import Place, WindowKey
 from .remainders import Reading, Remainders, reading_of
 from .sequential import SequentialBundle
 from .undelivered import JoinedPart, Undelivered, undelivered_after
+
+T = TypeVar("T")
 
 
 class WindowPlan(NamedTuple):
@@ -40,8 +42,8 @@ class WindowPlan(NamedTuple):
 class OpenBundle:
     """What the windows of one bundle share in a process: open files and shuffle buffers.
 
-    It only saves work, so a new one gives the same windows. `cores` limits how many threads
-    compute at once, while any number may wait for storage.
+    It only saves work, so a new one gives the same windows. Many threads may wait for storage, but
+    they compute on the few threads of `cores`.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class OpenBundle:
         maker: WindowMaker,
         plan: WindowPlan,
         budget: BufferBudget,
-        cores: AbstractContextManager,
+        cores: threads.Pool,
     ) -> None:
         self.maker = maker
         self.budget = budget
@@ -74,13 +76,15 @@ class OpenBundle:
         if not key.is_joined:
             self.layout_bundles[key.bundle].expect(key.window)
 
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        """Waits for a core."""
-        with self._cores:
+    def compute(self, work: Callable[[], T]) -> T:
+        """Waits until a core has done the work."""
+
+        def if_still_wanted() -> T:
             if not self.is_wanted:
                 raise CancelledError
-            yield
+            return work()
+
+        return self._cores.submit(if_still_wanted).result()
 
 
 def open_bundle(files: SourceFiles, number: int, epoch_seed: int, budget: BufferBudget) -> Bundle:
@@ -99,13 +103,12 @@ def make_window(bundle: OpenBundle, plan: WindowPlan) -> Window:
     if key.is_joined:
         with bundle.turn:
             return _pack_joined(bundle, plan, _encode_parts(bundle, plan))
+    seed = _packing_seed(maker, plan)
     if maker.layout.bundles == 1 and key.window == 0 and not maker.encoder.is_random:
         encoded = _encode_or_reuse(bundle, plan)
-        with bundle.computing():
-            return maker.pack(encoded, _packing_seed(maker, plan))
+        return bundle.compute(lambda: maker.pack(encoded, seed))
     fetched = bundle.layout_bundles[key.bundle].fetch(key.window)
-    with bundle.computing():
-        return maker.pack(_encode(maker, fetched, plan), _packing_seed(maker, plan))
+    return bundle.compute(lambda: maker.pack(_encode(maker, fetched, plan), seed))
 
 
 def find_undelivered(
@@ -129,6 +132,12 @@ def _encode(maker: WindowMaker, fetched: Fetched, plan: WindowPlan) -> EncodedWi
     return encoded
 
 
+def _encode_to_hold(maker: WindowMaker, fetched: Fetched, plan: WindowPlan) -> EncodedWindow:
+    """As `_encode`, with the tokens in 16 bits if they fit."""
+    encoded = _encode(maker, fetched, plan)
+    return encoded._replace(documents=encoded.documents.narrowed())
+
+
 def _packing_seed(maker: WindowMaker, plan: WindowPlan) -> int | None:
     if not maker.layout.shuffle:
         return None
@@ -145,9 +154,7 @@ def _encode_or_reuse(bundle: OpenBundle, plan: WindowPlan) -> EncodedWindow:
         if maker.whole_source:
             return maker.whole_source
         fetched = bundle.layout_bundles[0].fetch(0)
-        with bundle.computing():
-            encoded = _encode(maker, fetched, plan)
-            encoded = encoded._replace(documents=encoded.documents.narrowed())
+        encoded = bundle.compute(lambda: _encode_to_hold(maker, fetched, plan))
         if encoded.summary.last and bundle.budget.hold(maker, encoded.documents.nbytes):
             maker.whole_source = encoded
         return encoded
@@ -179,21 +186,17 @@ def _encode_part(bundle: OpenBundle, plan: WindowPlan, number: int, window: int)
     left = None
     if plan.remainders and plan.key.is_remainder:
         left = plan.remainders.undelivered.get((number, window))
-    with bundle.computing():
-        if left is None:
-            encoded = _encode(maker, fetched, plan)
-            begun = []
-        else:
-            encoded = _encode(maker, left.select(fetched, maker.spec.name), plan)
-            encoded = left.cut(encoded, origins)
-            begun = [each.record for each in left.ranges]
-        encoded = encoded._replace(documents=encoded.documents.narrowed())
+    if left is None:
+        encoded = bundle.compute(lambda: _encode_to_hold(maker, fetched, plan))
+        return JoinedPart(number, window, origins, encoded)
+    selected = left.select(fetched, maker.spec.name)
+    encoded = bundle.compute(lambda: left.cut(_encode_to_hold(maker, selected, plan), origins))
+    begun = [each.record for each in left.ranges]
     return JoinedPart(number, window, origins, encoded, begun)
 
 
 def _pack_joined(bundle: OpenBundle, plan: WindowPlan, parts: list[JoinedPart]) -> Window:
     ended = {part.bundle for part in parts if part.encoded.summary.last}
     is_last = len(ended) == len(bundle.layout_bundles)
-    with bundle.computing():
-        encoded = EncodedWindow.concatenate([part.encoded for part in parts], is_last)
-        return bundle.maker.pack(encoded, _packing_seed(bundle.maker, plan))
+    encoded = EncodedWindow.concatenate([part.encoded for part in parts], is_last)
+    return bundle.compute(lambda: bundle.maker.pack(encoded, _packing_seed(bundle.maker, plan)))

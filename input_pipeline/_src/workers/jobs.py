@@ -5,10 +5,10 @@ so it may run on a thread or in any worker, and may run again if a worker is los
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ..base import threads
 from ..windows import (
     BufferBudget,
     LateRow,
@@ -57,12 +57,13 @@ Job = MakeWindow | FindUndelivered | LoadLateFields | CheckSource
 class JobRunner:
     """Keeps what the jobs of one process share. The reader's process has one, as each worker has.
 
-    At most `cores` jobs compute at a time.
+    All jobs compute on the same few threads, one for each of the `cores`. That keeps them in order,
+    and keeps the caches of the allocator and the tokenizer warm.
     """
 
     def __init__(self, cores: int, buffers: BufferBudget) -> None:
         self.buffers = buffers
-        self._cores = threading.Semaphore(cores)
+        self._cores = threads.Pool("compute", cores)
         self._bundles: dict[int, OpenBundle] = {}
 
     def prepare(self, maker: WindowMaker, job: Job) -> Callable[[], Any]:
@@ -92,10 +93,13 @@ class JobRunner:
         """Closes a bundle's files once the windows that are under way are done."""
         self._bundles.pop(bundle_id, None)
 
+    def close(self) -> None:
+        self.close_bundles(list(self._bundles))
+        self._cores.close(wait_s=0.1)
+
     def _find_undelivered(self, maker: WindowMaker, job: FindUndelivered) -> object:
         bundle = OpenBundle(maker.under(job.recipe), job.plan, self.buffers, self._cores)
         return find_undelivered(bundle, job.plan, job.row, job.checksum)
 
     def _load_late_fields(self, maker: WindowMaker, job: LoadLateFields) -> object:
-        with self._cores:
-            return load_late_fields(maker, job.row)
+        return self._cores.submit(load_late_fields, maker, job.row).result()

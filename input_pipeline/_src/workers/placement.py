@@ -6,7 +6,7 @@ from .jobs import WAITING_THREADS
 from .process import WorkerProcess
 from .submission import Submission
 
-_LEAST_JOBS = 2  # for each worker, so that it has its next job when it finishes one
+_LEAST_JOBS = 3  # for each worker, so that it has work while the reader is slow to hand out more
 # Each of the workers that share a sequential bundle inflates all of it. With more of them, that
 # would be most of their work.
 _MOST_SHARERS = 8
@@ -14,7 +14,11 @@ _MOST_SHARERS = 8
 
 def has_room(worker: WorkerProcess, workers: int) -> bool:
     """Whether it may take another job. One that runs a job for the second time runs it alone."""
-    if len(worker.running) >= _LEAST_JOBS + WAITING_THREADS // workers:
+    room = _LEAST_JOBS
+    is_remote = any(each.maker.files.is_remote for each in worker.running.values())
+    if is_remote or worker.oldest_read:  # The second is for a slow disk or a mounted bucket.
+        room += WAITING_THREADS // workers
+    if len(worker.running) >= room:
         return False
     return all(each.lost_at is None for each in worker.running.values())
 

@@ -126,6 +126,7 @@ class JobPool:
         if self._supervisor:
             self._supervisor.stop()
         self._threads.close(_CLOSE_WAIT_S)
+        self._runner.close()
 
     # Handing out the jobs. The lock is held.
 
@@ -175,7 +176,7 @@ class JobPool:
             self._start_on_thread(submission)
 
     def _dispatch_to_workers(self, ready: list[WorkerProcess]) -> None:
-        with_room = [worker for worker in ready if placement.has_room(worker, len(ready))]
+        with_room = [worker for worker in ready if placement.has_room(worker, self._growth.wanted)]
         if not with_room:
             return
         for submission in list(self._queue.values()):
@@ -191,7 +192,7 @@ class JobPool:
                 continue
             del self._queue[submission.future]
             self._start_in_worker(worker, submission, shared)
-            if not placement.has_room(worker, len(ready)):
+            if not placement.has_room(worker, self._growth.wanted):
                 with_room.remove(worker)
             if not with_room:
                 return

@@ -66,7 +66,7 @@ class _Worker:
         self._metrics = HostMetrics()
         self._shared = SharedObjects(arena, self._metrics)
         self._runner = JobRunner(cores=1, buffers=BufferBudget(limit=0, is_strict=False))
-        self._threads = threads.Pool("job", WAITING_THREADS + 2)
+        self._threads = threads.Pool("job", 2 * WAITING_THREADS)
         self._send_lock = threading.Lock()
         self._last_read: str | None = None  # that the parent was told of
         self._warnings = _Warnings()
