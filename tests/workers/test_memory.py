@@ -1,6 +1,5 @@
 """A reader's memory is bounded in bytes, and rows stay full where windows would be thin."""
 
-import concurrent.futures
 import gzip
 import tracemalloc
 
@@ -50,8 +49,8 @@ def test_the_look_ahead_keeps_within_the_budget(tmp_path):
             sizes = []
             for _ in range(60):
                 next(train)
-                concurrent.futures.wait(train.loop.reader.futures.values())
-                sizes.append(train.resources.arena.used_bytes())
+                futures = train.loop.reader.futures.values()
+                sizes.append(sum(future.result().nbytes for future in futures))
             held[budget] = max(sizes)
     assert held[25] < 27e6 < held[None]
 

@@ -1,4 +1,4 @@
-"""The memory that a reader shares with its workers. Every finished window lies in it.
+"""The memory that a reader shares with its workers. What they make lies in it.
 
 It is one file without a name, so the kernel frees it when the last process ends, however that
 happens. The file is sparse: only what has been written takes memory. It begins with a table that

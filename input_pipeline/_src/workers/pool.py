@@ -231,7 +231,7 @@ class JobPool:
 
     def _run_on_thread(self, submission: Submission, work: Callable[[], object]) -> None:
         try:
-            result = self._arena.load(self._arena.store(work()))
+            result = work()
         except BaseException as error:  # Rust libraries raise their panics outside `Exception`.
             finish = functools.partial(submission.fail, error)
         else:
