@@ -1,17 +1,17 @@
 """A slab is the rows that one host hands to its devices for a step, as one array of int32 words."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..base import Ragged
 from ..rows import Array, Field, RowFormat, Rows
 
 Batch = dict[str, Array]
 _SOURCE = Field("source", padding=-1, per="row")
 DESTINATION = Field("destination", padding=-1, per="row")  # the row's number in the batch
-_NARROW = 2  # bytes for each word in a window, if all fit
-_WIDE = 4
 
 
 class SlabSize(NamedTuple):
@@ -33,13 +33,6 @@ class TakenRows(NamedTuple):
     source: int
     first: int
     stop: int
-
-
-class _Target(NamedTuple):
-    """Rows of equal length, one after another, that a field is copied into."""
-
-    words: memoryview
-    row_words: int
 
 
 class SlabLayout:
@@ -65,7 +58,7 @@ class SlabLayout:
             slab.rows[slab.slots, self._columns[field.name].start] = field.to_words(values)
         for field in self.row_format.fields:
             if not field.late:
-                self._fill_field(slab, field.name, takes)
+                self._fill_field(slab, field.name, takes, sizes)
 
     def fill_late(self, slab: Slab, loaded: Sequence[Mapping[str, np.ndarray]]) -> None:
         """Copies the words of the late fields, which `loaded` has for each of this host's rows."""
@@ -73,31 +66,23 @@ class SlabLayout:
             for name, words in fields.items():
                 slab.rows[slot, self._columns[name]] = words
 
-    def _fill_field(self, slab: Slab, name: str, takes: Sequence[TakenRows]) -> None:
-        """Rows that are stored as uint16 are gathered by themselves, and then widened together."""
+    def _fill_field(
+        self, slab: Slab, name: str, takes: Sequence[TakenRows], sizes: list[int]
+    ) -> None:
+        """Joins the rows and puts them in their slots: once for uint16 rows, once for int32."""
         columns = self._columns[name]
         width = columns.stop - columns.start
         stored = [take.rows.fields[name] for take in takes]
-        item_sizes = {each.values.itemsize for each in stored}
-        targets = {_WIDE: _Target(slab.rows.reshape(-1).data[columns.start :], self.words)}
-        if _NARROW in item_sizes:
-            narrow = np.zeros((len(slab.rows), width), np.uint16)
-            targets[_NARROW] = _Target(narrow.reshape(-1).data, width)
-
-        # A memoryview copies without giving up the GIL, which NumPy would wait for after each row.
-        slots = iter(slab.slots.tolist())
-        for take, rows in zip(takes, stored, strict=True):
-            words = rows.values.data
-            target, row_words = targets[words.itemsize]
-            for row in range(take.first, take.stop):
-                source = words[rows.starts.item(row) : rows.stops.item(row)]
-                start = next(slots) * row_words
-                target[start : start + len(source)] = source
-
-        if item_sizes == {_NARROW}:
-            slab.rows[:, columns] = narrow
-        elif _NARROW in item_sizes:
-            slab.rows[:, columns] |= narrow
+        dtypes = [rows.values.dtype for rows in stored]
+        for dtype in set(dtypes):
+            # Joining memoryviews keeps the GIL, which NumPy would wait for after each row.
+            parts: list[memoryview] = []
+            padding = np.zeros(width, dtype).data
+            has_dtype = [each == dtype for each in dtypes]
+            for take, rows in itertools.compress(zip(takes, stored, strict=True), has_dtype):
+                parts += _padded_rows(rows, take.first, take.stop, padding)
+            words = np.frombuffer(b"".join(parts), dtype).reshape(-1, width)
+            slab.rows[slab.slots[np.repeat(has_dtype, sizes)], columns] = words
 
     def read(self, slab: Array, field: Field) -> Array:
         """Returns one field of all the rows, in its own shape and type."""
@@ -113,3 +98,17 @@ class SlabLayout:
         if self._with_source == 2:
             source = source[:, None].repeat(self.row_format.length, axis=1)
         return batch | {"source": source}
+
+
+def _padded_rows(rows: Ragged, first: int, stop: int, padding: memoryview) -> list[memoryview]:
+    """Returns parts that, joined, are these rows with each filled up to the length of `padding`."""
+    words = rows.values.data
+    start = rows.starts.item(first)
+    end = rows.stops.item(stop - 1)
+    if end - start == (stop - first) * len(padding):  # All are full.
+        return [words[start:end]]
+    parts = []
+    for end in rows.stops[first:stop].tolist():
+        parts += words[start:end], padding[end - start :]
+        start = end
+    return parts

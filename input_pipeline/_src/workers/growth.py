@@ -1,6 +1,7 @@
 """Decides how many workers a reader should have."""
 
 import time
+from typing import NamedTuple
 
 from ..base import HostMetrics, usable_cores, usable_memory
 from ..windows import WindowMaker
@@ -9,7 +10,7 @@ WORKER_BYTES = 400 * 10**6  # the allowance for each: about what one takes with 
 _FEW_CORES = 4
 _TRAINER_CORES = 2
 _PERIOD_S = 1.0  # Starting a worker costs about as much, so less work is not worth one.
-_FIRST_PERIOD_ON_FEW_CORES_S = 3.0  # Workers that start would take them from the first batch.
+_FULL_SHARE = 0.8  # of the cores; if the trainer's process uses more, none is left for a worker
 _BUSY_SHARE = 0.5
 _BUSY_TOTALS = ("cpu/read", "seconds/decode", "seconds/tokenize", "seconds/pack")
 _LARGE_SOURCE_BYTES = 8 << 20  # In Python, so much takes longer than workers take to start.
@@ -32,22 +33,33 @@ def is_bound_by_the_gil(maker: WindowMaker) -> bool:
     return maker.task.holds_the_gil and maker.layout.data_bytes > _LARGE_SOURCE_BYTES
 
 
+class _Clocks(NamedTuple):
+    """Each counts seconds."""
+
+    wall: float
+    process_cpu: float
+    busy: float  # of threads and workers with jobs, but for waiting on storage
+
+    @classmethod
+    def now(cls, metrics: HostMetrics) -> "_Clocks":
+        totals = metrics.totals()
+        busy = sum(totals.get(name, 0) for name in _BUSY_TOTALS)
+        return cls(time.monotonic(), time.process_time(), busy)
+
+
 class Growth:
     """Gives the number of workers that are wanted. It never falls, unless workers cannot start.
 
     `auto` begins with none. It doubles them whenever jobs are waiting at the end of a period in
-    which the threads or workers were busy computing, and not waiting for storage.
+    which the threads or workers were busy computing, and a core was left for another worker.
     """
 
     def __init__(self, processes: int | None) -> None:
         self.limit = most_workers(processes, usable_cores())
         self.wanted = 0
         self._is_auto = processes is None
-        self._period_s = _PERIOD_S
-        if usable_cores() <= _FEW_CORES:
-            self._period_s = _FIRST_PERIOD_ON_FEW_CORES_S
-        self._period_start: float | None = None
-        self._busy_s_before = 0.0
+        self._cores = usable_cores()
+        self._period_start: _Clocks | None = None
 
     def note_job(self, maker: WindowMaker) -> None:
         if not self._is_auto:
@@ -56,21 +68,19 @@ class Growth:
             self.wanted = min(self.limit, max(self.wanted, 2))
 
     def note_backlog(self, unfinished_jobs: int, ready_workers: int, metrics: HostMetrics) -> None:
-        if self.wanted >= self.limit:
+        start = self._period_start
+        if self.wanted >= self.limit or (start and time.monotonic() < start.wall + _PERIOD_S):
             return
-        now = time.monotonic()
-        if self._period_start is not None and now - self._period_start < self._period_s:
-            return
-        totals = metrics.totals()
-        busy_s = sum(totals.get(name, 0) for name in _BUSY_TOTALS)
-        if self._period_start is not None:
-            offered_s = max(ready_workers, 1) * (now - self._period_start)
-            is_busy = busy_s - self._busy_s_before > _BUSY_SHARE * offered_s
-            if is_busy and unfinished_jobs > ready_workers >= self.wanted:
-                self.wanted = min(self.limit, max(2, 2 * self.wanted))
-            self._period_s = _PERIOD_S
+        now = _Clocks.now(metrics)
         self._period_start = now
-        self._busy_s_before = busy_s
+        if start is None:
+            return
+        elapsed = now.wall - start.wall
+        is_busy = now.busy - start.busy > _BUSY_SHARE * max(ready_workers, 1) * elapsed
+        has_free_core = now.process_cpu - start.process_cpu < _FULL_SHARE * self._cores * elapsed
+        are_all_ready = ready_workers >= self.wanted
+        if is_busy and has_free_core and are_all_ready and unfinished_jobs > ready_workers:
+            self.wanted = min(self.limit, max(2, 2 * self.wanted))
 
     def stop_at(self, workers: int) -> None:
         self.limit = workers
