@@ -50,8 +50,8 @@ class _Clocks(NamedTuple):
 class Growth:
     """Gives the number of workers that are wanted. It never falls, unless workers cannot start.
 
-    `auto` begins with none. It doubles them whenever jobs are waiting at the end of a period in
-    which the threads or workers were busy computing, and a core was left for another worker.
+    `auto` begins with none. It doubles them after a period in which jobs were waiting all the time,
+    the threads or workers were busy computing, and a core was left for another worker.
     """
 
     def __init__(self, processes: int | None) -> None:
@@ -60,6 +60,7 @@ class Growth:
         self._is_auto = processes is None
         self._cores = usable_cores()
         self._period_start: _Clocks | None = None
+        self._has_caught_up = False  # at any time in this period
 
     def note_job(self, maker: WindowMaker) -> None:
         if not self._is_auto:
@@ -68,18 +69,22 @@ class Growth:
             self.wanted = min(self.limit, max(self.wanted, 2))
 
     def note_backlog(self, unfinished_jobs: int, ready_workers: int, metrics: HostMetrics) -> None:
+        if unfinished_jobs <= ready_workers:
+            self._has_caught_up = True
         start = self._period_start
         if self.wanted >= self.limit or (start and time.monotonic() < start.wall + _PERIOD_S):
             return
         now = _Clocks.now(metrics)
+        is_behind = not self._has_caught_up
         self._period_start = now
+        self._has_caught_up = False
         if start is None:
             return
         elapsed = now.wall - start.wall
         is_busy = now.busy - start.busy > _BUSY_SHARE * max(ready_workers, 1) * elapsed
         has_free_core = now.process_cpu - start.process_cpu < _FULL_SHARE * self._cores * elapsed
         are_all_ready = ready_workers >= self.wanted
-        if is_busy and has_free_core and are_all_ready and unfinished_jobs > ready_workers:
+        if is_busy and has_free_core and are_all_ready and is_behind:
             self.wanted = min(self.limit, max(2, 2 * self.wanted))
 
     def stop_at(self, workers: int) -> None:
