@@ -207,7 +207,7 @@ class Measurements:
 
         cases = {
             "text": (80, self.files("text")),
-            "chats": (20, *self.chat_keys),
+            "chats": (80, *self.chat_keys),
             "ids": (200, self.files("ids"), IDS),
             "npy": (300, self.files("npy"), "mmap_eod_id=2"),
         }
