@@ -107,8 +107,8 @@ def _padded_rows(rows: Ragged, first: int, stop: int, padding: memoryview) -> li
     end = rows.stops.item(stop - 1)
     if end - start == (stop - first) * len(padding):  # All are full.
         return [words[start:end]]
-    parts = []
+    parts: list[memoryview] = []
     for end in rows.stops[first:stop].tolist():
-        parts += words[start:end], padding[end - start :]
+        parts += [words[start:end], padding[end - start :]]
         start = end
     return parts
