@@ -53,7 +53,9 @@ def write_data(folder):
         name: {"weight": weight, "tokenize": name == "tiny"} for name, weight in weights.items()
     }
     tokenizer = data.train_sentencepiece(folder / "tokenizer.model")
-    return {"mixture": mixture, "tokenizer_path": tokenizer, "max_target_length": 512}
+    # The stored ids number the documents, so they are far above the tokenizer's.
+    keys = {"tokenizer_path": tokenizer, "vocab_size": 1 << 20, "max_target_length": 512}
+    return {"mixture": mixture} | keys
 
 
 def changed(keys, rng, folder):
