@@ -177,6 +177,7 @@ def test_four_hosts_share_few_files_keep_placeholders_out_and_compile_nothing_la
         "packing": False,
         "train_data_columns": ["a", "b"],
         "add_source_column": True,
+        "long_records": "truncate",
     }
     for result in run_hosts(_four_hosts, 4, one=one, three=three, pairs=pairs):
         assert result["trained"] == result["loaded"]
