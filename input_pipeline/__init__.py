@@ -16,7 +16,12 @@ from input_pipeline._src.base import ConfigError, DataError, StateError
 from input_pipeline._src.config import Config, calculate_global_batch_sizes, load_config
 
 if TYPE_CHECKING:
-    from input_pipeline._src.devices import create_data_iterator, create_mesh, estimate_steps
+    from input_pipeline._src.devices import (
+        create_data_iterator,
+        create_host_iterator,
+        create_mesh,
+        estimate_steps,
+    )
     from input_pipeline._src.rows import Field
     from input_pipeline._src.tasks import Task
 
@@ -29,15 +34,17 @@ __all__ = [
     "Task",
     "calculate_global_batch_sizes",
     "create_data_iterator",
+    "create_host_iterator",
     "create_mesh",
     "estimate_steps",
     "load_config",
 ]
+_IMPORT_JAX = ("create_data_iterator", "create_host_iterator", "create_mesh", "estimate_steps")
 
 
 def __getattr__(name: str) -> Any:
     """Imports the heavy parts of the package when they are first used."""
-    if name in ("create_data_iterator", "create_mesh", "estimate_steps"):  # Only these import JAX.
+    if name in _IMPORT_JAX:
         return getattr(importlib.import_module("input_pipeline._src.devices"), name)
     if name == "Field":
         return importlib.import_module("input_pipeline._src.rows").Field

@@ -163,7 +163,8 @@ def test_the_public_surface():
             "Task",
             "calculate_global_batch_sizes",
         ),
-        *("create_data_iterator", "create_mesh", "estimate_steps", "load_config"),
+        *("create_data_iterator", "create_host_iterator", "create_mesh"),
+        *("estimate_steps", "load_config"),
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)
     assert callable(importlib.import_module("input_pipeline.maxtext").install)

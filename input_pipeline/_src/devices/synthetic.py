@@ -1,29 +1,40 @@
 """`dataset_type=synthetic`: one fixed batch of random ids, to measure a trainer without input."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
 
 from ..base import ConfigError, HostMetrics, Json, order
 from ..config import Config, batching_of, storage_settings, task_settings
-from ..rows import SEGMENTS, TOKENS, CausalRows, encode_segments
+from ..rows import SEGMENTS, TOKENS, Array, CausalRows, encode_segments
 from ..state import codec
 from ..storage import Storage
 from ..stream import Batch
 from ..tokenizers import RunTokenizer, TokenizerLoader
 from .checkpointable import CheckpointableIterator
-from .collectives import DeviceTransport
-from .mesh import BatchAxes, dividing, sharded_axes, spec_of
+from .stream_iterator import Iterators
+
+Place = Callable[[np.ndarray], Array]
+"""Puts a whole column where the trainer wants it."""
+
+
+def synthetic_iterators(config: Config, devices: int, writer: int, place: Place) -> Iterators:
+    """Makes the iterators for so many devices. `writer` is the process that saves states."""
+    training = SyntheticIterator(config, devices, writer, place, train=True)
+    if config.eval_interval <= 0:
+        return training, None
+    return training, SyntheticIterator(config, devices, writer, place, train=False)
 
 
 class SyntheticIterator(CheckpointableIterator):
     """Repeats one batch: for ever in training, and `eval_steps` times, or once, in evaluation."""
 
-    def __init__(self, config: Config, hosts: DeviceTransport, train: bool) -> None:
-        super().__init__(hosts.processes[0], is_training=train)
+    def __init__(
+        self, config: Config, devices: int, writer: int, place: Place, train: bool
+    ) -> None:
+        super().__init__(writer, is_training=train)
         if config.use_dpo:
             raise ConfigError(
                 "dataset_type=synthetic has no pairs for use_dpo=true. Give real data."
@@ -41,9 +52,9 @@ class SyntheticIterator(CheckpointableIterator):
                 )
         self.source_names = ["synthetic"]
         self._config = config
-        self._batching = batching_of(config, hosts.mesh.size, train)
+        self._batching = batching_of(config, devices, train)
         self._batches = {
-            rows: _batch(config, hosts.mesh, rows, height)
+            rows: _batch(config, rows, height, place)
             for rows, height in self._batching.shapes().items()
         }
         self._step = 0
@@ -93,11 +104,10 @@ class SyntheticIterator(CheckpointableIterator):
         self._has_moved = True
 
 
-def _batch(config: Config, mesh: Mesh, rows: int, height: int) -> Batch:
+def _batch(config: Config, rows: int, height: int, place: Place) -> Batch:
     """Makes a batch of `height` rows, of which the first `rows` are real."""
-    axes = sharded_axes(config, mesh.shape)
     columns = _columns(config, rows)
-    return {name: _on_devices(column, height, mesh, axes) for name, column in columns.items()}
+    return {name: place(with_placeholders(column, height)) for name, column in columns.items()}
 
 
 def _columns(config: Config, rows: int) -> dict[str, np.ndarray]:
@@ -107,20 +117,23 @@ def _columns(config: Config, rows: int) -> dict[str, np.ndarray]:
     tokens = order.permute(np.arange(rows * length), 1 << 62, seed) % config.vocab_size
     edges = np.arange(rows + 1) * length
     segments = encode_segments(edges, edges, edges[1:] - 1).values
-    fields = {TOKENS: tokens.reshape(rows, -1), SEGMENTS: segments.reshape(rows, -1)}
+    fields = {
+        TOKENS: tokens.astype(np.int32).reshape(rows, -1),
+        SEGMENTS: segments.reshape(rows, -1),
+    }
     columns = CausalRows(length).columns(fields)
     if config.add_source_column:
-        columns["source"] = np.zeros(rows)
+        columns["source"] = np.zeros(rows, np.int32)
     return columns
 
 
-def _on_devices(column: np.ndarray, height: int, mesh: Mesh, axes: BatchAxes) -> jax.Array:
-    """Pads a column to `height` with placeholder rows of -1, and shards it."""
-    padded = np.full((height, *column.shape[1:]), -1, np.int32)
+def with_placeholders(column: np.ndarray, height: int) -> np.ndarray:
+    """Copies a column into an array of `height` rows, with the type that it has on a device.
+
+    The further rows are placeholders, which hold -1 as MaxText's do.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(column.dtype)
+    padded = np.empty((height, *column.shape[1:]), dtype)
     padded[: len(column)] = column
-    row_axes = dividing(axes.rows, mesh.shape, height)
-    token_axes: tuple[str, ...] = ()
-    if column.ndim > 1:
-        token_axes = dividing(axes.tokens, mesh.shape, column.shape[1])
-    sharding = NamedSharding(mesh, spec_of(row_axes, token_axes))
-    return jax.make_array_from_callback(padded.shape, sharding, padded.__getitem__)
+    padded[len(column) :] = np.array(-1).astype(dtype)
+    return padded

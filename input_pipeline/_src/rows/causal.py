@@ -20,12 +20,12 @@ and gives these columns, each followed by zeros:
     targets_segmentation  1 1 0 2 0
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from ..base import ConfigError, Ragged, offsets_of
-from .fields import SEGMENTS, TOKENS, Array, Field, RowFormat
+from .fields import SEGMENTS, TOKENS, Array, Field, Finish, RowFormat
 
 _GROUP = 32  # tokens
 
@@ -36,9 +36,6 @@ _SEGMENTS_BEFORE = 2  # how many segments the row has begun before the group
 _POSITION_AND_COUNT = 3  # `position << _COUNT_BITS | the number of the group's real tokens`
 _WORDS = 4
 _COUNT_BITS = 6  # `position` is how many tokens the last of those segments has before the group.
-
-Finish = Callable[[dict[str, Array]], Mapping[str, Array]]
-"""A task's method `columns`."""
 
 
 def encode_segments(
@@ -147,7 +144,6 @@ class CausalRows(RowFormat):
         segments = Field(SEGMENTS, shape=(_groups_for(length) * _WORDS,), per="row")
         super().__init__(length, segments, *fields, packs=packs)
         self._further_fields = fields
-        self.finishes: tuple[Finish, ...] = ()
         if finish:
             self.finishes = (finish,)
 

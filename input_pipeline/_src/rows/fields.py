@@ -5,7 +5,7 @@ readers have filled can be joined by adding them.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,9 @@ from ..base import ConfigError
 
 Array = Any
 """A NumPy or a JAX array. Code that takes either calls `__array_namespace__`, and needs no JAX."""
+
+Finish = Callable[[dict[str, Array]], Mapping[str, Array]]
+"""A task's method `columns`."""
 
 TOKENS = "tokens"
 SEGMENTS = "segments"  # A row format that has this field gets it from packing: see causal.py.
@@ -116,9 +119,11 @@ class RowFormat:
         fields: `TOKENS`, and then the others.
         packs: whether documents may share a row. They never do if it has a field for the row.
         parts: the named ranges of a row, if it has any, as a pair for DPO has.
+        finishes: the tasks' methods `columns`, which change the batch in turn.
     """
 
     parts: Mapping[str, slice] = {}
+    finishes: tuple[Finish, ...] = ()
 
     def __init__(self, length: int, *fields: Field, packs: bool = True) -> None:
         names = [field.name for field in fields]

@@ -66,7 +66,7 @@ def row_format_of(settings: TaskSettings, sources: Sequence[SourceSpec]) -> RowF
 def _comparable(row_format: RowFormat) -> object:
     """Returns a value that is equal for two formats if they make the same columns."""
     # These are the tasks' methods `columns`. Two instances of one class count as the same.
-    functions = [method.__func__ for method in getattr(row_format, "finishes", ())]
+    functions = [getattr(method, "__func__", method) for method in row_format.finishes]
     return (type(row_format), row_format.fields, row_format.packs, functions)
 
 

@@ -1,0 +1,86 @@
+"""Gives whole batches as NumPy arrays, in one process, with no devices and no collective.
+
+It is the stream that `create_data_iterator` gives, over another transport and another exchange.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..base import HostMetrics
+from ..config import Config, DataSettings, as_config, resolve, sides_of, warn_of_idle_keys
+from ..sources import row_format_of
+from ..stream import Batch, Sent, SingleHost, Slab, SlabLayout, SlabSize
+from .stream_iterator import Iterators, StreamIterator, checked_together, make_streams, refuse_fork
+from .synthetic import synthetic_iterators, with_placeholders
+
+
+def create_host_iterator(config: Any) -> Iterators:
+    """Returns the iterators of `create_data_iterator`, with batches of NumPy arrays.
+
+    The batches and the states are the same. This process reads all the data by itself, and any
+    thread may call `next`.
+
+    Example:
+        train, evaluation = ip.create_host_iterator(config)
+        batch = next(train)
+    """
+    refuse_fork()
+    config = as_config(config)
+    devices = _devices_for_sizes(config)
+    if config.dataset_type == "synthetic":
+        warn_of_idle_keys(config, sources=[], token_formats=())
+        return synthetic_iterators(config, devices, writer=0, place=np.asarray)
+    host = SingleHost()
+    sides = [resolve(config, train, devices) for train in sides_of(config)]
+    iterators = [
+        StreamIterator(stream, NumpyExchange(stream.settings, config.add_source_column), writer=0)
+        for stream in make_streams(sides, host, HostMetrics())
+    ]
+    return checked_together(config, iterators, host)
+
+
+def _devices_for_sizes(config: Config) -> int:
+    """Counts JAX's devices if a key gives a size for each. Otherwise it leaves them alone."""
+    has_size_per_device = (
+        config.global_batch_size is None
+        or config.enable_rampup_batch_size
+        or config.batch_layout == "loaded"
+        or (config.eval_interval > 0 and config.eval_per_device_batch_size > 0)
+    )
+    if has_size_per_device:
+        return jax.device_count()
+    return 1
+
+
+class NumpyExchange:
+    """The `BatchExchange` that makes the batch's columns in this process."""
+
+    def __init__(self, settings: DataSettings, with_source: bool) -> None:
+        row_format = row_format_of(settings.task, settings.sources)
+        self.layout = SlabLayout(row_format, int(with_source))
+        self._heights = settings.schedule.batching.shapes()
+        self._columns: Callable[[np.ndarray], Batch] = self.layout.columns
+        has_user_task = any(source.has_user_task for source in settings.sources)
+        if has_user_task and row_format.finishes:
+            self._columns = _traced_on_the_cpu(self.layout.columns)
+
+    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+        """Returns a slab of zeros, in which each row's slot is its place in the batch."""
+        return Slab(rows=np.zeros((size.batch, self.layout.words), np.int32), slots=destinations)
+
+    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+        """Makes the batch. Each column is an array of its own, which the caller may change."""
+        height = self._heights[size.batch]
+        columns = self._columns(slab.rows)
+        batch = {name: with_placeholders(columns[name], height) for name in sorted(columns)}
+        return Sent(batch=batch, total=lambda: status)
+
+
+def _traced_on_the_cpu(columns: Callable[[Any], Batch]) -> Callable[[np.ndarray], Batch]:
+    """Has JAX run it, since the method `columns` of a user's task is written for JAX's arrays."""
+    compiled = jax.jit(columns)
+    cpu = jax.local_devices(backend="cpu")[0]
+    return lambda rows: jax.device_get(compiled(jax.device_put(rows, cpu)))
