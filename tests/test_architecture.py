@@ -31,6 +31,7 @@ FOLDERS = [
     "schedule",
     "state",
     "stream",
+    "preparing",
     "devices",
     "maxtext",
     "commands",

@@ -274,10 +274,8 @@ def test_prepared_data_gives_the_same_documents_and_catches_another_tokenizer(
         == (output / "part-00000.bin").read_bytes()
     )
     manifest = json.loads((output / "prepared.json").read_text())
-    del manifest["sample"]  # as the first release wrote it
-    (output / "prepared.json").write_text(json.dumps(manifest))
     assert "nothing was left" in call("prepare", *keys, "--output", output)
-    (output / "prepared.json").write_text(json.dumps(manifest | {"version": 3}))
+    (output / "prepared.json").write_text(json.dumps(manifest | {"version": 4}))
     with pytest.raises(ip.DataError, match="Upgrade input_pipeline"):
         iterator(output)
 

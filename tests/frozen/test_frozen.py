@@ -85,7 +85,9 @@ def test_a_state_from_the_middle_of_a_campaign_resumes_to_the_same_batches(name)
             assert digests(take(iter(batches.__next__, None), 2)) == expected[step : step + 2]
 
 
-def test_prepare_knows_the_released_folder_for_its_own(tmp_path, capsys):
+def test_prepare_leaves_a_released_folder_as_it_is(tmp_path, capsys):
     shutil.copytree(campaigns.DATA / "prepared", tmp_path / "prepared")
-    assert main(["prepare", *campaigns.PREPARE, "--output", str(tmp_path / "prepared")]) == 0
-    assert "nothing was left to do" in capsys.readouterr().out
+    assert main(["prepare", *campaigns.PREPARE, "--output", str(tmp_path / "prepared")]) == 1
+    assert "an earlier release prepared. If that is finished, train" in capsys.readouterr().err
+    released = {path.name: path.read_bytes() for path in (campaigns.DATA / "prepared").iterdir()}
+    assert {path.name: path.read_bytes() for path in (tmp_path / "prepared").iterdir()} == released

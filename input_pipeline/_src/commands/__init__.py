@@ -19,7 +19,7 @@ COMMANDS = {
     "plan": "show what a config will do on a pod, without devices",
     "benchmark": "measure the loader alone",
     "inspect": "show what a step trained on",
-    "prepare": "tokenize a source once, into the format that is read fastest",
+    "prepare": "tokenize the data once, on this machine or a cluster, and write its config",
     "maxtext": "run MaxText's trainer on this pipeline",
     "converge": "check that training converges alike however many hosts read",
 }

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from ..base import redact
+from ..formats import DataFile
 from ..rows import LATE, SEGMENTS, TOKENS, Rows, late_values
 from ..tasks import StoredImage
 from ..tokenizers import Tokenizer
@@ -20,15 +21,17 @@ def describe_documents(maker: WindowMaker, window: Window, row: int) -> list[Rep
         for image in _images(rows, row)
     ]
     documents = []
+    open_files: dict[int, DataFile] = {}
     offset = 0  # of the next document in the row
     pieces = rows.pieces[rows.first_pieces[row] : rows.first_pieces[row + 1]]
     for document, start, stop in pieces.tolist():
         file, record = window.origins[document, :2].tolist()
         places = offset + np.flatnonzero(contents.is_real[offset : offset + stop - start])
         offset += stop - start
+        origin = maker.files.open(file, holder=open_files).origin(record)
         report = {
-            "file": redact(maker.layout.listing.files[file].path),
-            "record": maker.files.open(file).where(record),
+            "file": redact(origin.path),
+            "record": origin.record,
             "first_token": start,
             "tokens": len(places),
             "spans": contents.spans(places),

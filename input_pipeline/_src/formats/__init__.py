@@ -1,5 +1,15 @@
 """From a file's bytes to records, and from those to rows or typed columns."""
 
+from .columns_file import (
+    COLUMNS_ENDING,
+    EXTRA,
+    FILE,
+    KEPT,
+    MARKS,
+    RECORD,
+    ColumnsWriter,
+    encode_table,
+)
 from .data_file import (
     Block,
     DataFile,
@@ -19,8 +29,9 @@ from .file_sets import (
     with_subsets,
     with_version,
 )
-from .mmap import EMPTY_INDEX_BYTES, index_path, make_index
+from .mmap import EMPTY_INDEX_BYTES, index_path, make_index, write_index
 from .predicates import ColumnMismatch, passes, scalars_of
+from .prepared import MARKS_KEY, PREPARED, PartDetails
 from .records import (
     MAX_RECORD_BYTES,
     STORED,
@@ -35,4 +46,4 @@ from .records import (
 from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray, register_format
 from .shards import refuse_copies
 from .subsets import Subset
-from .typed_columns import TypedColumn, Values, as_array, stored_names
+from .typed_columns import Scalars, TypedColumn, Values, as_array, stored_names

@@ -73,6 +73,13 @@ class Block(NamedTuple):
         )
 
 
+class RecordPlace(NamedTuple):
+    """Where a person finds a record."""
+
+    path: str
+    record: str  # as in "line 12"
+
+
 class WantedColumns(NamedTuple):
     """The columns that a source reads."""
 
@@ -158,6 +165,10 @@ class DataFile:
     def where(self, number: int) -> str:
         """Words a record's number for a message."""
         return f"record {number}"
+
+    def origin(self, number: int) -> RecordPlace:
+        """Says where a record came from. That is here, unless this file was made from others."""
+        return RecordPlace(path=self.file.path, record=self.where(number))
 
     # Fetching from a file that can be entered anywhere
 

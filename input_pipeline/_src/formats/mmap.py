@@ -4,8 +4,10 @@ After its header, an index has three arrays: each sequence's length in ids (int3
 offset in bytes (int64), and the first sequence of each document (int64).
 """
 
+import io
+import shutil
 import struct
-from typing import NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,6 +22,7 @@ _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _PAGE_BYTES = 256 << 10
+_WRITTEN_TOGETHER = 1 << 16  # entries of an index
 EMPTY_INDEX_BYTES = _HEADER.size + 8
 
 
@@ -32,12 +35,34 @@ def index_path(path: str) -> str:
 
 def make_index(lengths: np.ndarray, dtype: np.dtype) -> bytes:
     """Makes the `.idx` file for documents of one sequence each."""
+    file = io.BytesIO()
+    write_index(file, io.BytesIO(lengths.astype("<i4").tobytes()), dtype)
+    return file.getvalue()
+
+
+def write_index(file: BinaryIO, lengths: BinaryIO, dtype: np.dtype) -> None:
+    """Writes the `.idx` file for documents of one sequence each, in little memory.
+
+    `lengths` holds each document's number of ids as an int32, and nothing else.
+    """
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
-    offsets = offsets_of(lengths)[:-1] * dtype.itemsize
-    boundaries = np.arange(len(lengths) + 1, dtype="<i8")
-    header = _HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(boundaries))
-    arrays = [lengths.astype("<i4"), offsets.astype("<i8"), boundaries]
-    return header + b"".join(array.tobytes() for array in arrays)
+    documents = lengths.seek(0, io.SEEK_END) // 4
+    file.write(_HEADER.pack(_MAGIC, _VERSION, code, documents, documents + 1))
+
+    lengths.seek(0)
+    shutil.copyfileobj(lengths, file)
+
+    lengths.seek(0)
+    ids_before = 0
+    for _ in range(0, documents, _WRITTEN_TOGETHER):
+        some_lengths = np.frombuffer(lengths.read(4 * _WRITTEN_TOGETHER), "<i4")
+        offsets = ids_before + offsets_of(some_lengths)
+        file.write((offsets[:-1] * dtype.itemsize).astype("<i8").tobytes())
+        ids_before = int(offsets[-1])
+
+    for start in range(0, documents + 1, _WRITTEN_TOGETHER):
+        stop = min(start + _WRITTEN_TOGETHER, documents + 1)
+        file.write(np.arange(start, stop, dtype="<i8").tobytes())
 
 
 class _IndexFile(NamedTuple):
@@ -97,7 +122,7 @@ class _Index(NamedTuple):
 class Megatron(TokenFile):
     """A `.bin` file. A record is a sequence, or a document under `mmap_split_sentences`."""
 
-    endings = (".bin",)
+    endings: ClassVar[tuple[str, ...]] = (".bin",)
 
     def _open(self) -> _Index:
         file = self._find_index()

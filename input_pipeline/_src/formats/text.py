@@ -1,6 +1,7 @@
 """Plain text with one document a line."""
 
 import codecs
+import functools
 from typing import ClassVar
 
 import numpy as np
@@ -129,8 +130,14 @@ class TextFile(FramedFile):
             return f"line {number + 1}"
         if number > _COUNT_LINES_BYTES:
             return f"the line at byte {number}"
-        lines_before = self._read(0, number).count(b"\n")
+        lines_before = self._line_breaks.searchsorted(number)
         return f"line {lines_before + 1}"
+
+    @functools.cached_property
+    def _line_breaks(self) -> np.ndarray:
+        """Where the first lines end. `prepare` asks for the number of each."""
+        head = np.frombuffer(self._read(0, _COUNT_LINES_BYTES), np.uint8)
+        return np.flatnonzero(head == _LF)
 
 
 def lines_of(batch: RecordBatch) -> Blobs:

@@ -4,7 +4,20 @@ from .exclusions import ExcludedValues
 from .identity import SourceIdentity, identity_of, with_files
 from .layout import FileSlice, Layout, LayoutSizes
 from .listing import Listing, first_records, list_source
-from .prepared import MANIFEST, MANIFEST_VERSION, Manifest, is_done, read_manifest
+from .prepared import (
+    COUNTS_ENDING,
+    EVALUATION_FOLDER,
+    MANIFEST,
+    MANIFEST_VERSION,
+    PREPARED_CONFIG,
+    TOTALS,
+    Manifest,
+    missing_file,
+    part_prefix,
+    read_manifest,
+)
+from .prepared_counts import Counts
+from .prepared_keys import steps_of
 from .row_rules import choose_rule, end_of_document, row_rules, shortest_segment
 from .selection import SelectionMismatch, select
 from .source import Source, first_layout, options_of, source_seed_of, wanted_columns

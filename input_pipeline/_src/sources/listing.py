@@ -28,7 +28,7 @@ from ..formats import (
 )
 from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, tfds
-from .prepared import Manifest, manifest_of
+from .prepared import Manifest, as_prepared, manifest_of
 
 _FEW_FILES = 256  # Up to so many, each may cost a request.
 _MOST_CALLS = 512  # of the pool of requests, for one pass over the files
@@ -199,6 +199,8 @@ def _listing_of(
     manifest = manifest_of(paths, storage) if format == "mmap" else None
     reasons = matching.to_leave_out(paths, format, spec)
     files = [FileInfo(path, size, left_out=reasons.get(path, "")) for path, size in sizes.items()]
+    if manifest:
+        format, files = as_prepared(manifest, files)
     return Listing(format, files, revision=revision, manifest=manifest)
 
 

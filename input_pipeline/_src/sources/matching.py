@@ -16,7 +16,7 @@ from ..base import ConfigError, DataError, log, redact
 from ..config import SourceSpec
 from ..formats import EMPTY_INDEX_BYTES, UNREAD, format_by_name, index_path, is_stray, shards
 from ..storage import Storage, file_name, find_files, is_remote, is_web, local_path
-from .prepared import MANIFEST
+from .prepared import MANIFEST, without_side_files
 
 _MOST_EXPANSIONS = 100_000
 _NOTE = re.compile(
@@ -79,7 +79,8 @@ def _match(pattern: str, spec: SourceSpec, storage: Storage) -> dict[str, int]:
     absolute = pattern.rstrip("/")
     if not is_remote(pattern):
         absolute = os.path.abspath(local_path(pattern))
-    open_parts = _open_parts(found, absolute)
+    open_parts = without_side_files(_open_parts(found, absolute))
+    found = {path: found[path] for path in open_parts}
 
     is_named_in_full = list(found) == [absolute] and not absolute.endswith(".idx")
     data = list(found)

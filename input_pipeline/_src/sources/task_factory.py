@@ -11,15 +11,19 @@ from ..tasks import (
     DpoTask,
     LabelledIds,
     PreparedChats,
+    PreparedPairs,
+    PreparedTurns,
     PretrainTask,
     SftTask,
     Task,
     TaskInputs,
     WithExtraColumns,
+    WithPreparedColumns,
 )
 from ..tokenizers import TokenizerLoader
 from .listing import Listing
-from .prepared import Manifest
+from .prepared import Manifest, has_columns
+from .prepared_keys import check_prepared
 
 
 def _unbound_task(
@@ -27,6 +31,8 @@ def _unbound_task(
 ) -> Task:
     """Returns a source's task, with all that wraps it. `settings` are those of that source."""
     task = source.preset.wrap_task(_innermost_task(settings, source, manifest))
+    if settings.extra_columns and manifest and has_columns(manifest):
+        return WithPreparedColumns(task, settings.extra_columns)
     if settings.extra_columns:
         return WithExtraColumns(task, settings.extra_columns)
     return task
@@ -37,7 +43,9 @@ def _innermost_task(settings: TaskSettings, source: SourceSpec, manifest: Manife
     if source.has_user_task:
         return source.task
     if settings.name == "dpo":
-        return DpoTask()
+        return PreparedPairs() if manifest else DpoTask()
+    if manifest and manifest.get("marks"):
+        return PreparedTurns()
     if manifest and manifest.get("chats"):
         return PreparedChats()
     if settings.name == source.preset.task_name:
@@ -94,8 +102,8 @@ class TaskFactory:
     def make(self, source: SourceSpec, listing: Listing) -> Task:
         """Returns a task that is bound to the source, and has had its `setup`."""
         with self._lock:
-            if listing.manifest and listing.manifest["tokenizer"]:
-                self._check_prepared(source, listing.manifest)
+            if listing.manifest:
+                check_prepared(source, listing.manifest, self._settings.of(source), self.tokenizer)
             inputs = TaskInputs(
                 spec=source,
                 file_class=FORMATS[listing.format],
@@ -103,24 +111,6 @@ class TaskFactory:
                 tokenizer=self.tokenizer,
             )
             return _unbound_task(inputs.settings, source, listing.manifest).bound(inputs)
-
-    def _check_prepared(self, source: SourceSpec, manifest: Manifest) -> None:
-        """Refuses prepared data that this run would have tokenized in another way."""
-        has_tokenizer = bool(self._settings.tokenizer.path)
-        if has_tokenizer and manifest["tokenizer"] != self.tokenizer.files.fingerprint:
-            raise ConfigError(
-                f"{source.key} was prepared with the tokenizer {manifest.get('tokenizer_name')!r}, "
-                f"but tokenizer_path={self.tokenizer.files.path!r} is another. "
-                "Prepare it again, or use that tokenizer."
-            )
-        if manifest.get("chats"):  # Their special tokens come from the template.
-            return
-        for key in ("add_bos", "add_eos"):
-            used = manifest.get(key)
-            if used != getattr(self._settings, key):
-                raise ConfigError(
-                    f"{source.key} was prepared with {key}={used}. Set that, or prepare again."
-                )
 
 
 def tokenizer_fingerprint(task: Task) -> str:

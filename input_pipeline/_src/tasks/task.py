@@ -240,7 +240,8 @@ def _check_token_file(task: Task, inputs: TaskInputs) -> None:
             f"{spec.key} is a token file, which the task {inputs.settings.name} cannot use. "
             "Give the records."
         )
-    if spec.filters or spec.exclusions:
+    has_columns = inputs.file_class.has_schema  # Prepared data keeps some beside its tokens.
+    if (spec.filters or spec.exclusions) and not has_columns:
         key = spec.exclusions[0].key if spec.exclusions else spec.filters_key
         raise ConfigError(
             f"{key} needs columns, but {spec.key} is a token file. Give it to other sources."

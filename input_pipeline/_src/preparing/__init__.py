@@ -1,0 +1,14 @@
+"""Writes sources as prepared data. Nothing here imports JAX.
+
+`parts` cuts a source's files into parts, and a `Preparation` has all that is needed to make them.
+`make_part` makes one: `reading` fetches its records in chunks, `encoding` tokenizes each chunk, and
+`writing` stores the result. `local` and `on_ray` only choose where that function runs. `folder`
+begins and finishes a source's output.
+"""
+
+from .folder import begin, check_bad_records, done_parts, read_counts, write_totals
+from .job import Job, PartKey, Progress
+from .local import run_here
+from .on_ray import import_ray, run_on_ray
+from .preparation import Preparation, plan_preparation
+from .writing import write_small_file

@@ -1,0 +1,150 @@
+"""Begins and finishes the folder of one source. Any number of jobs may do each at once."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..base import ConfigError, DataError, Json, order
+from ..sources import (
+    COUNTS_ENDING,
+    MANIFEST,
+    MANIFEST_VERSION,
+    TOTALS,
+    Counts,
+    Manifest,
+    missing_file,
+    part_prefix,
+    read_manifest,
+)
+from ..storage import find_files, join_path
+from .preparation import Preparation, refuse_bad_records
+from .writing import remove_drafts, write_small_file
+
+_ANOTHER_FOLDER = "Give --output an empty folder."
+
+
+def begin(preparation: Preparation) -> set[int]:
+    """Writes or checks the manifest, and returns the parts that are done."""
+    folder = preparation.folder
+    # A job writes the manifest first. So if this listing has any of its files, that is there too.
+    sizes = find_files(preparation.storage, join_path(folder, "*"))
+    stored = read_manifest(folder, preparation.storage)
+    if stored and _is_same_data(stored, preparation.manifest):
+        return _done_among(sizes, preparation)
+
+    if stored and stored["version"] < MANIFEST_VERSION:
+        raise ConfigError(
+            f"{folder} already holds data that an earlier release prepared. If that is finished, "
+            f"train on it as it is. To prepare it anew: {_ANOTHER_FOLDER.lower()}"
+        )
+    holds_only_a_manifest = stored is not None and len(sizes) <= 1  # Its job made no part.
+    if sizes and not holds_only_a_manifest:
+        raise ConfigError(
+            f"{folder} already holds other files, or data prepared from another source, "
+            f"tokenizer, code or columns. {_ANOTHER_FOLDER}"
+        )
+    content = json.dumps(preparation.manifest, indent=2).encode()
+    write_small_file(preparation.storage, join_path(folder, MANIFEST), content)
+    return set()
+
+
+def check_manifest(preparation: Preparation) -> None:
+    """Raises unless this machine sees the manifest that `begin` wrote."""
+    stored = read_manifest(preparation.folder, preparation.storage)
+    if stored is None:
+        raise ConfigError(
+            f"This machine does not see {join_path(preparation.folder, MANIFEST)}. "
+            "Give --output a bucket, or a folder that all machines share."
+        )
+    if not _is_same_data(stored, preparation.manifest):
+        raise _used_by_another(preparation)
+
+
+def done_parts(preparation: Preparation) -> set[int]:
+    sizes = find_files(preparation.storage, join_path(preparation.folder, "part-*"))
+    return _done_among(sizes, preparation)
+
+
+def is_done(preparation: Preparation, part: int) -> bool:
+    prefix = part_prefix(preparation.folder, part)
+    if preparation.storage.read_if_there(prefix + COUNTS_ENDING) is None:
+        return False
+    sizes = find_files(preparation.storage, f"{prefix}.*")
+    return missing_file(prefix, sizes, preparation.manifest) is None
+
+
+def receipt_of(preparation: Preparation, counts: Counts, sizes: Mapping[str, int]) -> Json:
+    """Returns what a part's counts file holds. `sizes` are those of its files, by their endings."""
+    return {"manifest": _fingerprint(preparation.manifest), "sizes": sizes, **counts.to_json()}
+
+
+def read_counts(preparation: Preparation, parts: Iterable[int]) -> Counts:
+    """Totals the counts of parts that are done, and checks each against its files."""
+    parts = sorted(parts)
+    if not parts:
+        return Counts()
+    storage = preparation.storage
+    sizes = find_files(storage, join_path(preparation.folder, "part-*"))
+    return Counts.total(
+        storage.pools.listers.map(lambda part: _counts_of(preparation, part, sizes), parts)
+    )
+
+
+def check_bad_records(preparations: Sequence[Preparation], counts: Sequence[Counts]) -> None:
+    """Applies `max_bad_records` as a run does: to all of training, and to all of evaluation."""
+    for is_training in (True, False):
+        total = Counts.total(
+            own
+            for preparation, own in zip(preparations, counts, strict=True)
+            if preparation.source.settings.is_training == is_training
+        )
+        refuse_bad_records(total, preparations[0].max_bad_records)
+
+
+def write_totals(preparation: Preparation, counts: Counts) -> None:
+    """Marks the folder as finished, so that a run may read it."""
+    content = json.dumps(counts.to_json()).encode()
+    write_small_file(preparation.storage, join_path(preparation.folder, TOTALS), content)
+    remove_drafts(preparation.folder)
+
+
+def _done_among(sizes: Mapping[str, int], preparation: Preparation) -> set[int]:
+    return {
+        part
+        for part in range(len(preparation.parts))
+        if not missing_file(part_prefix(preparation.folder, part), sizes, preparation.manifest)
+    }
+
+
+def _counts_of(preparation: Preparation, part: int, sizes: Mapping[str, int]) -> Counts:
+    prefix = part_prefix(preparation.folder, part)
+    path = prefix + COUNTS_ENDING
+    redo = f"Remove {path}, and run the same command again."
+    try:
+        receipt = json.loads(preparation.storage.read_if_there(path) or b"")
+        counts = Counts.from_json(receipt)
+        written_sizes = dict(receipt["sizes"])
+        fingerprint = receipt["manifest"]
+    except (KeyError, TypeError, ValueError):
+        raise DataError(f"The counts of {prefix} are damaged. {redo}") from None
+    if fingerprint != _fingerprint(preparation.manifest):
+        raise _used_by_another(preparation)
+    for ending, size in written_sizes.items():
+        if sizes.get(prefix + ending) != size:
+            raise DataError(f"{prefix}{ending} has not the {size:,} bytes it was given. {redo}")
+    return counts
+
+
+def _used_by_another(preparation: Preparation) -> ConfigError:
+    return ConfigError(
+        f"Another job prepares other data, or with other keys, in {preparation.folder}. "
+        "Give all jobs the same command, and an empty folder."
+    )
+
+
+def _is_same_data(stored: Manifest, ours: Manifest) -> bool:
+    return _fingerprint(stored) == _fingerprint(ours)
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """The name of the tokenizer's file does not matter."""
+    return order.fingerprint(json.dumps(manifest | {"tokenizer_name": ""}, sort_keys=True))

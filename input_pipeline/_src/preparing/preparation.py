@@ -1,0 +1,253 @@
+"""Works out all that decides the output of one source, before anything is written."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..base import ConfigError, DataError, order, redact
+from ..config import PackingSettings
+from ..formats import BadRecord, ColumnMismatch, ReadOptions, Scalars, scalars_of, stored_names
+from ..rows import RowFormat, RowRules
+from ..sources import (
+    MANIFEST_VERSION,
+    Counts,
+    Manifest,
+    Source,
+    first_records,
+    options_of,
+    steps_of,
+    tokenizer_fingerprint,
+)
+from ..storage import Storage
+from ..tasks import MarkedReplies, WholePairs
+from ..windows import WindowMaker
+from .encoding import ChunkEncoder, EncodedChunk, kept_column_error
+from .parts import Part, PartSizes, cut_into_parts
+from .reading import Chunk, read_part
+
+_MOST_NARROW_IDS = 1 << 16
+_SAMPLED_RECORDS = 256
+# Documents stay whole. Rows are made when the data is read.
+_NO_ROWS = RowRules(RowFormat(1 << 40), PackingSettings("none", 0, False))
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """One source and its folder. It is pickled for whoever makes its parts."""
+
+    folder: str
+    parts: Sequence[Part]
+    block_bytes: int
+    encoder: ChunkEncoder
+    manifest: Manifest
+
+    @property
+    def source(self) -> Source:
+        return self.encoder.maker.source
+
+    @property
+    def storage(self) -> Storage:
+        return self.encoder.maker.storage
+
+    @property
+    def max_bad_records(self) -> int:
+        return self.source.settings.schedule.max_bad_records
+
+    def read(self, part: int) -> Generator[Chunk, None, None]:
+        options = self.encoder.maker.files.options._replace(columns=self.encoder.wanted)
+        return read_part(self.parts[part], self.source.listing, options, self.block_bytes)
+
+
+def plan_preparation(
+    source: Source, storage: Storage, folder: str, seed: int, keep_columns: Sequence[str]
+) -> Preparation:
+    """Cuts a source into parts, and tries its first records. `seed` is for random transforms."""
+    _refuse_what_would_be_lost(source)
+    assert source.task is not None
+    inputs = source.task.inputs
+    kept_names = _kept_names(source, keep_columns)
+    options = options_of(source.spec, source.settings, storage)
+    stored = [each for name in kept_names for each in stored_names(name)]
+    wanted = options.columns._replace(extra=tuple(dict.fromkeys([*options.columns.extra, *stored])))
+    first_values = _first_values(source, options._replace(columns=wanted), kept_names)
+
+    # A chat keeps its mask even if prompts are learnt, since some replies may carry no loss.
+    has_masks = inputs.settings.name == "sft"
+    is_narrow = inputs.tokenizes and inputs.tokenizer.reference.size <= _MOST_NARROW_IDS
+    dtype: np.dtype = np.dtype("<i4")
+    if is_narrow and not has_masks:
+        dtype = np.dtype("<u2")
+    source = _with_marks(source)
+    encoder = ChunkEncoder(
+        maker=WindowMaker(source, source.layout, storage, _NO_ROWS),
+        seed=seed,
+        dtype=dtype,
+        has_masks=has_masks,
+        kept_kinds={name: _kind_of(first_values.columns[name]) for name in kept_names},
+        wanted=wanted,
+    )
+    sizes = PartSizes()
+    preparation = Preparation(
+        folder=folder,
+        parts=cut_into_parts(source.listing.files, sizes),
+        block_bytes=sizes.block,
+        encoder=encoder,
+        manifest={},
+    )
+    return dataclasses.replace(preparation, manifest=_manifest(preparation, first_values.are_text))
+
+
+def refuse_bad_records(counts: Counts, limit: int, blames_the_keys: bool = False) -> None:
+    """Raises if more records are bad than `max_bad_records` allows."""
+    if counts.bad <= limit:
+        return
+    if blames_the_keys:
+        raise ConfigError(counts.problems[0])
+    so_far = ""
+    if counts.bad > 1:
+        so_far = f" {counts.bad:,} bad records are known so far."
+    raise DataError(
+        f"{counts.problems[0]}{so_far} Mend the data, or raise max_bad_records from {limit}."
+    )
+
+
+def _refuse_what_would_be_lost(source: Source) -> None:
+    spec = source.spec
+    assert source.task is not None
+    if spec.has_user_task:
+        raise ConfigError(
+            f"prepare would fix one draw of the task of {spec.name!r}, and lose its fields."
+        )
+    if source.task.inputs.file_class.ids_only:
+        raise ConfigError(f"{spec.key} names token files, which need no preparing. Train on them.")
+
+
+def _kept_names(source: Source, keep_columns: Sequence[str]) -> list[str]:
+    filtered = [condition.column for group in source.spec.filters for condition in group]
+    excluded = [exclusion.column for exclusion in source.spec.exclusions]
+    return sorted({*filtered, *excluded, *keep_columns})
+
+
+def _first_values(source: Source, options: ReadOptions, names: Sequence[str]) -> Scalars:
+    """Takes the columns to keep from the first records, and refuses one that they lack."""
+    if not names:
+        return Scalars(columns={}, is_unread=np.zeros(0, bool))
+    assert source.task is not None
+    batch = first_records(source.listing, options)
+    if batch.stored:
+        batch = batch.take(np.flatnonzero([type(item) is not BadRecord for item in batch.stored]))
+    if not len(batch):
+        return Scalars.of_rows([], names)
+    file_class = source.task.inputs.file_class
+    try:
+        return scalars_of(batch, file_class, options.columns, dict.fromkeys(names, str), True)
+    except ColumnMismatch as mismatch:
+        raise kept_column_error(source.listing.files[0].path, mismatch) from None
+
+
+def _kind_of(values: Any) -> type:
+    """Returns the type that a format should try first for a column that begins so."""
+    import pyarrow as pa
+
+    if isinstance(values, list):
+        return str
+    if pa.types.is_integer(values.type):
+        return int
+    if pa.types.is_floating(values.type):
+        return float
+    if pa.types.is_boolean(values.type):
+        return bool
+    return str
+
+
+def _with_marks(source: Source) -> Source:
+    """Gives pairs and chats a task that keeps what a later run needs to fit them to its rows."""
+    assert source.task is not None
+    inputs = source.task.inputs
+    if inputs.settings.name == "dpo":
+        return dataclasses.replace(source, task=WholePairs().bound(inputs))
+    if inputs.settings.name == "sft" and inputs.tokenizes and source.long_records == "whole_turns":
+        return dataclasses.replace(source, task=MarkedReplies(source.task.prototype).bound(inputs))
+    return source
+
+
+def _manifest(preparation: Preparation, columns_are_text: bool) -> Manifest:
+    encoder = preparation.encoder
+    task = encoder.maker.task
+    settings = task.inputs.settings
+    manifest: Manifest = {
+        "version": MANIFEST_VERSION,
+        "parts": len(preparation.parts),
+        "source": _fingerprint(preparation),
+        "sample": _digest(_sample(preparation)),
+        "tokenizer": "",
+        "tokenizer_name": "",
+        "add_bos": settings.add_bos,
+        "add_eos": settings.add_eos,
+        "chats": "",
+        "pairs": isinstance(task, WholePairs),
+        "marks": isinstance(task, WholePairs | MarkedReplies),
+        "columns": list(encoder.kept_kinds),
+        "columns_are_text": columns_are_text,
+        "extra_columns": list(settings.extra_columns),
+        "applied": steps_of(preparation.source.spec),
+    }
+    if task.inputs.tokenizes:
+        files = task.inputs.tokenizer.files
+        manifest["tokenizer"] = files.fingerprint
+        manifest["tokenizer_name"] = os.path.basename(redact(files.path).rstrip("/"))
+    if encoder.has_masks:
+        manifest["chats"] = tokenizer_fingerprint(task) or "ids"
+    return manifest
+
+
+def _fingerprint(preparation: Preparation) -> str:
+    """Hashes the files, and the keys that decide which documents are in which part."""
+    source = preparation.source
+    maker = preparation.encoder.maker
+    settings = maker.task.inputs.settings
+    listing = source.listing
+    parts: list[object] = [
+        listing.fingerprint(),
+        listing.checksums() or listing.probe(preparation.storage),
+        source.identity.reading,
+        source.identity.tokenizer,
+        source.spec.file_options,
+        source.spec.filters,
+        [exclusion.column for exclusion in source.spec.exclusions],
+        [hashlib.sha256(values.hashes.data).hexdigest() for values in source.excluded],
+        dict(settings.extra_columns),
+        preparation.parts,
+    ]
+    if settings.name != "pretrain":
+        template = settings.template
+        parts += [template.completion_only, template.arguments, template.ignored]
+        parts += [settings.formatter_path, dict(settings.formatter_arguments)]
+    if maker.encoder.is_random:
+        parts.append(preparation.encoder.seed)
+    return order.fingerprint(*parts)
+
+
+def _sample(preparation: Preparation) -> EncodedChunk | None:
+    """Encodes the first records. Only the result tells two versions of a transform apart."""
+    with contextlib.closing(preparation.read(0)) as chunks:
+        chunk = next(chunks, None)
+    if chunk is None:
+        return None
+    count = min(len(chunk.records), _SAMPLED_RECORDS)
+    first = chunk._replace(records=chunk.records.take(np.arange(count)))
+    sample = preparation.encoder.encode(first)
+    refuse_bad_records(sample.counts, preparation.max_bad_records, sample.blames_the_keys)
+    return sample
+
+
+def _digest(sample: EncodedChunk | None) -> str:
+    if sample is None:
+        return ""
+    return hashlib.sha256(sample.tokens + sample.lengths).hexdigest()[:16]
