@@ -1,20 +1,20 @@
 """Runs `prepare`, and reads the documents that a config gives."""
 
 import collections
-import functools
 import random
+import sys
 from pathlib import Path
 
 import yaml
 
 import input_pipeline as ip
 from input_pipeline._src.commands import main
-from input_pipeline._src.preparing.parts import PartSizes
 from tests.support.data import text_documents, write_shards
 from tests.support.loading import documents_of
 
-SMALL_PARTS = functools.partial(PartSizes, block=1000, smallest_part=4000, largest_part=4000)
-"""Cuts a few hundred short records into several parts of several blocks."""
+ROOT = Path(__file__).parents[2]
+WITH_SMALL_PARTS = [sys.executable, "-m", "tests.preparing.transforms"]
+"""Starts `input-pipeline` with the parts of these tests."""
 
 
 def records(count, first=0):

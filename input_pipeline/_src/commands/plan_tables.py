@@ -63,7 +63,7 @@ def _show_sources(sources: list[Report], steps: int) -> None:
             source["name"],
             source["files"],
             terminal.short(source["bytes"]),
-            terminal.short(source["estimated_tokens"]),
+            _tokens_text(source),
             f"{source['share_of_rows']:.1%}",
             f"{source['epochs']:,.2f}",
             source["runs_out_at_step"] or "-",
@@ -71,11 +71,20 @@ def _show_sources(sources: list[Report], steps: int) -> None:
         ]
         for source in sources
     ]
+    basis = "estimated from a sample"
+    if all(source["tokens_are_exact"] for source in sources):
+        basis = "from their stored counts"
     terminal.print_table(
-        f"Sources over {steps:,} steps, estimated from a sample",
+        f"Sources over {steps:,} steps, {basis}",
         ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at", "too long"],
         lines,
     )
+
+
+def _tokens_text(source: Report) -> str:
+    if source["tokens_are_exact"]:
+        return f"{source['estimated_tokens']:,}"
+    return terminal.short(source["estimated_tokens"])
 
 
 def _show_needs(needs: Report) -> None:

@@ -26,7 +26,7 @@ from ..sources import (
 )
 from ..storage import Storage
 from ..tasks import MarkedReplies, WholePairs
-from ..windows import WindowMaker
+from ..windows import SourceFiles, WindowMaker
 from .encoding import ChunkEncoder, EncodedChunk, kept_column_error
 from .parts import Part, PartSizes, cut_into_parts
 from .reading import Chunk, read_part
@@ -61,7 +61,9 @@ class Preparation:
 
     def read(self, part: int) -> Generator[Chunk, None, None]:
         options = self.encoder.maker.files.options._replace(columns=self.encoder.wanted)
-        return read_part(self.parts[part], self.source.listing, options, self.block_bytes)
+        return read_part(
+            self.parts[part], SourceFiles(self.source.layout, options), self.block_bytes
+        )
 
 
 def plan_preparation(

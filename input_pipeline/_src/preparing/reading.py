@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import threads
-from ..formats import FORMATS, Block, DataFile, ReadOptions, RecordBatch
-from ..sources import Listing
+from ..formats import Block, DataFile, RecordBatch
 from ..storage import is_remote
+from ..windows import SourceFiles
 from .ordering import in_order
 from .parts import Part, Piece
 
@@ -38,14 +38,12 @@ _Read = Callable[[], Iterator[_SizedChunk]]
 """Fetches one block of a file, or scans one piece. It gives a chunk for each block."""
 
 
-def read_part(
-    part: Part, listing: Listing, options: ReadOptions, block_bytes: int
-) -> Generator[Chunk, None, None]:
+def read_part(part: Part, files: SourceFiles, block_bytes: int) -> Generator[Chunk, None, None]:
     """Yields all the records of a part in order. From remote files, it reads ahead."""
     reads = itertools.chain.from_iterable(
-        _reads_of(piece, listing, options, block_bytes) for piece in part.pieces
+        _reads_of(piece, files, block_bytes) for piece in part.pieces
     )
-    if not any(is_remote(listing.files[piece.file].path) for piece in part.pieces):
+    if not any(is_remote(files.listing.files[piece.file].path) for piece in part.pieces):
         yield from _joined((block for read in reads for block in read()), block_bytes)
         return
 
@@ -54,10 +52,8 @@ def read_part(
         yield from _read_ahead(_joined(itertools.chain.from_iterable(begun), block_bytes))
 
 
-def _reads_of(
-    piece: Piece, listing: Listing, options: ReadOptions, block_bytes: int
-) -> Iterator[_Read]:
-    opened = FORMATS[listing.format](listing.files[piece.file], options)
+def _reads_of(piece: Piece, files: SourceFiles, block_bytes: int) -> Iterator[_Read]:
+    opened = files.open(piece.file)
 
     def scan() -> Iterator[_SizedChunk]:
         for block in opened.scan_subset(piece.start, piece.shares, block_bytes, None, 0):

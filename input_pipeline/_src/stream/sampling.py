@@ -1,8 +1,11 @@
-"""Makes a few windows of a source, to estimate its size and what its rows cost."""
+"""Makes a few windows of a source, to estimate its size and what its rows cost.
+
+Prepared data has exact counts. Its windows then only show how full the rows are.
+"""
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +13,7 @@ import numpy as np
 from ..base import DataError, order
 from ..config import ReaderSettings
 from ..rows import LATE
-from ..sources import source_seed_of
+from ..sources import Source, source_seed_of
 from ..windows import (
     LateRow,
     Place,
@@ -24,6 +27,7 @@ from ..windows import (
 )
 from ..workers import Resources
 from .sources import ListedSources
+from .stored_counts import exact_amount, has_a_row_each, stored_counts
 
 _SAMPLED_WINDOWS = 3
 _MANY_SOURCES = 32  # Each of more than so many is sampled in one place only.
@@ -62,6 +66,13 @@ class Sample(NamedTuple):
     bytes: float  # that are read
 
 
+class _Measure(NamedTuple):
+    """Something of which a source has a known amount, and each window has a share."""
+
+    total: int
+    of: Callable[[WindowSummary], int]
+
+
 def sample_source(data: ListedSources, index: int) -> Sample:
     """Reads a few windows on threads of this process, and times them."""
     on_threads = data.settings._replace(reader=ReaderSettings(processes=0, memory_bytes=None))
@@ -74,13 +85,14 @@ def sample_source(data: ListedSources, index: int) -> Sample:
         for name, total in data.metrics.totals().items():
             per_row[name] = (total - before.get(name, 0)) / max(rows, 1)
 
-        sampled = _size_of([window.summary for window in windows], maker.layout.span)
-        size = sampled
+        source = data.sources[index]
+        sampled = _size_of([window.summary for window in windows], _measure_of(source))
+        size = _with_exact_amount(sampled, source)
         if maker.spec.filters or not rows:  # What a filter keeps may lie in a few places.
             size = estimate_size(data, index, resources)
 
     summaries = [window.summary for window in windows]
-    documents = sum(each.documents + each.dropped + each.without_loss for each in summaries)
+    documents = sum(map(_documents_read, summaries))
     truncated = sum(int(window.rows.counts[-1, 2]) for window in windows)
     stages = ("read", "decode", "tokenize", "pack")
     load_s = max(_seconds_to_load(maker, window) for window in windows)
@@ -98,6 +110,7 @@ def sample_source(data: ListedSources, index: int) -> Sample:
 def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:
     """Makes windows of the first epoch, until the error is likely under half a percent."""
     source = data.scheduled[index]
+    measure = _measure_of(data.sources[index])
     executor = data.new_executor(resources)
     seed = data.epoch_seed(source_seed_of(data.sources[index].spec), 0)
 
@@ -126,7 +139,7 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
         begun = {(index, 0, join_factor, bundle) for bundle, window in to_make if window > 0}
         executor.keep_bundles(begun)
         seen += summaries
-        if len(seen) >= least and _is_close_enough(seen, source.span):
+        if len(seen) >= least and _is_close_enough(seen, measure):
             break
     executor.close()
 
@@ -136,25 +149,51 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
             "filters."
         )
     if to_make:
-        return _size_of(seen, source.span)
-    return _size_of(seen, span=None)
+        return _with_exact_amount(_size_of(seen, measure), data.sources[index])
+    return _size_of(seen, measure=None)
 
 
-def _is_close_enough(seen: list[WindowSummary], source_span: int) -> bool:
-    """Whether the rows for each unit of span are well known. Past half, it is best to count all."""
+def _measure_of(source: Source) -> _Measure:
+    """Returns what goes most closely with the source's rows, of all that is known in advance."""
+    exact = exact_amount(source)
+    if exact:
+        return _Measure(total=exact.tokens, of=lambda summary: summary.tokens)
+    counts = stored_counts(source)
+    if counts:
+        return _Measure(total=counts.documents, of=_documents_read)
+    return _Measure(total=source.layout.span, of=lambda summary: summary.span)
+
+
+def _documents_read(summary: WindowSummary) -> int:
+    return summary.documents + summary.dropped + summary.without_loss
+
+
+def _with_exact_amount(size: Size, source: Source) -> Size:
+    """Makes an estimate agree with the stored counts, if there are any."""
+    exact = exact_amount(source)
+    if not exact or not exact.documents:
+        return size
+    rows = size.epoch_rows
+    if has_a_row_each(source):
+        rows = exact.documents
+    return Size(epoch_rows=rows, tokens=exact.tokens / rows, documents=exact.documents / rows)
+
+
+def _is_close_enough(seen: list[WindowSummary], measure: _Measure) -> bool:
+    """Whether the rows for each unit are well known. Past half, it is best to count all."""
     rows = np.array([each.rows for each in seen], float)
-    spans = np.array([each.span for each in seen], float)
-    residuals = rows - spans * rows.sum() / max(spans.sum(), 1)
+    units = np.array([measure.of(each) for each in seen], float)
+    residuals = rows - units * rows.sum() / max(units.sum(), 1)
     error = np.std(residuals) * len(seen) ** 0.5
-    return bool(spans.sum() < source_span / 2 and error < _STANDARD_ERROR * rows.sum())
+    return bool(units.sum() < measure.total / 2 and error < _STANDARD_ERROR * rows.sum())
 
 
-def _size_of(summaries: list[WindowSummary], span: int | None) -> Size:
-    """Scales these windows up to a source of `span`. With None, they are the whole source."""
+def _size_of(summaries: list[WindowSummary], measure: _Measure | None) -> Size:
+    """Scales these windows up to their source. With no measure, they are the whole source."""
     rows = sum(each.rows for each in summaries)
     epoch_rows = float(rows)
-    if span is not None:
-        epoch_rows = rows * span / max(sum(each.span for each in summaries), 1)
+    if measure:
+        epoch_rows = rows * measure.total / max(sum(map(measure.of, summaries)), 1)
     return Size(
         epoch_rows=max(1, epoch_rows),
         tokens=sum(each.tokens for each in summaries) / max(rows, 1),
