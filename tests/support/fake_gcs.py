@@ -16,9 +16,10 @@ import sys
 import threading
 import time
 import urllib.request
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import google_crc32c
 
@@ -63,7 +64,7 @@ class FakeGcs:
         """Sets the faults.
 
         Each has `match` (a regex on "client path page N") and `rate` or `times`; and `status`,
-        `cut` or `delay`.
+        `cut` or `delay`. For an upload, the object's name follows the path.
         """
         self._call("faults", faults)
 
@@ -126,6 +127,9 @@ class Handler(BaseHTTPRequestHandler):
         if "/paths-info/" in self.path:
             self.form = body.decode()
             return self.do_GET()
+        if "/upload/" in self.path:
+            self.uploaded = body
+            return self.do_GET()
         if self.path.endswith("faults"):
             server.faults = json.loads(body)
         log, server.log = server.log, []
@@ -139,6 +143,8 @@ class Handler(BaseHTTPRequestHandler):
         target = f"{self.client} {path}" + (
             f" page {self.query['pageToken']}" if "pageToken" in self.query else ""
         )
+        if path.startswith("/upload/"):
+            target += f" {self.uploaded_name()}"
         for fault in self.server.faults:
             hit = re.search(fault.get("match", ""), target) and random.random() < fault.get(
                 "rate", 1
@@ -150,6 +156,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.cut = self.cut or fault.get("cut", False)
                 if "status" in fault:
                     return self.refuse(fault["status"])
+        if path.startswith("/upload/"):
+            return self.upload(path)
         if match := re.fullmatch(r"/(web|no-ranges)/(.*)", path):
             if match.group(1) == "no-ranges":
                 del self.headers["Range"]
@@ -164,6 +172,43 @@ class Handler(BaseHTTPRequestHandler):
         return self.refuse(404)
 
     do_HEAD = do_GET
+
+    def do_DELETE(self):
+        """Cancels a resumable upload."""
+        self.client = ""
+        self.reply(204, b"")
+
+    def uploaded_name(self):
+        """A multipart upload has it in its first part, and a resumable one in its URL."""
+        if "name" in self.query:
+            return self.query["name"]
+        return json.loads(self.uploaded.split(b"\n")[3])["name"]
+
+    def upload(self, path):
+        """Takes a whole object, or a part of a resumable upload. An object appears only whole."""
+        name = self.uploaded_name()
+        bucket = self.server.root / re.search(r"/b/([^/]+)/o", path).group(1)
+        if not bucket.is_dir():
+            return self.refuse(404)
+        if self.query.get("uploadType") == "resumable":
+            query = urlencode({"name": name, "upload_id": uuid.uuid4().hex})
+            session = f"http://{self.headers['Host']}/upload/session/b/{bucket.name}/o?{query}"
+            return self.reply(200, {}, [("Location", session)], kind="upload", name=name)
+
+        draft = self.server.root / f".upload-{self.query.get('upload_id', uuid.uuid4().hex)}"
+        if "upload_id" in self.query:
+            with draft.open("ab") as file:
+                file.write(self.uploaded)
+                received = file.tell()
+            if received < int(self.headers["Content-Range"].rpartition("/")[2]):
+                stored = [("Range", f"bytes=0-{received - 1}")]
+                return self.reply(308, b"", stored, kind="upload", name=name)
+        else:
+            second_part = self.uploaded.split(b"\n\n", 2)[2]
+            draft.write_bytes(second_part.rpartition(b"\n--")[0])
+        (bucket / name).parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(bucket / name)
+        return self.reply(200, self.describe(bucket, name), kind="upload", name=name)
 
     def gcs(self, bucket, objects, name):
         if not bucket.is_dir() or (name and not (bucket / name).is_file()):
