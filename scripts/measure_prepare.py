@@ -185,7 +185,7 @@ def main():
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--files", type=int, help="take only so many of the corpus's files")
-    parser.add_argument("--copies", type=int, default=3, help="of the corpus, beside datasets")
+    parser.add_argument("--copies", type=int, default=4, help="of the corpus, beside datasets")
     parser.add_argument("--pairs", type=int, default=3, help="of runs beside datasets")
     parser.add_argument("--datasets-cache", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -4,14 +4,17 @@ import json
 import os
 import re
 import subprocess
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.commands import main
+from input_pipeline._src.tokenizers import loader
 from tests.preparing.support import (
     ROOT,
     WITH_SMALL_PARTS,
@@ -248,3 +251,28 @@ def test_a_large_part_goes_from_one_bucket_to_another_in_a_resumable_upload(
     tokens = (folder / "out" / "part-00000.bin").read_bytes()
     assert len(tokens) == 1000 * 1400 * 4
     assert tokens == (tmp_path / "out" / "part-00000.bin").read_bytes()
+
+
+@pytest.mark.parametrize(("backend", "loads"), [("auto", 1), ("reference", 0)])
+def test_the_fast_tokenizer_is_loaded_only_for_the_parts(tmp_path, config, backend, loads):
+    with (
+        mock.patch.object(loader, "coverage_of"),
+        mock.patch.object(loader, "load_fast", side_effect=lambda reference, *_: reference) as load,
+    ):
+        prepare(config, tmp_path / "out", f"tokenizer_backend={backend}")
+    assert load.call_count == loads
+
+
+class Locked:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def map(self, record):
+        return record
+
+
+def test_a_transform_that_cannot_be_pickled_runs_in_this_process(tmp_path, config, expected):
+    keys = [f"train_transforms=[{__name__}.Locked]", "data_worker_processes=2"]
+    prepare(config, tmp_path / "out", *keys)
+    tokens = {name: data for name, data in expected.items() if name.endswith(".bin")}
+    assert tokens.items() <= files_in(tmp_path / "out").items()

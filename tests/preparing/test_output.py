@@ -366,3 +366,17 @@ def test_chats_end_after_the_same_whole_turns(tmp_path, hf_tokenizer, completion
     )
     assert rows_of(config) != rows_of(config, long_records="drop")
     assert rows_of(prepare(config, tmp_path / "out")) == rows_of(config)
+
+
+def test_the_config_builds_on_maxtexts_base_but_not_on_one_that_names_the_text(
+    tmp_path, text_config
+):
+    files = write(tmp_path / "a.jsonl", records(40))
+    config = text_config(base_config="base.yml", grain_train_files=files)
+    prepared = prepare(config, tmp_path / "out")
+    assert yaml.safe_load(Path(prepared).read_text())["base_config"] == "base.yml"
+
+    write_config(tmp_path / "base.yml", holdout=0.5, learning_rate=0.25)
+    prepared = prepare(config, tmp_path / "halved")
+    assert documents(prepared) == documents(config)
+    assert ip.load_config(prepared).learning_rate == 0.25

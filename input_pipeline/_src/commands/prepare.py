@@ -40,7 +40,7 @@ from . import cluster, prepare_report, terminal
 from .prepared_config import check_config_file, write_config_file
 
 _KEYS_WITH_FIELDS = ("use_multimodal", "is_offline_distillation")
-# These only shape batches. Other values might not suit the one device that stands in for a mesh.
+# No part depends on these. A batch's keys might not suit the one device that stands in for a mesh.
 _FIXED_KEYS: Keys = {
     "enable_data_shuffling": False,
     "enable_rampup_batch_size": False,
@@ -50,6 +50,8 @@ _FIXED_KEYS: Keys = {
     "expansion_factor_real_data": -1.0,
     "eval_steps": -1,
     "training_objective": "causal_lm",  # Noise is drawn when the data is read.
+    # Planning tokenizes only a few records, and the fast backend takes seconds to load.
+    "tokenizer_backend": "reference",
 }
 
 
@@ -203,7 +205,7 @@ def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
             preparations.append(
                 plan_preparation(source, side.storage, folder, seed, arguments.keep_columns)
             )
-    return Job(preparations)
+    return Job(preparations, allows_fast_tokenizer=config.tokenizer_backend == "auto")
 
 
 def _settings_of_sides(config: Config, only_evaluation: bool) -> list[DataSettings]:

@@ -7,6 +7,7 @@ the place of the files.
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import yaml
@@ -23,11 +24,13 @@ from ..config import (
     split_arguments,
     yaml_files,
 )
+from ..config.references import resolve_references
 from ..preparing import Preparation, write_small_file
 from ..sources import PREPARED_CONFIG
-from ..storage import Storage, join_path, local_path
+from ..storage import Storage, is_remote, join_path, local_path
 
 _HEADER = "# Written by `input-pipeline prepare`, which writes it anew each time that it runs.\n"
+_BASE = "base.yml"
 
 # The keys that name, choose or render records. The prepared data has their effect in it.
 _SPENT_KEYS = re.compile(
@@ -36,6 +39,7 @@ _SPENT_KEYS = re.compile(
     |(grain|hf)_(train|eval)_files|grain_file_type|grain_train_mixture_config_path|mixture|eval_sets
     |(train|eval)_(data_columns|transforms|filters)|tokenize_(train|eval)_data|train_exclude|holdout
     |chat_template(_path|_kwargs)?|chat_ignore|formatting_func_(path|kwargs)
+    |(train|eval)_image_column
     """,
     re.VERBOSE,
 )
@@ -73,19 +77,16 @@ def write_config_file(
     trained = [each for each in preparations if each.source.settings.is_training]
     evaluated = [each for each in preparations if not each.source.settings.is_training]
     others = _other_keys(config, arguments, trained[0].encoder.maker.task.inputs.tokenizer.revision)
-    secret_keys = [key for key, value in others.items() if _holds_secret(key, value)]
 
     keys: Keys = {}
-    maxtext_keys = _keys_of_maxtexts_base(config)
-    if maxtext_keys:
-        keys["base_config"] = "base.yml"
+    if _may_name_base(arguments, output):
+        keys["base_config"] = _BASE
+        others = _without_those_of_base(others)
     keys["dataset_type"] = "grain"
     keys |= _training_keys(config, trained)
     keys |= _evaluation_keys(config, trained, evaluated)
-    for key, value in others.items():
-        is_as_in_base = key in maxtext_keys and maxtext_keys[key] == value
-        if key not in secret_keys and not is_as_in_base:
-            keys.setdefault(key, value)
+    secret_keys = [key for key, value in others.items() if _holds_secret(key, value)]
+    keys |= _without(others, [*keys, *secret_keys])
 
     text = _HEADER + yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=100)
     path = join_path(output, PREPARED_CONFIG)
@@ -227,15 +228,34 @@ def _holds_secret(name: object, value: Json) -> bool:
     return bool(_SECRET_NAME.fullmatch(str(name))) or redact(" ".join(words)).split() != words
 
 
-def _keys_of_maxtexts_base(config: Config) -> Keys:
-    """Returns the keys of MaxText's base.yml if the config builds on that, and else none."""
+def _may_name_base(arguments: Sequence[str], output: str) -> bool:
+    """Whether to write `base_config: base.yml`, which MaxText's trainers need.
+
+    A file of that name near the output would be taken for it, and might name the text again.
+    """
+    if any((folder / _BASE).exists() for folder in (Path(output), Path(output).parent)):
+        return False
+    path, _ = split_arguments(arguments)
+    if not path or Path(path).name == _BASE:
+        return True
+    is_among_maxtexts = not is_remote(path) and not Path(path).exists()
+    return is_among_maxtexts or "base_config" in yaml_files.read(path, "config")
+
+
+def _without_those_of_base(keys: Keys) -> Keys:
+    """Leaves out the hundreds of keys that only repeat MaxText's base.yml."""
     folder = maxtext_folder()
     if folder is None:
-        return {}
-    base = read_chain(str(folder / "configs" / "base.yml"))
-    if not base.keys() <= config.model_fields_set:
-        return {}
-    return base
+        return keys
+    base = resolve_references(read_chain(str(folder / "configs" / _BASE)))
+    defaults = dict(Config())
+    defaults["hf_access_token"] = ""
+
+    def is_repeated(key: str, value: Json) -> bool:
+        # One of our keys must have the same value on a machine without MaxText.
+        return key in base and value == base[key] and value == defaults.get(key, value)
+
+    return {key: value for key, value in keys.items() if not is_repeated(key, value)}
 
 
 def _without(keys: Mapping[str, Json], names: Collection[str]) -> Keys:

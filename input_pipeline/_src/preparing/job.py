@@ -34,6 +34,7 @@ class Job(NamedTuple):
     """Its preparations share one `Storage` and one tokenizer."""
 
     preparations: Sequence[Preparation]
+    allows_fast_tokenizer: bool  # in its unpacked copies
 
     def bytes_of(self, key: PartKey) -> int:
         return self.preparations[key.preparation].parts[key.part].bytes
@@ -56,6 +57,9 @@ class Job(NamedTuple):
     def pack(self) -> bytes:
         """Pickles the listings, the tokenizer and the excluded values, each once."""
         first = self.preparations[0]
+        tokenizer = first.encoder.maker.task.inputs.tokenizer
+        # A copy chooses its backend anew, by these settings.
+        tokenizer.settings = tokenizer.settings._replace(allow_fast=self.allows_fast_tokenizer)
         storage = first.storage
         surroundings = _Surroundings(
             import_path=list(map(str, sys.path)),
