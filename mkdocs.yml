@@ -27,6 +27,7 @@ nav:
       - maxtext.md
       - maxtext-data.md
       - tpu.md
+      - preparing.md
   - Reference:
       - api.md
       - keys.md
