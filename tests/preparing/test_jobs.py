@@ -21,10 +21,11 @@ from tests.preparing.support import (
     documents,
     files_in,
     prepare,
+    records,
     write_config,
 )
 from tests.preparing.transforms import GATE
-from tests.support.data import write
+from tests.support.data import write, write_shards
 
 
 def start(config, output, *more, **variables):
@@ -276,3 +277,17 @@ def test_a_transform_that_cannot_be_pickled_runs_in_this_process(tmp_path, confi
     prepare(config, tmp_path / "out", *keys)
     tokens = {name: data for name, data in expected.items() if name.endswith(".bin")}
     assert tokens.items() <= files_in(tmp_path / "out").items()
+
+
+@pytest.mark.processes
+def test_a_bad_record_in_a_worker_ends_the_job_at_once(tmp_path, config, capsys, monkeypatch):
+    lines = records(400, 1800)  # One worker waits at the gate for ever.
+    lines[399]["text"] = None
+    write_shards(tmp_path / "text", "jsonl", lines, 2)
+    (tmp_path / "gate").mkdir()
+    monkeypatch.setenv(GATE, str(tmp_path / "gate"))
+    keys = ["mixture.packed=null", "mixture.plain.holdout=0", "eval_interval=-1"]
+    prepare(
+        config, tmp_path / "out", *keys, "train_filters=[]", "data_worker_processes=2", status=1
+    )
+    assert "part-001.jsonl, line 200, has null" in capsys.readouterr().err

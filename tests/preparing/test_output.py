@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -265,7 +266,7 @@ def test_a_kept_column_may_be_nested_missing_or_of_several_types(tmp_path, text_
 def test_a_column_that_is_not_there_is_refused(tmp_path, text_config, capsys):
     config = text_config(grain_train_files=write(tmp_path / "a.jsonl", records(20)))
     prepare(config, tmp_path / "out", "--keep-columns=scor", status=1)
-    assert "has no column 'scor'. Did you mean 'score'?" in capsys.readouterr().err
+    assert "no source has that column. Did you mean 'score'?" in capsys.readouterr().err
     prepared = prepare(config, tmp_path / "out")
     with pytest.raises(ip.ConfigError, match="train_filters needs .* --keep-columns score"):
         documents(prepared, train_filters=[["score", ">", 0]])
@@ -380,3 +381,23 @@ def test_the_config_builds_on_maxtexts_base_but_not_on_one_that_names_the_text(
     prepared = prepare(config, tmp_path / "halved")
     assert documents(prepared) == documents(config)
     assert ip.load_config(prepared).learning_rate == 0.25
+
+
+def test_a_column_is_kept_by_the_sources_that_have_it(tmp_path, text_config, capsys):
+    mixture = {
+        "with": write(tmp_path / "a.parquet", records(20)),
+        "without": write(tmp_path / "b.parquet", text_documents(20)),
+    }
+    prepared = prepare(text_config(mixture=mixture), tmp_path / "out", "--keep-columns=year")
+    assert re.search(
+        r"with: .*\n  kept the columns year\nwithout: .*\nTrain", capsys.readouterr().out
+    )
+    with pytest.raises(ip.ConfigError, match="mixture.without.path was prepared without it"):
+        documents(prepared, train_filters=[["year", ">", 0]])
+
+
+def test_a_mixture_is_not_prepared_within_another_source(tmp_path, text_config, capsys):
+    files = write(tmp_path / "a.jsonl", records(20))
+    prepare(text_config(grain_train_files=files), tmp_path / "out")
+    prepare(text_config(mixture={"a": files, "b": files}), tmp_path / "out", status=1)
+    assert "already holds a source" in capsys.readouterr().err

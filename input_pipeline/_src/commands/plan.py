@@ -134,7 +134,7 @@ def _describe_sources(data: ListedSources, samples: list[Sample], steps: int) ->
                 "files": len(source.listing.files),
                 "bytes": sum(file.size for file in source.listing.files),
                 "estimated_tokens": round(sample.tokens * sample.epoch_rows),
-                "tokens_are_exact": exact_amount(source) is not None,
+                "tokens_are_exact": exact_amount(source) is not None and not source.spec.exclusions,
                 "share_of_rows": rows / all_rows,
                 "epochs": rows / sample.epoch_rows,
                 "runs_out_at_step": runs_out_at_step,

@@ -22,11 +22,12 @@ from ..preparing import (
     import_ray,
     plan_preparation,
     read_counts,
+    refuse_unknown_columns,
     run_here,
     run_on_ray,
     write_totals,
 )
-from ..sources import EVALUATION_FOLDER, Counts, source_seed_of
+from ..sources import EVALUATION_FOLDER, Counts, Source, read_manifest, source_seed_of
 from ..storage import is_remote, join_path, local_path
 from ..stream import (
     ListedSources,
@@ -193,18 +194,14 @@ def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
     if not arguments.eval:
         check_overlap(sides, SingleHost())  # The prepared folders would no longer show a leak.
         check_config_file(sides[0].storage, output)
-    folders = [_folders_of(sides[0], output, is_alone=len(sides[0].sources) == 1)]
+    is_alone = len(sides[0].sources) == 1
+    if not is_alone and read_manifest(output, sides[0].storage):
+        raise ConfigError(f"{output} already holds a source. Give --output an empty folder.")
+    preparations = _plan_side(sides[0], output, is_alone, arguments.keep_columns)
     for evaluation in sides[1:]:
-        folders.append(_folders_of(evaluation, join_path(output, EVALUATION_FOLDER), False))
-
-    preparations = []
-    for side, side_folders in zip(sides, folders, strict=True):
-        for source, folder in zip(side.sources, side_folders, strict=True):
-            # Random transforms get the draws that the first epoch would give them.
-            seed = side.epoch_seed(source_seed_of(source.spec), 0)
-            preparations.append(
-                plan_preparation(source, side.storage, folder, seed, arguments.keep_columns)
-            )
+        parent = join_path(output, EVALUATION_FOLDER)
+        preparations += _plan_side(evaluation, parent, False, arguments.keep_columns)
+    refuse_unknown_columns(preparations, arguments.keep_columns)
     return Job(preparations, allows_fast_tokenizer=config.tokenizer_backend == "auto")
 
 
@@ -220,11 +217,20 @@ def _settings_of_sides(config: Config, only_evaluation: bool) -> list[DataSettin
     return [training]
 
 
-def _folders_of(side: ListedSources, parent: str, is_alone: bool) -> list[str]:
-    if is_alone:
-        return [parent]
-    names = [quote(source.spec.name, safe="").replace(".", "%2E") for source in side.sources]
-    return [join_path(parent, name) for name in names]
+def _plan_side(
+    side: ListedSources, parent: str, is_alone: bool, keep_columns: Sequence[str]
+) -> list[Preparation]:
+    """Gives each source a folder in `parent`. One that `is_alone` gets `parent` itself."""
+
+    def plan(source: Source) -> Preparation:
+        folder = parent
+        if not is_alone:
+            folder = join_path(parent, quote(source.spec.name, safe="").replace(".", "%2E"))
+        # Random transforms get the draws that the first epoch would give them.
+        seed = side.epoch_seed(source_seed_of(source.spec), 0)
+        return plan_preparation(source, side.storage, folder, seed, keep_columns)
+
+    return side.storage.pools.listers.map(plan, side.sources)
 
 
 def _make_share(job: Job, share: Share, arguments: argparse.Namespace, is_shown: bool) -> int:

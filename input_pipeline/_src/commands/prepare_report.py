@@ -125,6 +125,8 @@ def tell_of_sources(
             f"{name}: {verb} {own.documents:,} documents and {own.tokens:,} tokens in {parts}; "
             f"{left_out_text(own)}."
         )
+        if preparation.encoder.kept_kinds:
+            terminal.say(f"  kept the columns {', '.join(preparation.encoder.kept_kinds)}")
         for problem in own.problems:
             terminal.say(f"  {problem}")
 

@@ -10,5 +10,5 @@ from .folder import begin, check_bad_records, done_parts, read_counts, write_tot
 from .job import Job, PartKey, Progress
 from .local import run_here
 from .on_ray import import_ray, run_on_ray
-from .preparation import Preparation, plan_preparation
+from .preparation import Preparation, plan_preparation, refuse_unknown_columns
 from .writing import write_small_file

@@ -120,15 +120,12 @@ class ChunkEncoder:
         try:
             scalars = scalars_of(records, file_class, self.wanted, self.kept_kinds, is_first=False)
         except ColumnMismatch as mismatch:
-            raise kept_column_error(self._path_of(records.origins[0, 0]), mismatch) from None
+            path = self._path_of(records.origins[0, 0])
+            raise ConfigError(f"{path} does not fit --keep-columns: it {mismatch}") from None
         return scalars.columns
 
     def _path_of(self, file: int) -> str:
         return self.maker.source.listing.files[file].path
-
-
-def kept_column_error(path: str, mismatch: ColumnMismatch) -> ConfigError:
-    return ConfigError(f"{path} does not fit --keep-columns: it {mismatch}")
 
 
 def _record_ids(origins: np.ndarray) -> np.ndarray:

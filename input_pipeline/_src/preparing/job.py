@@ -1,6 +1,7 @@
 """All the sources of one command, and how they reach the processes that make their parts."""
 
 import io
+import math
 import pickle
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from ..config import StorageSettings
 from ..sources import Counts
 from ..storage import Storage
 from .preparation import Preparation
+
+_SLACK = 0.25  # A part may take so much longer than a core's fair share, and still get only one.
 
 
 class PartKey(NamedTuple):
@@ -52,7 +55,9 @@ class Job(NamedTuple):
     def cores_for(self, keys: Sequence[PartKey], cores: int) -> dict[PartKey, int]:
         """Returns how many of the cores each part needs, so that none ends long after the rest."""
         bytes_per_core = max(sum(map(self.bytes_of, keys)) / cores, 1)
-        return {key: max(1, round(2 * self.bytes_of(key) / bytes_per_core)) for key in keys}
+        return {
+            key: max(1, math.ceil(self.bytes_of(key) / bytes_per_core - _SLACK)) for key in keys
+        }
 
     def pack(self) -> bytes:
         """Pickles the listings, the tokenizer and the excluded values, each once."""

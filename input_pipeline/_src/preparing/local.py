@@ -16,6 +16,8 @@ from .processes import Processes
 from .reading import Chunk
 
 _BLOCKS_PER_PROCESS = 2  # Less work takes no longer than starting a process does.
+# This process can read for about so many cores. A larger machine does better to leave some idle.
+_MOST_FED_BY_THREADS = 12
 
 
 def run_here(job: Job, keys: Sequence[PartKey], cores: int, progress: Progress) -> None:
@@ -52,6 +54,9 @@ def _run_on(
     The others follow, since a chunk would otherwise wait behind whole parts.
     """
     cores = job.cores_for(keys, count)
+    is_nearly_balanced = max(cores.values()) <= 2 and count >= 2 * _MOST_FED_BY_THREADS
+    if is_nearly_balanced:
+        cores = dict.fromkeys(keys, 1)
     with contextlib.closing(threads.Pool("prepare", count, awaited_at_exit=False)) as pool:
         large = {}
         for key in keys:

@@ -4,15 +4,22 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..base import ConfigError, DataError, order, redact
+from ..base import ConfigError, DataError, order, redact, suggest
 from ..config import PackingSettings
-from ..formats import BadRecord, ColumnMismatch, ReadOptions, Scalars, scalars_of, stored_names
+from ..formats import (
+    FORMATS,
+    BadRecord,
+    ReadOptions,
+    RecordBatch,
+    Scalars,
+    stored_names,
+)
 from ..rows import RowFormat, RowRules
 from ..sources import (
     MANIFEST_VERSION,
@@ -27,7 +34,7 @@ from ..sources import (
 from ..storage import Storage
 from ..tasks import MarkedReplies, WholePairs
 from ..windows import SourceFiles, WindowMaker
-from .encoding import ChunkEncoder, EncodedChunk, kept_column_error
+from .encoding import ChunkEncoder, EncodedChunk
 from .parts import Part, PartSizes, cut_into_parts
 from .reading import Chunk, read_part
 
@@ -73,11 +80,12 @@ def plan_preparation(
     _refuse_what_would_be_lost(source)
     assert source.task is not None
     inputs = source.task.inputs
-    kept_names = _kept_names(source, keep_columns)
+    names = _kept_names(source, keep_columns)
     options = options_of(source.spec, source.settings, storage)
-    stored = [each for name in kept_names for each in stored_names(name)]
+    stored = [each for name in names for each in stored_names(name)]
     wanted = options.columns._replace(extra=tuple(dict.fromkeys([*options.columns.extra, *stored])))
-    first_values = _first_values(source, options._replace(columns=wanted), kept_names)
+    first_values = _first_values(source, options._replace(columns=wanted), names)
+    kept_names = [name for name in names if name not in first_values.missing]
 
     # A chat keeps its mask even if prompts are learnt, since some replies may carry no loss.
     has_masks = inputs.settings.name == "sft"
@@ -103,6 +111,21 @@ def plan_preparation(
         manifest={},
     )
     return dataclasses.replace(preparation, manifest=_manifest(preparation, first_values.are_text))
+
+
+def refuse_unknown_columns(preparations: Sequence[Preparation], names: Sequence[str]) -> None:
+    """Refuses a column of --keep-columns that no source has. Some of a mixture may lack it."""
+    for name in names:
+        if any(name in each.encoder.kept_kinds for each in preparations):
+            continue
+        first = preparations[0]
+        options = first.encoder.maker.files.options
+        batch = _first_readable_records(first.source, options)
+        file_class = FORMATS[first.source.listing.format]
+        rows = file_class.decode(batch, options.columns._replace(names=None))
+        known = {str(each) for row in rows if isinstance(row, Mapping) for each in row}
+        advice = suggest(name, known) or " Check its name."
+        raise ConfigError(f"--keep-columns has {name!r}, but no source has that column.{advice}")
 
 
 def refuse_bad_records(counts: Counts, limit: int, blames_the_keys: bool = False) -> None:
@@ -137,20 +160,21 @@ def _kept_names(source: Source, keep_columns: Sequence[str]) -> list[str]:
 
 
 def _first_values(source: Source, options: ReadOptions, names: Sequence[str]) -> Scalars:
-    """Takes the columns to keep from the first records, and refuses one that they lack."""
+    """Takes the columns to keep from the source's first records."""
     if not names:
-        return Scalars(columns={}, is_unread=np.zeros(0, bool))
-    assert source.task is not None
-    batch = first_records(source.listing, options)
-    if batch.stored:
-        batch = batch.take(np.flatnonzero([type(item) is not BadRecord for item in batch.stored]))
+        return Scalars.of_rows([], names)
+    batch = _first_readable_records(source, options)
     if not len(batch):
         return Scalars.of_rows([], names)
-    file_class = source.task.inputs.file_class
-    try:
-        return scalars_of(batch, file_class, options.columns, dict.fromkeys(names, str), True)
-    except ColumnMismatch as mismatch:
-        raise kept_column_error(source.listing.files[0].path, mismatch) from None
+    file_class = FORMATS[source.listing.format]
+    return file_class.scalars(batch, dict.fromkeys(names, str), options.columns)
+
+
+def _first_readable_records(source: Source, options: ReadOptions) -> RecordBatch:
+    batch = first_records(source.listing, options)
+    if not batch.stored:
+        return batch
+    return batch.take(np.flatnonzero([type(item) is not BadRecord for item in batch.stored]))
 
 
 def _kind_of(values: Any) -> type:
