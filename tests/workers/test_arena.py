@@ -10,8 +10,14 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline._src.workers.arena import Arena
+from input_pipeline._src.workers.arena import _CHUNK_BYTES, Arena
 from tests.support.hosts import ROOT
+
+
+def used_bytes(arena):
+    """Counts the chunks that the table at the start of the file marks."""
+    chunks = os.fstat(arena.descriptor).st_size // _CHUNK_BYTES
+    return sum(os.pread(arena.descriptor, chunks, 0)) * _CHUNK_BYTES
 
 
 def test_values_stay_intact_while_others_come_and_go():
@@ -26,7 +32,7 @@ def test_values_stay_intact_while_others_come_and_go():
             gone = rng.choice(list(held))
             assert all((array == gone).all() for array in held.pop(gone))
     held.clear()
-    assert arena.used_bytes() == 0
+    assert used_bytes(arena) == 0
 
 
 def test_a_view_keeps_its_memory_until_it_is_gone():
@@ -36,7 +42,7 @@ def test_a_view_keeps_its_memory_until_it_is_gone():
     other = arena.load(arena.store(np.zeros(100_000, np.int64)))
     assert view.tolist() == list(range(10, 20)) and not other.any()
     del view, other
-    assert arena.used_bytes() == 0
+    assert used_bytes(arena) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -48,7 +54,7 @@ def test_a_forked_child_frees_nothing():
         del array
         os._exit(0)
     os.waitpid(child, 0)
-    assert arena.used_bytes() >= array.nbytes
+    assert used_bytes(arena) >= array.nbytes
 
 
 UNDER_LIMITS = """

@@ -1,6 +1,8 @@
 """Worker processes change no batch, and nothing that happens to one is silent."""
 
+import colorsys
 import concurrent.futures
+import importlib
 import os
 import signal
 import subprocess
@@ -202,6 +204,9 @@ class DropBlocked:
 class Weighted(ip.Task):
     fields = (ip.Field("early", per="row"), ip.Field("later", late=True))
 
+    def __init__(self, method):
+        self.odd_process = {"early": 0, "later": 0, method: os.getpid()}
+
     def read(self, record, rng):
         return {"tokens": record["text"], "early": self.early(), "later": 0}
 
@@ -209,10 +214,10 @@ class Weighted(ip.Task):
         return {"later": self.later()}
 
     def early(self):
-        return 1
+        return 1 + (os.getpid() == self.odd_process["early"])
 
     def later(self):
-        return 1
+        return 1 + (os.getpid() == self.odd_process["later"])
 
 
 def test_a_worker_sees_the_globals_that_the_program_has_changed(tmp_path, monkeypatch, caplog):
@@ -224,13 +229,68 @@ def test_a_worker_sees_the_globals_that_the_program_has_changed(tmp_path, monkey
 
 
 @pytest.mark.parametrize("method", ["early", "later"])
-def test_a_field_that_differs_in_a_worker_keeps_its_source_on_threads(
-    tmp_path, monkeypatch, caplog, method
-):
-    monkeypatch.setattr(Weighted, method, lambda self: 255)
-    source = {"path": write(tmp_path / "a.jsonl", IDS), "task": Weighted()}
+def test_a_field_that_differs_in_a_worker_keeps_its_source_on_threads(tmp_path, caplog, method):
+    source = {"path": write(tmp_path / "a.jsonl", IDS), "task": Weighted(method)}
     keys = {"mixture": {method: source}}
     check_same(run("", 1, lambda train: "other results" in caplog.text, **keys), "", **keys)
+
+
+def is_banned(first_id):
+    return False
+
+
+class DropLate:
+    """Only one record is at stake, so the first rows show no difference."""
+
+    banned = 0
+
+    def filter(self, record):
+        first = int(record["text"][0])
+        is_dropped = self.drops(first) or is_banned(first) or colorsys.rgb_to_hls(first, 0, 0) == 0
+        return not is_dropped and first != self.banned
+
+    def drops(self, first_id):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patch"),
+    [
+        (DropLate, "drops", lambda self, first: first == 1300),
+        (sys.modules[__name__], "is_banned", lambda first: first == 1300),
+        (colorsys, "rgb_to_hls", lambda first, *rest: first - 1300),
+    ],
+    ids=["method", "function", "library"],
+)
+def test_patched_code_keeps_its_source_on_threads(
+    tmp_path, monkeypatch, caplog, owner, name, patch
+):
+    monkeypatch.setattr(owner, name, patch)
+    files = write(tmp_path / "a.jsonl", IDS)
+    keys = {"train_transforms": [DropLate()]}
+    check_same(
+        run(files, 1, lambda train: "stays on threads" in caplog.text, **keys), files, **keys
+    )
+    assert f"{name} was patched" in caplog.text
+
+
+def test_a_file_that_is_edited_during_the_run_changes_no_batch(tmp_path, monkeypatch, caplog):
+    module = tmp_path / "edited_transforms.py"
+    code = "class Keep:\n    def filter(self, record):\n        return record['text'][0] != {}\n"
+    module.write_text(code.format(0))
+    monkeypatch.syspath_prepend(tmp_path)
+    keys = {"train_transforms": [importlib.import_module(module.stem).Keep()]}
+    module.write_text(code.format(1300))
+    files = write(tmp_path / "a.jsonl", IDS)
+    check_same(run(files, 1, lambda train: "was written to" in caplog.text, **keys), files, **keys)
+
+
+def test_a_worker_sees_a_class_variable_that_the_program_has_changed(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(DropLate, "banned", 1300)
+    files = write(tmp_path / "a.jsonl", IDS)
+    keys = {"train_transforms": [DropLate()]}
+    check_same(run(files, 1, lambda train: jobs_in_workers(train) > 300, **keys), files, **keys)
+    assert "stays on threads" not in caplog.text
 
 
 UNGUARDED = """

@@ -133,9 +133,6 @@ class Arena:
         count = _chunks_for(region.size)
         self._memory[first : first + count] = _FREE * count
 
-    def used_bytes(self) -> int:
-        return self._memory[: self._chunks].count(_USED) * _CHUNK_BYTES
-
     def _allocate(self, count: int) -> int:
         """Takes the first run of free chunks that is long enough, so that pages are used again."""
         with self._locked():

@@ -1,7 +1,7 @@
 """Passes a source to the workers: it is pickled into the arena once, and each loads it from there.
 
 What several sources have in common is pickled by itself, so that a worker loads it only once.
-That is the tokenizer, the storage, the lists of excluded values and the globals of user code.
+That is the tokenizer, the storage, the lists of excluded values and the user's modules.
 """
 
 import io
@@ -19,7 +19,7 @@ from ..storage import Storage
 from ..tokenizers import TokenizerLoader
 from ..windows import WindowMaker
 from .arena import Arena, Region
-from .module_globals import ModuleGlobals, module_of, user_modules
+from .user_modules import ModuleSnapshot, module_of, modules_to_send
 
 _COMMON_TYPES = (TokenizerLoader, Storage, ExcludedValues)
 _MOST_COPIED_BYTES = 256 << 20  # Each worker gets a copy of all but the large arrays.
@@ -29,7 +29,7 @@ _LEAST_SHARED_BYTES = 1 << 20
 class Shared(NamedTuple):
     """Where an object lies. The region has two pickles and then its large arrays.
 
-    The first pickle lists the `ModuleGlobals` that it needs, and the second is the object.
+    The first pickle lists the `ModuleSnapshot`s that it needs, and the second is the object.
     """
 
     number: int  # It is never used again, as the region may be.
@@ -60,7 +60,7 @@ class Sharer:
         self._numbers = itertools.count()
         self._makers = weakref.WeakKeyDictionary[WindowMaker, Shared]()
         self._common = weakref.WeakKeyDictionary[object, Shared]()
-        self._globals: dict[str, Shared] = {}  # by module
+        self._snapshots: dict[str, Shared | None] = {}  # by module; None if it has nothing to send
 
     def share(self, maker: WindowMaker) -> Shared:
         """Raises if it cannot be pickled."""
@@ -78,10 +78,12 @@ class Sharer:
             self._common[value] = self._write(content, owner=value)
         return self._common[value]
 
-    def _share_globals(self, module: str) -> Shared:
-        if module not in self._globals:
-            self._globals[module] = self._write(ModuleGlobals.of(module), owner=self)
-        return self._globals[module]
+    def _share_snapshot(self, module: str) -> Shared | None:
+        if module not in self._snapshots:
+            snapshot = ModuleSnapshot.of(module)
+            has_content = snapshot.variables or snapshot.code
+            self._snapshots[module] = self._write(snapshot, owner=self) if has_content else None
+        return self._snapshots[module]
 
     def _write(self, content: object, owner: object) -> Shared:
         """Pickles `content` into a region that is freed with `owner`."""
@@ -107,7 +109,8 @@ class Sharer:
 
         file = _LimitedFile()
         Pickler(file, protocol=5, buffer_callback=keep_in_pickle).dump(content)
-        needed = pickle.dumps([self._share_globals(each) for each in user_modules(modules)])
+        snapshots = map(self._share_snapshot, modules_to_send(modules))
+        needed = pickle.dumps([each for each in snapshots if each])
         region = self._arena.write([memoryview(needed), file.getbuffer(), *arrays])
         weakref.finalize(owner, self._arena.free, region).atexit = False
         return Shared(next(self._numbers), region)
@@ -120,6 +123,7 @@ class SharedObjects:
         self._arena = arena
         self._metrics = metrics
         self._loaded: dict[int, Any] = {}
+        self._checked_modules: set[str] = set()
 
     def get(self, shared: Shared) -> Any:
         if shared.number not in self._loaded:
@@ -134,12 +138,15 @@ class SharedObjects:
                 return get(common)
 
         needed, pickled, *arrays = self._arena.view_privately(shared.region)
-        for module_globals in pickle.loads(needed.data):
-            self.get(module_globals)
+        snapshots = list(map(self.get, pickle.loads(needed.data)))
+        # One module may patch another when it is imported, so all are imported before any check.
+        for snapshot in snapshots:
+            if snapshot.module not in self._checked_modules:
+                snapshot.check_code()
+                self._checked_modules.add(snapshot.module)
         value = Unpickler(io.BytesIO(pickled.data), buffers=arrays).load()
-        if isinstance(value, ModuleGlobals):
-            value.apply()
-            return None
+        if isinstance(value, ModuleSnapshot):
+            value.set_variables()
         if not isinstance(value, _StorageFacts):
             return value
         storage = Storage(value.settings, self._metrics)

@@ -15,8 +15,8 @@ from .submission import Submission
 class SourceTrust:
     """A source stays on threads if a worker fails at it, or differs, before it has once succeeded.
 
-    A worker imports the user's modules anew, and gets only their global variables. So it lacks a
-    method that the program has patched, or a file system that it has registered.
+    A worker imports the user's modules anew, and fails if their code is not that of the trainer's
+    process. The comparison guards against what that cannot see, such as a library's settings.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,10 @@ class SourceTrust:
         if submission.worker_result is None:
             return
         ours = _contents(result)
-        if ours != _contents(submission.worker_result):
+        has_other_counts = (
+            isinstance(result, Window) and result.summary != submission.worker_result.summary
+        )
+        if has_other_counts or ours != _contents(submission.worker_result):
             self.keep_on_threads(maker, "its transforms give other results in a new process")
         elif any(ours.values()):  # An empty result proves nothing.
             self._note_success(submission)
