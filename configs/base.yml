@@ -21,6 +21,8 @@ max_bad_records: 0  # (new) how many unreadable records may be skipped
 data_stall_timeout_s: 600  # (new) how long a reader may keep a step waiting before every host raises an error
 data_worker_processes: auto  # (new) on each reader; auto starts them where they help, and 0 is threads alone
 data_memory_budget_mb: null  # (new) for a reader's rows and buffers; null: 1,000, plus 32 for each worker process
+data_scratch_dir: ""  # (new) where a reader unpacks a source of few large sequential files. Empty: the temporary folder.
+data_exchange: auto  # (new) how rows reach their devices: auto, staged or all_reduce. It never changes a batch.
 vocab_size: 32000  # bounds the ids of synthetic data. If you set it, a larger id in real data is an error.
 
 # dataset_type=tfds
@@ -114,7 +116,7 @@ global_rampup_samples: 500  # rows in all the stages together
 
 # ---- Order, mixtures and the end (docs/mixtures.md) ----
 enable_data_shuffling: true  # false: one fixed order
-data_shuffle: block  # (new) or global: record by record, for formats with an index
+data_shuffle: block  # (new) global: record by record, for formats with an index; stream: the data is shuffled already, so unpack nothing
 data_shuffle_seed: 0  # decides the order of every epoch
 num_epoch: 1  # passes over the data
 steps: 150001  # the trainer's; `plan`, `benchmark` and `converge` read it, and the iterator does not stop at it

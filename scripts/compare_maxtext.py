@@ -52,6 +52,7 @@ VISION = [  # One image a row, so that tokens a second are in proportion to imag
 ]
 CASES = {  # folder, keys for both, keys for ours
     "text": ("text", [], ["num_epoch=3"]),
+    "gemma": ("text", ["tokenizer_path={tokenizers}/tokenizer.gemma3"], ["num_epoch=3"]),
     "text-reference": ("text", [], ["tokenizer_backend=reference"]),
     "ids": ("ids", ["tokenize_train_data=false"], ["num_epoch=8"]),
     "parquet": ("parquet", ["grain_file_type=parquet"], ["num_epoch=3"]),
@@ -62,22 +63,40 @@ CASES = {  # folder, keys for both, keys for ours
 MAXTEXT_BATCHES = 100
 
 
-def measure_maxtext(keys):
+def maxtext_iterator(keys, gcs_files=()):
+    """Returns a function that makes MaxText's iterator. It would list `gcs_files`."""
     import jax
-    import numpy as np
     from maxtext.configs import pyconfig
     from maxtext.input_pipeline import input_pipeline_interface, multihost_dataloading
-    from maxtext.utils import maxtext_utils
+    from maxtext.utils import gcs_utils, maxtext_utils
 
     # Its iterators would signal every orphaned multiprocessing process on the machine,
     # whoever started it.
     multihost_dataloading._cleanup_orphaned_multiprocessing_processes = lambda *_, **__: None
+    gcs_utils.gcs_glob_pattern = lambda pattern: gcs_files  # Kept off Google, it cannot list.
     config = pyconfig.initialize(
         ["", str(maxtext_folder() / "configs" / "base.yml"), *keys, *QUIET]
     )
     mesh = jax.sharding.Mesh(maxtext_utils.create_device_mesh(config), config.mesh_axes)
+    return lambda: input_pipeline_interface.create_data_iterator(config, mesh)[0]
+
+
+def end_with_workers():
+    """MaxText is slow to stop its workers. The tracker stays, to free their shared memory."""
+    for worker in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(worker.cmdline()):
+                worker.kill()
+    os._exit(0)
+
+
+def measure_maxtext(keys):
+    import jax
+    import numpy as np
+
+    make_iterator = maxtext_iterator(keys)
     start = time.perf_counter()
-    train, _ = input_pipeline_interface.create_data_iterator(config, mesh)
+    train = make_iterator()
     jax.block_until_ready(next(train))
     first = time.perf_counter()
     segments = [
@@ -173,11 +192,7 @@ def print_medians(case, who, runs):
 def main():
     if sys.argv[1:2] == ["--maxtext"]:
         print("\n" + json.dumps(measure_maxtext(sys.argv[2:])), flush=True)
-        # MaxText is slow to stop its workers. The tracker stays, to free their shared memory.
-        for worker in psutil.Process().children(recursive=True):
-            if "resource_tracker" not in " ".join(worker.cmdline()):
-                worker.kill()
-        os._exit(0)
+        end_with_workers()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -25,8 +25,8 @@ from input_pipeline._src.devices.programs import BatchProgram
 from input_pipeline._src.rows import CausalRows
 from input_pipeline._src.stream import (
     DESTINATION,
+    BatchRows,
     SlabLayout,
-    SlabSize,
     choose_readers,
     status_size,
 )
@@ -79,8 +79,8 @@ def check(exchange, program, hosts, status_words):
     """Returns whether each row arrives, in a fair step and in one with a single reader."""
     layout = program.layout
     rows = program.rows
-    slab_rows = exchange._routes[rows].slab_rows
-    compiled = exchange._compiled[rows]
+    slab_rows = exchange.dealers[rows].routes.slab_rows
+    compiled = exchange.compiled[rows]
     rng = np.random.default_rng(0)
     results = []
 
@@ -91,15 +91,17 @@ def check(exchange, program, hosts, status_words):
 
     for readers in (hosts.readers, hosts.readers[-1:]):
         ids = rng.integers(1, 1000, (rows, layout.row_format.length))
-        shares = np.array_split(rng.permutation(rows), len(readers))
-        most_calls = math.ceil(len(shares[0]) / (4 * slab_rows))
-        slabs = np.zeros((most_calls, program.mesh.size, slab_rows, layout.words), np.int32)
-        for reader, destinations in zip(readers, shares, strict=True):
-            slab, slots = exchange.new_slab(SlabSize(rows, 0), destinations)
-            slab[slots, : ids.shape[1]] = ids[destinations]
-            slab[slots, -1] = DESTINATION.to_words(destinations)
-            calls = slab.reshape(-1, 4, slab_rows, layout.words)
-            slabs[: len(calls), hosts.hosts_of_devices.ravel() == reader] = calls
+        step = BatchRows(rows, np.resize(readers, rows), rng.permutation(rows))
+        calls = exchange.dealers[rows].deal(step.hosts, step.destinations).calls.max() + 1
+        slabs = np.zeros((calls, program.mesh.size, slab_rows, layout.words), np.int32)
+        for reader in readers:
+            hosts.index = reader
+            destinations = step.destinations[step.hosts == reader]
+            slab = exchange.new_slab(step, destinations)
+            slab.rows[slab.slots, : ids.shape[1]] = ids[destinations]
+            slab.rows[slab.slots, -1] = DESTINATION.to_words(destinations)
+            parts = slab.rows.reshape(-1, 4, slab_rows, layout.words)
+            slabs[: len(parts), hosts.hosts_of_devices.ravel() == reader] = parts
         arrived = put(np.zeros((program.mesh.size, program.shard_rows, layout.words), np.int32))
         for call in slabs:
             batch, arrived, _ = compiled(
@@ -138,19 +140,19 @@ def main():
         slices=slices,
         readers=choose_readers(slices, arguments.expansion),
         fewest_devices=4,
-        compile_total=lambda words: None,
     )
     rows = arguments.rows
     layout = SlabLayout(CausalRows(arguments.length))
     status_words = status_size(1, rows)
     height = rows * arguments.expansion if arguments.loaded else rows
     program = BatchProgram(mesh, layout, BatchAxes(["data", "fsdp"], []), rows, height)
-    exchange = DeviceExchange(hosts, layout, {rows: program}, status_words)
-    compiled = exchange._compiled[rows]
+    exchange = DeviceExchange(hosts, layout, {rows: program}, status_words, "auto")
+    compiled = exchange.compiled[rows]
     memory = compiled.memory_analysis()
     found = collectives_of(compiled.as_text())
     report = {
-        "stages": exchange._routes[rows].stages,
+        "stages": exchange.dealers[rows].routes.stages,
+        "loops": compiled.as_text().count(" while("),
         "collectives": found,
         "bytes": sum(size for _, size in found),
         "own_bytes": 4 * layout.words * program.shard_rows,

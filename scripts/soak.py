@@ -2,8 +2,9 @@
 
     python -m scripts.soak [--minutes 20] [--kills 20]
 
-It reads from the fake GCS with faults, and starts on 4 hosts. Each kill is a SIGKILL to one host at
-a random moment, and each resume is from the last saved state on 1 to 4 hosts. Readers have a worker
+It reads from a fake GCS whose requests may fail, be slow or stay silent, and starts on 4 hosts.
+Each kill is a SIGKILL to one host at a random moment, and each resume is from the last saved state
+on 1 to 4 hosts. Readers have a worker
 process, and in each leg one of those is killed too. Every other resume changes the row length, a
 weight or the exclusions, and the unbroken run makes the same change at the same step. The last leg
 is on 4 hosts and takes a quarter of the time, to show whether memory is flat.
@@ -186,6 +187,8 @@ def soak(minutes, kills, seed=0):
             {"status": 429, "rate": 0.025},
             {"status": 503, "rate": 0.025},
             {"cut": True, "rate": 0.005},
+            {"delay": 10, "rate": 0.01},
+            {"delay": 3600, "rate": 0.002},
         )
         end = time.monotonic() + 0.75 * seconds
         for kill in range(kills + 1):

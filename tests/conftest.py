@@ -21,6 +21,8 @@ def pytest_configure(config):
     """Starts the fake server, and points every client at it, before any test module is imported."""
     root = Path(tempfile.mkdtemp(prefix="input_pipeline_tests_"))
     config.gcs = FakeGcs(root)
+    # Unpacked copies go there too, and so end with the tests.
+    config.temporary = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="t")
     maxtext_keys = [name for name in os.environ if name.startswith("M_")]
     for name in ["HF_TOKEN", "HF_HUB_OFFLINE", *maxtext_keys]:
         os.environ.pop(name, None)
@@ -69,6 +71,7 @@ def compile_each_program_once():
 def pytest_unconfigure(config):
     config.gcs.close()
     shutil.rmtree(config.gcs.root)
+    shutil.rmtree(config.temporary, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The exchange at the size of a pod: its routes as data, and its program on simulated devices."""
 
+import collections
 import importlib.util
 import json
 import shutil
@@ -9,7 +10,8 @@ import sys
 import numpy as np
 import pytest
 
-from input_pipeline._src.devices.routes import Cluster, plan_routes
+from input_pipeline._src.devices.dealing import Dealer
+from input_pipeline._src.devices.routes import Cluster, Routes, Stage, plan_routes
 from input_pipeline._src.stream import choose_readers
 from tests.support.hosts import ROOT
 
@@ -58,6 +60,34 @@ def test_the_stages_bring_every_row_home_and_are_seldom_repeated(
     assert repeats <= 3
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_no_call_gives_a_device_or_a_pair_of_them_more_rows_than_it_has_room_for(seed):
+    rng = np.random.default_rng(seed)
+    copies = rng.choice([1, 2])
+    stages = tuple(
+        Stage(stride=stride, peers=peers, capacity=rng.integers(1, 6))
+        for stride, peers in rng.permutation([(1, 2), (2, 3), (6, 4)])
+    )
+    routes = Routes(slab_rows=rng.integers(1, 20), stages=stages)
+    numbers = rng.permutation(24 * copies).reshape(-1, 4)
+    readers = rng.choice(rng.integers(1, len(numbers) + 1), 240)
+    destinations = rng.permutation(240)
+    deal = Dealer(routes, 10, copies, numbers).deal(readers, destinations)
+    loads = collections.Counter()
+    for row, destination in enumerate(destinations):
+        call = deal.calls[row]
+        shard, copy = divmod(numbers[readers[row], deal.devices[row]], copies)
+        loads[call, "slab", shard, copy, routes.slab_rows] += 1
+        for stage in stages:
+            [group] = [each for each in stage.groups(24) if shard in each]
+            peer = group[stage.peer_of(destination // 10)]
+            loads[call, stage, (shard, peer), copy, stage.capacity] += 1
+            shard = peer
+        assert shard == destination // 10
+    assert all(rows <= room for (*_, room), rows in loads.items())
+    assert set(deal.calls) == set(range(deal.calls.max() + 1))
+
+
 def test_only_one_stage_leaves_a_slice():
     cluster = cluster_of(512, 4, slices=2, seed=0)
     stages = plan_routes(cluster, 16384, 32, ROW_BYTES).stages
@@ -84,7 +114,7 @@ def check_pod(report):
         for kind, _ in report["collectives"]
     }
     assert sizes.keys() == {"all-to-all", "all-reduce"} and sizes["all-reduce"] < 300_000
-    assert report["bytes"] < 8 * 64 * 4096 * 8
+    assert report["bytes"] < 8 * 64 * 4096 * 8 and report["loops"] == 0
     assert report["held_bytes"] < 10e6 and report["peak_bytes"] < 50e6
 
 

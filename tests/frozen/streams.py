@@ -185,11 +185,12 @@ CASES = {
 def start(name, folders, as_released=False):
     """A case's iterator, and how many batches of it are frozen.
 
-    With `as_released`, it sets the key that was then the default. A run from a state needs none.
+    With `as_released`, it sets the keys that were then the default. A run from a state needs none.
     """
     keys = {"max_target_length": 2048, "global_batch_size": 64} | CASES[name](folders)
     if as_released:
         keys.setdefault("use_truncation", True)
+        keys.setdefault("data_shuffle", "stream")
     steps = keys.pop("steps", STEPS)
     evaluate = keys.pop("evaluate", False)
     second_pass = keys.pop("second_pass", False)

@@ -412,18 +412,6 @@ def test_maxtexts_weights_over_token_files_count_rows(tmp_path, ending):
     assert {batch["source"].sum() for batch in batches} == {4}
 
 
-def test_a_fraction_of_a_sorted_compressed_file_is_refused(tmp_path, small_windows):
-    documents = id_documents(1500, longest=4) + id_documents(
-        150, first=2000, shortest=30, longest=32
-    )
-    with pytest.raises(
-        ip.ConfigError, match=r"0.5 of an epoch, but that would be \d+% of its records.*prepare"
-    ):
-        iterator(
-            mixture={"a": {"path": write(tmp_path / "a.jsonl.gz", documents), "repetitions": 0.5}}
-        )
-
-
 def test_a_source_that_is_renamed_at_weight_0_repeats_nothing(paths, small_windows):
     for data in (paths["a"], grain.MapDataset.source(A)):
         batches, state = [], None

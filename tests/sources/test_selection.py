@@ -89,7 +89,8 @@ def test_reading_the_held_out_part_costs_in_proportion_to_it(tmp_path, ending):
         np.random.default_rng(0).integers(1, 2**31, (6000, 500)).tolist(),
         50,
     )
-    train, evaluation = iterators(tmp_path, holdout=0.02, eval_interval=1, max_target_length=500)
+    keys = {"max_target_length": 500, "data_shuffle": "stream"}  # Unpacking reads all of a file.
+    train, evaluation = iterators(tmp_path, holdout=0.02, eval_interval=1, **keys)
     assert len(documents_of(take(evaluation))) == pytest.approx(120, rel=0.2)
     assert train.metrics.totals()["bytes"] < 0.15 * (tmp_path / f"a.{ending}").stat().st_size
 

@@ -213,7 +213,7 @@ def test_a_refresh_of_the_token_is_retried_while_its_error_is_retryable(
 def test_a_server_that_says_how_long_to_wait_is_heeded(header):
     error = OSError()
     error.response = types.SimpleNamespace(status_code=429, headers=header)
-    assert retries.pause_after(error, 0, remote=True) == 77
+    assert retries.Backoff(is_remote=True, is_listing=True, patience_s=600).pause_after(error) == 77
 
 
 def failing(monkeypatch, owner, name, path, code, times):

@@ -72,7 +72,7 @@ import input_pipeline as ip
 from tests.support.loading import iterator
 from tests.support.hosts import outcome
 from tests.support.fake_gcs import FakeGcs
-train = iterator(sys.argv[1])
+train = iterator(sys.argv[1], data_shuffle="stream")
 if not os.fork():
     print(outcome(lambda: iterator(sys.argv[1])), outcome(lambda: next(train)), flush=True)
     os._exit(0)

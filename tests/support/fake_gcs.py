@@ -6,7 +6,6 @@ whose last commit in sorted order is the head.
 """
 
 import base64
-import functools
 import json
 import os
 import random
@@ -63,14 +62,19 @@ class FakeGcs:
     def set_faults(self, *faults):
         """Sets the faults.
 
-        Each has `match` (a regex on "client path page N") and `rate` or `times`; and `status`,
-        `cut` or `delay`. For an upload, the object's name follows the path.
+        Each has `match` (a regex on "client path page N with credentials") and `rate` or `times`;
+        and `status`, `cut` or `delay`. For an upload, the object's name follows the path. A delay
+        is in seconds, or a pair to draw it between. A status may have a `message` and `headers`.
         """
         self._call("faults", faults)
 
     def take_log(self):
         """The requests since the last call: client, kind, name, bytes, status."""
         return self._call("log")
+
+    def count_requests(self):
+        """The requests that have come since `take_log`, also those that are not answered yet."""
+        return self._call("count")
 
     def close(self):
         self._process.kill()
@@ -81,10 +85,16 @@ def generation(file):
     return str(file.stat().st_mtime_ns // 1000)
 
 
-@functools.cache
-def crc32c(file, modified_ns):
-    """As GCS writes it. The time only tells the cache of a new content."""
-    return base64.b64encode(google_crc32c.Checksum(file.read_bytes()).digest()).decode()
+CHECKSUMS = {}
+
+
+def crc32c(file, status):
+    """As GCS writes it. Links to one file share the work."""
+    version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    if version not in CHECKSUMS:
+        digest = google_crc32c.Checksum(file.read_bytes()).digest()
+        CHECKSUMS[version] = base64.b64encode(digest).decode()
+    return CHECKSUMS[version]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -117,9 +127,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if cut else body)
         self.close_connection = self.close_connection or cut
 
-    def refuse(self, status):
-        message = {401: "Invalid Credentials", 403: "Access denied"}.get(status, "No")
-        self.reply(status, {"error": {"code": status, "message": message}})
+    def refuse(self, status, message=None, headers=None):
+        message = message or {401: "Invalid Credentials", 403: "Access denied"}.get(status, "No")
+        self.reply(status, {"error": {"code": status, "message": message}}, (headers or {}).items())
 
     def do_POST(self):
         server, self.client = self.server, "control"
@@ -130,6 +140,9 @@ class Handler(BaseHTTPRequestHandler):
         if "/upload/" in self.path:
             self.uploaded = body
             return self.do_GET()
+        if self.path.endswith("count"):
+            return self.reply(200, len(server.arrivals))
+        server.arrivals = []
         if self.path.endswith("faults"):
             server.faults = json.loads(body)
         log, server.log = server.log, []
@@ -145,6 +158,9 @@ class Handler(BaseHTTPRequestHandler):
         )
         if path.startswith("/upload/"):
             target += f" {self.uploaded_name()}"
+        self.server.arrivals.append(target)
+        if self.headers.get("Authorization"):
+            target += " with credentials"
         for fault in self.server.faults:
             hit = re.search(fault.get("match", ""), target) and random.random() < fault.get(
                 "rate", 1
@@ -152,10 +168,11 @@ class Handler(BaseHTTPRequestHandler):
             if hit and fault.get("times", 1):
                 if "times" in fault:
                     fault["times"] -= 1
-                time.sleep(fault.get("delay", 0))
+                delay = fault.get("delay", 0)
+                time.sleep(random.uniform(*delay) if isinstance(delay, list) else delay)
                 self.cut = self.cut or fault.get("cut", False)
                 if "status" in fault:
-                    return self.refuse(fault["status"])
+                    return self.refuse(fault["status"], fault.get("message"), fault.get("headers"))
         if path.startswith("/upload/"):
             return self.upload(path)
         if match := re.fullmatch(r"/(web|no-ranges)/(.*)", path):
@@ -240,10 +257,11 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(200, listing, kind="list", name=prefix)
 
     def describe(self, bucket, name):
-        size, moment = str((bucket / name).stat().st_size), "2020-01-01T00:00:00.000Z"
+        status = (bucket / name).stat()
+        size, moment = str(status.st_size), "2020-01-01T00:00:00.000Z"
         described = {"kind": "storage#object", "bucket": bucket.name, "name": name, "size": size}
         described["generation"] = generation(bucket / name)
-        described["crc32c"] = crc32c(bucket / name, (bucket / name).stat().st_mtime_ns)
+        described["crc32c"] = crc32c(bucket / name, status)
         encoding = {"contentEncoding": "gzip"} if "transcoded" in name else {}
         return (
             described | {"metageneration": "1", "updated": moment, "timeCreated": moment} | encoding
@@ -285,7 +303,7 @@ class Handler(BaseHTTPRequestHandler):
         if (folder / ".gated").exists() and self.headers.get(
             "Authorization"
         ) != f"Bearer {(folder / '.gated').read_text()}":
-            return self.refuse(403)
+            return self.refuse(403, headers={"X-Error-Code": "GatedRepo"})
         if not (folder / name).exists():
             return self.reply(
                 404,
@@ -338,6 +356,7 @@ class Server(ThreadingHTTPServer):
 if __name__ == "__main__":
     server = Server(("127.0.0.1", 0), Handler)
     server.root, server.faults, server.log = Path(sys.argv[1]), [], []
+    server.arrivals = []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_address[1], flush=True)
     sys.stdin.read()  # until the parent is gone

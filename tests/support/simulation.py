@@ -130,8 +130,8 @@ class InstantReaders(SingleHost, NoExchange):
     def keep_bundles(self, bundles):
         pass
 
-    def new_slab(self, size, destinations):
-        self.fullest.append(size.fullest)
+    def new_slab(self, rows, destinations):
+        self.fullest.append(np.bincount(rows.hosts).max(initial=0))
         return np.empty(0)
 
 

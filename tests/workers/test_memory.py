@@ -194,14 +194,3 @@ def test_joined_windows_resume_and_are_the_same_on_other_hosts(tmp_path, monkeyp
     assert (
         run_threads(lambda host: digests(host.iterator(files, **keys)), 3) == [digests(batches)] * 3
     )
-
-
-@pytest.mark.parametrize(("shards", "warns"), [(1, True), (12, False)])
-def test_a_large_file_that_is_read_in_order_gets_a_warning(
-    tmp_path, small_windows, monkeypatch, caplog, shards, warns
-):
-    monkeypatch.setattr("input_pipeline._src.stream.memory._LONG_STREAM_BYTES", 1000)
-    numpy_iterator(
-        write_shards(tmp_path, "jsonl.gz", id_documents(3000), shards), global_batch_size=64
-    ).close()
-    assert ("mixes poorly" in caplog.text and "input-pipeline prepare" in caplog.text) == warns

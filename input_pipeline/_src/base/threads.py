@@ -140,12 +140,14 @@ class Pool:
 class Pools:
     """The threads on which one iterator waits for storage.
 
-    A call on `listers` may wait for calls on `requests`, but never the other way round.
+    A call on `listers` may wait for calls on `requests`, and those for calls on `ranges`, but never
+    the other way round.
     """
 
     def __init__(self) -> None:
-        self.listers = Pool("list", CORES + 16)
+        self.listers = Pool("list", CORES + 48)
         self.requests = Pool("request", 96)
+        self.ranges = Pool("range", 96)
         self._detached = Pool("callback", 256, awaited_at_exit=False)
 
     def until_exit(self, function: Callable[..., T], *arguments: object) -> T:
@@ -159,7 +161,7 @@ class Pools:
         return result.result(timeout=0)
 
     def close(self) -> None:
-        for pool in (self.listers, self.requests, self._detached):
+        for pool in (self.listers, self.requests, self.ranges, self._detached):
             pool.close(wait_s=0.1)
 
 

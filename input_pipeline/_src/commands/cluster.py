@@ -133,11 +133,17 @@ def join(preemptible: bool = False) -> None:
         _join_local_hosts(host)
     else:
         _join_real_cluster()
+        if jax.distributed.is_initialized():
+            joined = f"This is host {jax.process_index()} of {jax.process_count()}."
+            print(joined, file=sys.stderr)
 
 
 def _join_real_cluster() -> None:
     import jax
 
+    if "JAX_COORDINATOR_IP" in os.environ:
+        _join_as_maxtext_does_on_gpus()
+        return
     has_coordinator = "JAX_COORDINATOR_ADDRESS" in os.environ
     if os.environ.get("JAX_PLATFORMS") == "cpu" and not has_coordinator:
         return
@@ -151,6 +157,29 @@ def _join_real_cluster() -> None:
                 f"{error} Start the command with Slurm, Open MPI or Kubernetes, or remove the "
                 "variable."
             ) from None
+
+
+def _join_as_maxtext_does_on_gpus() -> None:
+    """Joins the cluster that the variables of MaxText's GPU jobs describe."""
+    import jax
+
+    numbers = {}
+    for name in ("JAX_COORDINATOR_PORT", "NNODES", "NODE_RANK"):
+        value = os.environ.get(name, "")
+        if not value.isdigit():
+            raise ConfigError(
+                f"JAX_COORDINATOR_IP names a coordinator, but {name} is {value!r}. Set it to a "
+                "number, or remove JAX_COORDINATOR_IP."
+            )
+        numbers[name] = int(value)
+    if numbers["NODE_RANK"] >= numbers["NNODES"]:
+        raise ConfigError("NODE_RANK must be below NNODES. Number the hosts from 0.")
+    jax.distributed.initialize(
+        coordinator_address=f"{os.environ['JAX_COORDINATOR_IP']}:{numbers['JAX_COORDINATOR_PORT']}",
+        num_processes=numbers["NNODES"],
+        process_id=numbers["NODE_RANK"],
+        cluster_detection_method="deactivate",
+    )
 
 
 def _join_local_hosts(host: _LocalHost) -> None:

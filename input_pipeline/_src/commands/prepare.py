@@ -190,7 +190,8 @@ def _jax_hosts() -> Transport:
 
 def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
     """Lists the sources and cuts them into parts. It writes nothing."""
-    sides = open_all_sources(_settings_of_sides(config, arguments.eval), SingleHost())
+    settings = list(map(_unpacking_only_for_holdouts, _settings_of_sides(config, arguments.eval)))
+    sides = open_all_sources(settings, SingleHost())
     if not arguments.eval:
         check_overlap(sides, SingleHost())  # The prepared folders would no longer show a leak.
         check_config_file(sides[0].storage, output)
@@ -203,6 +204,15 @@ def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
         preparations += _plan_side(evaluation, parent, False, arguments.keep_columns)
     refuse_unknown_columns(preparations, arguments.keep_columns)
     return Job(preparations, allows_fast_tokenizer=config.tokenizer_backend == "auto")
+
+
+def _unpacking_only_for_holdouts(settings: DataSettings) -> DataSettings:
+    """A hold-out must have the records that training would hold out, however long that takes."""
+    sources = [
+        spec if spec.holdout else spec._replace(data_shuffle="stream") for spec in settings.sources
+    ]
+    storage = settings.storage._replace(limits_unpacking=False)
+    return settings._replace(sources=sources, storage=storage)
 
 
 def _settings_of_sides(config: Config, only_evaluation: bool) -> list[DataSettings]:

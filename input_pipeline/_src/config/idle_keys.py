@@ -41,6 +41,9 @@ def warn_of_idle_keys(
         for key in group.keys:
             if config.differs_from_default(key):
                 log.warning("%s is set, but has no effect: %s.", key, group.reason)
+    has_global_shuffle = any(source.data_shuffle == "global" for source in sources)
+    if has_global_shuffle and not config.enable_data_shuffling:
+        log.warning("A source's data_shuffle has no effect: enable_data_shuffling=false.")
 
 
 def _idle_data_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[IdleKeys]:
@@ -113,7 +116,7 @@ def _idle_batch_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[
     """Gives the keys that refine something which is switched off."""
     if not config.packing:
         yield IdleKeys(["grain_packing_type", "max_segments_per_seq"], "packing=false")
-    if not config.enable_data_shuffling:
+    if not config.enable_data_shuffling and config.data_shuffle != "stream":
         yield IdleKeys(["data_shuffle"], "enable_data_shuffling=false")
     if not any(source.weight and not source.weight.constant for source in sources):
         yield IdleKeys(["mixture_interpolation"], "no weight moves")

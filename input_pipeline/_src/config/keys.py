@@ -65,6 +65,7 @@ Criterion = Literal[
     "cycle_until_all_datasets_exhausted",
     "cycle_forever",
 ]
+DataShuffle = Literal["block", "global", "stream"]
 LongRecords = Literal["auto", "split", "truncate", "whole_turns", "drop", "error"]
 
 PARALLELISM = re.compile(r"(ici|dcn)_(\w+)_parallelism")
@@ -183,6 +184,8 @@ class Config(pydantic.BaseModel):
     data_stall_timeout_s: PositiveFloat = 600
     data_worker_processes: Literal["auto"] | ProcessCount = "auto"
     data_memory_budget_mb: PositiveInt | None = None
+    data_scratch_dir: Text = ""
+    data_exchange: Literal["auto", "staged", "all_reduce"] = "auto"
 
     # The tokenizer
     tokenizer_path: Text = ""
@@ -240,7 +243,7 @@ class Config(pydantic.BaseModel):
 
     # The order, the mixture and the end
     enable_data_shuffling: bool = True
-    data_shuffle: Literal["block", "global"] = "block"
+    data_shuffle: DataShuffle = "block"
     data_shuffle_seed: int = 0
     num_epoch: PositiveInt = 1
     steps: int = 150001

@@ -13,7 +13,7 @@ import pydantic
 from ..base import ConfigError, Json, log, suggest
 from . import yaml_files
 from .file_options import FileOptions
-from .keys import Config, Data, FileType, LongRecords, Names, Text, Transform
+from .keys import Config, Data, DataShuffle, FileType, LongRecords, Names, Text, Transform
 from .selection import both_of, parse_exclusions, parse_filters, parse_share
 from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import ONE, amount, nest, parse_weight
@@ -27,6 +27,7 @@ _NOT_READ = {
     "tfds": ("hf_name", "hf_data_dir", "format"),
     "hf": (),
 }
+_PLAIN_KEYS = {"dataset_type", "format", "tokenize", "long_records", "data_shuffle"}
 # What a key must be, for an error. Those that are not here take text, or one of a few words.
 _RULES = {"columns": "a name or a list of names", "tokenize": "true or false"}
 
@@ -45,6 +46,7 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     quoting: Json = None
     field: Json = None
     long_records: LongRecords = "auto"
+    data_shuffle: DataShuffle = "block"
     columns: Names = []
     tokenize: bool = True
     transforms: Transform = ()
@@ -203,7 +205,7 @@ def _with_reading_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
         split=entry.split or spec.split,
         hf_name=entry.hf_name or spec.hf_name,
         hf_data_dir=entry.hf_data_dir or spec.hf_data_dir,
-        **entry.model_dump(include=given & {"dataset_type", "format", "tokenize", "long_records"}),
+        **entry.model_dump(include=given & _PLAIN_KEYS),
     )
 
 

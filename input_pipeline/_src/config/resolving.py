@@ -13,6 +13,7 @@ from .settings import (
     PackingSettings,
     ReaderSettings,
     ScheduleSettings,
+    Shuffle,
     StorageSettings,
     TokenFileSettings,
 )
@@ -57,13 +58,14 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         packing=_packing_settings(config),
         token_files=TokenFileSettings(**token_file_keys),
         schedule=schedule,
-        shuffle=config.data_shuffle if shuffling.is_enabled else None,
+        shuffle=_shuffle(config, shuffling),
         seed=shuffling.seed,
         new_files=config.new_files,
         vocabulary_limit=_vocabulary_limit(config),
         knows_eod_id="mmap_eod_id" in config.model_fields_set,
         allows_eval_overlap=config.allow_eval_overlap,
         token_file_unit=_token_file_unit(config, unit),
+        exchange=config.data_exchange,
         fixed_keys=_fixed_keys(config, task, shuffling),
     )
 
@@ -78,8 +80,19 @@ def never_ends(config: Config) -> bool:
 def storage_settings(config: Config) -> StorageSettings:
     """Returns what requests need. Commands that read no source use it too."""
     return StorageSettings(
-        stall_timeout_s=config.data_stall_timeout_s, hf_token=config.hf_access_token
+        stall_timeout_s=config.data_stall_timeout_s,
+        hf_token=config.hf_access_token,
+        scratch_dir=config.data_scratch_dir,
     )
+
+
+def _shuffle(config: Config, shuffling: Shuffling) -> Shuffle:
+    """`stream` shuffles blocks too. It only says that no source is to be unpacked."""
+    if not shuffling.is_enabled:
+        return None
+    if config.data_shuffle == "global":
+        return "global"
+    return "block"
 
 
 def _reader_settings(config: Config) -> ReaderSettings:
@@ -137,7 +150,7 @@ def _fixed_keys(config: Config, task: TaskSettings, shuffling: Shuffling) -> Key
         "grain_packing_type": config.grain_packing_type.replace("best_fit", "first_fit"),
         "dpo.max_prompt_length": task.prompt_length,
         "enable_data_shuffling": shuffling.is_enabled,
-        "data_shuffle": config.data_shuffle if shuffling.is_enabled else "block",
+        "data_shuffle": _shuffle(config, shuffling) or "block",
         "data_shuffle_seed": shuffling.seed,
     }
 

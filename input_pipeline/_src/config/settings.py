@@ -20,6 +20,8 @@ class StorageSettings(NamedTuple):
 
     stall_timeout_s: float
     hf_token: SecretStr
+    scratch_dir: str = ""  # for unpacked copies; "" is the system's temporary folder
+    limits_unpacking: bool = True  # whether a source is refused if unpacking it would take long
 
 
 class ReaderSettings(NamedTuple):
@@ -94,6 +96,7 @@ class DataSettings(NamedTuple):
     knows_eod_id: bool  # whether mmap_eod_id is set
     allows_eval_overlap: bool
     token_file_unit: str  # what weights count if every source turns out to be a token file
+    exchange: str  # how rows reach their devices
     fixed_keys: Keys  # those that may not change at a resume
 
     @property
@@ -119,6 +122,7 @@ class DataSettings(NamedTuple):
             **self.preset.shared(),
             "mixture": [_shared_by_hosts(source) for source in self.sources],
             "new_files": self.new_files,
+            "data_exchange": self.exchange,
         }
 
 
@@ -133,4 +137,5 @@ def _shared_by_hosts(source: SourceSpec) -> tuple[object, ...]:
         source.selection_text,
         source.task_name,
         source.long_records,
+        source.data_shuffle,
     )

@@ -42,6 +42,9 @@ class SourceSpec(NamedTuple):
     weight: Weight | None = None
     repetitions: Fraction | None = None
 
+    # Its own `data_shuffle`, or the config's if that is `stream`. Otherwise it is "".
+    data_shuffle: str = ""
+
     # What becomes of its records.
     transforms: tuple[Transform, ...] = ()
     task: Any = None  # a name or a user's `Task`; None: the config's
@@ -71,6 +74,11 @@ class SourceSpec(NamedTuple):
     @property
     def has_user_task(self) -> bool:
         return not isinstance(self.task, str | None)
+
+    @property
+    def has_fraction(self) -> bool:
+        """Whether its repetitions end within an epoch."""
+        return self.repetitions is not None and self.repetitions.denominator > 1
 
     @property
     def may_count_rows_by_records(self) -> bool:

@@ -65,6 +65,8 @@ def _base_source(config: Config, train: bool) -> SourceSpec:
         filters_key=f"{name}_filters",
         long_records=long_records_of(config),
     )
+    if config.data_shuffle == "stream":
+        base = base._replace(data_shuffle="stream")
     if config.use_multimodal:
         base = base._replace(image_columns=tuple(_own_or_trainings(config, f"{name}_image_column")))
     if train:

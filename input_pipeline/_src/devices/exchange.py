@@ -1,34 +1,19 @@
 """Hands a host's slab to its devices, and starts the program that makes the global batch."""
 
 import functools
-import math
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from ..config import DataSettings
-from ..stream import Sent, Slab, SlabLayout, SlabSize, status_size
+from ..stream import BatchRows, Sent, Slab, SlabLayout
 from .collectives import DeviceTransport, join_int64
-from .mesh import BatchAxes
+from .dealing import Dealer, ranks_among_equals
 from .programs import BatchProgram
-from .routes import Cluster, Routes, plan_routes
+from .routes import Cluster, plan_routes
 
 _WORD_BYTES = 4
 _ALIGNMENT = 64  # bytes. The CPU backend takes an array that is so aligned without a copy.
-
-
-def make_exchange(
-    hosts: DeviceTransport, layout: SlabLayout, settings: DataSettings, axes: BatchAxes
-) -> "LocalExchange | DeviceExchange":
-    """Makes the exchange for these hosts, and compiles its program for each size of batch."""
-    batching = settings.schedule.batching
-    programs = {
-        rows: BatchProgram(mesh=hosts.mesh, layout=layout, axes=axes, rows=rows, height=height)
-        for rows, height in batching.shapes().items()
-    }
-    if hosts.count == 1:
-        return LocalExchange(layout, programs)
-    status_words = status_size(len(settings.sources), batching.rows)
-    return DeviceExchange(hosts, layout, programs, status_words)
 
 
 class LocalExchange:
@@ -39,22 +24,34 @@ class LocalExchange:
         self._programs = programs
         self._compiled = {rows: program.compile_alone() for rows, program in programs.items()}
 
-    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+    def new_slab(self, rows: BatchRows, destinations: np.ndarray) -> Slab:
         """Returns a slab of zeros, in which each row's slot is its place in the batch."""
-        height = self._programs[size.batch].height
+        height = self._programs[rows.batch].height
         return Slab(rows=_aligned_zeros(height, self.layout.words), slots=destinations)
 
-    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Sent:
         """Starts the program that makes the batch's columns, and does not wait for it."""
-        batch = self._compiled[size.batch](slab.rows)
+        batch = self._compiled[rows.batch](slab.rows)
         return Sent(batch=batch, total=lambda: status)
+
+
+class Outcome(NamedTuple):
+    """What the last call of a step's program gives."""
+
+    batch: dict[str, jax.Array]
+    arrived: jax.Array  # each device's shard of the batch, as words
+    total: jax.Array  # of the hosts' status tables
 
 
 class DeviceExchange:
     """The `BatchExchange` of several hosts.
 
     A slab is cut into parts of equal size, and each device takes one part in a call of the program.
-    If a reader has more parts than devices, all hosts make several calls.
+    Nearly every step takes one call. Making the exchange compiles it, and runs no collective.
+
+    Args:
+      programs: One for each size of batch, by its rows.
+      way: A value of the key `data_exchange`.
     """
 
     def __init__(
@@ -63,64 +60,78 @@ class DeviceExchange:
         layout: SlabLayout,
         programs: dict[int, BatchProgram],
         status_words: int,
+        way: str,
     ) -> None:
         self.layout = layout
+        self.programs = programs
+        self.status_words = status_words
+        self.dealers: dict[int, Dealer] = {}
+        self.compiled: dict[int, jax.stages.Compiled] = {}
         self._hosts = hosts
         self._devices = hosts.fewest_devices  # that take parts, on each host
-        # These three go by the rows of the batch.
-        self._programs = programs
-        self._routes: dict[int, Routes] = {}
-        self._compiled = {}
         for rows, program in programs.items():
-            cluster = Cluster(
-                hosts=program.by_shard(hosts.hosts_of_devices),
-                slices=hosts.slices,
-                readers=hosts.readers,
-            )
-            routes = plan_routes(cluster, rows, program.shard_rows, _WORD_BYTES * layout.words)
-            self._routes[rows] = routes
-            self._compiled[rows] = program.compile_exchange(routes, status_words)
-        hosts.compile_total(status_words)
+            self.dealers[rows] = self._new_dealer(program, way)
+            self.compiled[rows] = program.compile_exchange(self.dealers[rows].routes, status_words)
 
-    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
-        """Returns a slab of zeros, and a slot in it for each of this host's rows.
-
-        The rows are sorted by the peer that they go to first, and dealt to the parts in turn. So
-        each device has the same number of rows for each of its peers, as nearly as can be.
-        """
-        routes = self._routes[size.batch]
-        targets = destinations // self._programs[size.batch].shard_rows
-        if routes.stages:
-            targets = routes.stages[0].peer_of(targets)
-        ranks = targets.argsort(kind="stable").argsort()
-        parts = self._devices * self._calls_for(len(destinations), routes)
-        row_in_part, part = np.divmod(ranks, max(parts, 1))
+    def new_slab(self, rows: BatchRows, destinations: np.ndarray) -> Slab:
+        """Returns a slab of zeros, and a slot in it for each of this host's rows."""
+        dealer = self.dealers[rows.batch]
+        deal = dealer.deal(rows.hosts, rows.destinations)
+        is_own = rows.hosts == self._hosts.index
+        own_calls = deal.calls[is_own]
+        parts = own_calls * self._devices + deal.devices[is_own]
+        part_rows = dealer.routes.slab_rows
+        own_parts = self._devices * (int(own_calls.max(initial=-1)) + 1)
         return Slab(
-            rows=_aligned_zeros(parts * routes.slab_rows, self.layout.words),
-            slots=part * routes.slab_rows + row_in_part,
+            rows=_aligned_zeros(own_parts * part_rows, self.layout.words),
+            slots=parts * part_rows + ranks_among_equals(parts),
+            calls=int(deal.calls.max(initial=0)) + 1,
         )
 
-    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Sent:
         """Starts the exchange of rows and the sum of the status tables, and waits for neither."""
+        outcome = self.start(slab, rows, status)
+        total = outcome.total
+        total.copy_to_host_async()
+        return Sent(batch=outcome.batch, total=functools.cache(lambda: join_int64(total)))
+
+    def start(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Outcome:
+        """Makes the step's calls of the program."""
         hosts = self._hosts
-        routes = self._routes[size.batch]
-        part_shape = (routes.slab_rows, self.layout.words)
-        shard_shape = (self._programs[size.batch].shard_rows, self.layout.words)
+        dealer = self.dealers[rows.batch]
+        part_shape = (dealer.routes.slab_rows, self.layout.words)
         parts = slab.rows.reshape(-1, *part_shape)
 
-        arrived = hosts.spread([], shard_shape, np.int32)
+        arrived = hosts.spread([], (dealer.shard_rows, self.layout.words), np.int32)
         table = hosts.spread_table(status)
-        calls = max(1, self._calls_for(size.fullest, routes))
-        for call in range(calls):
+        for call in range(slab.calls):
             own_parts = parts[call * self._devices : (call + 1) * self._devices]  # may be none
             given = hosts.spread(list(own_parts), part_shape, np.int32)
-            batch, arrived, total = self._compiled[size.batch](given, arrived, table)
-        total.copy_to_host_async()
-        return Sent(batch=batch, total=functools.cache(lambda: join_int64(total)))
+            outcome = Outcome(*self.compiled[rows.batch](given, arrived, table))
+            arrived = outcome.arrived
+        return outcome
 
-    def _calls_for(self, rows: int, routes: Routes) -> int:
-        """Returns how many calls of the program a host needs to hand over so many rows."""
-        return math.ceil(rows / (routes.slab_rows * self._devices))
+    def _new_dealer(self, program: BatchProgram, way: str) -> Dealer:
+        """Plans the routes for one size of batch."""
+        hosts = self._hosts
+        owners = hosts.hosts_of_devices
+        cluster = Cluster(
+            hosts=program.by_shard(owners), slices=hosts.slices, readers=hosts.readers
+        )
+        row_bytes = _WORD_BYTES * self.layout.words
+        routes = plan_routes(cluster, program.rows, program.shard_rows, row_bytes, way)
+
+        # A host counts its devices in the mesh's order, and the routes count them by shard.
+        ranks = ranks_among_equals(owners.ravel()).reshape(owners.shape)
+        ranks = program.by_shard(ranks).ravel()
+        numbers = np.zeros((len(hosts.slices), ranks.max() + 1), np.int64)
+        numbers[cluster.hosts.ravel(), ranks] = np.arange(owners.size)
+        return Dealer(
+            routes=routes,
+            shard_rows=program.shard_rows,
+            copies=cluster.hosts.shape[1],
+            device_numbers=numbers[:, : self._devices],
+        )
 
 
 def _aligned_zeros(rows: int, words: int) -> np.ndarray:

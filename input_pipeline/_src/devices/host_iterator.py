@@ -12,7 +12,7 @@ import numpy as np
 from ..base import HostMetrics
 from ..config import Config, DataSettings, as_config, resolve, sides_of, warn_of_idle_keys
 from ..sources import row_format_of
-from ..stream import Batch, Sent, SingleHost, Slab, SlabLayout, SlabSize
+from ..stream import Batch, BatchRows, Sent, SingleHost, Slab, SlabLayout
 from .stream_iterator import Iterators, StreamIterator, checked_together, make_streams, refuse_fork
 from .synthetic import synthetic_iterators, with_placeholders
 
@@ -67,13 +67,13 @@ class NumpyExchange:
         if has_user_task and row_format.finishes:
             self._columns = _traced_on_the_cpu(self.layout.columns)
 
-    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+    def new_slab(self, rows: BatchRows, destinations: np.ndarray) -> Slab:
         """Returns a slab of zeros, in which each row's slot is its place in the batch."""
-        return Slab(rows=np.zeros((size.batch, self.layout.words), np.int32), slots=destinations)
+        return Slab(rows=np.zeros((rows.batch, self.layout.words), np.int32), slots=destinations)
 
-    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Sent:
         """Makes the batch. Each column is an array of its own, which the caller may change."""
-        height = self._heights[size.batch]
+        height = self._heights[rows.batch]
         columns = self._columns(slab.rows)
         batch = {name: with_placeholders(columns[name], height) for name in sorted(columns)}
         return Sent(batch=batch, total=lambda: status)

@@ -36,8 +36,8 @@ from ..stream import (
     require_same_config,
     steps_until_the_end,
 )
+from .choosing import make_exchange
 from .collectives import DeviceTransport
-from .exchange import make_exchange
 from .mesh import BatchAxes, create_mesh, dividing, sharded_axes, spec_of
 from .programs import column_shapes
 from .stream_iterator import Iterators, StreamIterator, checked_together, make_streams, refuse_fork

@@ -89,36 +89,28 @@ class BatchProgram(NamedTuple):
 
     def _shard_by_stages(self, slab: jax.Array, stages: Sequence[Stage]) -> jax.Array:
         """Routes the rows within each copy of the batch, and then sums the copies."""
-        empty = jnp.zeros((self.shard_rows, self.layout.words), np.int32)
-        shard = self._route(slab, stages, empty)
+        rows = slab
+        for stage in stages:
+            rows = self._through(stage, rows)
+        destinations = self.layout.read(rows, DESTINATION)
+        slots = jnp.where(destinations >= 0, destinations % self.shard_rows, _NO_SLOT)
+        shard = _placed(rows, slots, self.shard_rows)
         copy_axes = tuple(axis for axis in shared_axes(self.mesh) if axis not in self.row_axes)
         if not copy_axes:
             return shard
         return lax.psum(shard, copy_axes)
 
-    def _route(self, rows: jax.Array, stages: Sequence[Stage], shard: jax.Array) -> jax.Array:
-        """Sends `rows` through the stages, and adds the rows that end on this device to `shard`."""
+    def _through(self, stage: Stage, rows: jax.Array) -> jax.Array:
+        """Sends each row to its peer, and returns the rows that come. dealing.py makes them fit."""
         destinations = self.layout.read(rows, DESTINATION)
         is_real = destinations >= 0
-        if not stages:
-            slots = jnp.where(is_real, destinations % self.shard_rows, _NO_SLOT)
-            return shard + _placed(rows, slots, self.shard_rows)
-
-        stage, *later_stages = stages
+        peers = stage.peer_of(destinations // self.shard_rows)
+        places = _places_in_queues(peers, is_real, stage.peers)
+        slots = jnp.where(is_real, peers * stage.capacity + places, _NO_SLOT)
+        sent = _placed(rows, slots, stage.peers * stage.capacity)
         axes = tuple(axis for axis in self.row_axes if self.mesh.shape[axis] > 1)
         groups = stage.groups(self.shards)
-        peers = stage.peer_of(destinations // self.shard_rows)
-        # The rows for a peer queue up, and each turn sends the next `capacity` of every queue.
-        turns, places = jnp.divmod(_places_in_queues(peers, is_real, stage.peers), stage.capacity)
-
-        def send(turn: jax.Array, shard: jax.Array) -> jax.Array:
-            slots = jnp.where(turns == turn, peers * stage.capacity + places, _NO_SLOT)
-            sent = _placed(rows, slots, stage.peers * stage.capacity)
-            received = lax.all_to_all(sent, axes, 0, 0, axis_index_groups=groups, tiled=True)
-            return self._route(received, later_stages, shard)
-
-        most_turns = lax.pmax(turns.max() + 1, shared_axes(self.mesh))
-        return lax.fori_loop(0, most_turns, send, shard)
+        return lax.all_to_all(sent, axes, 0, 0, axis_index_groups=groups, tiled=True)
 
     def _shard_indices(self) -> jax.Array:
         """Returns where in the batch each row of this device's shard is."""
@@ -174,7 +166,7 @@ def column_shapes(layout: SlabLayout) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def _places_in_queues(peers: jax.Array, is_real: jax.Array, peer_count: int) -> jax.Array:
-    """Numbers the real rows that go to each peer from 0. The others get -1, and so no turn.
+    """Numbers the real rows that go to each peer from 0. The others get -1.
 
     For real rows that go to the peers `[2, 0, 2, 2]`, that is `[0, 0, 1, 2]`.
     """

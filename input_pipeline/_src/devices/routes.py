@@ -5,8 +5,8 @@ an all-to-all among the devices that differ in one digit, which gives every row 
 destination. With 100 shards and two decimal digits, a row on device 27 that belongs on 64 may go to
 67 and then to 64. So a device has 10 peers in each of two stages, and not 100 in one.
 
-A pair of devices has room for the rows that it will almost always have, and a stage is repeated in
-a step in which some pair has more.
+A pair of devices has room for the rows that it will almost always have, and the exchange is
+called again in a step in which some pair has more.
 """
 
 import itertools
@@ -66,17 +66,24 @@ class Cluster(NamedTuple):
         return int(np.bincount(self.hosts.ravel()).min())
 
 
-def plan_routes(cluster: Cluster, rows: int, shard_rows: int, row_bytes: int) -> Routes:
+def plan_routes(
+    cluster: Cluster, rows: int, shard_rows: int, row_bytes: int, way: str = "auto"
+) -> Routes:
     """Chooses the cheapest of one all-reduce and all the ways to write the shards' numbers.
 
-    The batch's first `rows` are real, and the others are never sent.
+    The batch's first `rows` are real, and the others are never sent. `way` is a value of the key
+    `data_exchange`. A batch of one shard has no stages, whatever that says.
     """
     traffic = _Traffic(cluster, rows, shard_rows, row_bytes)
-    choices: list[tuple[Stage, ...]] = [()]
+    if way == "all_reduce":
+        return Routes(slab_rows=traffic.slab_rows, stages=())
+    choices: list[tuple[Stage, ...]] = []
+    if way == "auto":
+        choices.append(())
     for bases in _factorizations(len(cluster.hosts), _MOST_STAGES):
         for digits in itertools.permutations(range(len(bases))):
             choices.append(traffic.stages(bases, digits))
-    return Routes(slab_rows=traffic.slab_rows, stages=min(choices, key=traffic.cost))
+    return Routes(slab_rows=traffic.slab_rows, stages=min(choices, key=traffic.cost, default=()))
 
 
 class _Traffic:

@@ -45,5 +45,6 @@ from .records import (
 )
 from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray, register_format
 from .shards import refuse_copies
-from .subsets import Subset
+from .subsets import WHOLE, Subset
 from .typed_columns import Scalars, TypedColumn, Values, as_array, stored_names
+from .unpacked import WAYS_AROUND, UnpackedFile, open_file

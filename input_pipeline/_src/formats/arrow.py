@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..storage import is_remote
 from .data_file import Block
 from .tables import BUFFER_BYTES, TableFile, columns_of
 
@@ -63,7 +62,7 @@ class Arrow(TableFile):
         """
         import pyarrow as pa
 
-        buffer_bytes = BUFFER_BYTES if is_remote(self.file.path) else _LOCAL_BUFFER_BYTES
+        buffer_bytes = BUFFER_BYTES if self._is_slow else _LOCAL_BUFFER_BYTES
         file = io.BufferedReader(self._file_object(), buffer_bytes)
         if file.peek().startswith(b"ARROW1"):
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import Json, Ragged
 from ..config import FileOptions, Filters, TokenFileSettings
-from ..storage import Inflater, Storage, compression_of
+from ..storage import Inflater, ReadAhead, Storage, compression_of
 from .records import STORED, Column, Numbers, Record, RecordBatch, Row, join_columns, slice_column
 from .subsets import WHOLE, Ranges, Subset, between, total_size
 from .typed_columns import Scalars, TypedColumn
@@ -41,6 +41,10 @@ class FileInfo(NamedTuple):
     details: Json = None  # what its format needs to know, and the file does not say
     crc32c: str = ""  # of an object on GCS, as its listing gives it
     file_options: FileOptions | None = None  # from its source's keys and its card, if they set any
+    # If it is read from an unpacked copy: its description as a sequential file, and what tells
+    # this version of it from others. The other fields then describe the copy.
+    packed: "FileInfo | None" = None
+    version: str = ""
 
     @property
     def compression(self) -> str | None:
@@ -139,6 +143,7 @@ class DataFile:
             options.storage.generations[file.path] = file.generation
         self._lock = threading.Lock()
         self._index: Any = None
+        self._read_ahead: ReadAhead | None = None
 
     # Listing
 
@@ -184,7 +189,10 @@ class DataFile:
         if len(parts) == 1:
             return parts[0]
         numbers = np.concatenate([part.numbers for part in parts])
-        return Block(numbers, {STORED: join_columns([part.columns[STORED] for part in parts])})
+        columns = {
+            name: join_columns([part.columns[name] for part in parts]) for name in parts[0].columns
+        }
+        return Block(numbers, columns)
 
     def _own_ranges(self) -> Ranges:
         """Returns what the source reads here, in the units of `_block`."""
@@ -196,10 +204,15 @@ class DataFile:
 
     def _subset_ranges(self, units: int, entries: Sequence[int] | None = None) -> Ranges:
         """Returns the ranges of the file's subset, if the whole file has so many units."""
-        if self.file.subset is None:
+        return self._ranges_of(self.file.subset, units, entries)
+
+    def _ranges_of(
+        self, subset: Subset | None, units: int, entries: Sequence[int] | None = None
+    ) -> Ranges:
+        if subset is None:
             return [(0, units)]
         strata = min(_MOST_STRATA, 1 + self.file.size // _LEAST_STRATUM_BYTES, 1 + units // 2)
-        return self.file.subset.ranges(units, strata, entries)
+        return subset.ranges(units, strata, entries)
 
     # Fetching from a file that can be read only from its start
 
@@ -211,6 +224,15 @@ class DataFile:
         With a `seed`, a format may shuffle what it can reach directly, such as row groups.
         """
         raise NotImplementedError
+
+    def read_ahead(self) -> None:
+        """Announces that one thread will scan the whole file as fast as it can."""
+        if self._is_slow:
+            self._read_ahead = ReadAhead(self.options.storage, self.file.path, self._scanned())
+
+    def _scanned(self) -> Ranges:
+        """Returns the bytes that a scan of the whole file reads."""
+        return [(0, self.file.size)]
 
     def scan_subset(
         self, part: int, parts: int, block_bytes: int, seed: int | None, skip: int
@@ -231,6 +253,7 @@ class DataFile:
             return
         _, end = ranges[-1]
         whole = type(self)(self.file._replace(data_bytes=WHOLE), self.options)
+        whole._read_ahead = self._read_ahead
         position = 0  # where the block starts, as a share of the file
         for block in whole.scan(0, 1, _SUBSET_BLOCK_BYTES, None, 0):
             for low, high in ranges:
@@ -299,11 +322,20 @@ class DataFile:
 
     def _read(self, start: int, stop: int) -> bytes:
         """Fetches a range of bytes, which is cut short at the end of the file."""
-        return self.options.storage.read(self.file.path, start, min(stop, self.file.size))
+        stop = min(stop, self.file.size)
+        if self._read_ahead:
+            return self._read_ahead.read(start, stop)
+        return self.options.storage.read(self.file.path, start, stop)
 
     def _inflater(self) -> Inflater:
         """Opens the file as a stream of its uncompressed bytes."""
-        return Inflater(self.file.path, self.file.size, self._read, self.file.compression)
+        file = self.file
+        return Inflater(file.path, file.size, self._read, file.compression, self._is_slow)
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether each read has to wait, so that few large ones are better than many small ones."""
+        return self.options.storage.is_slow(self.file.path)
 
 
 def _record_at(offset: int, block: Block, subset: Subset) -> int:

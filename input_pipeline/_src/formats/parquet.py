@@ -18,6 +18,8 @@ from .tables import BUFFER_BYTES, TableFile, columns_of
 _MOST_ROWS = 512  # in a block: a dictionary-encoded column can be far larger than its metadata says
 _PAGE_BYTES = 1 << 20  # PyArrow's default
 _ROWS_WRITTEN_TOGETHER = 1024  # PyArrow's default. A page ends only between two such batches.
+_MOST_FETCHED_BYTES = 16 << 20
+_GAP_BYTES = 32 << 10  # To read so many unwanted bytes costs less than another request.
 _HELD_BLOCKS = 16  # The rows of a run this short take less memory than the buffers that read it.
 
 
@@ -96,9 +98,10 @@ class Parquet(TableFile):
 
         total = self.index.num_row_groups
         groups = range(total * part // parts, total * (part + 1) // parts)
+        fetched: dict[int, bytes] = {}
         with self._explaining_errors():
             file = pq.ParquetFile(
-                self._file_object(),
+                self._file_object(fetched),
                 metadata=self.index,
                 buffer_size=BUFFER_BYTES,
                 pre_buffer=False,
@@ -113,7 +116,7 @@ class Parquet(TableFile):
             for run in runs:
                 blocks = run.count_blocks(block_bytes)
                 if skip < blocks:
-                    yield from self._blocks(file, run, columns.read, blocks, skip)
+                    yield from self._blocks(file, fetched, run, columns.read, blocks, skip)
                 skip = max(0, skip - blocks)
 
     scan_subset = scan  # It cuts the subset by rows itself.
@@ -149,11 +152,17 @@ class Parquet(TableFile):
             yield _Run(groups=groups, start=start, stop=stop, size=size)
 
     def _blocks(
-        self, file: Any, run: _Run, columns: list[str], blocks: int, skip: int
+        self,
+        file: Any,
+        fetched: dict[int, bytes],
+        run: _Run,
+        columns: list[str],
+        blocks: int,
+        skip: int,
     ) -> Iterator[Block]:
         """Cuts a run into so many blocks, and yields all but the first `skip`."""
         edges = [run.start + run.rows * block // blocks for block in range(skip, blocks + 1)]
-        decoded = self._decode_run(file, run, columns, blocks, edges)
+        decoded = self._decode_run(file, fetched, run, columns, blocks, edges)
         data_bytes = self.file.data_bytes
         own_rows = total_size(self._own_rows)
         for start, stop in itertools.pairwise(edges):
@@ -169,12 +178,18 @@ class Parquet(TableFile):
             )
 
     def _decode_run(
-        self, file: Any, run: _Run, columns: list[str], blocks: int, edges: list[int]
+        self,
+        file: Any,
+        fetched: dict[int, bytes],
+        run: _Run,
+        columns: list[str],
+        blocks: int,
+        edges: list[int],
     ) -> Iterator[dict[str, Column]]:
         """Yields the columns of the rows between each edge and the next.
 
         If the statistics show that no row can pass the filters, it reads nothing, and the blocks
-        have no columns.
+        have no columns. `fetched` is what `file` looks into before it reads.
         """
         filters = self.options.filters
         if filters and not any(may_pass(filters, self._bounds(group)) for group in run.groups):
@@ -185,8 +200,42 @@ class Parquet(TableFile):
         decoded = _recut(batches, rows_before, np.diff(edges).tolist())
         if blocks > _HELD_BLOCKS:
             return decoded
-        with self.options.storage.metrics.stage("decode"):
-            return iter(list(decoded))
+        if self._is_slow and not self._read_ahead:  # PyArrow would wait for each chunk in turn.
+            fetched.update(self._fetch_chunks(run.groups, columns))
+        try:
+            with self.options.storage.metrics.stage("decode"):
+                return iter(list(decoded))
+        finally:
+            fetched.clear()
+
+    def _fetch_chunks(self, groups: list[int], columns: list[str]) -> dict[int, bytes]:
+        """Reads some columns of some row groups at once, and returns the bytes by their starts.
+
+        It reads nothing if they are large.
+        """
+        chunks = [chunk for group in groups for chunk in self._chunks_of(group, columns)]
+        if sum(chunk.total_compressed_size for chunk in chunks) > _MOST_FETCHED_BYTES:
+            return {}
+        ranges = self._ranges_of_chunks(chunks)
+        parts = self.options.storage.read_ranges(self.file.path, ranges)
+        return {start: data for (start, _), data in zip(ranges, parts, strict=True)}
+
+    def _scanned(self) -> Ranges:
+        with self._explaining_errors():
+            columns = self._choose_columns(self.index.schema.to_arrow_schema().names).read
+        groups = range(self.index.num_row_groups)
+        return self._ranges_of_chunks(
+            [chunk for group in groups for chunk in self._chunks_of(group, columns)]
+        )
+
+    def _ranges_of_chunks(self, chunks: list[Any]) -> Ranges:
+        """Returns where some chunks lie, in order. Neighbours share a range."""
+        ranges: Ranges = []
+        for start, stop in sorted(map(_byte_range, chunks)):
+            if ranges and start <= ranges[-1][1] + _GAP_BYTES:
+                start, _ = ranges.pop()
+            ranges.append((start, min(stop, self.file.size)))
+        return ranges
 
     def _chunks(self, group: int) -> list[Any]:
         """Returns the metadata of each column in a row group."""
@@ -194,13 +243,17 @@ class Parquet(TableFile):
         return [metadata.column(index) for index in range(metadata.num_columns)]
 
     def _bytes_of(self, group: int, columns: list[str]) -> int:
-        """Sums the uncompressed bytes of some columns of a row group, with all nested in them."""
+        """Sums the uncompressed bytes of some columns of a row group."""
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks_of(group, columns))
+
+    def _chunks_of(self, group: int, columns: list[str]) -> list[Any]:
+        """Returns the metadata of some columns of a row group, and of all nested in them."""
         prefixes = tuple(f"{column}." for column in columns)
-        return sum(
-            chunk.total_uncompressed_size
+        return [
+            chunk
             for chunk in self._chunks(group)
             if f"{chunk.path_in_schema}.".startswith(prefixes)
-        )
+        ]
 
     def _bounds(self, group: int) -> dict[str, Bounds]:
         """Returns the bounds of the columns for which a row group has statistics."""
@@ -216,6 +269,14 @@ class Parquet(TableFile):
         if block.columns:
             return None
         return np.ones(len(block.numbers), bool)
+
+
+def _byte_range(chunk: Any) -> tuple[int, int]:
+    """Returns where a column's chunk lies in the file. Its dictionary comes first."""
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, start + chunk.total_compressed_size
 
 
 def _recut(batches: Iterator[Any], skip: int, sizes: list[int]) -> Iterator[dict[str, Column]]:

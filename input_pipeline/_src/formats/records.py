@@ -107,6 +107,10 @@ class RecordBatch:
         columns = {name: _take(column, indices) for name, column in self.columns.items()}
         return RecordBatch(self.origins[indices], columns)
 
+    def compact(self) -> "RecordBatch":
+        """Returns a copy whose arrays hold nothing but its records."""
+        return self.take(np.arange(len(self)))
+
     def records(self) -> list[Record]:
         """Turns the columns into a dict for each record."""
         names = list(self.columns)

@@ -1,14 +1,13 @@
 """What Parquet and Arrow files share. Only the wanted columns are decoded."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import DataError, PipelineError, Ragged, Texts
-from ..storage import RangedFile, is_remote, refuse_compressed
+from ..storage import RangedFile, refuse_compressed
 from .data_file import DataFile, WantedColumns
 from .records import Column, RecordBatch, TypedList, join_columns, text_or_bytes
 from .typed_columns import Scalars, TypedColumn, as_array, stored_names
@@ -63,11 +62,20 @@ class TableFile(DataFile):
                 "Copy it again, or set grain_file_type to its real format."
             ) from error
 
-    def _file_object(self) -> RangedFile:
-        """Opens the file for PyArrow, which calls back from C++ for each read."""
-        if not is_remote(self.file.path):
-            return RangedFile(self._read, self.file.size)
-        read = functools.partial(self.options.storage.pools.until_exit, self._read)
+    def _file_object(self, fetched: Mapping[int, bytes] | None = None) -> RangedFile:
+        """Opens the file for PyArrow, which calls back from C++ for each read.
+
+        `fetched` has the parts of the file that need no read, by their starts. It may change.
+        """
+
+        def read(start: int, stop: int) -> bytes:
+            for offset, data in (fetched or {}).items():
+                if offset <= start and stop <= offset + len(data):
+                    return data[start - offset : stop - offset]
+            if self._is_slow:
+                return self.options.storage.pools.until_exit(self._read, start, stop)
+            return self._read(start, stop)
+
         return RangedFile(read, self.file.size)
 
     def _choose_columns(self, names: list[str]) -> ChosenColumns:

@@ -242,7 +242,7 @@ def _refuse_what_tunix_ignores(config: Config) -> None:
 def _differences(config: Config) -> Iterator[str]:
     """Gives the ways in which this run's batches differ from those of stock MaxText."""
     yield "batches are the same on any cluster, and each row holds one source"
-    if config.enable_data_shuffling and config.data_shuffle == "block":
+    if config.enable_data_shuffling and config.data_shuffle != "global":
         yield "blocks of records are shuffled (data_shuffle=global shuffles single records)"
     if config.packing:
         yield "rows are packed more tightly"

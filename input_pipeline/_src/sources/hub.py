@@ -15,7 +15,15 @@ from fsspec.utils import glob_translate
 from ..base import ConfigError, DataError, Json, log
 from ..config import FileOptions, SourceSpec
 from ..formats import format_by_name, hub_card, is_stray, refuse_copies
-from ..storage import Storage, file_name, find_files, is_remote, join_path, local_path
+from ..storage import (
+    WHOLE_LISTING_BYTES,
+    Storage,
+    file_name,
+    find_files,
+    is_remote,
+    join_path,
+    local_path,
+)
 
 _SPLIT_WORDS = {
     "train": "train|training",
@@ -113,13 +121,13 @@ def _on_hub(name: str, storage: Storage, revision: str) -> _Repository:
     def find_commit() -> str:
         return str(api.dataset_info(repo, revision=asked or None).sha)
 
-    commit = revision or storage.retry(url, find_commit, listing=True)
+    commit = revision or storage.ask(url, find_commit, listing=True)
 
     def list_files() -> dict[str, int]:
         tree = api.list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
         return {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
 
-    sizes = storage.retry(url, list_files, listing=True)
+    sizes = storage.ask(url, list_files, WHOLE_LISTING_BYTES, listing=True)
     return _Repository(root=f"{url}@{commit}", sizes=sizes, revision=commit)
 
 

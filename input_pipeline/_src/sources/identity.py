@@ -20,6 +20,7 @@ class SourceIdentity(NamedTuple):
     reading: Keys  # the format, the columns, and the other keys that say which records it has
     tokenizer: str  # a fingerprint of the tokenizer and the chat templates, or ""
     revision: str
+    access: str  # how its files are entered: see access.py
     weight: str
 
 
@@ -54,6 +55,7 @@ def _fields_of_files(listing: Listing) -> Keys:
         "files": listing.fingerprint(),
         "sample": listing.sample,
         "checksums": listing.checksums(),
+        "access": listing.access,
         "file_count": len(listing.files),
         "bytes": sum(file.size for file in listing.files),
     }

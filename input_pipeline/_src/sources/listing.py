@@ -30,7 +30,8 @@ from ..storage import Storage, is_remote, refuse_lfs_pointer
 from . import hub, matching, tfds
 from .prepared import Manifest, as_prepared, manifest_of
 
-_FEW_FILES = 256  # Up to so many, each may cost a request.
+DIRECT = "direct"  # access.py has the other values of `Listing.access`.
+FEW_FILES = 256  # Up to so many, each may cost a request.
 _MOST_CALLS = 512  # of the pool of requests, for one pass over the files
 _SAMPLED_FILES = 2  # for `Listing.sample`
 _FIRST_BLOCK_BYTES = 256 << 10
@@ -52,6 +53,7 @@ class Listing(NamedTuple):
     sample: str = ""  # a fingerprint of how a few files begin, or "" if none was taken
     with_left_out: "Sequence[Listing]" = ()  # with files that are not data, as a state may have it
     earlier: "Listing | None" = None  # the files that a state knows, if more have appeared since
+    access: str = DIRECT
 
     @classmethod
     def from_json(cls, value: Json) -> "Listing":
@@ -112,6 +114,8 @@ def _file_from_json(value: Json) -> FileInfo:
         file = file._replace(subset=Subset(*file.subset))
     if file.file_options:
         file = file._replace(file_options=FileOptions(*file.file_options))
+    if file.packed:
+        file = file._replace(packed=_file_from_json(file.packed))
     return file
 
 
@@ -132,6 +136,7 @@ def list_source(
     count: bool,
     revision: str,
     known: Sequence[KnownFiles] = (),
+    most_files_to_open: int = FEW_FILES,
 ) -> Listing:
     """Finds and describes the files of a source.
 
@@ -141,7 +146,7 @@ def list_source(
     found = _find(spec, options, revision)
     if spec.preset.describes_own_files:
         return found
-    describer = _Describer(spec, options, count)
+    describer = _Describer(spec, options, count, most_files_to_open)
     listing = describer.describe(found)
     listing = listing._replace(with_left_out=list(_with_left_out_files(found, describer)))
     for known_files in known:
@@ -156,7 +161,8 @@ def list_source(
 
 def first_records(listing: Listing, options: ReadOptions) -> RecordBatch:
     """Reads the first block of the first file, unfiltered and with every column."""
-    file = listing.files[0]._replace(subset=None)
+    first = listing.files[0]
+    file = (first.packed or first)._replace(subset=None)
     options = options._replace(filters=(), columns=options.columns._replace(names=None))
     opened = FORMATS[listing.format](file, options)
     if file.sequential_parts:
@@ -236,6 +242,7 @@ class _Describer(NamedTuple):
     spec: SourceSpec
     options: ReadOptions
     counts_records: bool
+    most_files_to_open: int
 
     def describe(self, found: Listing, kept_reasons: Sequence[str] = ()) -> Listing:
         """Describes the files that are data, and those left out for one of `kept_reasons`."""
@@ -244,7 +251,7 @@ class _Describer(NamedTuple):
         files = [file for file in found.files if not file.left_out or file.left_out in kept_reasons]
         if spec.dataset is None:
             files = self._without_empty_files(files, file_class)
-        are_few = len(found.files) <= _FEW_FILES
+        are_few = len(found.files) <= self.most_files_to_open
         files = self._for_each(lambda file: self._describe_file(file, file_class, are_few), files)
 
         data_files = [file for file in files if not file.left_out]

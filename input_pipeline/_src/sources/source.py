@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base import order
-from ..config import DataSettings, SourceSpec, TaskSettings
+from ..config import DataSettings, Shuffle, SourceSpec, TaskSettings
 from ..formats import LazyDataset, ReadOptions, WantedColumns, stored_names
 from ..storage import Storage
 from ..tasks import OPTIONAL_COLUMNS, Task, mask_of
@@ -52,6 +52,9 @@ class Source:
         if identity is None:
             assert task is not None
             identity = identity_of(task, listing, settings.token_files, settings.task.name)
+            shuffle = shuffle_of(spec, settings)
+            if shuffle != settings.shuffle and spec.dataset is None:
+                identity = identity._replace(reading=identity.reading | {"data_shuffle": shuffle})
         return cls(
             spec=spec,
             settings=settings,
@@ -112,10 +115,18 @@ def first_layout(
     spec: SourceSpec, settings: DataSettings, listing: Listing, sizes: LayoutSizes
 ) -> Layout:
     """Returns the layout that a new run gives to these files."""
-    shuffle = settings.shuffle
-    if shuffle and spec.dataset is not None:
-        shuffle = "global"
-    return Layout(listing, settings.task.of(spec).row_length, shuffle, sizes)
+    return Layout(listing, settings.task.of(spec).row_length, shuffle_of(spec, settings), sizes)
+
+
+def shuffle_of(spec: SourceSpec, settings: DataSettings) -> Shuffle:
+    """Returns how a source is shuffled: as the config says, unless it says otherwise itself."""
+    if not settings.shuffle:
+        return None
+    if spec.dataset is not None or spec.data_shuffle == "global":
+        return "global"
+    if spec.data_shuffle:
+        return "block"
+    return settings.shuffle
 
 
 def source_seed_of(spec: SourceSpec) -> int:

@@ -64,6 +64,7 @@ _IDENTITY = {
     "reading": "reading",
     "tokenizer": "tokenizer",
     "revision": "revision",
+    "access": "access",
     "weight": "weight",
 }
 _PROGRESS = {

@@ -120,6 +120,11 @@ def _check_same(name: str, now: SourceIdentity, saved: SourceIdentity) -> None:
             f"The source {name!r} was read with {_values(saved.reading, keys)}, but is now read "
             f"with {_values(now.reading, keys)}. Restore those keys, {_START_ANEW}"
         )
+    if saved.access != now.access:  # Only evaluation, which follows training, can differ here.
+        raise StateError(
+            f"The held-out records of {name!r} were chosen in another way when this state was "
+            "saved. Restore the states of training and evaluation from the same run."
+        )
     # The elements of a grain.MapDataset are the user's code, which may change between epochs.
     begins_alike = _may_agree(saved.sample, now.sample) or now.reading["format"] == "dataset"
     has_same_bytes = begins_alike and _may_agree(saved.checksums, now.checksums)

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import types
 
 import fsspec
 from fsspec import AbstractFileSystem
 
 from ..base import ConfigError, describe, redact
+from . import gcs
 from .paths import is_gcs, is_web
-
-_REQUEST_TIMEOUT_S = 120
 
 
 def connect(path: str, hf_token: str | None) -> AbstractFileSystem:
@@ -20,7 +18,7 @@ def connect(path: str, hf_token: str | None) -> AbstractFileSystem:
             redact(f"{path} is a chained URL, which cannot be read in ranges. Name the files.")
         )
     if is_gcs(path):
-        return _connect_to_gcs()
+        return gcs.connect()
     options: dict[str, object] = {}
     if is_web(path):
         options["skip_instance_cache"] = True  # `disconnect` must not close another's session.
@@ -30,21 +28,6 @@ def connect(path: str, hf_token: str | None) -> AbstractFileSystem:
         filesystem, _ = fsspec.url_to_fs(path, **options)
     except Exception as error:
         raise ConfigError(redact(f"Cannot connect to {path}: {describe(error)}")) from None
-    return filesystem
-
-
-def _connect_to_gcs() -> AbstractFileSystem:
-    # gcsfs's default class is an experimental one, which would also ask for a bucket's kind.
-    from gcsfs.core import GCSFileSystem
-
-    filesystem = GCSFileSystem(
-        skip_instance_cache=True, use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_S
-    )
-    # gcsfs retries six times over half a minute, also after a 401, and has no setting for that.
-    # `Storage.retry` is to decide.
-    without_retries = getattr(filesystem._request, "__wrapped__", None)
-    if without_retries:
-        filesystem._request = types.MethodType(without_retries, filesystem)
     return filesystem
 
 

@@ -20,6 +20,9 @@ from .paths import is_gcs, is_remote, is_web, local_path
 from .storage import WHOLE_FILE_BYTES, FileStamp, Storage
 
 _ANY_DEPTH = "**"
+# A listing is taken to be as slow as a read of so many bytes.
+_PAGE_BYTES = 2 << 20
+WHOLE_LISTING_BYTES = 32 << 20  # for a client that gives all its pages at once
 
 
 def find_files(storage: Storage, pattern: str) -> dict[str, int]:
@@ -28,7 +31,7 @@ def find_files(storage: Storage, pattern: str) -> dict[str, int]:
     A name that exists as it is written, such as `run[v2]`, is not taken for a pattern.
     """
     if is_web(pattern):
-        return storage.retry(pattern, lambda: _on_the_web(storage, pattern), listing=True)
+        return storage.ask(pattern, lambda: _on_the_web(storage, pattern), listing=True)
     if is_gcs(pattern):
         search = _on_gcs
     elif is_remote(pattern):
@@ -184,7 +187,7 @@ def _ask_gcs(storage: Storage, root: str, *request: str, **query: str) -> Json:
             return {}
 
     storage.metrics.add(listed=1)
-    return storage.retry(root, attempt, listing=True)
+    return storage.ask(root, attempt, _PAGE_BYTES, listing=True)
 
 
 def _with_fsspec(storage: Storage, root: str, parts: list[str]) -> dict[str, int]:
@@ -206,7 +209,7 @@ def _with_fsspec(storage: Storage, root: str, parts: list[str]) -> dict[str, int
         except FileNotFoundError:
             return {}
 
-    entries = storage.retry(pattern, attempt, listing=True)
+    entries = storage.ask(pattern, attempt, WHOLE_LISTING_BYTES, listing=True)
     # The names come back without the protocol, and for some without the server.
     start = pattern.rstrip("/").removesuffix(filesystem._strip_protocol(pattern))
     is_start_known = start != pattern.rstrip("/")

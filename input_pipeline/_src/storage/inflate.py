@@ -13,7 +13,7 @@ from typing import Any
 import lz4.frame
 
 from ..base import DataError
-from .paths import file_name, is_remote
+from .paths import file_name
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -101,12 +101,17 @@ class Inflater(io.RawIOBase):
     """
 
     def __init__(
-        self, path: str, size: int, read: Callable[[int, int], bytes], compression: str | None
+        self,
+        path: str,
+        size: int,
+        read: Callable[[int, int], bytes],
+        compression: str | None,
+        is_slow: bool = False,
     ) -> None:
         self._path = path
         self._size = size
         self._read = read
-        self._request_bytes = _REQUEST_BYTES if is_remote(path) else _REQUEST_BYTES // 8
+        self._request_bytes = _REQUEST_BYTES if is_slow else _REQUEST_BYTES // 8
         self._fed = 0  # bytes of the file
         self._produced = 0  # inflated bytes
         self._spare = memoryview(b"")  # what `readinto` had no room for

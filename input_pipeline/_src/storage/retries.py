@@ -1,56 +1,96 @@
-"""Which faults of storage are transient, how long to wait, and what to say of the others."""
+"""Which faults of storage are transient, and how long to wait after one."""
 
 import errno
 import random
 import re
-
-from ..base import describe
+import time
 
 LISTING_PATIENCE_S = 60
 DISK_PATIENCE_S = 20
 # A token that has just expired, or has just been issued, is refused for a moment.
 UNAUTHORIZED_PAUSES_S = (0.5, 1.5, 3.0, 5.0)
+_TRANSIENT_STATUSES = (408, 429, 499)  # and all from 500 on
 _MOUNT_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 _NETWORK_LIBRARIES = ("aiohttp", "http", "fsspec", "google")
 _ASKED_SECONDS = re.compile(r"(?:^|;\s*t=)(\d+)$")
-_ADVICE = {
-    401: "The credentials were refused (401). Sign in again.",
-    403: "Access is forbidden (403). Give this account the right to read it.",
-    404: "It does not exist (404). Check the path.",
-}
 
 
-def pause_after(error: Exception, attempt: int, remote: bool) -> float | None:
-    """Returns the seconds to wait before the next attempt, or None if the fault is permanent."""
-    if remote and status_of(error) == 401 and not _is_transient_refresh_fault(error):
-        if attempt < len(UNAUTHORIZED_PAUSES_S):
-            return UNAUTHORIZED_PAUSES_S[attempt]
-        return None
-    if not _is_transient(error, remote):
-        return None
-    backoff = random.uniform(0.5, 1) * min(0.1 * 2 ** min(attempt, 10), 30)
-    return max(backoff, _asked_pause(error))
+class Backoff:
+    """Follows the faults of one request. Its patience counts from the first of them.
+
+    A listing gets less patience than a read, since a server that cannot be reached at the start is
+    more often misspelt than down.
+    """
+
+    def __init__(self, is_remote: bool, is_listing: bool, patience_s: float) -> None:
+        self.faults = 0
+        self._is_remote = is_remote
+        self._is_listing = is_listing
+        self._patience_s = patience_s
+        self._refusals = 0  # the faults that were a 401
+        self._first_fault_at: float | None = None
+
+    def pause_after(self, error: Exception) -> float | None:
+        """Returns the seconds to wait before the next attempt, or None if there is to be none."""
+        now = time.monotonic()
+        if self._first_fault_at is None:
+            self._first_fault_at = now
+        pause = self._pause_for(error)
+        self.faults += 1
+        if pause is None or now + pause >= self._first_fault_at + self._patience_with(error):
+            return None
+        return pause
+
+    def _pause_for(self, error: Exception) -> float | None:
+        if is_transient(error, self._is_remote):
+            doubling = random.uniform(0.5, 1) * min(0.1 * 2 ** min(self.faults, 10), 30)
+            return max(doubling, asked_pause(error))
+        is_refusal = self._is_remote and status_of(error) == 401 and not is_from_the_hub(error)
+        if not is_refusal or self._refusals >= len(UNAUTHORIZED_PAUSES_S):
+            return None
+        self._refusals += 1
+        return UNAUTHORIZED_PAUSES_S[self._refusals - 1]
+
+    def _patience_with(self, error: Exception) -> float:
+        if not self._is_remote:
+            return min(self._patience_s, DISK_PATIENCE_S)
+        is_sure_to_pass = asked_pause(error) > 0 or is_transient_refresh_fault(error)
+        if self._is_listing and not is_sure_to_pass:
+            return min(self._patience_s, LISTING_PATIENCE_S)
+        return self._patience_s
 
 
-def _is_transient(error: Exception, remote: bool) -> bool:
+def is_transient(error: Exception, remote: bool) -> bool:
     if not remote:
         return isinstance(error, OSError) and error.errno in _MOUNT_FAULTS
-    if _is_transient_refresh_fault(error):
+    if is_transient_refresh_fault(error):
         return True
     status = status_of(error)
     if status is not None:
-        return status in (408, 429) or status >= 500
+        return status in _TRANSIENT_STATUSES or status >= 500
     return isinstance(error, OSError) or type(error).__module__.startswith(_NETWORK_LIBRARIES)
 
 
-def _is_transient_refresh_fault(error: Exception) -> bool:
-    """Tells whether google-auth could not refresh a token, and says that it may be tried again."""
-    return any(getattr(cause, "retryable", False) for cause in _causes(error))
+def is_transient_refresh_fault(error: Exception) -> bool:
+    """Tells whether google-auth could not refresh a token, for a reason that may pass.
+
+    A VM's credentials never say `retryable` of a metadata server that they cannot reach.
+    """
+    for cause in causes_of(error):
+        is_googles = type(cause).__module__.startswith("google.auth")
+        is_unreachable = is_googles and type(cause).__name__ == "TransportError"
+        if is_unreachable or getattr(cause, "retryable", False):
+            return True
+    return False
+
+
+def is_from_the_hub(error: Exception) -> bool:
+    return any(type(cause).__module__.startswith("huggingface_hub") for cause in causes_of(error))
 
 
 def status_of(error: BaseException) -> int | None:
     """Finds the HTTP status behind a client's error, if it has one."""
-    causes = _causes(error)
+    causes = causes_of(error)
     for cause in causes:
         if type(cause).__module__ == "aiohttp.http_exceptions":
             return None  # These say 400 of any broken reply, such as a cut body.
@@ -77,37 +117,24 @@ def _own_status(error: BaseException) -> int | None:
     return None
 
 
-def _asked_pause(error: Exception) -> float:
+def asked_pause(error: Exception) -> float:
     """Returns the seconds in a `Retry-After` header, or in the Hub's `RateLimit`, or else 0."""
-    for cause in _causes(error):
+    for cause in causes_of(error):
         response = getattr(cause, "response", cause)
         headers = getattr(response, "headers", None) or {}
-        asked = _ASKED_SECONDS.search(headers.get("Retry-After") or headers.get("RateLimit") or "")
+        said = headers.get("Retry-After")
+        if not said and _own_status(cause) == 429:  # The Hub sends `RateLimit` with every reply.
+            said = headers.get("RateLimit")
+        asked = _ASKED_SECONDS.search(said or "")
         if asked:
             return int(asked.group(1))
     return 0
 
 
-def _causes(error: BaseException | None) -> list[BaseException]:
+def causes_of(error: BaseException | None) -> list[BaseException]:
     """Returns an error, its cause, that one's cause, and so on."""
     causes = []
     while error is not None:
         causes.append(error)
         error = error.__cause__
     return causes
-
-
-def advice_for(error: Exception, remote: bool) -> str:
-    """Says what a lasting fault is, and what to do about it."""
-    if remote:
-        return _ADVICE.get(status_of(error) or 0) or describe(error)
-    if isinstance(error, FileNotFoundError):
-        return f"It does not exist: there is no {error.filename}. Check the path."
-    if not isinstance(error, OSError) or not error.strerror:
-        return describe(error)
-    problem = error.strerror
-    if error.filename:
-        problem += f" in {error.filename}"
-    if isinstance(error, PermissionError):
-        return f"{problem}. Give this user the right to read it."
-    return f"{problem}. Check the disk or mount."

@@ -51,13 +51,15 @@ class LateLoader:
     def is_loaded(self, plan: StepPlan) -> bool:
         """Whether all this host's rows of a step that has been started are there."""
         futures = [self._loading[row] for row in self._own_rows(plan)]
-        return all(
-            each.done() and not each.cancelled() and not each.exception() for each in futures
-        )
+        return all(each.done() and not _has_failed(each) for each in futures)
 
     def take(self, plan: StepPlan, is_loaded_everywhere: bool) -> list[LateFields]:
         """Returns the late fields of this host's rows. If any may be missing, hosts confer."""
-        futures = [self._take_or_submit(row) for row in self._own_rows(plan)]
+        rows = list(self._own_rows(plan))
+        for row in rows:  # One that failed ahead of its step is loaded once more.
+            if row in self._loading and _has_failed(self._loading[row]):
+                del self._loading[row]
+        futures = list(map(self._take_or_submit, rows))
         if not is_loaded_everywhere:
             self._reader.executor.resources.workers.hurry(futures)
             wait_on_all_hosts(self._transport, _Waiting(futures, self._reader.timeout_s).is_done)
@@ -75,6 +77,10 @@ class LateLoader:
         job = LoadLateFields(LateRow.of(self._reader.window(key), row))
         executor = self._reader.executor
         return executor.resources.workers.submit(executor.maker_of(WindowKey(*key)), job)
+
+
+def _has_failed(future: Future[LateFields]) -> bool:
+    return future.done() and (future.cancelled() or future.exception() is not None)
 
 
 class _Waiting:

@@ -32,7 +32,7 @@ from .checks import SourceChecks
 from .ending import explain_end
 from .late import LateLoader, late_steps_ahead
 from .reader import tell_of_repeats
-from .slab import Batch, Slab, SlabSize, TakenRows
+from .slab import Batch, BatchRows, Slab, TakenRows
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
 from .transport import BatchExchange, raise_on_all_hosts
@@ -318,10 +318,10 @@ class HostLoop:
         """Sends this host's rows of a batch of `rows`, and moves on to `position`."""
         takes = plan.takes
         is_own = takes.hosts == self._transport.index
-        destinations = plan.destinations[is_own.repeat(takes.sizes)]
-        fullest = int(np.bincount(takes.hosts, takes.sizes).max(initial=0))
-        size = SlabSize(batch=rows, fullest=fullest)
-        slab = self._exchange.new_slab(size, destinations)
+        readers = takes.hosts.repeat(takes.sizes)
+        destinations = plan.destinations[readers == self._transport.index]
+        batch_rows = BatchRows(batch=rows, hosts=readers, destinations=plan.destinations)
+        slab = self._exchange.new_slab(batch_rows, destinations)
 
         late_rows = None
         has_late_fields = False
@@ -349,7 +349,7 @@ class HostLoop:
             ]
             self._exchange.layout.fill(slab, own, destinations)
             _add_counts(self._status.counts(status.table), own)
-        sent = self._exchange.send(slab, size, status.table)
+        sent = self._exchange.send(slab, batch_rows, status.table)
 
         delivered = self.totals.delivered.copy()
         delivered[:, 0] += plan.source_rows

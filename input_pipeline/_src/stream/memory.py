@@ -1,17 +1,14 @@
-"""What a config's open bundles need of a reader's memory, and how well they mix.
+"""What a config's open bundles need of a reader's memory.
 
 All of it follows from the listing, so it is known before anything is read.
 """
 
 from typing import NamedTuple
 
-from ..base import log
 from ..workers import WORKER_BYTES, MemoryBudget, most_workers
 from .sources import ListedSources
 
 _SLABS_HELD = 3  # one being filled, and two on their way
-_FEW_STREAMS = 8
-_LONG_STREAM_BYTES = 16 << 20
 
 
 class ReaderMemory(NamedTuple):
@@ -43,23 +40,6 @@ def least_bytes(data: ListedSources, readers: int) -> int:
     slabs = _SLABS_HELD * row_bytes * data.settings.schedule.batching.rows
     lists = {values for source in data.sources for values in source.excluded}
     return windows // readers + slabs // readers + sum(values.hashes.nbytes for values in lists)
-
-
-def warn_of_poor_mixing(data: ListedSources) -> None:
-    """Warns of a large source that is read nearly in order, from only a few places at a time."""
-    for source, bundles in zip(data.sources, _open_bundles(data), strict=True):
-        layout = source.layout
-        if not layout.shuffle or not layout.sequential:
-            continue
-        streams = layout.slices * bundles // layout.bundles
-        if 0 < streams < _FEW_STREAMS and layout.data_bytes > layout.slices * _LONG_STREAM_BYTES:
-            log.warning(
-                "The source %r mixes poorly: it is read in order, from %d places at a time. Unless "
-                "its records are shuffled already, convert it with `input-pipeline prepare`, whose "
-                "files can be entered anywhere.",
-                source.spec.name,
-                streams,
-            )
 
 
 def _open_bundles(data: ListedSources) -> list[int]:

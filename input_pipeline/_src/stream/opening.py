@@ -3,29 +3,31 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ..base import ConfigError, HostMetrics, Json, StateError, order
+from ..base import ConfigError, HostMetrics, Json, StateError
 from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, IndexedFile, KnownFiles
 from ..sources import (
+    UNPACKED,
     ExcludedValues,
     LayoutSizes,
     Listing,
     Source,
     SourceIdentity,
     TaskFactory,
-    first_layout,
-    list_source,
+    list_with_access,
     options_of,
-    source_seed_of,
+    shuffle_of,
+    unpack_here,
 )
 from ..state import State, TokenizerFacts
 from ..storage import Storage, is_remote, local_path
 from ..tasks import Task
-from ..windows import SourceFiles, WindowMaker, check_fraction
+from ..windows import WindowMaker
+from .access import SavedAccess
 from .agreement import agreed_identities, describe_source
 from .probing import make_tasks
 from .reader import wait_for
@@ -43,7 +45,7 @@ class SourceOpener:
     """Starts listing in the background. With a `state`, it lists the Hub at that state's revisions.
 
     The readers share out the sources. Each also lists those on its own disk, which may differ from
-    the others' disks.
+    the others' disks. `access` overrules the state's, for the sources that it names.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class SourceOpener:
         storage: Storage,
         tasks: TaskFactory,
         state: State | None,
+        access: Mapping[str, str] | None = None,
     ) -> None:
         self._settings = settings
         self._transport = transport
@@ -63,6 +66,9 @@ class SourceOpener:
         self._layout_sizes = LayoutSizes()
         self._options = [options_of(spec, settings, storage) for spec in self._specs]
         self._excluded: dict[str, ExcludedValues] = {}  # by path, since sources often share them
+        self._names = {spec.name for spec in self._specs}
+        self._given_access = access or {}
+        self._saved_access = SavedAccess(state, self._names)
         self._saved: dict[str, SourceIdentity] = {}
         if state:
             self._saved = {name: source.identity for name, source in state.sources.items()}
@@ -121,6 +127,7 @@ class SourceOpener:
         if not self._is_reader:
             return _Opened(sources=[], description=None)
         listings = [self._own_listing(index, each) for index, each in enumerate(shared)]
+        self._unpack_here(listings)
         tasks = list(map(self._tasks.make, self._specs, listings))
         sources = [self._source(i, listings[i], task) for i, task in enumerate(tasks)]
         self._storage.pools.listers.map(self._check_columns, sources)
@@ -140,6 +147,17 @@ class SourceOpener:
         if index in self._listing:
             return self._await(index)
         return shared.listing
+
+    def _unpack_here(self, listings: list[Listing]) -> None:
+        """Makes the copies that this reader lacks, so that no window has to wait for one."""
+        pool = self._storage.pools.listers
+        copying = {
+            index: pool.submit(unpack_here, listing, self._options[index])
+            for index, listing in enumerate(listings)
+            if index not in self._listing and listing.access == UNPACKED
+        }
+        for index, future in copying.items():
+            wait_for(future, self._storage.metrics, self._settings, self._specs[index].key)
 
     def _source(
         self,
@@ -187,19 +205,32 @@ class SourceOpener:
 
     def _list(self, index: int, revision: str) -> Listing:
         spec = self._specs[index]
-        settings = self._settings
-        has_fraction = spec.repetitions is not None and spec.repetitions.denominator > 1
-        may_give_a_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
-        count = (has_fraction and may_give_a_row_each) or settings.shuffle == "global"
-        listing = list_source(spec, self._options[index], count, revision, self._known_files(spec))
+        access = self._given_access.get(spec.name) or self._saved_access.of(spec.name)
+        listing = self._list_with(index, revision, access)
+        access = access or self._saved_access.of(spec.name, listing)
+        if access and access != listing.access:  # It turns out to be a saved source, renamed.
+            listing = self._list_with(index, revision, access)
         self._check_saved_files_are_found(spec, listing)
-        _check_format(spec, listing, settings)
-        if has_fraction and settings.shuffle and self._is_mine(index):
-            self._check_fraction(index, listing)
+        _check_format(spec, listing, self._settings)
         # This loads the tokenizer while other sources are listed. `finish` reports any fault.
         with contextlib.suppress(Exception):
             self._tasks.make(spec, listing)
         return listing
+
+    def _list_with(self, index: int, revision: str, access: str | None) -> Listing:
+        spec = self._specs[index]
+        settings = self._settings
+        may_give_a_row_each = settings.packing.method == "none" and spec.may_count_rows_by_records
+        is_global = shuffle_of(spec, settings) == "global"
+        return list_with_access(
+            spec,
+            settings,
+            self._options[index],
+            access,
+            count=is_global or (spec.has_fraction and may_give_a_row_each),
+            revision=revision,
+            known=self._known_files(spec),
+        )
 
     def _known_files(self, spec: SourceSpec) -> list[KnownFiles]:
         """Returns the saved sources that this one may have grown from.
@@ -208,7 +239,7 @@ class SourceOpener:
         """
         is_own = spec.name in self._saved
         if not is_own:
-            names = {each.name for each in self._specs}
+            names = self._names
             candidates = [identity for name, identity in self._saved.items() if name not in names]
         elif self._settings.new_files == "error":
             candidates = []
@@ -227,16 +258,6 @@ class SourceOpener:
                 "rewritten; or the new ones are neither the youngest nor neighbours by name. "
                 "Restore the files, or make the new ones a source of their own."
             )
-
-    def _check_fraction(self, index: int, listing: Listing) -> None:
-        spec = self._specs[index]
-        is_sequential = any(file.sequential_parts for file in listing.files)
-        if not is_sequential or listing.format == "parquet":  # Its row groups are shuffled.
-            return
-        layout = first_layout(spec, self._settings, listing, self._layout_sizes)
-        last_epoch = int(spec.repetitions or 0)
-        seed = order.seed_of(self._settings.seed, source_seed_of(spec), last_epoch)
-        check_fraction(spec, SourceFiles(layout, self._options[index]), seed)
 
 
 class _Opened(NamedTuple):
@@ -263,7 +284,9 @@ def open_all_sources(
 
 
 def _check_format(spec: SourceSpec, listing: Listing, settings: DataSettings) -> None:
-    if settings.shuffle == "global" and not issubclass(FORMATS[listing.format], IndexedFile):
+    if shuffle_of(spec, settings) == "global" and not issubclass(
+        FORMATS[listing.format], IndexedFile
+    ):
         raise ConfigError(
             f"data_shuffle=global needs an index of records, and the {listing.format} files of "
             f"{spec.key} have none. Set data_shuffle=block, or convert them with "

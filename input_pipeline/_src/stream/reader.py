@@ -48,6 +48,7 @@ class Reader:
         self._requested: dict[WindowKey, None] = {}  # It waits for room in the budget.
         self._ahead: dict[PlainKey, int] = {}  # No step has taken a row of it yet.
         self._in_use: dict[PlainKey, int] = {}
+        self._needed: set[PlainKey] = set()  # A step has waited for these.
 
     def request(self, key: WindowKey) -> None:
         """Notes that a window is wanted, after those so far. `start` begins the work."""
@@ -57,8 +58,10 @@ class Reader:
         """Starts on the windows that are `needed` now, and on as many others as fit the budget."""
         resources = self.executor.resources
         for key in needed:
-            if key in self._requested:
+            if key in self._requested or self._has_failed_early(key):
                 self._submit(key)
+            if key in self.futures:
+                self._needed.add(key)
         if needed:
             resources.workers.hurry(self.futures[key] for key in needed if key in self.futures)
         if not self._requested:
@@ -79,6 +82,7 @@ class Reader:
         """Frees a window, or stops the work on it."""
         for windows in (self._requested, self._ahead, self._in_use):
             windows.pop(key, None)
+        self._needed.discard(key)
         future = self.futures.pop(key, None)
         if future:
             future.cancel()
@@ -94,8 +98,10 @@ class Reader:
         return self.futures[key].result()
 
     def summary(self, key: WindowKey) -> WindowSummary | None:
-        """Returns None until the window has been made."""
+        """Returns None until the window has been made, or has failed while a step needs it."""
         if key in self._requested or not self.futures[key].done():
+            return None
+        if self._has_failed_early(key):
             return None
         if self._error(key):
             return WindowSummary(failed=1)
@@ -169,6 +175,12 @@ class Reader:
         if not self._is_closed:
             self.futures[key] = self.executor.submit(self._plan_of(key))
 
+    def _has_failed_early(self, key: WindowKey) -> bool:
+        """Whether it failed in the look-ahead. It is made once more, since storage may be back."""
+        if self._is_closed or key in self._needed or key not in self.futures:
+            return False
+        return self.futures[key].done() and self._error(key) is not None
+
     def _error(self, key: WindowKey) -> BaseException | None:
         future = self.futures[key]
         if future.cancelled():
@@ -188,6 +200,7 @@ class Reader:
     def _fail(self, key: WindowKey, message: str) -> None:
         self.drop(key)
         self.futures[key] = _failed(message)
+        self._needed.add(key)
 
 
 def wait_for(future: Future[T], metrics: HostMetrics, settings: DataSettings, what: str) -> T:

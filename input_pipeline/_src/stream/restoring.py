@@ -9,15 +9,20 @@ from ..formats import KnownFiles, files_known
 from ..sources import Listing, Source, SourceIdentity, choose_rule, with_files
 from ..state import SavedSource, State, other_files, resume, under_recipe
 from ..windows import Recipe
+from .access import SavedAccess
 from .sources import ListedSources
 
 
 def needs_listing(data: ListedSources, state: State) -> bool:
     """Whether the readers must list again to find the state's files.
 
-    They may be at another revision of the Hub, or among files that have appeared since.
+    They may be at another revision of the Hub, among files that have appeared since, or have
+    been entered in another way.
     """
     if _revisions_differ(state.tokenizer_revision, data.tokenizer.revision):
+        return True
+    present = {source.spec.name: source.listing.access for source in data.sources}
+    if present != access_in(state, data):
         return True
     unclaimed = _unclaimed(data, state)
     for source in data.sources:
@@ -32,6 +37,15 @@ def needs_listing(data: ListedSources, state: State) -> bool:
         if not is_renamed and any(_has_grown_from(source, each) for each in unclaimed):
             return True
     return False
+
+
+def access_in(state: State, data: ListedSources) -> dict[str, str]:
+    """Returns the access that each source has once this state is restored."""
+    saved = SavedAccess(state, {source.spec.name for source in data.sources})
+    return {
+        source.spec.name: saved.of(source.spec.name, source.listing) or source.listing.access
+        for source in data.sources
+    }
 
 
 def restore(listed: ListedSources, saved: State) -> tuple[ListedSources, State]:

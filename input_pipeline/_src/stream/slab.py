@@ -14,16 +14,18 @@ _SOURCE = Field("source", padding=-1, per="row")
 DESTINATION = Field("destination", padding=-1, per="row")  # the row's number in the batch
 
 
-class SlabSize(NamedTuple):
-    """Numbers of rows, which every host knows."""
+class BatchRows(NamedTuple):
+    """What every host knows of a step's rows."""
 
-    batch: int
-    fullest: int  # of any reader
+    batch: int  # how many the batch has room for
+    hosts: np.ndarray  # the reader of each row that is taken
+    destinations: np.ndarray  # and its place in the batch
 
 
 class Slab(NamedTuple):
     rows: np.ndarray  # [rows, words], zeros at first
     slots: np.ndarray  # where each of this host's rows goes in `rows`
+    calls: int = 1  # how often every host must call the exchange's program in this step
 
 
 class TakenRows(NamedTuple):

@@ -16,9 +16,9 @@ from ..storage import Storage
 from ..workers import Resources
 from .checks import SourceChecks
 from .loop import HostLoop
-from .memory import least_bytes, warn_of_poor_mixing
+from .memory import least_bytes
 from .opening import SourceOpener
-from .restoring import needs_listing, restore
+from .restoring import access_in, needs_listing, restore
 from .settling import has_changes, settle
 from .slab import Batch
 from .sources import ListedSources
@@ -73,6 +73,8 @@ class HostStream:
         self._checks = SourceChecks(transport)
         self._has_checks_to_start = settings.is_training
         self._evaluation: HostStream | None = None
+        # Of evaluation: the access of the sources of training whose held-out parts it reads.
+        self._held_out_access: dict[str, str] = {}
 
         # What `next` must see to first:
         self._left_loop: HostLoop | None = None  # The other hosts must have left it too.
@@ -134,6 +136,13 @@ class HostStream:
                 data, restored = restore(self._listed, saved)
                 self._leave_loop()
                 self._start_loop(data, restored)
+            if self._evaluation:
+                self._evaluation.hold_out_as(access_in(saved, self._listed))
+
+    def hold_out_as(self, access: Mapping[str, str]) -> None:
+        """Makes evaluation enter its files as training does, which decides what is held out."""
+        names = [source.name for source in self.settings.sources if source.is_held_out]
+        self._held_out_access = {name: access[name] for name in names}
 
     def reset(self) -> None:
         """Starts evaluation again, or the next pass of training."""
@@ -209,6 +218,7 @@ class HostStream:
     def _list_again_if_needed(self) -> None:
         # Evaluation follows training to the revision of the tokenizer that training's state has.
         has_old_tokenizer = self.data.tokenizer.revision != self.tasks.revision
+        is_out_of_step = has_old_tokenizer or self._holds_out_other_records()
         if self._unlisted:
             saved = self._unlisted.saved
             self._list_again(saved)
@@ -217,12 +227,20 @@ class HostStream:
             if self._unlisted.weights:
                 check_some_weight(data, state)
             self._start_loop(data, state)
-        elif has_old_tokenizer and not self.settings.is_training:
+        elif is_out_of_step and not self.settings.is_training:
             self._list_again(state=None)
             self._start_loop(self._listed, self._listed.beginning())
 
+    def _holds_out_other_records(self) -> bool:
+        if not self._held_out_access:
+            return False
+        present = {source.spec.name: source.listing.access for source in self.data.sources}
+        return present != self._held_out_access
+
     def _list_again(self, state: State | None) -> None:
-        opener = SourceOpener(self.settings, self._transport, self._storage, self.tasks, state)
+        opener = SourceOpener(
+            self.settings, self._transport, self._storage, self.tasks, state, self._held_out_access
+        )
         self._listed = opener.finish()
 
     def _settle_changes(self) -> None:
@@ -250,8 +268,6 @@ class HostStream:
             return
         readers = self._transport.readers
         self.resources.memory.reserve(least_bytes(self.data, len(readers)))
-        if self._transport.index == readers[0]:
-            warn_of_poor_mixing(self.data)
 
     def _leave_loop(self) -> None:
         """Keeps the loop that the other hosts know of, which must tell them that it was left."""

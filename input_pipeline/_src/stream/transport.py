@@ -22,7 +22,7 @@ from ..base import (
     threads,
 )
 from ..config import Keys
-from .slab import Batch, Slab, SlabLayout, SlabSize
+from .slab import Batch, BatchRows, Slab, SlabLayout
 
 T = TypeVar("T")
 POLL_S = 2.0
@@ -58,10 +58,10 @@ class BatchExchange(Protocol):
 
     layout: SlabLayout
 
-    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
+    def new_slab(self, rows: BatchRows, destinations: np.ndarray) -> Slab:
         """Returns an empty slab for this host's rows, which go to these places in the batch."""
 
-    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Sent:
         """Starts the collective that makes the batch and sums the status tables."""
 
 
@@ -90,10 +90,10 @@ class NoExchange:
     def __post_init__(self) -> None:
         self.layout.loads_late = False
 
-    def new_slab(self, size: SlabSize, destinations: np.ndarray) -> Slab:
-        return Slab(np.zeros((size.batch, self.layout.words), np.int32), destinations)
+    def new_slab(self, rows: BatchRows, destinations: np.ndarray) -> Slab:
+        return Slab(np.zeros((rows.batch, self.layout.words), np.int32), destinations)
 
-    def send(self, slab: Slab, size: SlabSize, status: np.ndarray) -> Sent:
+    def send(self, slab: Slab, rows: BatchRows, status: np.ndarray) -> Sent:
         return Sent({}, lambda: status)
 
 

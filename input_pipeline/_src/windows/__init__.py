@@ -7,7 +7,6 @@ from .encoded import EncodedWindow, Window
 from .encoder import WindowEncoder
 from .files import SourceFiles
 from .first_block import check_first_block
-from .fractions import check_fraction
 from .late import LateRow, load_late_fields
 from .maker import WindowMaker
 from .making import OpenBundle, WindowPlan, find_undelivered, make_window

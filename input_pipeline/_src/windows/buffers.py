@@ -16,7 +16,7 @@ class BufferBudget:
     def __init__(self, limit: int, is_strict: bool, concurrent_reads: int = 2) -> None:
         self.limit = limit
         self.is_strict = is_strict
-        # A buffer is counted only once it is full, so only a few may fill at a time.
+        # A buffer is counted only once it is full, so only a few may fill from a disk at a time.
         self.read_slots = threading.Semaphore(concurrent_reads)
         self._lock = threading.Lock()
         self._held = weakref.WeakKeyDictionary[object, int]()

@@ -1,19 +1,18 @@
 """Opens the files of one source as they are needed."""
 
 import functools
-import resource
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ..formats import FORMATS, DataFile, ReadOptions
+from ..formats import FORMATS, DataFile, ReadOptions, open_file
 from ..sources import Layout
 from ..storage import is_remote
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-_MOST_OPEN_FILES = 4096
+_MOST_OPEN_FILES = 4096  # Each holds its header or its index.
 _held: weakref.WeakSet[DataFile] = weakref.WeakSet()  # by all the sources of this process
 _lock = threading.Lock()
 
@@ -27,9 +26,17 @@ class SourceFiles:
         self.options = options
         self.file_class = FORMATS[self.listing.format]
         self.kept_open: dict[int, DataFile] = {}  # A global shuffle needs every file all the time.
-        self.is_remote = any(is_remote(file.path) for file in self.listing.files)
+        self._is_remote = any(is_remote(file.path) for file in self.listing.files)
         self._opened = weakref.WeakValueDictionary[int, DataFile]()
         self._last_scanned: DataFile | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether each read has to wait, so that many should be under way at once."""
+        first = self.listing.files[0]
+        if first.packed:  # Its copy is on the scratch disk.
+            return False
+        return self._is_remote or self.options.storage.is_slow(first.path)
 
     @functools.cached_property
     def unfiltered(self) -> "SourceFiles":
@@ -43,13 +50,13 @@ class SourceFiles:
         with _lock:
             opened = self._opened.get(index)
             if opened is None:
-                opened = self.file_class(self.listing.files[index], self.options)
+                opened = open_file(self.file_class, self.listing.files[index], self.options)
                 self._opened[index] = opened
             if opened.file.sequential_parts:
                 self._last_scanned = opened  # so that its next part need not fetch its footer
             if opened.is_virtual:  # It is costly to open, and takes no descriptor.
                 self.kept_open[index] = opened
-            elif holder is not None and (opened in _held or len(_held) < _most_open_files()):
+            elif holder is not None and (opened in _held or len(_held) < _MOST_OPEN_FILES):
                 holder[index] = opened
                 _held.add(opened)
             return opened
@@ -59,15 +66,7 @@ class SourceFiles:
         return f"{self.listing.files[index].path}, {self.open(index).where(record)}"
 
     def read_each(self, read: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
-        """Calls `read` for each item: all at once for remote files, and in turn for local ones."""
-        if self.is_remote:
+        """Calls `read` for each item: all at once if the files are slow, and else in turn."""
+        if self.is_slow:
             return self.options.storage.pools.requests.map(read, items)
         return [read(item) for item in items]
-
-
-def _most_open_files() -> int:
-    """An ArrayRecord file on GCS takes three descriptors, and the trainer needs some too."""
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if descriptors == resource.RLIM_INFINITY:
-        return _MOST_OPEN_FILES
-    return min(_MOST_OPEN_FILES, descriptors // 5)

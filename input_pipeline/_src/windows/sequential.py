@@ -89,8 +89,11 @@ class SequentialBundle(Bundle):
             missing = [each for each in self._expected if each not in self._dealt]
             self._open_streams(min([window, *missing]) // buffer_windows)
         while window not in self._dealt:
-            with self._budget.read_slots:
+            if self._files.is_slow:  # A slot must not be held while a request is out.
                 self._fill_and_deal()
+            else:
+                with self._budget.read_slots:
+                    self._fill_and_deal()
             self._dealt = {
                 number: fetched
                 for number, fetched in self._dealt.items()

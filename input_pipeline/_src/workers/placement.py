@@ -7,6 +7,7 @@ from .process import WorkerProcess
 from .submission import Submission
 
 _LEAST_JOBS = 3  # for each worker, so that it has work while the reader is slow to hand out more
+_LEAST_WAITING_JOBS = 3  # more for each, if its jobs wait for storage
 # Each of the workers that share a sequential bundle inflates all of it. With more of them, that
 # would be most of their work.
 _MOST_SHARERS = 8
@@ -15,9 +16,9 @@ _MOST_SHARERS = 8
 def has_room(worker: WorkerProcess, workers: int) -> bool:
     """Whether it may take another job. One that runs a job for the second time runs it alone."""
     room = _LEAST_JOBS
-    is_remote = any(each.maker.files.is_remote for each in worker.running.values())
-    if is_remote or worker.oldest_read:  # The second is for a slow disk or a mounted bucket.
-        room += WAITING_THREADS // workers
+    is_slow = any(each.maker.files.is_slow for each in worker.running.values())
+    if is_slow or worker.oldest_read:  # The second is for a disk that is busy.
+        room += max(_LEAST_WAITING_JOBS, WAITING_THREADS // workers)
     if len(worker.running) >= room:
         return False
     return all(each.lost_at is None for each in worker.running.values())

@@ -42,6 +42,7 @@ class _StorageFacts(NamedTuple):
     settings: StorageSettings
     generations: dict[str, str]
     stamps: dict[str, Any]
+    slow_places: set[str]
 
 
 class _LimitedFile(io.BytesIO):
@@ -73,7 +74,10 @@ class Sharer:
             content = value
             if isinstance(value, Storage):
                 content = _StorageFacts(
-                    self._storage_settings, dict(value.generations), dict(value.stamps)
+                    settings=self._storage_settings,
+                    generations=dict(value.generations),
+                    stamps=dict(value.stamps),
+                    slow_places=set(value.mounts.slow_places),
                 )
             self._common[value] = self._write(content, owner=value)
         return self._common[value]
@@ -152,4 +156,5 @@ class SharedObjects:
         storage = Storage(value.settings, self._metrics)
         storage.generations.update(value.generations)
         storage.stamps.update(value.stamps)
+        storage.mounts.slow_places.update(value.slow_places)
         return storage

@@ -26,7 +26,7 @@ from ...formats import (
 from ...formats.data_file import TokenFile
 from ...formats.mmap import Megatron
 from ...sources import Listing
-from ...storage import Storage, find_files, is_remote, join_path
+from ...storage import Storage, find_files, join_path
 from .cache import cached_order, checksum_of, stored_blend
 from .keys import BlendPart, OrderPlan
 from .order import (
@@ -288,12 +288,12 @@ class SampleFile(TokenFile):
         return Ragged.cut(Ragged.of(pieces).values, np.arange(stop - start + 1) * sample_length)
 
     def _read_ranges(self, ranges: Sequence[_ByteRange]) -> list[bytes]:
-        """Reads remote ranges all at once, and local ones file by file."""
+        """Reads the ranges all at once from slow storage, and else file by file."""
         storage = self.options.storage
         by_path = collections.defaultdict(list)
         for each in ranges:
             by_path[each.shard.file.path].append((each.start, each.stop))
-        if any(map(is_remote, by_path)):
+        if any(map(storage.is_slow, by_path)):
             return storage.pools.requests.map(
                 lambda each: each.shard._read(each.start, each.stop), ranges
             )

@@ -45,7 +45,7 @@ def migrate(content: dict[str, Json], present: Present) -> None:
         source["changes"] = json.dumps(changes)
         source["default_long_records"] = rule if was_truncating else ""
         source["tokenizer"] = _tokenizer(source["tokenizer"], content, present)
-        source.update(checksums="", remainders="null", older_windows="[]")
+        source.update(access="direct", checksums="", remainders="null", older_windows="[]")
         source.update(
             truncated_documents=0, dropped=0, dropped_tokens=0, repeated=0, seen_extra_rows=0
         )
