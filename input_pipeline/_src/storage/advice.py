@@ -17,10 +17,10 @@ _OF_THE_HUB = {
         "account."
     ),
     "RepositoryNotFoundError": (
-        "The Hub has nothing of that name that this account may see (404). Check the name; if it "
+        "It has nothing of that name that this account may see. Check the name; if it "
         "is private, set HF_TOKEN."
     ),
-    "RevisionNotFoundError": "The Hub does not have that branch or commit. Check what follows @.",
+    "RevisionNotFoundError": "It does not have that branch or commit. Check what follows @.",
 }
 # By a pattern in what the server says.
 _OF_A_REASON = {
@@ -44,7 +44,7 @@ def advice_for_remote(error: Exception) -> str:
     """Returns the likely cause and its cure, and then the server's own words."""
     for cause in causes_of(error):
         if type(cause).__name__ in _OF_THE_HUB:
-            return _OF_THE_HUB[type(cause).__name__]
+            return f"The Hub refuses it ({status_of(error)}). {_OF_THE_HUB[type(cause).__name__]}"
     if is_transient_refresh_fault(error):
         return (
             "Google's token could not be refreshed. Check the metadata server and the network. "
