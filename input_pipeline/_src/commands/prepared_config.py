@@ -47,6 +47,7 @@ _SPENT_SOURCE_KEYS = {
     *("path", "mixture", "dataset_type", "format", "split", "hf_name", "hf_data_dir"),
     *FileOptions._fields,
     *("columns", "tokenize", "transforms", "filters", "exclude", "holdout"),
+    *("min_tokens", "max_tokens"),
 }
 _SHARE_KEYS = ("weight", "repetitions")
 _SECRET_NAME = re.compile(

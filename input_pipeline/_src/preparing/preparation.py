@@ -31,6 +31,7 @@ from ..sources import (
     steps_of,
     tokenizer_fingerprint,
 )
+from ..sources.prepared_keys import document_fields
 from ..storage import Storage
 from ..tasks import MarkedReplies, WholePairs
 from ..windows import SourceFiles, WindowMaker
@@ -38,6 +39,7 @@ from .encoding import ChunkEncoder, EncodedChunk
 from .parts import Part, PartSizes, cut_into_parts
 from .reading import Chunk, read_part
 
+_TASKS = ("pretrain", "sft", "dpo")
 _MOST_NARROW_IDS = 1 << 16
 _SAMPLED_RECORDS = 256
 # Documents stay whole. Rows are made when the data is read.
@@ -149,6 +151,18 @@ def _refuse_what_would_be_lost(source: Source) -> None:
         raise ConfigError(
             f"prepare would fix one draw of the task of {spec.name!r}, and lose its fields."
         )
+    settings = source.task.inputs.settings
+    if settings.name not in _TASKS:
+        raise ConfigError(
+            f"prepare stores text, chats and pairs, but {spec.name!r} has the task "
+            f"{settings.name}. Train on its records as they are."
+        )
+    for name, dtype in settings.extra_columns.items():
+        if settings.name == "dpo" or dtype not in ("int32", "float32"):
+            raise ConfigError(
+                "prepare stores extra_columns as numbers for the tokens of a text or a chat, "
+                f"which {name!r} is not. Remove it, or train on the records as they are."
+            )
     if source.task.inputs.file_class.ids_only:
         raise ConfigError(f"{spec.key} names token files, which need no preparing. Train on them.")
 
@@ -239,13 +253,15 @@ def _fingerprint(preparation: Preparation) -> str:
     maker = preparation.encoder.maker
     settings = maker.task.inputs.settings
     listing = source.listing
+    fields = document_fields(source.spec)
+    fields.pop("transforms", None)  # The manifest has their names, and a sample of their work.
+    fields.pop("exclusions", None)  # Their values count, and not where their files lie.
     parts: list[object] = [
         listing.fingerprint(),
         listing.checksums() or listing.probe(preparation.storage),
         source.identity.reading,
         source.identity.tokenizer,
-        source.spec.file_options,
-        source.spec.filters,
+        fields,
         [exclusion.column for exclusion in source.spec.exclusions],
         [hashlib.sha256(values.hashes.data).hexdigest() for values in source.excluded],
         dict(settings.extra_columns),

@@ -6,6 +6,22 @@ from ..formats import stored_names
 from ..tokenizers import TokenizerLoader
 from .prepared import PREPARED_CONFIG, Manifest, has_columns
 
+# The fields of a source that name its data, or say how much of it is read and in what order. Any
+# other, even one that is added later, counts as one that changes its documents.
+_NEUTRAL_FIELDS = {
+    *("paths", "dataset", "format", "hf_name", "hf_data_dir", "hf_files", "filters_key"),
+    *("weight", "repetitions", "source_seed", "data_shuffle", "task", "long_records", "preset"),
+}
+
+
+def document_fields(spec: SourceSpec) -> dict[str, object]:
+    """Returns the fields that are set, and that choose or change the source's documents."""
+    return {
+        name: getattr(spec, name)
+        for name, default in SourceSpec._field_defaults.items()
+        if name not in _NEUTRAL_FIELDS and getattr(spec, name) != default
+    }
+
 
 def steps_of(spec: SourceSpec) -> list[str]:
     """Names what a source does to its records that must not be done twice."""

@@ -2,6 +2,7 @@
 
 from ..sources import Source
 from ..sources.prepared_counts import Amount, Counts
+from ..sources.prepared_keys import document_fields
 
 
 def stored_counts(source: Source) -> Counts | None:
@@ -9,8 +10,7 @@ def stored_counts(source: Source) -> Counts | None:
     manifest = source.listing.manifest
     if not manifest or "counts" not in manifest:
         return None
-    spec = source.spec
-    if spec.filters or spec.transforms or spec.slice or spec.holdout:
+    if document_fields(source.spec).keys() - {"exclusions"}:  # Those leave every row in its place.
         return None
     counts = Counts.from_json(manifest["counts"])
     read_bytes = sum(file.size for file in source.listing.files if not file.left_out)
