@@ -27,6 +27,7 @@ import psutil
 
 PROCESSES = 2
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
+WITH_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package has
 
 
 class Run(NamedTuple):
@@ -89,14 +90,15 @@ def measure(arguments):
     start = time.perf_counter()
     peak = 0
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | OFFLINE) as process:
+    variables = os.environ | OFFLINE | WITH_BYTECODE
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables) as process:
         root = psutil.Process(process.pid)
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [root, *root.children(recursive=True)]
                 peak = max(peak, sum(each.memory_info().rss for each in family))
             with suppress(subprocess.TimeoutExpired):
-                process.wait(0.2)
+                process.wait(0.5)
         seconds = time.perf_counter() - start
         printed = process.stdout.read()
     if process.returncode:
@@ -197,6 +199,7 @@ def main():
     files = sorted((arguments.corpus / "jsonl").iterdir())[: arguments.files]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        run_prepare(copies_of(files[:1], 1, scratch / "warm-up"), tokenizer, scratch)
         folder = copies_of(files, arguments.copies, scratch / "compared")
         compare(folder, tokenizer, arguments.pairs, scratch)
         scale("many files", functools.partial(copies_of, files), tokenizer, scratch)

@@ -50,10 +50,9 @@ class Processes:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error:
-            self._lifeline.close()  # `shutdown` would wait for the parts that are under way.
-        self._pool.shutdown()
+        # Alone, `shutdown` would wait for the parts that are under way, and for a slow exit.
         self._lifeline.close()
+        self._pool.shutdown()
         self._jobs.close()
         if isinstance(error, BrokenProcessPool):
             raise DataError(
