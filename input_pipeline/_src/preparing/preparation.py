@@ -261,7 +261,7 @@ def _fingerprint(preparation: Preparation) -> str:
         listing.checksums() or listing.probe(preparation.storage),
         source.identity.reading,
         source.identity.tokenizer,
-        fields,
+        repr(fields),
         [exclusion.column for exclusion in source.spec.exclusions],
         [hashlib.sha256(values.hashes.data).hexdigest() for values in source.excluded],
         dict(settings.extra_columns),
