@@ -6,7 +6,8 @@
     train, evaluation = ip.create_data_iterator(config)
     batch = next(train)
 
-The names in `__all__`, and `input_pipeline.maxtext.install`, are public. All else is private.
+The names in `__all__` are public, and so are `input_pipeline.maxtext.install` and
+`input_pipeline.tunix.connect`. All else is private.
 """
 
 import importlib

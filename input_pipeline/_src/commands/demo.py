@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
         state_bytes = len(json.dumps(first["state"]))
         title = f"The next {_STEPS} on 2 hosts, from one state of {state_bytes:,} bytes"
         resumed = _run_hosts(title, job, keys, hosts=2, steps=_STEPS, state=first["state"])
-        title = f"All {2 * _STEPS} on 1 host, unbroken"
-        unbroken = _run_hosts(title, job, keys, hosts=1, steps=2 * _STEPS)
+        terminal.say(f"All {2 * _STEPS} in this process, unbroken and with no devices", "bold")
+        unbroken = _digests_here(keys, steps=2 * _STEPS)
 
-    pairs = zip(first["digests"] + resumed["digests"], unbroken["digests"], strict=True)
+    pairs = zip(first["digests"] + resumed["digests"], unbroken, strict=True)
     equal = sum(1 for digest, expected in pairs if digest == expected)
     passed = equal == 2 * _STEPS
     terminal.say(
@@ -49,6 +49,18 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.keep:
         terminal.say(f"The keys for this data: {' '.join(data)} eval_interval=100")
     return 0 if passed else 1
+
+
+def _digests_here(keys: list[str], steps: int) -> list[str]:
+    import input_pipeline as ip
+
+    with ip.create_host_iterator(ip.load_config(*keys))[0] as train:
+        return [_digest_of(next(train)) for _ in range(steps)]
+
+
+def _digest_of(batch: dict[str, Any]) -> str:
+    content = b"".join(batch[name].tobytes() for name in sorted(batch))
+    return hashlib.sha256(content).hexdigest()
 
 
 def _run_hosts(
@@ -88,9 +100,7 @@ def _host(job: Path) -> None:
     for _ in range(orders["steps"]):
         batch = next(train)
         received += sum(len(shard.data) for shard in batch["inputs"].addressable_shards)
-        whole = process_allgather(batch, tiled=True)
-        content = b"".join(whole[name].tobytes() for name in sorted(whole))
-        digests.append(hashlib.sha256(content).hexdigest())
+        digests.append(_digest_of(process_allgather(batch, tiled=True)))
 
     totals = train.metrics.totals()
     hosts = DeviceTransport(mesh)

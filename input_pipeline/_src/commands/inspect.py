@@ -134,12 +134,18 @@ def _show_document(document: terminal.Report, full: bool) -> None:
     for name, values in document.get("columns", {}).items():
         shown = np.array2string(np.array(values), _UNLIMITED, threshold=most_values, edgeitems=8)
         terminal.say(f"    {name}: {' '.join(shown.split())}")
+    for name, value in document.get("values", {}).items():
+        terminal.say(f"    {name}: {_shortened(repr(value), full)}")
+
+
+def _shortened(text: str, full: bool) -> str:
+    if full or len(text) <= _LONG_TEXT:
+        return text
+    return f"{text[:300]} ... {text[-95:]}"
 
 
 def _show_span(span: terminal.Report, full: bool) -> None:
-    text = span["text"]
-    if len(text) > _LONG_TEXT and not full:
-        text = f"{text[:300]} ... {text[-95:]}"
+    text = _shortened(span["text"], full)
     if "part" in span:
         text = f"{span['part']}: {text}"
     line = Text(f"    + {escape(text)}")

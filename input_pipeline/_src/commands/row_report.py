@@ -1,12 +1,13 @@
 """Describes the documents in one row of a window: where they came from, and what is learnt."""
 
 import itertools
+import json
 
 import numpy as np
 
 from ..base import redact
 from ..formats import DataFile
-from ..rows import LATE, SEGMENTS, TOKENS, Rows, late_values
+from ..rows import LATE, SEGMENTS, TOKENS, Rows, late_values, object_column
 from ..tasks import StoredImage
 from ..tokenizers import Tokenizer
 from ..windows import Window, WindowMaker
@@ -23,11 +24,12 @@ def describe_documents(maker: WindowMaker, window: Window, row: int) -> list[Rep
     documents = []
     open_files: dict[int, DataFile] = {}
     offset = 0  # of the next document in the row
-    pieces = rows.pieces[rows.first_pieces[row] : rows.first_pieces[row + 1]]
-    for document, start, stop in pieces.tolist():
+    own = slice(rows.first_pieces[row], rows.first_pieces[row + 1])
+    lengths = rows.piece_lengths[own].tolist()
+    for (document, start, _), length in zip(rows.pieces[own].tolist(), lengths, strict=True):
         file, record = window.origins[document, :2].tolist()
-        places = offset + np.flatnonzero(contents.is_real[offset : offset + stop - start])
-        offset += stop - start
+        places = offset + np.flatnonzero(contents.is_real[offset : offset + length])
+        offset += length
         origin = maker.files.open(file, holder=open_files).origin(record)
         report = {
             "file": redact(origin.path),
@@ -39,6 +41,8 @@ def describe_documents(maker: WindowMaker, window: Window, row: int) -> list[Rep
         columns = contents.extra_columns(places)
         if columns:
             report["columns"] = columns
+        if contents.values:
+            report["values"] = contents.values
         if images:
             report["images"] = images
         documents.append(report)
@@ -71,6 +75,10 @@ class _RowContents:
             for field in row_format.fields
             if field.name in batch and field.name not in (TOKENS, SEGMENTS)
         ]
+        self.values = {
+            field.name: _as_json(object_column(field, [rows.fields[field.name][row]]).tolist()[0])
+            for field in row_format.object_fields
+        }
         self._part_at = {
             place: name
             for name, part in row_format.parts.items()
@@ -99,6 +107,14 @@ class _RowContents:
                 values = values[places]
             columns[field.name] = values.tolist()
         return columns
+
+
+def _as_json(value: object) -> object:
+    """Returns a value as JSON can hold it. What it cannot, such as a date, becomes text."""
+    try:
+        return json.loads(json.dumps(value, default=str, allow_nan=False))
+    except (TypeError, ValueError):
+        return str(value)
 
 
 def _images(rows: Rows, row: int) -> list[StoredImage]:

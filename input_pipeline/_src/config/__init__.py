@@ -12,6 +12,7 @@ from .batch_sizes import (
     sizes_of,
 )
 from .file_options import FileOptions
+from .fim import FimSettings
 from .idle_keys import warn_of_idle_keys
 from .keys import (
     DATA_AXES,
@@ -25,6 +26,7 @@ from .keys import (
     implied_keys,
 )
 from .layers import LISTED_DEFAULTS, environment_keys, merge, read_chain, split_arguments
+from .lengths import LengthLimits
 from .loading import as_config, load_config
 from .long_records import NO_TRUNCATION, USE_TRUNCATION
 from .other_keys import maxtext_folder
@@ -44,6 +46,7 @@ from .settings import (
 from .source_spec import SourceSpec, load_object, with_data
 from .sources import sides_of, sources_of
 from .task_settings import (
+    BATCH_COLUMNS,
     RESERVED_ARGUMENTS,
     TaskSettings,
     TemplateSettings,

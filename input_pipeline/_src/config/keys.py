@@ -112,7 +112,7 @@ _DATA_PREFIXES = (
 # What an error says for the keys whose types pydantic cannot put into plain words.
 _RULES = {
     "skip_steps": "a list of [first, last] steps, such as [[3, 5]]",
-    "extra_columns": "a list of names, or a mapping from names to int32 or float32",
+    "extra_columns": "a list of names, or a mapping from names to int32 or float32, or to any",
     "data_worker_processes": "auto, or a whole number from 0 to 1,024",
 }
 
@@ -203,7 +203,7 @@ class Config(pydantic.BaseModel):
     max_segments_per_seq: int = -1
     mask_document_boundaries: bool = True
     add_source_column: bool = False
-    extra_columns: StringList | dict[str, Literal["int32", "float32"]] = Field(default=[])
+    extra_columns: StringList | dict[str, Literal["int32", "float32", "any"]] = Field(default=[])
 
     # Chats and pairs
     use_sft: bool = False
@@ -371,8 +371,6 @@ def _check_objective(config: Config) -> None:
             "training_objective=block_diffusion needs block_diffusion_mask_id. "
             "Set it to the mask token's id."
         )
-    if config.use_dpo and config.extra_columns:
-        raise ConfigError("extra_columns follow one text, but use_dpo has three. Remove them.")
     if config.use_dpo and config.use_sft:
         raise ConfigError("use_sft and use_dpo exclude each other. Turn one off.")
     if config.use_dpo and config.packing:

@@ -13,7 +13,9 @@ import pydantic
 from ..base import ConfigError, Json, log, suggest
 from . import yaml_files
 from .file_options import FileOptions
+from .fim import parse_fim
 from .keys import Config, Data, DataShuffle, FileType, LongRecords, Names, Text, Transform
+from .lengths import LengthLimits, parse_lengths
 from .selection import both_of, parse_exclusions, parse_filters, parse_share
 from .source_spec import SourceSpec, task_of, transforms_of, with_data
 from .weights import ONE, amount, nest, parse_weight
@@ -28,6 +30,7 @@ _NOT_READ = {
     "hf": (),
 }
 _PLAIN_KEYS = {"dataset_type", "format", "tokenize", "long_records", "data_shuffle"}
+_USUAL_COLUMNS = {"sft": "messages", "prompts": "prompt"}  # by task
 # What a key must be, for an error. Those that are not here take text, or one of a few words.
 _RULES = {"columns": "a name or a list of names", "tokenize": "true or false"}
 
@@ -54,6 +57,9 @@ class _Entry(pydantic.BaseModel, extra="forbid"):
     hf_name: Text = ""
     hf_data_dir: Text = ""
     task: Data = None
+    fim: Json = None
+    min_tokens: Json = None
+    max_tokens: Json = None
     filters: Json = None
     exclude: Json = None
     holdout: Json = 0
@@ -217,15 +223,17 @@ def _key_to_change(entry: _Entry, key: str, field: str, inherited: str) -> str:
 
 
 def _with_task_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
-    """Sets the transforms and the task. Chats are in `messages` unless a key says otherwise."""
+    """Sets the transforms, the task and `fim`. A task may have a usual column of its own."""
     given = entry.model_fields_set
     if "transforms" in given:
         spec = spec._replace(transforms=transforms_of(entry.transforms, f"{key}.transforms"))
     if "task" in given:
         spec = spec._replace(task=task_of(entry.task, f"{key}.task"))
         has_default_column = "columns" not in given and spec.columns == ("text",)
-        if spec.task == "sft" and has_default_column:
-            spec = spec._replace(columns=("messages",))
+        if not spec.has_user_task and spec.task in _USUAL_COLUMNS and has_default_column:
+            spec = spec._replace(columns=(_USUAL_COLUMNS[spec.task],))
+    if "fim" in given:
+        spec = spec._replace(fim=parse_fim(entry.fim, f"{key}.fim"))
     return spec
 
 
@@ -238,7 +246,8 @@ def _with_selection(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
         spec = _with_exclusions(spec, entry.exclude, f"{key}.exclude")
     if "holdout" in given:
         spec = spec._replace(holdout=parse_share(entry.holdout, f"{key}.holdout"))
-    return spec
+    limits = entry.model_dump(include=given & set(LengthLimits._fields))
+    return spec._replace(lengths=parse_lengths(limits, spec.lengths, key))
 
 
 def _with_filters(spec: SourceSpec, value: Json, key: str) -> SourceSpec:

@@ -137,5 +137,7 @@ def _shared_by_hosts(source: SourceSpec) -> tuple[object, ...]:
         source.selection_text,
         source.task_name,
         source.long_records,
+        source.lengths,
+        source.fim and source.fim.text,
         source.data_shuffle,
     )

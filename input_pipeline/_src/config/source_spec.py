@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from ..base import ConfigError
 from .file_options import FileOptions
+from .fim import FimSettings
 from .keys import Config, Data, Transform
+from .lengths import LengthLimits
 from .long_records import NO_TRUNCATION
 from .preset import Preset
 from .selection import Exclusion, Filters, Shares
@@ -49,12 +51,14 @@ class SourceSpec(NamedTuple):
     transforms: tuple[Transform, ...] = ()
     task: Any = None  # a name or a user's `Task`; None: the config's
     long_records: str | None = None  # what the keys say; None if they say nothing
+    fim: FimSettings | None = None
     image_columns: tuple[str, ...] = ()
     preset: Preset = Preset()  # the run's
 
     # Which of its records count.
     filters: Filters = ()
     filters_key: str = ""
+    lengths: LengthLimits = LengthLimits()
     exclusions: tuple[Exclusion, ...] = ()  # those of the config and its groups, then its own
     slice: Shares | None = None  # of the listing
     holdout: float = 0
@@ -79,6 +83,11 @@ class SourceSpec(NamedTuple):
     def has_fraction(self) -> bool:
         """Whether its repetitions end within an epoch."""
         return self.repetitions is not None and self.repetitions.denominator > 1
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether filters or limits on length may leave out any share of its records."""
+        return bool(self.filters or self.lengths.keys)
 
     @property
     def may_count_rows_by_records(self) -> bool:
@@ -180,15 +189,15 @@ def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
 
 def task_of(value: object, key: str) -> Any:
     """Returns the name of one of our tasks, or a user's task. A class is made with no arguments."""
-    if value in (None, "pretrain", "sft"):
+    if value in (None, "pretrain", "sft", "prompts"):
         return value
     task: Any = value
     if "." in str(value):
         task = load_object(value, key)
     if not hasattr(task, "bound"):
         raise ConfigError(
-            f"{key}={value!r}, but it must be pretrain, sft, or an ip.Task, its class or a "
-            "dotted name."
+            f"{key}={value!r}, but it must be pretrain, sft, prompts, or an ip.Task, its class "
+            "or a dotted name."
         )
     if not isinstance(task, type):
         return task

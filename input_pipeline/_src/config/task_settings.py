@@ -12,7 +12,7 @@ from .source_spec import SourceSpec
 RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 """The arguments of a chat template that each record decides."""
 
-_BATCH_COLUMNS = (
+BATCH_COLUMNS = (
     "inputs",
     "inputs_position",
     "inputs_segmentation",
@@ -45,7 +45,7 @@ class TemplateSettings(NamedTuple):
 class TaskSettings(NamedTuple):
     """What every task may need. What only a preset's task needs is in that preset."""
 
-    name: str  # pretrain, sft, dpo, a preset's `task_name`, or the name of a user's class
+    name: str  # pretrain, sft, dpo, prompts, a preset's `task_name`, or that of a user's class
     row_length: int
     prompt_length: int  # of DPO's prompt columns
     add_bos: bool
@@ -55,11 +55,12 @@ class TaskSettings(NamedTuple):
     formatter_path: str
     formatter_arguments: Mapping[str, object]
     extra_columns: Mapping[str, str]  # each with its dtype, or "" until the data has been looked at
+    is_for_devices: bool = False  # whether batches go to devices, which take only numbers
 
     def of(self, source: SourceSpec) -> "TaskSettings":
         """Returns the settings as they hold for a source, which may have a task of its own."""
         name = source.task_name or self.name
-        if name in ("sft", "dpo"):
+        if name in ("sft", "dpo", "prompts"):
             return self._replace(name=name)
         return self._replace(name=name, formatter_path="")
 
@@ -157,7 +158,7 @@ def _extra_columns(config: Config) -> dict[str, str]:
     """Returns the extra columns with their dtypes. A list of names leaves those open."""
     given = config.extra_columns
     for name in given:
-        if name in _BATCH_COLUMNS:
+        if name in BATCH_COLUMNS:
             raise ConfigError(
                 f"extra_columns has {name!r}, which the batch has already. "
                 "Rename it with a transform."

@@ -31,7 +31,7 @@ _SOURCE_TEXT_KEYS = (
     "delimiter",
     "field",
 )
-_SOURCE_KEYS_WITH_NULL = ("filters", "exclude", "task")
+_SOURCE_KEYS_WITH_NULL = ("filters", "exclude", "task", "fim", "min_tokens", "max_tokens")
 
 
 def is_text(place: Place) -> bool:

@@ -14,7 +14,7 @@ import jax
 from ..base import Json, StateError
 from ..state import codec
 from ..stream import Batch
-from ..tokenizers import RunTokenizer
+from ..tasks import ChatTokenizer
 
 
 def read_state(directory: Any) -> Json:
@@ -140,7 +140,7 @@ class CheckpointableIterator(grain.DatasetIterator):
 
     @property
     @abc.abstractmethod
-    def tokenizer(self) -> RunTokenizer:
+    def tokenizer(self) -> ChatTokenizer:
         """The tokenizer that the config names."""
 
     @abc.abstractmethod

@@ -103,7 +103,10 @@ def _plan(given: object, hosts: DeviceTransport) -> _Plan:
     train_flags = sides_of(config)
     settings = []
     if is_real:
-        settings = [resolve(config, train, hosts.mesh.size) for train in train_flags]
+        resolved = [resolve(config, train, hosts.mesh.size) for train in train_flags]
+        settings = [
+            each._replace(task=each.task._replace(is_for_devices=True)) for each in resolved
+        ]
     axes = sharded_axes(config, hosts.mesh.shape)
     shared: Keys = {
         "data_sharding": axes,

@@ -10,7 +10,7 @@ from ..base import ConfigError, HostMetrics, Json
 from ..config import Config, DataSettings, warn_of_idle_keys
 from ..storage import Storage
 from ..stream import Batch, BatchExchange, HostStream, Transport, check_overlap, make_tasks
-from ..tokenizers import RunTokenizer
+from ..tasks import ChatTokenizer
 from ..workers import Resources
 from .checkpointable import CheckpointableIterator
 
@@ -106,8 +106,8 @@ class StreamIterator(CheckpointableIterator):
             self._stream.set_weights(weights)
 
     @property
-    def tokenizer(self) -> RunTokenizer:
-        return RunTokenizer(self._stream.tasks.tokenizer)
+    def tokenizer(self) -> ChatTokenizer:
+        return ChatTokenizer(self._stream.tasks.tokenizer, self._stream.settings.task.template)
 
     def stats(self) -> dict[str, float]:
         with self._exchanging():

@@ -12,7 +12,8 @@ from ..rows import SEGMENTS, TOKENS, Array, CausalRows, encode_segments
 from ..state import codec
 from ..storage import Storage
 from ..stream import Batch
-from ..tokenizers import RunTokenizer, TokenizerLoader
+from ..tasks import ChatTokenizer
+from ..tokenizers import TokenizerLoader
 from .checkpointable import CheckpointableIterator
 from .stream_iterator import Iterators
 
@@ -81,9 +82,10 @@ class SyntheticIterator(CheckpointableIterator):
         raise ConfigError("dataset_type=synthetic has no sources for set_weights. Give real data.")
 
     @functools.cached_property
-    def tokenizer(self) -> RunTokenizer:
+    def tokenizer(self) -> ChatTokenizer:
         storage = Storage(storage_settings(self._config), HostMetrics())
-        return RunTokenizer(TokenizerLoader(task_settings(self._config).tokenizer, storage))
+        settings = task_settings(self._config)
+        return ChatTokenizer(TokenizerLoader(settings.tokenizer, storage), settings.template)
 
     def stats(self) -> dict[str, float]:
         return {

@@ -40,12 +40,33 @@ class Rows(NamedTuple):
             excluded documents and truncated documents.
         pieces: `[pieces, 3]`, each piece's document, and its start and stop in the record.
         first_pieces: `[rows + 1]`. Row `i` has `pieces[first_pieces[i] : first_pieces[i + 1]]`.
+        moved_lengths: the tokens that each piece has in its row, if fill-in-the-middle makes
+            that differ from its range in the record.
     """
 
     fields: dict[str, Ragged]
     counts: np.ndarray
     pieces: np.ndarray
     first_pieces: np.ndarray
+    moved_lengths: np.ndarray | None = None
+
+    @property
+    def piece_lengths(self) -> np.ndarray:
+        """The tokens that each piece has in its row."""
+        if self.moved_lengths is None:
+            return Pieces(*self.pieces.T).lengths
+        return self.moved_lengths
+
+    @property
+    def words(self) -> dict[str, Ragged]:
+        """The fields that hold words, and not the bytes of pickles."""
+        return {name: rows for name, rows in self.fields.items() if rows.values.dtype != np.uint8}
+
+    def field(self, name: str) -> Ragged:
+        """Returns a field. One that only another source has is empty in every row."""
+        if name in self.fields:
+            return self.fields[name]
+        return Ragged.cut(np.empty(0, np.int32), np.zeros(len(self.counts), np.int64))
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +103,8 @@ def assemble(
     documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None
 ) -> Rows:
     """Packs documents into rows. A seed shuffles the rows, which else keep their order."""
+    if rules.fim:
+        return _assemble_rearranged(documents, provenance, rules, seed)
     row_length = rules.row_format.length
     lengths = documents.tokens.lengths
     total_tokens = int(lengths.sum())
@@ -128,6 +151,26 @@ def assemble(
         pieces=in_records.table(),
         first_pieces=arranged.first_pieces,
     )
+
+
+def _assemble_rearranged(
+    documents: Documents, provenance: Provenance, rules: RowRules, seed: int | None
+) -> Rows:
+    """Packs the pieces that fill-in-the-middle makes, and traces each to its plain tokens."""
+    assert rules.fim
+    firsts = np.zeros(len(provenance.origins), np.int64)
+    if provenance.firsts is not None:
+        firsts = np.maximum(provenance.firsts, 0)
+    places = np.column_stack([provenance.origins, firsts])
+    pieces, ranges = rules.fim.rearrange(documents, places, rules.long_records == "truncate")
+    in_records = _in_records(ranges, provenance)
+    of_pieces = Provenance(provenance.origins[ranges.documents], firsts=in_records.starts)
+    if provenance.is_excluded is not None:
+        of_pieces = of_pieces._replace(is_excluded=provenance.is_excluded[ranges.documents])
+    rows = assemble(pieces, of_pieces, rules._replace(fim=None), seed)
+    packed = Pieces(*rows.pieces.T)
+    traced = in_records.take(packed.documents)
+    return rows._replace(pieces=traced.table(), moved_lengths=packed.lengths)
 
 
 def _no_rows(row_format: RowFormat) -> Rows:

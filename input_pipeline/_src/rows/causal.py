@@ -143,14 +143,14 @@ class CausalRows(RowFormat):
     ) -> None:
         segments = Field(SEGMENTS, shape=(_groups_for(length) * _WORDS,), per="row")
         super().__init__(length, segments, *fields, packs=packs)
-        self._further_fields = fields
         if finish:
             self.finishes = (finish,)
 
     def extended(self, other: "CausalRows") -> "CausalRows":
         """Makes a format with the fields of both, which finishes a batch as each does in turn."""
-        fields = (*self._further_fields, *other._further_fields)
-        both = CausalRows(self.length, *fields, packs=self.packs and other.packs)
+        further = [field for field in other.all_fields if field.name not in (TOKENS, SEGMENTS)]
+        both = self.with_fields(further)
+        both.packs = both.packs and other.packs
         both.finishes = self.finishes + other.finishes
         return both
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..base import Blobs, ConfigError, DataError, Ragged, suggest
 from ..formats import BadRecord
 from .fields import LATE, LEARNT, SEGMENTS, TOKENS, Field, RowFormat
+from .objects import pickled_values
 
 # The columns of `Documents.trimmed`.
 _ADDED_PADDING = 0
@@ -40,7 +41,8 @@ class Documents(NamedTuple):
         fields: `TOKENS` and any others, each with the same number of values for every token.
         trimmed: `[documents, 2]`, the padding that the task added and the tokens that it cut off.
             None if it did neither.
-        attached: the fields with one entry for a row, encoded as int32 words; and `LATE`.
+        attached: the fields with one entry for a row, encoded as int32 words. Those that hold
+            objects are pickled, as is `LATE`.
         owners: for each document, the index of the value that the task made it from, in rising
             order. None if each value gave one.
         reply_ends: the position just past each reply, for `long_records=whole_turns`.
@@ -144,7 +146,7 @@ def _concatenate_by_name(parts: Sequence[Mapping[str, Ragged]]) -> dict[str, Rag
 
 def documents_of(mappings: Sequence[Mapping[str, Any]], rows: RowFormat, task: str) -> Documents:
     """Checks and joins the documents that a task gave. A field that one lacks is padding."""
-    own_fields = [field for field in rows.fields if field.name not in (TOKENS, SEGMENTS)]
+    own_fields = [field for field in rows.all_fields if field.name not in (TOKENS, SEGMENTS)]
     names = {TOKENS, LEARNT, *(field.name for field in own_fields)}
     for mapping in mappings:
         _check_keys(mapping, names, task)
@@ -158,9 +160,12 @@ def documents_of(mappings: Sequence[Mapping[str, Any]], rows: RowFormat, task: s
         learnt = _token_field(Field(LEARNT, padding=1), mappings, tokens)
         fields[LEARNT] = Ragged(learnt.values != 0, learnt.starts, learnt.stops)
 
-    attached = {}
+    attached: dict[str, Ragged] = {}
     for field in own_fields:
-        if field.per == "row" and not field.late:
+        if field.holds_objects:
+            values = [mapping.get(field.name, field.padding) for mapping in mappings]
+            attached[field.name] = pickled_values(values)
+        elif field.per == "row" and not field.late:
             attached[field.name] = _row_field(field, mappings)
     late_names = [field.name for field in own_fields if field.late]
     if late_names:

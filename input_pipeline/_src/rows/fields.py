@@ -4,9 +4,10 @@ Every field travels as int32 words, and padding is always the word 0. So slabs t
 readers have filled can be joined by adding them.
 """
 
+import copy
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class Field(NamedTuple):
     Attributes:
         name: the column's name, and the key under which a document holds its values.
         shape: the shape of one entry.
-        dtype: int32 or float32. A field for the row may also be uint8.
+        dtype: int32 or float32. A field for the row may also be uint8. With `object`, it holds
+            any one value for the row, and only `create_host_iterator` can give it.
         padding: the value where a row has no token, or a document lacks the field.
         per: whether there is an entry for each token, or one for the row.
         late: whether `Task.load` makes it just before its step. It is then one for the row.
@@ -44,16 +46,22 @@ class Field(NamedTuple):
     name: str
     shape: tuple[int, ...] = ()
     dtype: Any = np.int32
-    padding: float = 0
+    padding: Any = 0
     per: Literal["token", "row"] = "token"
     late: bool = False
+
+    @property
+    def holds_objects(self) -> bool:
+        return self.dtype is np.object_
 
     def checked(self, owner: str) -> "Field":
         """Brings a user's field to its normal form, or says what is wrong with it."""
         shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
         field = self._replace(shape=shape, dtype=_scalar_type(self.dtype))
-        if self.late:
+        if self.late or field.holds_objects:
             field = field._replace(per="row")
+        if field.holds_objects and field.padding == 0:
+            field = field._replace(padding=None)
         problem = _problem_of(field)
         if problem:
             raise ConfigError(f"The field {field.name!r} of {owner} {problem}.")
@@ -103,9 +111,11 @@ def _problem_of(field: Field) -> str:
         return "has a name that the pipeline uses. Rename it"
     if field.per not in ("token", "row"):
         return "must be per 'token' or per 'row'"
+    if field.holds_objects and (field.late or field.shape):
+        return "holds objects, so it cannot be late or have a shape"
     is_bytes = field.dtype is np.uint8 and field.per == "row" and field.padding == 0
-    if field.dtype not in (np.int32, np.float32) and not is_bytes:
-        return "must be int32, float32, or uint8 per row"
+    if field.dtype not in (np.int32, np.float32, np.object_) and not is_bytes:
+        return "must be int32, float32, or uint8 per row, or object"
     if not all(isinstance(size, int) and size > 0 for size in field.shape):
         return "needs a shape of whole numbers above 0"
     return ""
@@ -116,16 +126,24 @@ class RowFormat:
 
     Attributes:
         length: the number of tokens in a row, with its padding.
-        fields: `TOKENS`, and then the others.
+        fields: `TOKENS`, and then the others that travel as words.
+        object_fields: those that hold any value: see objects.py.
         packs: whether documents may share a row. They never do if it has a field for the row.
         parts: the named ranges of a row, if it has any, as a pair for DPO has.
+        columns_made: the names of the columns that `derived` adds.
         finishes: the tasks' methods `columns`, which change the batch in turn.
     """
 
     parts: Mapping[str, slice] = {}
+    columns_made: tuple[str, ...] = ()
     finishes: tuple[Finish, ...] = ()
 
     def __init__(self, length: int, *fields: Field, packs: bool = True) -> None:
+        self.length = length
+        self.packs = packs
+        self._set_fields([Field(TOKENS), *fields])
+
+    def _set_fields(self, fields: Sequence[Field]) -> None:
         names = [field.name for field in fields]
         repeated = [name for name in names if names.count(name) > 1]
         if repeated:
@@ -133,10 +151,20 @@ class RowFormat:
                 f"The batch would have two columns named {repeated[0]!r}. "
                 "Check extra_columns and the task."
             )
-        has_row_field = any(field.per != "token" and field.name != SEGMENTS for field in fields)
-        self.length = length
-        self.fields = (Field(TOKENS), *fields)
-        self.packs = packs and not has_row_field
+        self.fields = tuple(field for field in fields if not field.holds_objects)
+        self.object_fields = tuple(field for field in fields if field.holds_objects)
+        if any(field.per != "token" and field.name != SEGMENTS for field in fields):
+            self.packs = False
+
+    @property
+    def all_fields(self) -> tuple[Field, ...]:
+        return self.fields + self.object_fields
+
+    def with_fields(self, fields: Sequence[Field]) -> Self:
+        """Makes a format that has these fields too, each of which becomes a column as it is."""
+        larger = copy.copy(self)
+        larger._set_fields([*self.all_fields, *fields])
+        return larger
 
     def shape_of(self, field: Field) -> tuple[int, ...]:
         """The shape that a field has in one row."""

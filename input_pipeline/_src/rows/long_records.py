@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..config import LengthLimits
 from .documents import Documents, trimmed_table
 
 
@@ -15,6 +16,15 @@ def whole_lengths(documents: Documents) -> np.ndarray:
 def too_long(documents: Documents, row_length: int) -> np.ndarray:
     """Marks the documents that do not fit a row, and those that their task has cut to fit."""
     return (documents.tokens.lengths > row_length) | (documents.cut_tokens > 0)
+
+
+def outside(documents: Documents, limits: LengthLimits) -> np.ndarray:
+    """Marks the documents that `min_tokens` or `max_tokens` leaves out."""
+    lengths = whole_lengths(documents)
+    is_outside = lengths < (limits.min_tokens or 0)
+    if limits.max_tokens:
+        is_outside |= lengths > limits.max_tokens
+    return is_outside
 
 
 class Fitted(NamedTuple):
@@ -65,13 +75,13 @@ def _reply_ends(documents: Documents, index: int) -> np.ndarray:
     return np.flatnonzero(learnt & ~is_next_learnt) + 1
 
 
-def refusal(
-    tokens: int, long_documents: int, documents: int, row_length: int, is_pair: bool
-) -> str:
+def refusal(tokens: int, long_documents: int, documents: int, row_length: int, task: str) -> str:
     """Explains the rule `error`, in words that go on from the place of a record."""
     problem = f"has {tokens:,} tokens, but max_target_length={row_length}"
     choices = "whole_turns, truncate, drop or split"
-    if is_pair:
+    if task == "prompts":
+        choices = "drop or truncate"
+    if task == "dpo":
         problem = (
             "has a prompt longer than dpo.max_prompt_length, or a reply longer than the rest of "
             f"max_target_length={row_length}"

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..config import PackingSettings
 from .fields import RowFormat
+from .fim import FillInTheMiddle
 
 
 class Provenance(NamedTuple):
@@ -43,6 +44,7 @@ class RowRules(NamedTuple):
     token_file: TokenFileRules | None = None
     drops_rest: bool = False  # whether a last row that is not full is left out
     long_records: str = "split"
+    fim: FillInTheMiddle | None = None
 
     @property
     def max_segments(self) -> int:

@@ -79,6 +79,8 @@ def _reading(task: Task, listing: Listing, token_files: TokenFileSettings, usual
         reading["slice"] = f"{float(start):g}:{float(stop):g}"
     if spec.holdout:
         reading["holdout"] = f"{spec.holdout:g}"
+    if spec.fim:
+        reading["fim"] = spec.fim.text
     if spec.is_held_out:
         reading["is_held_out"] = True
     if inputs.settings.name != usual_task:

@@ -6,6 +6,7 @@ from ..formats import FORMATS
 from ..rows import RowRules, TokenFileRules
 from ..tasks import Task
 from ..tokenizers import TokenizerLoader
+from .fim_rules import with_fim
 from .listing import Listing
 
 
@@ -18,13 +19,23 @@ def row_rules(
     `long_records` is the rule that `choose_rule` gave.
     """
     rules = RowRules(row_format=task.rows, packing=settings.packing, long_records=long_records)
+    spec = task.inputs.spec
+    if not task.rows.packs:  # Those of other sources in the batch may.
+        rules = rules._replace(packing=rules.packing._replace(method="none"))
+    if listing.is_flat and spec.lengths.keys:
+        raise ConfigError(
+            f"{spec.lengths.keys[0]} needs documents, but {spec.key} is a token file that has "
+            "none. Remove it."
+        )
+    if spec.fim:
+        rules = with_fim(rules, spec.fim, task, listing, settings.vocabulary_limit)
     if listing.is_token_file:
         eod_id = end_of_document(settings, task.inputs.tokenizer)
         if settings.packing.method == "none":
             rules = _for_unpacked_token_file(rules, settings, eod_id)
         else:
             rules = _for_packed_token_file(rules, settings, eod_id, listing, record_length)
-    return task.inputs.spec.preset.row_rules(rules, settings, task)
+    return spec.preset.row_rules(rules, settings, task)
 
 
 def _for_unpacked_token_file(rules: RowRules, settings: DataSettings, eod_id: int) -> RowRules:
@@ -99,6 +110,10 @@ def choose_rule(
     if said == "split" and task == "dpo":
         raise ConfigError(
             "long_records=split cannot split a pair. Set it to truncate, drop or error."
+        )
+    if said == "split" and task == "prompts":
+        raise ConfigError(
+            "long_records=split cannot split a prompt. Set it to drop, truncate or error."
         )
     return said
 

@@ -159,7 +159,7 @@ def wanted_columns(spec: SourceSpec, settings: TaskSettings) -> WantedColumns:
     extra: list[str] = []
     if not spec.tokenize:
         extra += map(mask_of, spec.columns)
-    if settings.name == "dpo" or (settings.name == "sft" and spec.tokenize):
+    if settings.name == "dpo" or (settings.name in ("sft", "prompts") and spec.tokenize):
         extra += OPTIONAL_COLUMNS
     extra += settings.extra_columns
     for group in spec.filters:

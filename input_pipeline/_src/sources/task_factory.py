@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..base import ConfigError, order
 from ..config import SourceSpec, TaskSettings
 from ..formats import FORMATS
-from ..rows import RowFormat
+from ..rows import RowFormat, shared_format
 from ..tasks import (
     DpoTask,
     LabelledIds,
@@ -14,6 +14,7 @@ from ..tasks import (
     PreparedPairs,
     PreparedTurns,
     PretrainTask,
+    PromptTask,
     SftTask,
     Task,
     TaskInputs,
@@ -44,6 +45,8 @@ def _innermost_task(settings: TaskSettings, source: SourceSpec, manifest: Manife
         return source.task
     if settings.name == "dpo":
         return PreparedPairs() if manifest else DpoTask()
+    if settings.name == "prompts":
+        return PromptTask()
     if manifest and manifest.get("marks"):
         return PreparedTurns()
     if manifest and manifest.get("chats"):
@@ -56,26 +59,29 @@ def _innermost_task(settings: TaskSettings, source: SourceSpec, manifest: Manife
 
 
 def row_format_of(settings: TaskSettings, sources: Sequence[SourceSpec]) -> RowFormat:
-    """Returns the format of the sources' rows. They must all have one, since they share batches."""
-    formats = []
+    """Returns the format of the batches that the sources share, with the fields of them all."""
+    formats = {}
     for source in sources:
         own = settings.of(source)
-        formats.append(_unbound_task(own, source).row_format(own))
-    for source, row_format in zip(sources, formats, strict=True):
-        if _comparable(row_format) != _comparable(formats[0]):
-            raise ConfigError(
-                f"The tasks of the sources {sources[0].name!r} and {source.name!r} make different "
-                "columns, so they cannot share a run. Give them tasks with the same fields."
-            )
-    formats[0].check_size()
-    return formats[0]
+        formats[source.name] = _unbound_task(own, source).row_format(own)
+    shared = shared_format(formats)
+    shared.check_size()
+    if settings.is_for_devices:
+        _check_fits_devices(shared, settings)
+    return shared
 
 
-def _comparable(row_format: RowFormat) -> object:
-    """Returns a value that is equal for two formats if they make the same columns."""
-    # These are the tasks' methods `columns`. Two instances of one class count as the same.
-    functions = [getattr(method, "__func__", method) for method in row_format.finishes]
-    return (type(row_format), row_format.fields, row_format.packs, functions)
+def _check_fits_devices(row_format: RowFormat, settings: TaskSettings) -> None:
+    if settings.name == "dpo" and settings.extra_columns:
+        raise ConfigError(
+            "With use_dpo, only create_host_iterator gives extra_columns. Use it, or remove them."
+        )
+    if row_format.object_fields:
+        raise ConfigError(
+            f"The column {row_format.object_fields[0].name!r} holds something other than numbers, "
+            "which no device can take. Use create_host_iterator, or remove it from extra_columns "
+            "or the task's fields."
+        )
 
 
 class TaskFactory:

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..base import Json, StateError, order
-from ..config import parse_filters
+from ..config import LengthLimits, parse_filters
 from ..schedule import Cursors, Position, SourceProgress, WeightCall, WeightOverrides
 from ..sources import LayoutSizes, SourceIdentity
 from ..windows import (
@@ -234,16 +234,20 @@ def _write_recipe(recipe: Recipe) -> Json:
     filters = []
     for group in recipe.filters:
         filters.append([[each.column, each.operator, each.value] for each in group])
-    return [recipe.row_length, recipe.prompt_length, filters, recipe.long_records]
+    entry = [recipe.row_length, recipe.prompt_length, filters, recipe.long_records]
+    if recipe.lengths.keys:
+        entry += recipe.lengths
+    return entry
 
 
 def _read_recipe(entry: Json) -> Recipe:
-    row_length, prompt_length, filters, long_records = entry
+    row_length, prompt_length, filters, long_records, *limits = entry
     return Recipe(
         row_length=row_length,
         prompt_length=prompt_length,
         filters=parse_filters(filters, "the state's filters"),
         long_records=long_records,
+        lengths=LengthLimits(*limits),
     )
 
 

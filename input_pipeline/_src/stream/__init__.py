@@ -15,7 +15,7 @@ from .probing import make_tasks
 from .restoring import restore
 from .sampling import Sample, sample_source
 from .settling import settle
-from .slab import DESTINATION, Batch, BatchRows, Slab, SlabLayout
+from .slab import DESTINATION, Batch, BatchRows, Slab, SlabLayout, TakenRows
 from .sources import ListedSources
 from .stats import StarvationWarning
 from .status import status_size

@@ -8,27 +8,18 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from ..base import Json, log
 from ..config import DataSettings, SourceSpec
-from ..formats import FORMATS, BadRecord, DataFile, Record
-from ..rows import BadRecordError
+from ..formats import FORMATS, BadRecord
 from ..sources import Source, TaskFactory, first_records, list_source, options_of, row_format_of
 from ..storage import Storage
-from ..tasks import numbers_of
+from ..tasks import SampledRecord, dtype_of
 from ..tokenizers import TokenizerLoader
 from ..windows import WindowMaker, transformed
 from .transport import Transport, on_all_hosts
-
-
-class _Sample(NamedTuple):
-    """One of the first records of a source, after its transforms."""
-
-    record: Record
-    file_class: type[DataFile]
 
 
 def make_tasks(
@@ -56,16 +47,18 @@ def _probe(settings: DataSettings, tokenizer: TokenizerLoader, storage: Storage)
     """Finds the dtypes of the extra columns, and whatever the preset asks for."""
 
     @functools.cache
-    def samples() -> list[_Sample]:
+    def samples() -> list[SampledRecord]:
         by_source = storage.pools.listers.map(
             lambda spec: _samples_of(spec, settings, storage), settings.sources
         )
         return [sample for own in by_source for sample in own]
 
-    dtypes = {
-        name: dtype or _dtype_of(name, samples())
-        for name, dtype in settings.task.extra_columns.items()
-    }
+    def dtype_for(column: str) -> str:
+        rows = row_format_of(settings.task._replace(extra_columns={}), settings.sources)
+        packs = rows.packs and settings.packing.method != "none"
+        return dtype_of(column, samples(), rows, packs, settings.task.is_for_devices)
+
+    dtypes = {name: dtype or dtype_for(name) for name, dtype in settings.task.extra_columns.items()}
     fields = {}
     if settings.preset.needs_probe:
         fields = settings.preset.probe(
@@ -79,20 +72,7 @@ def _with_findings(settings: DataSettings, found: Json) -> DataSettings:
     return settings._replace(task=settings.task._replace(extra_columns=found["extra_columns"]))
 
 
-def _dtype_of(column: str, samples: Sequence[_Sample]) -> str:
-    """Returns int32 if the samples have numbers in the column but no float, and else float32."""
-    kinds = set()
-    for sample in samples:
-        with contextlib.suppress(BadRecordError, ValueError):  # Reading it will tell what is wrong.
-            values = np.asarray(numbers_of(sample.record, column, sample.file_class))
-            if values.size:
-                kinds.add(values.dtype.kind)
-    if kinds and "f" not in kinds:
-        return "int32"
-    return "float32"
-
-
-def _samples_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> list[_Sample]:
+def _samples_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> list[SampledRecord]:
     """Reads the good records of a source's first block."""
     options = options_of(spec, settings, storage)
     listing = list_source(spec, options, count=False, revision="")
@@ -108,7 +88,7 @@ def _samples_of(spec: SourceSpec, settings: DataSettings, storage: Storage) -> l
         with contextlib.suppress(Exception):  # Reading it will tell what is wrong.
             changed = transformed(record, spec, origin, 0)
             if changed:
-                samples.append(_Sample(record=changed, file_class=file_class))
+                samples.append(SampledRecord(record=changed, file_class=file_class))
     return samples
 
 

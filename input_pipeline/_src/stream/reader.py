@@ -152,6 +152,7 @@ class Reader:
         filters = [type(each).__name__ for each in source.transforms if hasattr(each, "filter")]
         if source.filters:
             filters.append(source.filters_key)
+        filters += source.lengths.keys
         cause = "they are empty, bad or filtered out"
         if filters:
             cause = f"the filter {' or '.join(filters)} drops them"

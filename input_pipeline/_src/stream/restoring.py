@@ -225,6 +225,8 @@ def _tell_of_other_recipes(old: Mapping[str, Recipe], new: Mapping[str, Recipe],
             )
         if before.long_records != recipe.long_records:
             changes.add(f"long_records goes from {before.long_records} to {recipe.long_records}")
+        if before.lengths != recipe.lengths:
+            changes.add(f"min_tokens or max_tokens of {name!r} changes")
     filtered = [name for name, recipe in new.items() if old[name].filters != recipe.filters]
     if filtered:
         changes.add(f"the filters of {filtered} change")

@@ -88,7 +88,7 @@ def sample_source(data: ListedSources, index: int) -> Sample:
         source = data.sources[index]
         sampled = _size_of([window.summary for window in windows], _measure_of(source))
         size = _with_exact_amount(sampled, source)
-        if maker.spec.filters or not rows:  # What a filter keeps may lie in a few places.
+        if maker.spec.is_filtered or not rows:  # What a filter keeps may lie in a few places.
             size = estimate_size(data, index, resources)
 
     summaries = [window.summary for window in windows]

@@ -74,7 +74,7 @@ class SlabLayout:
         """Joins the rows and puts them in their slots: once for uint16 rows, once for int32."""
         columns = self._columns[name]
         width = columns.stop - columns.start
-        stored = [take.rows.fields[name] for take in takes]
+        stored = [take.rows.field(name) for take in takes]
         dtypes = [rows.values.dtype for rows in stored]
         for dtype in set(dtypes):
             # Joining memoryviews keeps the GIL, which NumPy would wait for after each row.

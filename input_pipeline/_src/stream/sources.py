@@ -106,7 +106,11 @@ class ListedSources:
                 identity=source.identity,
                 progress=SourceProgress(source_seed_of(spec)),
                 recipe=Recipe(
-                    task.row_length, task.prompt_length, spec.filters, source.long_records
+                    row_length=task.row_length,
+                    prompt_length=task.prompt_length,
+                    filters=spec.filters,
+                    long_records=source.long_records,
+                    lengths=spec.lengths,
                 ),
                 layout_length=task.row_length,
             )
@@ -213,7 +217,7 @@ def _scheduled_under(source: Source, layout: Layout) -> ScheduledSource:
 
     may_leave_records_out = (
         spec.transforms
-        or spec.filters
+        or spec.is_filtered
         or spec.has_user_task
         or any(file.left_out for file in layout.listing.files)
     )
@@ -233,7 +237,7 @@ def _scheduled_under(source: Source, layout: Layout) -> ScheduledSource:
         bundle_windows=layout.bundle_windows,
         row_length=row_length,
         least_rows=least_rows,
-        joins_eagerly=has_other_length or bool(spec.filters),
+        joins_eagerly=has_other_length or spec.is_filtered,
         may_be_empty=spec.is_held_out,
     )
 

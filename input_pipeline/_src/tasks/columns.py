@@ -9,7 +9,7 @@ from ..config import SourceSpec
 from ..formats import MAX_RECORD_BYTES, TOO_LARGE, Record
 from ..rows import BadRecordError, MismatchError
 from ..tokenizers import Tokenizer
-from .task import TaskInputs, Values
+from .inputs import TaskInputs, Values
 
 _LARGEST_ID = 2**31 - 1
 _ID_TYPES = {int, np.int32, np.int64}
@@ -18,7 +18,7 @@ _ID_TYPES = {int, np.int32, np.int64}
 class TokenColumns:
     """Gives the ids of a source's columns: by tokenizing their text, or as they are stored."""
 
-    def __init__(self, inputs: TaskInputs) -> None:
+    def __init__(self, inputs: TaskInputs, uses_eos: bool = True) -> None:
         self._spec = inputs.spec
         self.tokenizer: Tokenizer | None = None
         self._bos: int | None = None
@@ -29,7 +29,7 @@ class TokenColumns:
         if inputs.settings.add_bos:
             # A model that has none, such as Qwen, expects nothing there.
             self._bos = self.tokenizer.bos
-        if inputs.settings.add_eos:
+        if uses_eos and inputs.settings.add_eos:
             self._eos = self.tokenizer.eos
             if self._eos is None:
                 raise ConfigError(

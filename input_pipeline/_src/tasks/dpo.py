@@ -30,7 +30,8 @@ from .chat.renderer import renderer_of
 from .chat.template_files import find_templates
 from .chat.variables import is_switch
 from .columns import TokenColumns, as_text, holds_ids
-from .task import Task, Values
+from .inputs import Values
+from .task import Task
 
 _MASK = "mask"
 # The columns that only a chat template can write, each with its name in `chat_ignore`.
@@ -53,9 +54,12 @@ class PairRows(RowFormat):
             "chosen": slice(prompt_length, row_length),
             "rejected": slice(row_length, length),
         }
+        self.columns_made = tuple(
+            f"{part}_{kind}" for part in self.parts for kind in ("ids", "mask")
+        )
 
     def derived(self, fields: Mapping[str, Array]) -> dict[str, Array]:
-        columns = {}
+        columns = {name: each for name, each in fields.items() if name not in (TOKENS, _MASK)}
         for name, part in self.parts.items():
             columns[f"{name}_ids"] = fields[TOKENS][:, part]
             columns[f"{name}_mask"] = fields[_MASK][:, part]

@@ -8,7 +8,8 @@ from ..base import ConfigError, Ragged
 from ..formats import Record, RecordBatch
 from ..rows import LEARNT, TOKENS, BadRecordError, Documents, MismatchError
 from .columns import TokenColumns, mask_of
-from .task import Task, Values
+from .inputs import Values
+from .task import Task
 
 _LABELS = "labels"
 _NO_LOSS = -100

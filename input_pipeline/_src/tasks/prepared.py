@@ -15,8 +15,9 @@ from .chat.columns import PairColumns
 from .columns import TokenColumns
 from .dpo import DpoTask, _Pair
 from .extra_columns import WithExtraColumns
+from .inputs import Values
 from .labels import PreparedChats
-from .task import Values, WrappingTask
+from .task import WrappingTask
 
 
 class WholePairs(DpoTask):

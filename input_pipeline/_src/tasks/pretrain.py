@@ -9,7 +9,8 @@ from ..base.ragged import continues_character
 from ..formats import Record, RecordBatch
 from ..rows import TOKENS, Documents
 from .columns import TokenColumns
-from .task import Task, Values
+from .inputs import Values
+from .task import Task
 
 # If a text is truncated anyway, only so much of it is tokenized: the larger of these two.
 _HUGE_BYTES = 4 << 20

@@ -13,7 +13,8 @@ from .chat.coverage import check_ignored
 from .chat.masks import TokenEdge, token_edges
 from .chat.renderer import ChatDocument, renderer_of
 from .columns import as_text
-from .task import Task, Values
+from .inputs import Values
+from .task import Task
 
 
 class SftTask(Task):

@@ -3,33 +3,17 @@
 import abc
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ..base import ConfigError, PipelineError, describe
-from ..config import SourceSpec, TaskSettings
-from ..formats import Column, DataFile, Record, RecordBatch, TypedColumn
+from ..config import TaskSettings
+from ..formats import Column, Record, RecordBatch, TypedColumn
 from ..rows import Array, CausalRows, Documents, Field, RowFormat, documents_of
-from ..tokenizers import RunTokenizer, TokenizerLoader
+from .chat.tokenizer import ChatTokenizer
 from .images import StoredImage, images_of
-
-Values = Any
-"""What a task took from each record: a list of values of its own choice, or a `Ragged` of ids."""
-
-
-class TaskInputs(NamedTuple):
-    """What a task is told of the source that it reads, and of the run."""
-
-    spec: SourceSpec
-    file_class: type[DataFile]
-    settings: TaskSettings
-    tokenizer: TokenizerLoader
-
-    @property
-    def tokenizes(self) -> bool:
-        """Whether the records hold text, and not ids."""
-        return self.spec.tokenize and not self.file_class.ids_only
+from .inputs import TaskInputs, Values
 
 
 class Task(abc.ABC):
@@ -93,14 +77,14 @@ class Task(abc.ABC):
         return batch
 
     @property
-    def tokenizer(self) -> RunTokenizer:
+    def tokenizer(self) -> ChatTokenizer:
         """The run's tokenizer."""
         if not self.inputs.tokenizes:
             raise ConfigError(
                 f"{type(self).__name__} uses the tokenizer. "
                 f"Set {self.inputs.spec.tokenize_key}=true."
             )
-        return RunTokenizer(self.inputs.tokenizer)
+        return ChatTokenizer(self.inputs.tokenizer, self.inputs.settings.template)
 
     @property
     def row_length(self) -> int:
@@ -223,7 +207,12 @@ class WrappingTask(Task):
     def row_format(self, settings: TaskSettings) -> RowFormat:
         inner = self.inner.row_format(settings)
         own = super().row_format(settings)
-        assert isinstance(inner, CausalRows) and isinstance(own, CausalRows)
+        if not isinstance(inner, CausalRows):
+            raise ConfigError(
+                f"{type(self).__name__} changes documents, so it cannot go with the task "
+                f"{settings.name}. Turn one of them off."
+            )
+        assert isinstance(own, CausalRows)
         return inner.extended(own)
 
 

@@ -10,7 +10,7 @@ from ..storage import Storage
 from .coverage import Coverage, UnsupportedModel
 from .fast import coverage_of, load_fast
 from .files import Remembered, TokenizerFiles, find_tokenizer
-from .reference import Tokenizer, load_reference
+from .reference import Reference, Tokenizer, load_reference
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TokenizerLoader:
         return find_tokenizer(self.settings, self.storage, self._revision)
 
     @functools.cached_property
-    def reference(self) -> Tokenizer:
+    def reference(self) -> Reference:
         return load_reference(self.files)
 
     @property

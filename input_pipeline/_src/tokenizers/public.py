@@ -27,12 +27,16 @@ class RunTokenizer:
     def id_of(self, token: str) -> int:
         """Gives the id of a special token, or of any text that is one token."""
         ids = self.encode(token)
-        if len(ids) != 1:
+        if len(ids) == 1:
+            return int(ids[0])
+        # Some libraries encode the name of a special token as text, or put a space before it.
+        named = self._loader.reference.id_named(token)
+        if named is None:
             raise ConfigError(
                 f"The tokenizer {self._loader.files.path} has no single token for {token!r}. "
                 "Add one."
             )
-        return int(ids[0])
+        return named
 
     @property
     def bos_id(self) -> int | None:
@@ -41,6 +45,11 @@ class RunTokenizer:
     @property
     def eos_id(self) -> int | None:
         return self._loader.reference.eos
+
+    @property
+    def pad_id(self) -> int | None:
+        """The tokenizer's own id for padding, if it names one. Batches are padded with 0."""
+        return self._loader.reference.pad
 
     @property
     def vocab_size(self) -> int:

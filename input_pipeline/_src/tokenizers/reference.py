@@ -61,6 +61,13 @@ class SentencePiece:
     def encode(self, texts: Strings) -> list[np.ndarray]:
         return self._model.encode(list(texts), return_type="numpy", num_threads=1) if texts else []
 
+    def id_named(self, name: str) -> int | None:
+        """Gives the id of the piece with just this name, if there is one."""
+        id = self._model.piece_to_id(name)
+        if self._model.id_to_piece(id) != name:
+            return None
+        return id
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
 
@@ -106,6 +113,12 @@ class Tiktoken:
 
     def encode(self, texts: Strings) -> list[np.ndarray]:
         return [self._encode(text) for text in texts]
+
+    def id_named(self, name: str) -> int | None:
+        """Gives the id of the special token with this name, if there is one."""
+        if name not in self.specials:
+            return None
+        return self._model.encode_single_token(name)
 
     def _encode(self, text: str) -> np.ndarray:
         encode = self._model.encode_to_numpy
@@ -191,6 +204,10 @@ class HuggingFace:
         names = {id: name for name, id in self._added_ids.items()}
         return [names.get(id) or self.decode([id]) for id in ids if id is not None]
 
+    def id_named(self, name: str) -> int | None:
+        """Gives the id of the added token with this name, if there is one."""
+        return self._added_ids.get(name)
+
     def _named(self, key: str) -> int | None:
         return self._added_ids.get(self.settings.get(key, ""))
 
@@ -223,8 +240,11 @@ class HuggingFace:
         return self._model.decode(list(ids), skip_special_tokens=False)
 
 
-def load_reference(files: TokenizerFiles) -> Tokenizer:
-    kinds: dict[str, Callable[[TokenizerFiles], Tokenizer]] = {
+Reference = SentencePiece | Tiktoken | HuggingFace
+
+
+def load_reference(files: TokenizerFiles) -> Reference:
+    kinds: dict[str, Callable[[TokenizerFiles], Reference]] = {
         "sentencepiece": SentencePiece,
         "tiktoken": Tiktoken,
         "huggingface": HuggingFace,

@@ -46,7 +46,8 @@ class WindowEncoder:
     def is_random(self) -> bool:
         """Whether a record gives another document in each epoch."""
         transforms = self.task.inputs.spec.transforms
-        return self.task.is_random or any(hasattr(each, "random_map") for each in transforms)
+        has_random_transform = any(hasattr(each, "random_map") for each in transforms)
+        return self.task.is_random or has_random_transform or self.rules.fim is not None
 
     @property
     def _kept_tokens(self) -> int | None:
@@ -77,6 +78,9 @@ class WindowEncoder:
         if self.shuffles:  # Sorted, a cached window does not depend on the epoch that read it.
             traced = traced.take(np.lexsort(traced.origins.T[::-1]))
             left_out.bad.sort(key=lambda each: each[0])
+
+        if self.rules.fim:
+            traced = traced._replace(documents=self.rules.fim.seeded(traced.documents, epoch_seed))
 
         had_documents = len(traced.origins) or left_out.without_loss or left_out.dropped
         are_mismatches = not had_documents and all(bad.mismatch for _, bad in left_out.bad)
@@ -151,11 +155,16 @@ class WindowEncoder:
             raise as_bad_record(error) from None
 
     def _fit(self, traced: _TracedDocuments, left_out: LeftOut) -> _TracedDocuments:
-        """Applies the rule for long records, and leaves out the empty and the dropped documents."""
+        """Applies the limits on length and the rule for long records, and drops empty documents."""
         length = self.rules.row_format.length
         owners = traced.documents.owner_of_each()
-        left_out.too_long += int(long_records.too_long(traced.documents, length).sum())
+        is_filtered = long_records.outside(traced.documents, self.task.inputs.spec.lengths)
+        is_filtered &= traced.documents.tokens.lengths > 0
+        left_out.filtered += int(is_filtered.sum())
+        is_long = long_records.too_long(traced.documents, length) & ~is_filtered
+        left_out.too_long += int(is_long.sum())
         documents, is_dropped = long_records.fit(traced.documents, self.rules.long_records, length)
+        is_dropped = is_dropped & ~is_filtered
         left_out.dropped += int(is_dropped.sum())
         left_out.dropped_tokens += int(long_records.whole_lengths(documents)[is_dropped].sum())
         has_tokens = documents.tokens.lengths > 0
@@ -163,7 +172,7 @@ class WindowEncoder:
             left_out.empty += len(np.setdiff1d(owners, owners[has_tokens]))
 
         fitted = traced._replace(documents=documents)
-        is_kept = has_tokens & ~is_dropped
+        is_kept = has_tokens & ~is_dropped & ~is_filtered
         if is_kept.all():
             return fitted
         return fitted.take(np.flatnonzero(is_kept))
@@ -250,7 +259,7 @@ class WindowEncoder:
             long_documents=int(is_long.sum()),
             documents=len(is_long),
             row_length=self.task.row_length,
-            is_pair=self.task.inputs.settings.name == "dpo",
+            task=self.task.inputs.settings.name,
         )
         raise RecordFault(ConfigError, origins[first, :2].tolist(), message)
 

@@ -20,7 +20,7 @@ class LateRow(NamedTuple):
     @classmethod
     def of(cls, window: Window, row: int) -> "LateRow":
         rows = window.rows
-        stored = rows.fields[LATE][row]
+        stored = rows.field(LATE)[row]
         if not len(stored):
             return cls(stored)
         document = rows.pieces[rows.first_pieces[row], 0]

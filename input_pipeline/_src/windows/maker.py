@@ -152,6 +152,7 @@ def _source_under(source: Source, recipe: Recipe) -> Source:
         long_records = "split"  # Where `error` gave rows at all, it gave the same ones.
     spec = source.spec._replace(
         filters=recipe.filters,
+        lengths=recipe.lengths,
         filters_key="the state's filters",
         exclusions=(),
         long_records=long_records,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config import Filters
+from ..config import Filters, LengthLimits
 
 # The schedule makes thousands of these a step, and plain tuples are several times quicker to make
 # than named ones.
@@ -56,6 +56,7 @@ class Recipe(NamedTuple):
     prompt_length: int
     filters: Filters
     long_records: str
+    lengths: LengthLimits = LengthLimits()
 
 
 class WindowSummary(NamedTuple):

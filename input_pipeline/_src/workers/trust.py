@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ..base import warn_once
-from ..rows import LATE
 from ..windows import Window, WindowMaker
 from .jobs import LoadLateFields, MakeWindow
 from .submission import Submission
@@ -78,5 +77,5 @@ def _contents(result: Window | dict[str, np.ndarray]) -> dict[str, bytes]:
     """Returns the bytes of each field of a window, or of one row's late fields."""
     if isinstance(result, Window):
         # Equal values may have different pickles, so late fields are compared once loaded.
-        result = {name: rows.values for name, rows in result.rows.fields.items() if name != LATE}
+        result = {name: rows.values for name, rows in result.rows.words.items()}
     return {name: words.tobytes() for name, words in result.items()}

@@ -46,6 +46,28 @@ class PairColumns(NamedTuple):
         return tuple(name for name in (self.prompt, self.chosen, self.rejected) if name)
 
 
+class PromptColumns(NamedTuple):
+    """The columns of a prompt."""
+
+    prompt: str
+    inputs: tuple[str, ...] = ()
+
+
+def prompt_columns(spec: SourceSpec) -> PromptColumns:
+    """Sorts out the columns of a prompt, which may be named in any order."""
+    names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]
+    if len(names) == 1:
+        return PromptColumns(prompt=names[0])
+    prompt = _first_of(PROMPTS, names)
+    inputs = tuple(name for name in INPUTS if name in names and name != prompt)
+    if prompt and spec.tokenize and set(names) == {prompt, *inputs}:
+        return PromptColumns(prompt=prompt, inputs=inputs)
+    raise ConfigError(
+        f"{spec.columns_key}={list(spec.columns)}, but a prompt is one column of text, messages "
+        "or ids. Name that one. An answer belongs in extra_columns."
+    )
+
+
 def chat_columns(spec: SourceSpec) -> ChatColumns:
     """Sorts out the columns of a chat for SFT, which may be named in any order."""
     names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]

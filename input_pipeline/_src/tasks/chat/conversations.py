@@ -10,7 +10,7 @@ from ...config import RESERVED_ARGUMENTS, load_object
 from ...formats import Record
 from ...rows import MismatchError
 from ..columns import as_text, column_of
-from ..task import TaskInputs
+from ..inputs import TaskInputs
 from .columns import ARGUMENTS, DOCUMENTS, HISTORY, SYSTEM_COLUMNS, TOOL_COLUMNS, ChatColumns
 from .messages import (
     MALFORMED,
@@ -37,7 +37,7 @@ class Conversation(NamedTuple):
 
 
 class ConversationReader:
-    """Reads the parts of a source's conversations, for SFT and DPO alike."""
+    """Reads the parts of a source's conversations, for SFT, DPO and prompts alike."""
 
     def __init__(self, inputs: TaskInputs) -> None:
         self._inputs = inputs
@@ -173,14 +173,15 @@ def with_json_chats(record: Record, columns: Sequence[str]) -> Record:
 
     If only one does, it is a text that quotes a chat.
     """
-    chats = {name: _chat_in_json(record.get(name)) for name in columns}
+    chats = {name: chat_in_json(record.get(name)) for name in columns}
     chats = {name: chat for name, chat in chats.items() if chat}
     if len(chats) < 2:
         return record
     return {**record, **chats}
 
 
-def _chat_in_json(value: Json) -> list[Json]:
+def chat_in_json(value: Json) -> list[Json]:
+    """Returns the messages that a value holds as JSON text, or [] if it is anything else."""
     texts = value if isinstance(value, list) else [value]
     if not all(
         isinstance(text, str | bytes) and text.lstrip()[:1] in ("[", "{", b"[", b"{")

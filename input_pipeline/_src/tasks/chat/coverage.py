@@ -21,8 +21,9 @@ from .samples import ANSWER, PROBE, QUESTION, RESULT, sample_call
 from .templates import ChatTemplate
 from .variables import kind_of_variable, lost_variables
 
+LAST_REPLY = "last_reply"  # of a chat that is read as a prompt
 _UNKNOWN_ROLES = "unknown_roles"
-_IGNORABLE = (*KINDS, DOCUMENTS, ARGUMENTS, OTHER_COLUMNS, _UNKNOWN_ROLES)
+_IGNORABLE = (*KINDS, DOCUMENTS, ARGUMENTS, OTHER_COLUMNS, _UNKNOWN_ROLES, LAST_REPLY)
 _KEPT_SHAPES = 1024
 _LONG_TEXT_WORDS = 20_000
 

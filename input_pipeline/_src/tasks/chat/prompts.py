@@ -8,7 +8,7 @@ from ...base import Json
 from ...formats import Record
 from ...rows import MismatchError
 from ..columns import as_text, column_of
-from ..task import TaskInputs
+from ..inputs import TaskInputs
 from .columns import INPUTS, INSTRUCTION
 from .messages import is_blank, texts_in
 

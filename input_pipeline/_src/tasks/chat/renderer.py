@@ -86,6 +86,16 @@ class ChatFormat:
         conversations = [self._without_own_endings(each) for each in (prompt, *wholes)]
         return self._write(lambda remove: self._pair_texts(*map(remove, conversations)))
 
+    def text(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        """The text of a conversation as the model sees it when it is served."""
+        conversation = self._without_own_endings(conversation)
+        return self._write(lambda remove: self._text(remove(conversation), add_generation_prompt))
+
+    def _text(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        self._coverage.check(conversation, learnt=frozenset(), may_split=False)
+        messages = self._template.adapt(conversation.messages)
+        return self._template.render(messages, conversation.tools, add_generation_prompt)
+
     def _documents(
         self, conversation: Conversation, replies_only: bool, ends_replies: bool
     ) -> list[ChatDocument]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...base import ConfigError, Json, redact
 from ...config import TemplateSettings
-from ...tokenizers import TokenizerLoader
+from ...tokenizers import HuggingFace, TokenizerLoader
 
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
@@ -37,6 +37,13 @@ def find_templates(settings: TemplateSettings, tokenizer: TokenizerLoader) -> Te
     return TemplateTexts(name=name, texts=texts, arguments=settings.arguments)
 
 
+def has_template(settings: TemplateSettings, tokenizer: TokenizerLoader) -> bool:
+    """Whether the keys name a template, or the tokenizer comes with one."""
+    if settings.text or settings.path:
+        return True
+    return isinstance(tokenizer.reference, HuggingFace) and "default" in _beside(tokenizer)
+
+
 def _in_file(path: str, tokenizer: TokenizerLoader) -> dict[str, str]:
     data = tokenizer.read_file(path)
     if data is None:
@@ -52,7 +59,8 @@ def _in_file(path: str, tokenizer: TokenizerLoader) -> dict[str, str]:
         ) from None
 
 
-def _of_tokenizer(tokenizer: TokenizerLoader) -> dict[str, str]:
+def _beside(tokenizer: TokenizerLoader) -> dict[str, str]:
+    """Returns the templates in a tokenizer's files, of which there may be none."""
     files = tokenizer.files
     texts = {}
     for key, file in _FILES.items():
@@ -61,9 +69,14 @@ def _of_tokenizer(tokenizer: TokenizerLoader) -> dict[str, str]:
             texts[key] = data.decode()
     if "default" not in texts:
         texts = _by_name(files.settings().get("chat_template") or []) | texts
+    return texts
+
+
+def _of_tokenizer(tokenizer: TokenizerLoader) -> dict[str, str]:
+    texts = _beside(tokenizer)
     if "default" not in texts:
         raise ConfigError(
-            f"The tokenizer {redact(files.path)} has no chat template. "
+            f"The tokenizer {redact(tokenizer.files.path)} has no chat template. "
             "Set chat_template or chat_template_path."
         )
     return texts
