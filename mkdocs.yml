@@ -16,6 +16,8 @@ nav:
       - recipes/chats.md
       - recipes/tools.md
       - recipes/dpo.md
+      - recipes/grpo.md
+      - recipes/code.md
       - recipes/weights.md
       - recipes/images.md
       - recipes/resizing.md
@@ -23,9 +25,11 @@ nav:
       - recipes/campaign.md
       - recipes/steering.md
       - recipes/flax.md
+      - recipes/keras.md
   - Running a job:
       - maxtext.md
       - maxtext-data.md
+      - tunix.md
       - tpu.md
       - preparing.md
   - Reference:
@@ -39,6 +43,7 @@ nav:
       - selection.md
       - mixtures.md
       - fine-tuning.md
+      - prompts.md
       - tasks.md
       - checkpoints.md
   - Inside:

@@ -75,7 +75,7 @@ grain_packing_type: first_fit  # first_fit and best_fit keep documents whole; co
 max_segments_per_seq: -1  # 0 or less: no limit
 mask_document_boundaries: true  # (new) false: a document's last token learns the next one's first, as in MaxText
 add_source_column: false  # (new) adds `source` to the batch: each row's index in the iterator's source_names
-extra_columns: []  # (new) columns of numbers that follow their tokens into the batch; or {name: int32 or float32}
+extra_columns: []  # (new) columns of numbers that follow their tokens into the batch; or {name: int32, float32 or any}
 
 # ---- Fine-tuning (docs/fine-tuning.md) ----
 use_sft: false  # records are conversations
@@ -122,6 +122,7 @@ num_epoch: 1  # passes over the data
 steps: 150001  # the trainer's; `plan`, `benchmark` and `converge` read it, and the iterator does not stop at it
 skip_steps: null  # (new) [[first, last], ...]: the batches of these steps, counted from 0, are passed over
 # A source may have its own columns, tokenize, transforms, task, filters, exclude, holdout, split and long_records.
+# Its task may be prompts, fim turns on fill-in-the-middle, and min_tokens and max_tokens keep documents by length.
 # Its format, compression, delimiter, quoting and field say how its files are written, where their names cannot.
 mixture: null  # (new) {name: {path, weight or repetitions, ...}}, or a YAML or JSON file with that
 grain_train_mixture_config_path: ""  # MaxText's name for such a file

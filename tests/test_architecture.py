@@ -33,6 +33,7 @@ FOLDERS = [
     "stream",
     "preparing",
     "devices",
+    "tunix",
     "maxtext",
     "commands",
 ]
@@ -153,6 +154,7 @@ def test_the_public_surface():
         "__main__.py",
         "example_trainer.py",
         "maxtext.py",
+        "tunix.py",
     ]
     assert sorted(ip.__all__) == [
         *(
@@ -169,6 +171,7 @@ def test_the_public_surface():
     ]
     assert all(callable(getattr(ip, name)) for name in ip.__all__)
     assert callable(importlib.import_module("input_pipeline.maxtext").install)
+    assert callable(importlib.import_module("input_pipeline.tunix").connect)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import math
 import os
 import re
@@ -27,6 +28,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAX = ROOT / "docs" / "recipes" / "flax.md"
 CAMPAIGN = ROOT / "docs" / "recipes" / "campaign.md"
+TUNIX = ROOT / "docs" / "tunix.md"
+GRPO = ROOT / "docs" / "recipes" / "grpo.md"
+KERAS = ROOT / "docs" / "recipes" / "keras.md"
+TESTED_APART = (FLAX, CAMPAIGN, TUNIX, GRPO, KERAS)
 WITH_TOOLS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}"
     "{{ '/no' if enable_thinking is false }}<|im_end|>\n"
@@ -36,6 +41,16 @@ WITH_TOOLS = (
     "{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def write_qwen(folder):
+    """Writes a small stand-in for Qwen 3's tokenizer, with tools and the markers for code."""
+    data.write_hf_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(WITH_TOOLS)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    markers = [f"<|fim_{part}|>" for part in ("prefix", "middle", "suffix")]
+    settings["extra_special_tokens"] = markers
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def run_examples(page):
@@ -82,11 +97,9 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     data.write_hf_tokenizer(
         gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
     )
-    qwen = gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40)
-    data.write_hf_tokenizer(qwen)
-    (qwen / "chat_template.jinja").write_text(WITH_TOOLS)
+    write_qwen(gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40))
     monkeypatch.chdir(tmp_path)
-    assert sum(run_examples(page)[0] for page in PAGES if page not in (FLAX, CAMPAIGN)) >= 35
+    assert sum(run_examples(page)[0] for page in PAGES if page not in TESTED_APART) >= 35
 
 
 def _phase(folder, keys, state, steps):

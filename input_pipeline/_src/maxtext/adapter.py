@@ -132,6 +132,7 @@ class _Adapter:
             use_tunix_gradient_accumulation=under_tunix,
             vocab_size=config.vocab_size,  # Here even the default is the size of the embedding.
         )
+        _refuse_prompts(ours)
         if under_tunix:
             _refuse_what_tunix_ignores(ours)
         has_source_column = self._wants_source_column(ours)
@@ -228,6 +229,16 @@ class _Adapter:
 
 
 _adapter = _Adapter()
+
+
+def _refuse_prompts(config: Config) -> None:
+    if config.dataset_type == "synthetic":
+        return
+    if any(source.task_name == "prompts" for source in sources_of(config, train=True)):
+        raise ConfigError(
+            "MaxText's trainers that this pipeline feeds have no use for `task: prompts`. Give "
+            "them to a learner of Tunix, with input_pipeline.tunix.connect."
+        )
 
 
 def _refuse_what_tunix_ignores(config: Config) -> None:

@@ -12,14 +12,14 @@ from typing import Any
 
 import jax
 
-from ..base import StateError, log, write_atomically
-from ..devices import CheckpointableIterator, DeviceTransport, Snapshot, read_state
+from ..base import write_atomically
+from ..devices import CheckpointableIterator, DeviceTransport, Snapshot
 from ..state import codec
 from ..storage import is_remote
 from ..stream import on_all_hosts
+from ..tunix import ITEM, remembered_by_step, resume_or_restart
 from .hooks import hook
 
-_ITEM = "iter"
 _SEPARATE_FOLDER = "data_states"
 
 
@@ -101,11 +101,11 @@ class DataCheckpoints:
             if step is not None:
                 given["step"] = step  # The model must come from the same one.
                 saved = epath.Path(manager.directory) / str(step)
-                self._resume_from_either(saved / _ITEM, self._separate_folder / str(step))
+                self._resume_from_either(saved / ITEM, self._separate_folder / str(step))
             elif other_run:
                 saved = epath.Path(other_run.rstrip("/").removesuffix("/items"))
                 separate = saved.parent.parent / _SEPARATE_FOLDER / saved.name
-                self._resume_from_either(saved / _ITEM, separate)
+                self._resume_from_either(saved / ITEM, separate)
             # MaxText then leaves the iterator alone, unless it restores a snapshot.
             given["dataset_type"] = ""
         return original(*bound.args, **bound.kwargs)
@@ -121,14 +121,7 @@ class DataCheckpoints:
 
     def _resume(self, folder: Any) -> None:
         """Restores the state in `folder`, or starts the data again if that is allowed."""
-        try:
-            self._train.set_state(read_state(folder))
-        except StateError as error:
-            if not self._may_restart:
-                raise StateError(
-                    f"{error} To go on from the start of the data, set allow_data_restart=true."
-                ) from None
-            log.warning("%s The data starts again from its beginning.", error)
+        resume_or_restart(self._train, folder, self._may_restart)
 
     def follow_tunix(self) -> None:
         """Resumes from Tunix's last checkpoint, and adds the data's state to its later ones."""
@@ -138,16 +131,12 @@ class DataCheckpoints:
         folder = self._config.checkpoint_dir
         steps = utils.checkpoint_steps(folder) if epath.Path(folder).exists() else []
         if steps:
-            self._resume(epath.Path(folder) / str(max(steps)) / _ITEM)
+            self._resume(epath.Path(folder) / str(max(steps)) / ITEM)
 
-        # Tunix asks after every step, and again at the end, when it has fetched one batch too many.
-        # So the first answer for a step is kept.
-        @functools.lru_cache(maxsize=1)
-        def snapshot_at(step: int) -> Snapshot:
-            return Snapshot(self._train.get_state(), 0)
+        state_at = remembered_by_step(self._train.get_state)
 
         def save(original: Callable, manager: Any, step: int, items: Any, *rest: object) -> object:
-            return original(manager, step, items | {_ITEM: snapshot_at(step)}, *rest)
+            return original(manager, step, items | {ITEM: Snapshot(state_at(step), 0)}, *rest)
 
         name = "CheckpointManager._save_checkpointables"
         hook("tunix.sft.checkpoint_manager", name, ("self", "step", "checkpointables"), save)()
