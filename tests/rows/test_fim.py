@@ -222,6 +222,12 @@ def test_inspect_shows_the_pieces_as_they_are_trained_on(tmp_path, hf_tokenizer,
     assert shown == rows_of(take(code(files, hf_tokenizer), 1))
 
 
+def test_a_fim_outside_any_source_is_not_left_to_the_trainer(tmp_path):
+    (tmp_path / "my.yml").write_text(json.dumps({"fim": FIM}))
+    with pytest.raises(ip.ConfigError, match="mixture.NAME.fim"):
+        ip.load_config(tmp_path / "my.yml")
+
+
 def test_prepared_text_is_moved_when_it_is_read(tmp_path, hf_tokenizer):
     texts = odd_texts(30)
     source = {"path": str(data.write(tmp_path / "a.jsonl", texts)), "fim": FIM}

@@ -65,11 +65,12 @@ _TRAINERS = re.compile(
     """,
     re.VERBOSE,
 )
-# If one of these were left to the trainer, the records that it bans would train.
-_CHOOSING_RECORDS = {
+# If one of these were left to the trainer, the run would train on other data than it says.
+_NEVER_THE_TRAINERS = {
     "filter": "train_filters",
     "filters": "train_filters",
     "exclude": "train_exclude",
+    "fim": "mixture.NAME.fim",
 }
 # What other pipelines call our keys.
 _ELSEWHERE = {
@@ -84,7 +85,7 @@ _ELSEWHERE = {
     "num_train_epochs": "num_epoch",
     "seed": "data_shuffle_seed",
     "shuffle": "enable_data_shuffling",
-    **_CHOOSING_RECORDS,
+    **_NEVER_THE_TRAINERS,
 }
 _MISSPELLING_CUTOFF = 0.86  # A key that is so similar to one of ours is taken for it.
 
@@ -137,7 +138,7 @@ def check(key: str, value: Json, ours: Collection[str], strict: bool) -> None:
     else:
         hint = suggest(key, choices) or " The manual lists all keys."
     message = f"{key!r} is not a key of input_pipeline.{hint}"
-    if strict or key in _CHOOSING_RECORDS or suggest(key, choices, cutoff=_MISSPELLING_CUTOFF):
+    if strict or key in _NEVER_THE_TRAINERS or suggest(key, choices, cutoff=_MISSPELLING_CUTOFF):
         raise ConfigError(message)
     if key in _ELSEWHERE:
         log.warning("%s It is left to the trainer.", message)
