@@ -236,10 +236,7 @@ def test_a_bucket_that_refuses_writes_is_named(config, bucket, gcs, capsys):
 
 
 @pytest.mark.large
-def test_a_large_part_goes_from_one_bucket_to_another_in_a_resumable_upload(
-    tmp_path, bucket, gcs, monkeypatch
-):
-    monkeypatch.undo()  # Parts have their usual size.
+def test_a_large_part_goes_from_one_bucket_to_another_in_a_resumable_upload(tmp_path, bucket, gcs):
     folder, url = bucket
     write(folder / "a.jsonl.gz", [[number % 9 + 1] * 1400 for number in range(1000)])
     config = write_config(

@@ -401,3 +401,18 @@ def test_a_mixture_is_not_prepared_within_another_source(tmp_path, text_config, 
     prepare(text_config(grain_train_files=files), tmp_path / "out")
     prepare(text_config(mixture={"a": files, "b": files}), tmp_path / "out", status=1)
     assert "already holds a source" in capsys.readouterr().err
+
+
+def test_a_file_too_large_to_unpack_may_be_held_out_before_or_after(
+    tmp_path, text_config, monkeypatch
+):
+    files = write(tmp_path / "a.jsonl.gz", records(400))
+    config = text_config(grain_train_files=files, holdout=0.25, eval_interval=1)
+    trained, evaluated = documents(config)
+    monkeypatch.setattr("input_pipeline._src.sources.access.MOST_UNPACKED_BYTES", 1000)
+    assert documents(prepare(config, tmp_path / "before")) == [trained, evaluated]
+
+    whole = prepare(config, tmp_path / "after", "holdout=0", "eval_interval=-1")
+    later = documents(whole, holdout=0.25, eval_interval=1)
+    assert later[0] + later[1] == trained + evaluated
+    assert later[1].total() == 100

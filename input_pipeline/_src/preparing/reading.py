@@ -10,7 +10,6 @@ import numpy as np
 
 from ..base import threads
 from ..formats import Block, DataFile, RecordBatch
-from ..storage import is_remote
 from ..windows import SourceFiles
 from .ordering import in_order
 from .parts import Part, Piece
@@ -39,11 +38,11 @@ _Read = Callable[[], Iterator[_SizedChunk]]
 
 
 def read_part(part: Part, files: SourceFiles, block_bytes: int) -> Generator[Chunk, None, None]:
-    """Yields all the records of a part in order. From remote files, it reads ahead."""
+    """Yields all the records of a part in order. From slow files, it reads ahead."""
     reads = itertools.chain.from_iterable(
         _reads_of(piece, files, block_bytes) for piece in part.pieces
     )
-    if not any(is_remote(files.listing.files[piece.file].path) for piece in part.pieces):
+    if not files.is_slow:
         yield from _joined((block for read in reads for block in read()), block_bytes)
         return
 
@@ -65,6 +64,8 @@ def _reads_of(piece: Piece, files: SourceFiles, block_bytes: int) -> Iterator[_R
         yield _SizedChunk(_chunk_of(block, opened, piece.file), size)
 
     if opened.file.sequential_parts:
+        if piece.shares == 1 and piece.bytes > _REQUESTS_AHEAD * block_bytes:
+            opened.read_ahead()
         yield scan
         return
     for share in range(piece.start, piece.stop):
