@@ -416,3 +416,25 @@ def test_a_file_too_large_to_unpack_may_be_held_out_before_or_after(
     later = documents(whole, holdout=0.25, eval_interval=1)
     assert later[0] + later[1] == trained + evaluated
     assert later[1].total() == 100
+
+
+def test_limits_on_the_length_are_applied_once(tmp_path, capsys):
+    files = write(tmp_path / "a.jsonl", [[5] * length for length in range(1, 21)])
+    source = {"path": files, "min_tokens": 4, "max_tokens": 6}
+    config = write_config(tmp_path / "my.yml", mixture={"a": source}, tokenize_train_data=False)
+    prepared = prepare(config, tmp_path / "out")
+    assert sorted(map(len, documents(prepared)[0])) == [4, 5, 6]
+    prepare(config, tmp_path / "out", "mixture.a.max_tokens=7", status=1)
+    assert "already holds" in capsys.readouterr().err
+
+    for keys, tokens in [([], (15, True)), (["mixture.a.min_tokens=5"], (11, False))]:
+        assert main(["plan", prepared, *keys, "--json"]) == 0
+        [planned] = json.loads(capsys.readouterr().out)["sources"]
+        assert (planned["estimated_tokens"], planned["tokens_are_exact"]) == tokens
+
+
+def test_an_extra_column_that_is_not_numbers_for_tokens_is_refused(tmp_path, text_config, capsys):
+    files = write(tmp_path / "a.jsonl", records(20))
+    config = text_config(grain_train_files=files, extra_columns={"id": "any"}, packing=False)
+    prepare(config, tmp_path / "out", status=1)
+    assert "which 'id' is not" in capsys.readouterr().err
