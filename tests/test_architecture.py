@@ -32,6 +32,7 @@ FOLDERS = [
     "state",
     "stream",
     "preparing",
+    "replay",
     "devices",
     "tunix",
     "maxtext",
@@ -99,6 +100,7 @@ def test_each_folder_imports_only_from_earlier_ones_and_jax_stays_at_the_end():
 def test_no_stage_reads_the_config():
     stages = set(FOLDERS[FOLDERS.index("storage") : FOLDERS.index("devices")])
     stages.remove("presets")  # Each checks its own keys.
+    stages.remove("replay")  # It is no stage: it resolves a config under each past set of keys.
     for module in INSIDE:
         if folder_of(module) in stages:
             assert not [

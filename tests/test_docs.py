@@ -1,7 +1,12 @@
-"""Runs the docs' examples: python and yaml blocks, and the `input-pipeline` lines of sh blocks."""
+"""Runs the docs' examples: python and yaml blocks, and the `input-pipeline` lines of sh blocks.
+
+A `text` block is what the example before it prints, and is checked. A `console` block is not.
+"""
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
 import math
 import os
@@ -32,6 +37,7 @@ TUNIX = ROOT / "docs" / "tunix.md"
 GRPO = ROOT / "docs" / "recipes" / "grpo.md"
 KERAS = ROOT / "docs" / "recipes" / "keras.md"
 TESTED_APART = (FLAX, CAMPAIGN, TUNIX, GRPO, KERAS)
+SHOWN_WITH_PYTHON = (3, 12, 1)  # The demo's data is the standard library, so it varies with this.
 WITH_TOOLS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}"
     "{{ '/no' if enable_thinking is false }}<|im_end|>\n"
@@ -56,16 +62,38 @@ def write_qwen(folder):
 def run_examples(page):
     """Runs a page's examples, and returns how many ran and the names that they defined."""
     names = {}
-    blocks = re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    printed = ""
+    blocks = re.findall(r"^```(python|yaml|sh|text)\n(.*?)^```", page.read_text(), re.S | re.M)
     for kind, text in blocks:
-        if kind == "python":
-            exec(compile(text, page.name, "exec"), names)
-        elif kind == "yaml":
-            run_yaml(text)
-        else:
-            for line in re.findall(r"^input-pipeline (.*)", text, re.MULTILINE):
-                assert main(shlex.split(line)) == 0, line
+        if kind == "text":
+            if sys.version_info[:3] == SHOWN_WITH_PYTHON:
+                check_output(text, printed)
+            continue
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+            run_block(kind, text, page, names)
+        printed = out.getvalue()
     return len(blocks), names
+
+
+def run_block(kind, text, page, names):
+    if kind == "python":
+        exec(compile(text, page.name, "exec"), names)
+    elif kind == "yaml":
+        run_yaml(text)
+    else:
+        for line in re.findall(r"^input-pipeline (.*)", text.replace("\\\n", ""), re.MULTILINE):
+            expected_status = 1 if line.endswith("# fails") else 0
+            status = main(shlex.split(line, comments=True))
+            assert status == expected_status, (line, sys.stdout.getvalue())
+
+
+def check_output(shown, printed):
+    """The parts between the shown text's ellipses must be printed in that order, spacing aside."""
+    rest = " ".join(printed.replace(f"{os.getcwd()}/", "").split())
+    for part in shown.split("..."):
+        part = " ".join(part.split())
+        assert part in rest, f"The page shows:\n{part}\nbut this was printed:\n{printed}"
+        rest = rest[rest.index(part) + len(part) :]
 
 
 def run_yaml(text):
@@ -81,7 +109,7 @@ def run_yaml(text):
 
 @pytest.mark.processes
 @pytest.mark.slow
-def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch, gcs):
+def test_the_demo_passes_and_keeps_the_sample_data(tmp_path):
     demo = subprocess.run(
         [sys.executable, "-m", "input_pipeline", "demo", "--keep=data"],
         cwd=tmp_path,
@@ -92,14 +120,39 @@ def test_the_demo_passes_and_the_examples_run_on_its_data(tmp_path, monkeypatch,
     assert "WARNING" not in demo.stderr
     assert "40 of 40 batches are identical" in demo.stdout
     assert len(re.findall(r"receives +0 ", demo.stdout)) == 3
+    sample_data.make(tmp_path / "sample")
+    assert set(os.listdir(tmp_path / "sample")) <= set(os.listdir(tmp_path / "data"))
+
+
+@pytest.fixture(scope="module")
+def demo_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo") / "data"
+    sample_data.make(folder)
+    return folder
+
+
+WITH_EXAMPLES = [
+    page
+    for page in PAGES
+    if page not in TESTED_APART
+    and re.search(r"^(```(python|yaml)$|input-pipeline )", page.read_text(), re.MULTILINE)
+]
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+def test_a_pages_examples_print_what_it_shows(tmp_path, monkeypatch, gcs, demo_data, page):
+    shutil.copytree(demo_data, tmp_path / "data")
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    shutil.copytree(tmp_path / "data", gcs.root / "my-bucket" / "data")
+    if not (gcs.root / "my-bucket").exists():
+        shutil.copytree(demo_data, gcs.root / "my-bucket" / "data")
     data.write_hf_tokenizer(
         gcs.root / "hub" / "HuggingFaceTB" / "SmolLM2-135M-Instruct" / ("a" * 40)
     )
     write_qwen(gcs.root / "hub" / "Qwen" / "Qwen3-0.6B" / ("a" * 40))
     monkeypatch.chdir(tmp_path)
-    assert sum(run_examples(page)[0] for page in PAGES if page not in TESTED_APART) >= 35
+    assert run_examples(page)[0]
 
 
 def _phase(folder, keys, state, steps):

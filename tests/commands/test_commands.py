@@ -10,7 +10,6 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.commands import convergence_report, main
-from input_pipeline._src.stream.stats import diagnose
 from tests.support import data
 from tests.support.data import id_documents, text_documents, write, write_shards
 from tests.support.loading import digests, documents_of, iterator, load, rows_of, take
@@ -367,22 +366,6 @@ def test_our_stages_are_named_in_a_profiler_trace(tmp_path, sentencepiece_model)
         assert f"input_pipeline/{stage}".encode() in trace
 
 
-def test_a_run_that_waits_says_so_once_with_the_stage_and_the_key(tmp_path, monkeypatch, caplog):
-    assert diagnose({"seconds/wait": 0.5, "seconds/tokenize": 20}, 10) == ""
-    assert "is read. Lower expansion_factor_real_data" in diagnose(
-        {"seconds/wait": 5, "seconds/read": 40}, 10
-    )
-    monkeypatch.setattr("input_pipeline._src.stream.stats.StarvationWarning._SECONDS", 0)
-    train = iterator(write(tmp_path / "a.jsonl", IDS), stop_criterion="cycle_forever")
-    for _ in range(200):
-        train.metrics.add(**{"seconds/wait": 1e3, "seconds/tokenize": 1e6})
-        next(train)
-    assert (
-        caplog.text.count("The slowest stage is tokenize") == 1
-        and "tokenizer_backend" in caplog.text
-    )
-
-
 def test_inspect_replays_the_weights_that_the_running_job_set(tmp_path, call):
     mixture = {name: write(tmp_path / f"{name}.jsonl", IDS[i::2]) for i, name in enumerate("ab")}
     train = iterator(mixture=mixture)
@@ -408,7 +391,8 @@ def test_inspect_refuses_to_replay_across_a_change(tmp_path, call):
         (tmp_path / f"run/{step}").mkdir(parents=True)
         (tmp_path / f"run/{step}/input_pipeline.json").write_text(json.dumps(state))
     keys = ["inspect", *KEYS, f"grain_train_files={files}", "--step=3"]
-    assert "config changed at batch 2" in call(*keys, f"--checkpoint={tmp_path}/run/4", status=1)
+    refusal = call(*keys, f"--checkpoint={tmp_path}/run/4", status=1)
+    assert "config changed at batch 2" in refusal and "Give the config of that time" in refusal
     rows = call(*keys, f"--checkpoint={tmp_path}/run", "--json")["rows"]
     shown = [
         [tuple(id for span in each["spans"] for id in span["ids"]) for each in row["documents"]]

@@ -27,7 +27,7 @@ class HostMetrics:
     def totals(self) -> dict[str, float]:
         """Returns `requests`, `bytes`, and `seconds/<stage>` and `cpu/<stage>` for each stage.
 
-        They are summed over all threads and workers.
+        They are summed over all threads and workers. A source's own begin with `sources/<name>/`.
         """
         with self._lock:
             return dict(self._totals)
@@ -40,15 +40,18 @@ class HostMetrics:
         return totals
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Times a stage of the work."""
+    def stage(self, name: str, source: str = "") -> Iterator[None]:
+        """Times a stage of the work, and counts it for a source too if one is named."""
         start = time.perf_counter()
         cpu_start = time.thread_time()
         with self._annotate(f"input_pipeline/{name}"):
             yield
         seconds = time.perf_counter() - start
         cpu_seconds = time.thread_time() - cpu_start
-        self.add(**{f"seconds/{name}": seconds, f"cpu/{name}": cpu_seconds})
+        amounts = {f"seconds/{name}": seconds, f"cpu/{name}": cpu_seconds}
+        if source:
+            amounts[f"sources/{source}/seconds/{name}"] = seconds
+        self.add(**amounts)
 
     @contextlib.contextmanager
     def reading(self, path: str) -> Iterator[None]:

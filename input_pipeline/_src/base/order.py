@@ -6,6 +6,7 @@ They use no library's random numbers. To shuffle, each index gets a hash, and th
 import functools
 import hashlib
 import json
+from collections.abc import Callable
 
 import numpy as np
 
@@ -123,18 +124,36 @@ def balanced(values: np.ndarray, seed: int) -> np.ndarray:
     return by_rank[places.argsort()]
 
 
+def part_of(index: int, size: int, parts: int) -> int:
+    """Returns which part has an index, if part `p` of `range(size)` starts at `size * p // parts`.
+
+    >>> [part_of(index, size=5, parts=2) for index in range(5)]
+    [0, 0, 1, 1, 1]
+    """
+    return ((index + 1) * parts - 1) // size
+
+
 def permute(indices: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Returns some entries of a permutation of `range(size)` that is too long to list.
 
     A Feistel network permutes the numbers below a power of four. An entry that lands at `size` or
     beyond goes through it again.
     """
+    return _walk_cycles(indices, size, seed, _feistel)
+
+
+def unpermute(entries: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Returns the indices at which `permute` gives these entries."""
+    return _walk_cycles(entries, size, seed, _feistel_backwards)
+
+
+def _walk_cycles(indices: np.ndarray, size: int, seed: int, network: Callable) -> np.ndarray:
     half_bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     keys = [seed_of(seed, turn) for turn in range(6)]
     result = indices.astype(np.uint64)
     pending = np.arange(len(indices))
     while len(pending):
-        result[pending] = _feistel(result[pending], half_bits, keys)
+        result[pending] = network(result[pending], half_bits, keys)
         pending = pending[result[pending] >= size]
     return result.astype(np.int64)
 
@@ -149,3 +168,13 @@ def _feistel(values: np.ndarray, half_bits: np.uint64, keys: list[int]) -> np.nd
         left = right
         right = mixed
     return (left << half_bits) | right
+
+
+def _feistel_backwards(values: np.ndarray, half_bits: np.uint64, keys: list[int]) -> np.ndarray:
+    """Undoes `_feistel`: that is the same network with its halves swapped and its keys reversed."""
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+
+    def swapped(numbers: np.ndarray) -> np.ndarray:
+        return ((numbers & mask) << half_bits) | (numbers >> half_bits)
+
+    return swapped(_feistel(swapped(values), half_bits, keys[::-1]))

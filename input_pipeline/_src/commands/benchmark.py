@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,14 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..base import DataError, HostMetrics, peak_memory
+from ..base import DataError
 from ..config import Config, load_config
 from . import cluster, terminal
+from .benchmark_tables import show_benchmark
 
 _STAGES = ("read", "decode", "tokenize", "pack", "schedule", "exchange", "devices", "wait")
+_STAGE_OF_SOURCE = re.compile(r"sources/(?P<source>.*)/seconds/(?P<name>\w+)", re.DOTALL)
+_TRANSFORM_OF_SOURCE = re.compile(
+    r"sources/(?P<source>.*)/transforms/(?P<name>\d+:[^/]*)/seconds", re.DOTALL
+)
 _MOST_DEFAULT_STEPS = 1000
 _WARM_UP_STEPS = 20
-_READ_AHEAD_STEPS = 500  # A shorter run is mostly of rows that were made before its first batch.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if report and arguments.json:
         terminal.print_json(report)
     elif report:
-        _show(report)
+        show_benchmark(report, _WARM_UP_STEPS)
     return 0
 
 
@@ -78,9 +83,10 @@ def measure(
         )
         cpu_s = time.process_time() - cpu_before
         stats = train.stats()
-        worker_peaks = []
+        own_stats = train.stats(this_host=True)
+        diagnosis = None
         if isinstance(train, DataIterator):
-            worker_peaks = [peak_memory(process) for process in train.worker_ids()]
+            diagnosis = train.diagnose(elapsed_s=time.perf_counter() - start)
         children_before = _cpu_of_ended_children()
         train.close()
         workers_cpu_s = _cpu_of_ended_children() - children_before
@@ -90,18 +96,13 @@ def measure(
             "off."
         )
 
-    totals = getattr(train, "metrics", HostMetrics()).totals()
     own = {
         "host": hosts.processes[hosts.index],
         "reader": hosts.index in hosts.readers,
-        "requests": int(totals.get("requests", 0)),
-        "bytes": int(totals.get("bytes", 0)),
-        "peak_memory_bytes": peak_memory() + sum(worker_peaks),
-        "workers": len(worker_peaks),
         "workers_cpu_seconds": workers_cpu_s,
         "cpu_seconds": cpu_s,
-        "stage_seconds": {stage: totals.get(f"seconds/{stage}", 0.0) for stage in _STAGES},
-        "stage_cpu_seconds": {stage: totals.get(f"cpu/{stage}", 0.0) for stage in _STAGES},
+        **_figures_of_host(own_stats),
+        "slowest": diagnosis and diagnosis._asdict() | {"text": str(diagnosis)},
     }
     report = {
         "platform": mesh.devices.flat[0].platform,
@@ -119,6 +120,29 @@ def measure(
     if hosts.index != 0:
         return None
     return report
+
+
+def _figures_of_host(stats: terminal.Report) -> terminal.Report:
+    """Arranges a host's flat `stats(this_host=True)` for the report."""
+    counts = ("requests", "bytes", "retries", "hedged_reads", "workers", "peak_memory_bytes")
+    sources: dict[str, terminal.Report] = {}
+    for key, seconds in stats.items():
+        stage = _STAGE_OF_SOURCE.fullmatch(key)
+        transform = _TRANSFORM_OF_SOURCE.fullmatch(key)
+        if stage:
+            sources.setdefault(stage["source"], {"transforms": {}})[stage["name"]] = seconds
+        elif transform:
+            own = sources.setdefault(transform["source"], {"transforms": {}})
+            own["transforms"][transform["name"]] = seconds
+    return {
+        **{name: int(stats.get(name, 0)) for name in counts},
+        "steps_ahead": stats.get("steps_ahead"),
+        "tokenizer_backend": stats.get("tokenizer_backend"),
+        "tokenizer_backend_reason": stats.get("tokenizer_backend_reason"),
+        "stage_seconds": {stage: stats.get(f"seconds/{stage}", 0.0) for stage in _STAGES},
+        "stage_cpu_seconds": {stage: stats.get(f"cpu/{stage}", 0.0) for stage in _STAGES},
+        "source_seconds": sources,
+    }
 
 
 def _time_batches(train: Any, steps: Iterator[int], step_time: float) -> _Timings:
@@ -176,71 +200,3 @@ def _rates(timings: _Timings, stats: dict[str, float], start: float) -> terminal
 def _percentiles_ms(seconds: list[float]) -> dict[str, float]:
     values = np.percentile(seconds or [0], [50, 90, 99, 100]) * 1e3
     return dict(zip(("p50", "p90", "p99", "max"), values.tolist(), strict=True))
-
-
-def _show(report: terminal.Report) -> None:
-    hosts = report["hosts"]
-    title = f"{report['steps']:,} {report['dataset_type']} batches"
-    if report["data_ended"]:
-        title += ", all that the data has"
-    title += f"; hosts: {len(hosts)}, {report['platform']} devices: {report['devices']}"
-    terminal.print_table(title, ["", ""], _summary_lines(report))
-    terminal.print_table(
-        "",
-        ["host", "reads", "requests", "MB read", "peak MB", "CPU s", "workers", "their CPU s"],
-        [_host_line(host) for host in hosts],
-    )
-    stages = [
-        (
-            stage,
-            sum(host["stage_seconds"][stage] for host in hosts),
-            sum(host["stage_cpu_seconds"][stage] for host in hosts),
-        )
-        for stage in _STAGES
-    ]
-    terminal.print_table(
-        "Summed over hosts and threads", ["stage", "seconds", "CPU seconds"], stages
-    )
-
-
-def _summary_lines(report: terminal.Report) -> list[tuple[str, str]]:
-    def percentiles(key: str) -> str:
-        return "  ".join(f"{name} {value:.2f}" for name, value in report[key].items())
-
-    lines = [
-        ("first batch", f"{report['time_to_first_batch_s']:.2f} s"),
-        ("tokens a second", f"{terminal.short(report['tokens_per_second'])}, start-up included"),
-    ]
-    steady = report["steady_tokens_per_second"]
-    if steady:
-        remark = "over the middle half"
-        if report["steps"] < _READ_AHEAD_STEPS:
-            remark = "but a run this short overstates it"
-        lines.append(("steady tokens a second", f"{terminal.short(steady)}, {remark}"))
-    lines += [
-        ("until a batch is ready, ms", percentiles("step_time_ms")),
-        ("in next(), ms", percentiles("next_call_ms")),
-        ("rows filled", f"{report['fill']:.2%}"),
-    ]
-    if report["steps"] > _WARM_UP_STEPS:
-        late = report["synchronous_exchanges_after_warm_up"]
-        lines.append(
-            ("times the data was late", f"{late}, after {_WARM_UP_STEPS} steps of warm-up")
-        )
-    if "waiting_s" in report:
-        waited = f"{report['waiting_s']:.2f} s, {report['waiting_fraction']:.2%} of the time"
-        lines.append(("trainer waited", waited))
-    return lines
-
-
-def _host_line(host: terminal.Report) -> tuple[object, ...]:
-    return (
-        host["host"],
-        "yes" if host["reader"] else "no",
-        host["requests"],
-        host["bytes"] / 1e6,
-        host["peak_memory_bytes"] // 10**6,
-        host["cpu_seconds"],
-        host["workers"],
-        host["workers_cpu_seconds"],
-    )

@@ -29,10 +29,12 @@ from ..stream import (
     sample_source,
 )
 from ..stream.stored_counts import exact_amount
+from ..workers import most_workers
 from . import terminal
 from .plan_tables import show_plan
 
 _HEADROOM = 2  # A reader should need half of what it has.
+_CORES_FOR_THREADS = 0.25  # So little work does not hold up the trainer, even under its GIL.
 _MANY_EPOCHS = 4
 _MUCH_TRUNCATED = 0.05
 _BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
@@ -120,40 +122,77 @@ def _describe_sources(data: ListedSources, samples: list[Sample], steps: int) ->
     schedule = data.settings.schedule
     outlook = forecast(data.scheduled, schedule, samples, steps)
     all_rows = max(sum(outlook.rows), 1)
+    runs_out = _steps_to_run_out(data, samples, steps)
+    # The same run, if every source is as small or as large as its sample allows.
+    smallest = [_scaled(each, 1 / (1 + each.rows_error)) for each in samples]
+    largest = [_scaled(each, 1 + each.rows_error) for each in samples]
+    earliest = _steps_to_run_out(data, smallest, steps)
+    latest = _steps_to_run_out(data, largest, steps)
     sources = []
     for index, source in enumerate(data.sources):
         sample = samples[index]
         rows = outlook.rows[index]
-        runs_out_at_step = outlook.runs_out[index]
-        if schedule.criterion == "cycle_forever":
-            runs_out_at_step = None
+        tokens = sample.tokens * sample.epoch_rows
         sources.append(
             {
                 "name": source.spec.name,
                 "format": source.listing.format,
                 "files": len(source.listing.files),
                 "bytes": sum(file.size for file in source.listing.files),
-                "estimated_tokens": round(sample.tokens * sample.epoch_rows),
+                "estimated_tokens": round(tokens),
+                "estimated_tokens_error": round(tokens * sample.tokens_error),
                 "tokens_are_exact": exact_amount(source) is not None and not source.spec.exclusions,
                 "share_of_rows": rows / all_rows,
                 "epochs": rows / sample.epoch_rows,
-                "runs_out_at_step": runs_out_at_step,
+                "epochs_error": rows / sample.epoch_rows * sample.rows_error,
+                "runs_out_at_step": runs_out[index],
+                "runs_out_at_step_error": _margin(runs_out[index], earliest[index], latest[index]),
                 "truncated_fraction": sample.truncated / max(sample.tokens + sample.truncated, 1),
                 "too_long_fraction": sample.too_long,
+                "too_long_fraction_error": sample.too_long_error,
                 "long_records": source.long_records,
             }
         )
-    ends_at_step = None
-    if outlook.end is not None:
-        ends_at_step = math.ceil(outlook.end - 1e-6)
-    return {"sources": sources, "data_ends_at_step": ends_at_step}
+    ends = [_end_of(data, each, steps) for each in (samples, smallest, largest)]
+    return {
+        "sources": sources,
+        "data_ends_at_step": ends[0],
+        "data_ends_at_step_error": _margin(*ends),
+    }
+
+
+def _scaled(sample: Sample, factor: float) -> Sample:
+    return sample._replace(epoch_rows=sample.epoch_rows * factor)
+
+
+def _steps_to_run_out(data: ListedSources, samples: list[Sample], steps: int) -> list[int | None]:
+    """Returns when each source first runs out, also if another would end the data before that."""
+    schedule = data.settings.schedule
+    if schedule.criterion == "first_dataset_exhausted":
+        schedule = schedule._replace(criterion="cycle_forever")
+    return forecast(data.scheduled, schedule, samples, steps).runs_out
+
+
+def _end_of(data: ListedSources, samples: list[Sample], steps: int) -> int | None:
+    end = forecast(data.scheduled, data.settings.schedule, samples, steps).end
+    if end is None:
+        return None
+    return math.ceil(end - 1e-6)
+
+
+def _margin(step: int | None, *bounds: int | None) -> int | None:
+    """Returns how far a step is from its bounds. One that is None lies after the run."""
+    if step is None:
+        return None
+    return max((abs(bound - step) for bound in bounds if bound is not None), default=0)
 
 
 def _warnings_of_sources(report: terminal.Report, steps: int) -> list[str]:
     warnings = []
     if report["data_ends_at_step"] is not None:
         warnings.append(
-            f"The data ends near step {report['data_ends_at_step']:,}, before steps={steps}. "
+            f"The data ends near step {report['data_ends_at_step']:,} "
+            f"(± {report['data_ends_at_step_error']:,}), before steps={steps}. "
             "Raise num_epoch or the repetitions, or change stop_criterion."
         )
     for source in report["sources"]:
@@ -199,9 +238,12 @@ def _add_needs(
 
     requests = [rows_per_s * shares[i] * sample.requests for i, sample in enumerate(samples)]
     report["warnings"] += _warnings_of_requests(data, requests)
-    memory = reader_memory(data, readers, cores)
+    busy_cores = rows_per_s * mean_row.cpu_s / readers
+    workers = _needed_workers(data, busy_cores, cores)
+    memory = reader_memory(data, readers, workers)
     report["per_reader"] = {
-        "cores": rows_per_s * mean_row.cpu_s / readers,
+        "error": mean_row.cost_error,
+        "cores": busy_cores,
         "share_of_gil": rows_per_s * mean_row.gil_s / readers,
         "memory_bytes": memory.total_bytes,
         "rows_bytes": memory.rows_bytes,
@@ -210,6 +252,16 @@ def _add_needs(
         "bytes_per_second": rows_per_s * mean_row.bytes / readers,
     }
     report["recommended_expansion_factor_real_data"] = factor
+
+
+def _needed_workers(data: ListedSources, busy_cores: float, cores: int) -> int:
+    """Returns the workers that the config sets, or else the fewest that are half idle."""
+    processes = data.settings.reader.processes
+    if processes is not None:
+        return processes
+    if busy_cores < _CORES_FOR_THREADS:
+        return 0
+    return min(math.ceil(_HEADROOM * busy_cores), most_workers(None, cores))
 
 
 def _warnings_of_requests(data: ListedSources, requests: list[float]) -> list[str]:

@@ -61,13 +61,12 @@ def _show_sources(sources: list[Report], steps: int) -> None:
     lines = [
         [
             source["name"],
-            source["files"],
-            terminal.short(source["bytes"]),
+            f"{source['files']:,}, {terminal.short(source['bytes'])}B",
             _tokens_text(source),
             f"{source['share_of_rows']:.1%}",
-            f"{source['epochs']:,.2f}",
-            source["runs_out_at_step"] or "-",
-            f"{source['too_long_fraction']:.1%}",
+            _with_error(source, "epochs", ",.2f"),
+            _with_error(source, "runs_out_at_step", ","),
+            _with_error(source, "too_long_fraction", ".1%"),
         ]
         for source in sources
     ]
@@ -76,7 +75,7 @@ def _show_sources(sources: list[Report], steps: int) -> None:
         basis = "from their stored counts"
     terminal.print_table(
         f"Sources over {steps:,} steps, {basis}",
-        ["name", "files", "bytes", "tokens", "of rows", "epochs", "runs out at", "too long"],
+        ["name", "files", "tokens", "of rows", "epochs", "runs out at", "too long"],
         lines,
     )
 
@@ -84,17 +83,32 @@ def _show_sources(sources: list[Report], steps: int) -> None:
 def _tokens_text(source: Report) -> str:
     if source["tokens_are_exact"]:
         return f"{source['estimated_tokens']:,}"
-    return terminal.short(source["estimated_tokens"])
+    tokens = terminal.short(source["estimated_tokens"])
+    if not source["estimated_tokens_error"]:
+        return tokens
+    return f"{tokens} ± {source['estimated_tokens_error'] / source['estimated_tokens']:.1%}"
+
+
+def _with_error(source: Report, key: str, format: str) -> str:
+    """Words an estimate and its margin of error, if that shows. A step after the run is "later"."""
+    if source[key] is None:
+        return "later"
+    error = f"{source[f'{key}_error']:{format}}"
+    if error == f"{0:{format}}":
+        return f"{source[key]:{format}}"
+    return f"{source[key]:{format}} ± {error}"
 
 
 def _show_needs(needs: Report) -> None:
     gil = f"holding the GIL {needs['share_of_gil']:.0%} of the time"
     rows = terminal.short(needs["rows_bytes"])
-    memory = f"with {needs['workers']} workers; {rows}B is rows and buffers"
+    memory = f"{rows}B is rows and buffers"
     traffic = f"{terminal.short(needs['bytes_per_second'])}B a second"
     lines = [
         ("cores", f"{needs['cores']:.2f}", gil),
+        ("worker processes", needs["workers"], ""),
         ("memory, at most", f"{terminal.short(needs['memory_bytes'])}B", memory),
         ("requests a second", f"{needs['requests_per_second']:.1f}", traffic),
     ]
-    terminal.print_table("Each reader needs, on cores like this machine's", ["", "", ""], lines)
+    title = f"Each reader needs, on cores like this machine's (± {needs['error']:.0%})"
+    terminal.print_table(title, ["", "", ""], lines)

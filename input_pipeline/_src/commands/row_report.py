@@ -1,7 +1,7 @@
 """Describes the documents in one row of a window: where they came from, and what is learnt."""
 
 import itertools
-import json
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from ..rows import LATE, SEGMENTS, TOKENS, Rows, late_values, object_column
 from ..tasks import StoredImage
 from ..tokenizers import Tokenizer
 from ..windows import Window, WindowMaker
-from .terminal import Report
+from .terminal import Report, plain
 
 
-def describe_documents(maker: WindowMaker, window: Window, row: int) -> list[Report]:
+def describe_documents(
+    maker: WindowMaker, window: Window, row: int, fields: Mapping[tuple[int, int], object]
+) -> list[Report]:
+    """`fields` has the columns to show of the records, by their origins."""
     rows = window.rows
     contents = _RowContents(maker, rows, row)
     images = [
@@ -38,6 +41,8 @@ def describe_documents(maker: WindowMaker, window: Window, row: int) -> list[Rep
             "tokens": len(places),
             "spans": contents.spans(places),
         }
+        if fields.get((file, record)):
+            report["fields"] = plain(fields[file, record])
         columns = contents.extra_columns(places)
         if columns:
             report["columns"] = columns
@@ -76,7 +81,7 @@ class _RowContents:
             if field.name in batch and field.name not in (TOKENS, SEGMENTS)
         ]
         self.values = {
-            field.name: _as_json(object_column(field, [rows.fields[field.name][row]]).tolist()[0])
+            field.name: plain(object_column(field, [rows.fields[field.name][row]]).tolist()[0])
             for field in row_format.object_fields
         }
         self._part_at = {
@@ -107,14 +112,6 @@ class _RowContents:
                 values = values[places]
             columns[field.name] = values.tolist()
         return columns
-
-
-def _as_json(value: object) -> object:
-    """Returns a value as JSON can hold it. What it cannot, such as a date, becomes text."""
-    try:
-        return json.loads(json.dumps(value, default=str, allow_nan=False))
-    except (TypeError, ValueError):
-        return str(value)
 
 
 def _images(rows: Rows, row: int) -> list[StoredImage]:

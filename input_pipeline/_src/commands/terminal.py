@@ -3,8 +3,9 @@
 import argparse
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -49,6 +50,28 @@ def console(stderr: bool = False) -> Console:
 def say(text: str = "", style: str = "") -> None:
     """Prints a line, with its control characters escaped."""
     console().print(escape(text), style=style, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    """Prints a line on standard error, so that it is no part of a result."""
+    console(stderr=True).print(escape(text), style="yellow", soft_wrap=True)
+
+
+def plain(value: object) -> Json:
+    """Returns a record's value as JSON can hold it. Any other, such as a date, becomes text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    return str(value)
 
 
 def print_json(value: Json) -> None:

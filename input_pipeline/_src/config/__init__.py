@@ -54,4 +54,4 @@ from .task_settings import (
     task_settings,
 )
 from .text_keys import Place, has_names_as_keys, is_text
-from .weights import Weight, amount
+from .weights import Weight, amount, parse_weight

@@ -1,5 +1,6 @@
 """The few typed values that each stage needs. resolving.py makes them from a config."""
 
+import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -62,6 +63,18 @@ DOCUMENT_MARK_KEYS = tuple(key for key in TokenFileSettings._fields if key != "t
 """The keys that say where the documents of a token file end, and what follows from that."""
 
 
+_SAVED_SCHEDULE_KEYS = (
+    "unit",
+    "criterion",
+    "max_bad_records",
+    "pad_after_end",
+    "passes",
+    "stop_first",
+    "drop_remainder",
+    "skip_steps",
+)
+
+
 class ScheduleSettings(NamedTuple):
     """What decides which row goes where, and when the data ends."""
 
@@ -76,6 +89,11 @@ class ScheduleSettings(NamedTuple):
     stop_first: bool = False
     drop_remainder: bool = False
     skip_steps: Sequence[tuple[int, int]] = ()
+
+    def saved_keys(self) -> str:
+        """Returns as JSON those that may change at a resume, so that a replay can have them."""
+        keys = {name: getattr(self, name) for name in _SAVED_SCHEDULE_KEYS}
+        return json.dumps(keys, separators=(",", ":"))
 
 
 class DataSettings(NamedTuple):

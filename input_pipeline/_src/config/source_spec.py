@@ -1,5 +1,6 @@
 """One source of data, as the config describes it."""
 
+import json
 import os
 import pkgutil
 from fractions import Fraction
@@ -119,6 +120,19 @@ class SourceSpec(NamedTuple):
         if self.weight:
             return f"weight {self.weight.text}"
         return f"{float(self.repetitions or 0):g} repetitions"
+
+    @property
+    def exact_share(self) -> str:
+        """Its weight or its repetitions as JSON, or "" for a weight that numbers cannot give."""
+        share: dict[str, object] = {"repetitions": str(self.repetitions)}
+        if self.weight:
+            points = self.weight.points()
+            if not points:
+                return ""
+            share = {"weight": points}
+            if self.weight.is_linear and len(points) > 1:
+                share["linear"] = True
+        return json.dumps(share, separators=(",", ":"))
 
 
 def load_object(value: object, key: str) -> Any:

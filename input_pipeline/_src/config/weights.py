@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..base import ConfigError, Json
 
 _LONGEST_TEXT = 80
+_MOST_POINTS = 64  # in a state
 
 
 def number_or_nan(value: Json) -> float:
@@ -36,6 +37,14 @@ class Weight:
     at: Callable[[int], float]
     text: str  # how it was given, to report a change at a resume
     turns: tuple[int, ...] | None = (0,)  # the steps that it was given for; None for a function
+    is_linear: bool = False  # whether it moves evenly between those
+    is_curved: bool = False  # whether it moves in another way, as within a group that moves
+
+    def points(self) -> list[tuple[int, float]]:
+        """Returns the steps and values that define it, or none if few cannot."""
+        if self.turns is None or self.is_curved or len(self.turns) > _MOST_POINTS:
+            return []
+        return [(step, self.at(step)) for step in self.turns]
 
     @property
     def constant(self) -> bool:
@@ -96,6 +105,7 @@ def _parse_steps(by_step: Mapping[Json, Json], key: str, linear: bool) -> Weight
         at=functools.partial(_weight_at, steps, values, linear),
         text=text,
         turns=tuple(sorted({0, *steps})),
+        is_linear=linear,
     )
 
 
@@ -127,9 +137,15 @@ def nest(outer: Weight, members: list[Weight]) -> list[Weight]:
         return parts_at(step)[index]
 
     turns = _all_turns([outer, *members])
+    is_curved = any(
+        each.is_curved or (each.is_linear and not each.constant) for each in [outer, *members]
+    )
     return [
         Weight(
-            at=functools.partial(part_at, index), text=f"{member.text} of {outer.text}", turns=turns
+            at=functools.partial(part_at, index),
+            text=f"{member.text} of {outer.text}",
+            turns=turns,
+            is_curved=is_curved,
         )
         for index, member in enumerate(members)
     ]

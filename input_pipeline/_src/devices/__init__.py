@@ -2,7 +2,7 @@
 
 from .checkpointable import CheckpointableIterator, Snapshot, read_state
 from .collectives import DeviceTransport
-from .host_iterator import create_host_iterator
+from .host_iterator import NumpyExchange, create_host_iterator
 from .iterator import DataIterator, create_data_iterator, create_iterators, estimate_steps
 from .mesh import create_mesh
 from .stream_iterator import StreamIterator

@@ -144,8 +144,11 @@ class CheckpointableIterator(grain.DatasetIterator):
         """The tokenizer that the config names."""
 
     @abc.abstractmethod
-    def stats(self) -> dict[str, float]:
-        """Returns counts of what has been delivered, as a flat dict that is equal on all hosts."""
+    def stats(self, this_host: bool = False) -> dict[str, Any]:
+        """Returns counts of what has been delivered, as a flat dict that is equal on all hosts.
+
+        With `this_host` it returns this host's own figures instead, such as its time by stage.
+        """
 
     def __enter__(self) -> Self:
         return self

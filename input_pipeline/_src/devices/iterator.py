@@ -151,7 +151,7 @@ class DataIterator(StreamIterator):
         self._thread = threading.get_ident()
         self._starvation: StarvationWarning | None = None
         if self._is_training and hosts.index in hosts.readers:
-            self._starvation = StarvationWarning(stream.metrics)
+            self._starvation = StarvationWarning(stream.metrics, stream.situation)
 
     @property
     def column_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:

@@ -5,11 +5,21 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from ..base import ConfigError, HostMetrics, Json
 from ..config import Config, DataSettings, warn_of_idle_keys
 from ..storage import Storage
-from ..stream import Batch, BatchExchange, HostStream, Transport, check_overlap, make_tasks
+from ..stream import (
+    Batch,
+    BatchExchange,
+    Diagnosis,
+    HostStream,
+    Transport,
+    check_overlap,
+    diagnose,
+    make_tasks,
+)
 from ..tasks import ChatTokenizer
 from ..workers import Resources
 from .checkpointable import CheckpointableIterator
@@ -109,9 +119,17 @@ class StreamIterator(CheckpointableIterator):
     def tokenizer(self) -> ChatTokenizer:
         return ChatTokenizer(self._stream.tasks.tokenizer, self._stream.settings.task.template)
 
-    def stats(self) -> dict[str, float]:
+    def stats(self, this_host: bool = False) -> dict[str, Any]:
+        if this_host:
+            return self._stream.own_stats()
         with self._exchanging():
             return self._stream.stats()
+
+    def diagnose(self, elapsed_s: float) -> Diagnosis | None:
+        """Says where a reader's time has gone since the start, so many seconds ago."""
+        if not self._stream.data.makers:
+            return None
+        return diagnose(self.metrics.totals(), elapsed_s, self._stream.situation())
 
     def worker_ids(self) -> list[int]:
         """Returns the process ids of this host's workers."""

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..base import ConfigError, HostMetrics, Json, order
+from ..base import ConfigError, HostMetrics, Json, order, peak_memory
 from ..config import Config, batching_of, storage_settings, task_settings
 from ..rows import SEGMENTS, TOKENS, Array, CausalRows, encode_segments
 from ..state import codec
@@ -87,7 +88,9 @@ class SyntheticIterator(CheckpointableIterator):
         settings = task_settings(self._config)
         return ChatTokenizer(TokenizerLoader(settings.tokenizer, storage), settings.template)
 
-    def stats(self) -> dict[str, float]:
+    def stats(self, this_host: bool = False) -> dict[str, Any]:
+        if this_host:
+            return {"peak_memory_bytes": peak_memory()}
         return {
             "batches": self._step,
             "rows": self._rows,

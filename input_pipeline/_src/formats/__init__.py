@@ -16,6 +16,7 @@ from .data_file import (
     FileInfo,
     IndexedFile,
     ReadOptions,
+    RecordPlace,
     WantedColumns,
 )
 from .dataset import LazyDataset
@@ -46,5 +47,15 @@ from .records import (
 from .registry import FORMATS, UNREAD, format_by_name, infer_format, is_stray, register_format
 from .shards import refuse_copies
 from .subsets import WHOLE, Subset
-from .typed_columns import Scalars, TypedColumn, Values, as_array, stored_names
+from .tables import TableFile
+from .typed_columns import (
+    MISSING,
+    Scalars,
+    TypedColumn,
+    Values,
+    as_array,
+    as_list,
+    stored_names,
+    value_of,
+)
 from .unpacked import WAYS_AROUND, UnpackedFile, open_file

@@ -18,6 +18,7 @@ from .cursors import BUNDLE, HAS_SUMMARY, IS_LAST, NEXT_ROW, ROWS, WINDOW
 from .joining import open_after_joining
 from .position import Position
 from .schedule import Schedule
+from .shares import rows_until_next
 from .source import EPOCH, FOREVER, ScheduledSource, SourceProgress
 
 LEAST_STEPS = 16
@@ -29,6 +30,7 @@ class Wanted(NamedTuple):
 
     entered: list[PlainKey]  # windows whose summaries the schedule has used
     coming: list[PlainKey]  # the others, in the order in which they will be needed
+    steps_until: dict[PlainKey, float]  # each of those is needed
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Lookahead:
             weights[:, ending] = 0  # The survivors will take over their rows.
             self._play_sources(position, weights, findings)
         coming = sorted(findings.steps_until, key=findings.steps_until.__getitem__)
-        return Wanted(entered=findings.entered, coming=coming)
+        return Wanted(entered=findings.entered, coming=coming, steps_until=findings.steps_until)
 
     def _coming_weights(self, first_step: int) -> np.ndarray:
         """Returns `[steps, sources]`, with a last line of zeros so that it is never empty."""
@@ -172,6 +174,7 @@ class _Forecast:
         self._next_bundle = progress.next_bundle
         self._turn = 0
         self._rows = 0  # given up to that turn
+        self._rows_lacking = rows_until_next(progress.carry)  # A light source waits for long.
 
         # There may be thousands of these, so they are plain tuples.
         # A heap of `(turn at which the window ends, bundle, window, whether it is the last)`.
@@ -230,7 +233,8 @@ class _Forecast:
         """Notes when a window is needed, and makes a cursor active at this row of it."""
         pace = self._pace
         key = (self._index, self._epoch, self._join_factor, bundle, window)
-        steps = pace.steps_until_start + (self._rows + len(self._active)) / pace.rows_per_step
+        rows_before = self._rows_lacking + self._rows + len(self._active)
+        steps = pace.steps_until_start + rows_before / pace.rows_per_step
         self._findings.steps_until.setdefault(key, steps)
         self._windows += 1
 

@@ -14,6 +14,11 @@ class Apportionment(NamedTuple):
     carries: list[int]  # what rounding owes it, or below 0 what it has had too much
 
 
+def rows_until_next(carry: int) -> float:
+    """Estimates how much of a row a source must yet be owed before rounding gives it one."""
+    return max(0.0, 0.5 - carry / _ROW)
+
+
 def divide_up(dividend: int, divisor: int) -> int:
     """Divides and rounds up, exactly even for numbers that a float cannot hold."""
     return (dividend + divisor - 1) // divisor

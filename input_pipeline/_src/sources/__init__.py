@@ -1,8 +1,8 @@
 """From a config's paths to a `Source`: its files, its layout, its selection and its identity."""
 
 from .access import UNPACKED, list_with_access, unpack_here
-from .exclusions import ExcludedValues
-from .identity import SourceIdentity, identity_of, with_files
+from .exclusions import ExcludedValues, hashes_of
+from .identity import NOT_KNOWN, SourceIdentity, identity_of, with_files
 from .layout import FileSlice, Layout, LayoutSizes
 from .listing import Listing, first_records, list_source
 from .prepared import (

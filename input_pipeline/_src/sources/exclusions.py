@@ -9,7 +9,9 @@ import codecs
 import collections
 import contextlib
 import json
+import os
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -42,6 +44,21 @@ class ExcludedValues:
             hashes += [_of_lines(block.columns[STORED]) for block in blocks]
         self.hashes = np.concatenate(hashes)
         self.hashes.sort()
+
+    @classmethod
+    def of_values(cls, values: Sequence[str]) -> "ExcludedValues":
+        """Takes each value as a line of a file."""
+        return cls._of_hashes(_of_lines(Blobs.join([os.fsencode(value) for value in values])))
+
+    @classmethod
+    def union(cls, lists: Sequence["ExcludedValues"]) -> "ExcludedValues":
+        return cls._of_hashes(np.concatenate([each.hashes for each in lists]))
+
+    @classmethod
+    def _of_hashes(cls, hashes: np.ndarray) -> "ExcludedValues":
+        values = cls.__new__(cls)
+        values.hashes = np.sort(hashes)
+        return values
 
     def contains(self, hashes: np.ndarray) -> np.ndarray:
         """Marks the results of `hashes_of` that are listed."""

@@ -8,9 +8,11 @@ from ..tasks import Task
 from .listing import Listing
 from .task_factory import tokenizer_fingerprint
 
+NOT_KNOWN = "?"  # in a state of an older format
+
 
 class SourceIdentity(NamedTuple):
-    """What tells one source from another. At a resume, only `weight` may have changed."""
+    """What tells one source from another. At a resume, only the last three may have changed."""
 
     files: str  # a fingerprint of their relative names and sizes
     sample: str  # a fingerprint of how some begin, or ""
@@ -21,7 +23,9 @@ class SourceIdentity(NamedTuple):
     tokenizer: str  # a fingerprint of the tokenizer and the chat templates, or ""
     revision: str
     access: str  # how its files are entered: see access.py
-    weight: str
+    weight: str  # in words
+    exact_share: str  # as `SourceSpec.exact_share`
+    excluded: str = ""  # a fingerprint of its exclusions, "" if it has none, or `NOT_KNOWN`
 
 
 def identity_of(
@@ -37,6 +41,7 @@ def identity_of(
         tokenizer=tokenizer_fingerprint(task),
         revision=listing.revision,
         weight=spec.share_text,
+        exact_share=spec.exact_share,
         **_fields_of_files(listing),
     )
     if spec.dataset is not None:

@@ -3,6 +3,7 @@
 It needs only the files' sizes, so every host works out the same layout without reading.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .listing import Listing
 
 _COMPRESSED_BYTES_PER_TOKEN = 2
 _INFLATED_BYTES_PER_TOKEN = 4
+_MANY_SOURCES = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class LayoutSizes:
     sequential_streams: int = 4  # slices in a bundle of sequential files
     buffer_windows: int = 24  # in the shuffle buffers of a sequential source; at least 3 a bundle
     open_bundles: int = 16  # at least; large batches get one for every four rows
+    # The first window of an epoch of indexed files is so many times smaller than the others.
+    first_window_divisor: int = 1
+
+    def for_mixture(self, sources: int) -> "LayoutSizes":
+        """Gives a large mixture small first windows, since its first batch needs one a row."""
+        if sources <= _MANY_SOURCES:
+            return self
+        return dataclasses.replace(self, first_window_divisor=3)
 
     @property
     def least_rows(self) -> int:
@@ -117,6 +127,18 @@ class Layout:
         first_of_file = self._slice_ends[files] - parts
         part = numbers - first_of_file
         return list(map(FileSlice, files.tolist(), part.tolist(), parts.tolist()))
+
+    def slices_in(self, file: int) -> int:
+        return int(self._slices_per_file[file])
+
+    def bundle_of(self, file_slice: FileSlice, epoch_seed: int) -> int:
+        """Returns the bundle that has a slice in an epoch."""
+        number = int(self._slice_ends[file_slice.file]) - file_slice.parts + file_slice.part
+        place = number
+        if self.shuffle:
+            numbers = _slice_order(self.slices, self.sizes.strata, epoch_seed)
+            place = np.flatnonzero(numbers == number).item()
+        return order.part_of(place, self.slices, self.bundles)
 
     def blocks_of(self, file_slice: FileSlice) -> range:
         """Returns the numbers of a slice's blocks in its file."""

@@ -33,7 +33,9 @@ from .prepared import Manifest, as_prepared, manifest_of
 DIRECT = "direct"  # access.py has the other values of `Listing.access`.
 FEW_FILES = 256  # Up to so many, each may cost a request.
 _MOST_CALLS = 512  # of the pool of requests, for one pass over the files
+_FEW_CALLS = 2
 _SAMPLED_FILES = 2  # for `Listing.sample`
+_FEW_OPENED_FILES = 16
 _FIRST_BLOCK_BYTES = 256 << 10
 _PROBED_FILES = 32
 _PROBE_BYTES = 32 << 10
@@ -252,7 +254,12 @@ class _Describer(NamedTuple):
         if spec.dataset is None:
             files = self._without_empty_files(files, file_class)
         are_few = len(found.files) <= self.most_files_to_open
-        files = self._for_each(lambda file: self._describe_file(file, file_class, are_few), files)
+        opens_each = are_few or self.counts_records or len(files) > FEW_FILES
+        files = self._for_each(
+            lambda file: self._describe_file(file, file_class, are_few),
+            files,
+            calls=_MOST_CALLS if opens_each else _FEW_CALLS,
+        )
 
         data_files = [file for file in files if not file.left_out]
         if not any(self._has_records(file, found.format) for file in data_files):
@@ -328,19 +335,25 @@ class _Describer(NamedTuple):
         share_at_start = spec.weight.at(0) if spec.weight else spec.repetitions
         if not share_at_start:  # A source that is not needed yet is not read.
             return ""
+        is_in_large_mixture = self.most_files_to_open <= _FEW_OPENED_FILES
+        if is_in_large_mixture and checksums_of(files):  # Those say more, and cost no request.
+            return ""
         heads = self.options.storage.pools.requests.map(
             lambda file: file_class(file, self.options).head(), _spread_over(files, _SAMPLED_FILES)
         )
         return order.fingerprint(heads)[:8]
 
     def _for_each(
-        self, function: Callable[[FileInfo], FileInfo], files: list[FileInfo]
+        self,
+        function: Callable[[FileInfo], FileInfo],
+        files: list[FileInfo],
+        calls: int = _MOST_CALLS,
     ) -> list[FileInfo]:
         """Maps `function` over the files on the pool of requests, several files to a call.
 
         Most files need no request, and a call of the pool would cost more than they do.
         """
-        size = len(files) // _MOST_CALLS + 1
+        size = len(files) // calls + 1
         groups = [files[start : start + size] for start in range(0, len(files), size)]
         pool = self.options.storage.pools.requests
         results = pool.map(lambda group: [function(file) for file in group], groups)

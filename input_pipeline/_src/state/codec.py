@@ -54,6 +54,7 @@ _LAYOUT_SIZES = {
     "chapter_windows": "buffer_windows",
     "stream_lanes": "sequential_streams",
     "open_runs": "open_bundles",
+    "first_window_divisor": "first_window_divisor",
 }
 _IDENTITY = {
     "files": "files",
@@ -66,6 +67,8 @@ _IDENTITY = {
     "revision": "revision",
     "access": "access",
     "weight": "weight",
+    "exact_share": "exact_share",
+    "exclusions": "excluded",
 }
 _PROGRESS = {
     "start": "start",
@@ -109,6 +112,7 @@ def encode(state: State) -> dict[str, Json]:
         "settings": state.fixed_keys,
         "geometry": _write(_LAYOUT_SIZES, state.layout_sizes),
         "batch": {"rows": state.batch_rows, "ramp": _write_ramp(state.ramp)},
+        "schedule": state.schedule_keys,
         "tokenizer_revision": state.tokenizer_revision,
         "weights": _write_overrides(state.overrides),
         "sources": {name: _encode_source(source) for name, source in state.sources.items()},
@@ -138,6 +142,7 @@ def decode(saved: object, present: Present = _NOTHING_PRESENT) -> State:
         batch_rows=content["batch"]["rows"],
         ramp=_read_ramp(content["batch"]["ramp"]),
         tokenizer_revision=content["tokenizer_revision"],
+        schedule_keys=content["schedule"],
         sources=sources,
         overrides=_read_overrides(content["weights"]),
     )

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ..base import StateError, log
 from ..config import Keys
-from ..sources import SourceIdentity
+from ..sources import NOT_KNOWN, SourceIdentity
 from .state import REMOVED, SavedSource, State
 
 _IN_RECIPES = ("max_target_length", "dpo.max_prompt_length")
@@ -33,20 +33,20 @@ def check_keys(saved: State, keys: Keys) -> None:
 
 def resume(fresh: State, saved: State) -> State:
     """Gives each of the config's sources its saved place. Their recipes stay the saved ones."""
-    saved_names = _saved_names(fresh.sources, saved.sources)
-    if not saved_names:
+    names = saved_names(fresh.sources, saved.sources)
+    if not names:
         raise StateError(
             f"This state is of the sources {list(saved.sources)}, and the config has none of them: "
             f"it has {list(fresh.sources)}. To go on with other data only, keep one of them in the "
             "mixture with weight 0."
         )
-    sources = _resumed_sources(fresh.sources, saved.sources, saved_names)
-    changes = _describe_changes(sources, saved.sources, saved_names)
+    sources = _resumed_sources(fresh.sources, saved.sources, names)
+    changes = _describe_changes(sources, saved.sources, names)
 
     step = saved.position.step
-    overrides = saved.overrides.renamed({old: new for new, old in saved_names.items()})
-    is_reweighted = _is_reweighted(sources, saved.sources, saved_names)
-    if is_reweighted or saved.batch_rows != fresh.batch_rows:
+    overrides = saved.overrides.renamed({old: new for new, old in names.items()})
+    is_reweighted = _is_reweighted(sources, saved.sources, names)
+    if is_reweighted or _gives_other_batches(fresh, saved, names):
         overrides = overrides._replace(known_from=step)
     if is_reweighted and overrides.at(step):
         overrides = overrides.with_call(step, {})
@@ -59,20 +59,35 @@ def resume(fresh: State, saved: State) -> State:
     return state.with_sources(sources)
 
 
-def _saved_names(present: _Sources, saved: _Sources) -> dict[str, str]:
+def _gives_other_batches(fresh: State, saved: State, names: Mapping[str, str]) -> bool:
+    """Says whether a key has changed that a replay must know of, and that is in no recipe."""
+    if (saved.batch_rows, saved.ramp) != (fresh.batch_rows, fresh.ramp):
+        return True
+    if not _may_agree(saved.schedule_keys, fresh.schedule_keys):
+        return True
+    for name, saved_name in names.items():
+        now = fresh.sources[name].identity
+        then = saved.sources[saved_name].identity
+        has_same_exclusions = then.excluded in (now.excluded, NOT_KNOWN)
+        if not has_same_exclusions or not _may_agree(then.exact_share, now.exact_share):
+            return True
+    return False
+
+
+def saved_names(present: _Sources, saved: _Sources) -> dict[str, str]:
     """Finds each source's name in the state: its own, or an unclaimed one that has its data."""
     unclaimed = {name: source.identity for name, source in saved.items() if name not in present}
-    saved_names = {}
+    names = {}
     for name, source in present.items():
         if name in saved:
-            saved_names[name] = name
+            names[name] = name
             continue
         for old_name, identity in unclaimed.items():
             if _is_same_data(identity, source.identity):
-                saved_names[name] = old_name
+                names[name] = old_name
                 del unclaimed[old_name]
                 break
-    return saved_names
+    return names
 
 
 def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
@@ -81,6 +96,7 @@ def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
         one.files == other.files
         and one.reading == other.reading
         and _may_agree(one.sample, other.sample)
+        and (bool(one.sample and other.sample) or _may_agree(one.checksums, other.checksums))
     )
 
 
@@ -90,13 +106,13 @@ def _may_agree(one: str, other: str) -> bool:
 
 
 def _resumed_sources(
-    present: _Sources, saved: _Sources, saved_names: Mapping[str, str]
+    present: _Sources, saved: _Sources, names: Mapping[str, str]
 ) -> dict[str, SavedSource]:
     """Returns the config's sources at their saved places, and then those that it has removed."""
     sources = dict(present)
-    for name, saved_name in saved_names.items():
+    for name, saved_name in names.items():
         sources[name] = _resumed_source(name, present[name].identity, saved[saved_name])
-    claimed = set(saved_names.values())
+    claimed = set(names.values())
     for name, source in saved.items():
         if name not in claimed:
             sources[name] = source._replace(identity=source.identity._replace(weight=REMOVED))
@@ -159,26 +175,24 @@ def other_files(name: str, saved: SourceIdentity, file_count: int, size: int) ->
     )
 
 
-def _is_reweighted(sources: _Sources, saved: _Sources, saved_names: Mapping[str, str]) -> bool:
+def _is_reweighted(sources: _Sources, saved: _Sources, names: Mapping[str, str]) -> bool:
     """Says whether a source was added, removed or given another weight. Renaming does not count."""
     old_weights = {name: source.identity.weight for name, source in saved.items()}
     new_weights = {
-        saved_names.get(name, name): source.identity.weight for name, source in sources.items()
+        names.get(name, name): source.identity.weight for name, source in sources.items()
     }
     return new_weights != old_weights
 
 
-def _describe_changes(
-    sources: _Sources, saved: _Sources, saved_names: Mapping[str, str]
-) -> list[str]:
+def _describe_changes(sources: _Sources, saved: _Sources, names: Mapping[str, str]) -> list[str]:
     """Words each difference between the saved mixture and the present one."""
     changes = []
     for name, source in sources.items():
         weight = source.identity.weight
-        if name in saved_names:
-            old_weight = saved[saved_names[name]].identity.weight
-            if saved_names[name] != name:
-                changes.append(f"{saved_names[name]!r} is now called {name!r}")
+        if name in names:
+            old_weight = saved[names[name]].identity.weight
+            if names[name] != name:
+                changes.append(f"{names[name]!r} is now called {name!r}")
             if old_weight != weight:
                 changes.append(f"{name!r} goes from {old_weight} to {weight}")
         elif weight != REMOVED:

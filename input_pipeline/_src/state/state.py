@@ -78,6 +78,7 @@ class State:
     batch_rows: int
     ramp: tuple[tuple[int, int], ...]  # as in `Batching`
     tokenizer_revision: str
+    schedule_keys: str  # as `ScheduleSettings.saved_keys`, or "" if they are not known
     # Those of the config in order, then the removed ones, in case they return.
     sources: dict[str, SavedSource]
     overrides: WeightOverrides = NO_OVERRIDES

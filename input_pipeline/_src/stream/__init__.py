@@ -6,6 +6,7 @@ Nothing here imports JAX: `transport` says what is needed of the devices.
 """
 
 from .checks import SourceChecks
+from .diagnosis import Diagnosis, StarvationWarning, diagnose
 from .forecast import forecast, steps_until_the_end
 from .loop import HostLoop
 from .memory import reader_memory
@@ -17,7 +18,6 @@ from .sampling import Sample, sample_source
 from .settling import settle
 from .slab import DESTINATION, Batch, BatchRows, Slab, SlabLayout, TakenRows
 from .sources import ListedSources
-from .stats import StarvationWarning
 from .status import status_size
 from .stream import HostStream
 from .transport import (

@@ -58,6 +58,8 @@ def _compare(hosts: str, spec: SourceSpec, one: Json, other: Json) -> None:
 
 def _differ(one: SourceIdentity, other: SourceIdentity) -> bool:
     """One host may read from a store that gives checksums, and another from a copy on its disk."""
-    if one.checksums and other.checksums:
-        return one != other
-    return one._replace(checksums="") != other._replace(checksums="")
+    if not one.checksums or not other.checksums:
+        one = one._replace(checksums=other.checksums)
+    if not one.sample or not other.sample:
+        one = one._replace(sample=other.sample)
+    return one != other

@@ -33,6 +33,7 @@ from .ending import explain_end
 from .late import LateLoader, late_steps_ahead
 from .reader import tell_of_repeats
 from .slab import Batch, BatchRows, Slab, TakenRows
+from .slow_start import SlowStart, some_of
 from .status import DISAGREEMENT, AllLeaving, SentStatus, SomeLeaving, StatusExchange
 from .summaries import WindowSummaries
 from .transport import BatchExchange, raise_on_all_hosts
@@ -104,6 +105,7 @@ class HostLoop:
         self._status = StatusExchange(summaries, checks, len(schedule.sources), rows, digest)
         self._have_hosts_agreed = self._transport.count == 1  # on the starting state
         self._waited_s = 0.0  # since the last batch
+        self._slow_start = SlowStart(metrics)
         self._error: PipelineError | None = None
         # They are forgotten only at the next step, so that `inspect` can look into them.
         self._finished_windows: list[WindowKey] = []
@@ -186,6 +188,15 @@ class HostLoop:
         self._forget_finished_windows()
         return self.summaries
 
+    def steps_ready(self) -> float:
+        """Estimates for how many steps this host has all its rows, up to the look-ahead's reach."""
+        wanted = self._lookahead.wanted(self.totals.position)
+        for key in wanted.coming:
+            is_own = self.summaries.owners.get(key[:4]) == self._transport.index
+            if is_own and not self.reader.has(key):
+                return min(wanted.steps_until[key], self._steps_ahead)
+        return self._steps_ahead
+
     def settled(self) -> Totals:
         """Returns the totals with nothing in flight. It waits for the devices' last batch."""
         totals = self.totals
@@ -206,6 +217,7 @@ class HostLoop:
     def _next(self) -> Batch | None:
         if self._status.is_leaving and not self._have_hosts_agreed:
             return None
+        self._slow_start.begin()
         self.start()
         if not self._have_hosts_agreed:
             self._agree_on_start()
@@ -289,9 +301,15 @@ class HostLoop:
     def _wait_for(self, keys: list[WindowKey]) -> None:
         start = time.perf_counter()
         with self._metrics.stage("wait"):
-            self._status.wait_for(keys, self.totals.in_flight)
+            self._status.wait_for(keys, self.totals.in_flight, self._tell_of_slow_start)
         self._waited_s += time.perf_counter() - start
         self._count_synchronous_exchange()
+
+    def _tell_of_slow_start(self, own_missing: list[WindowKey]) -> None:
+        if self.last_plan is not None or not own_missing:
+            return
+        names = dict.fromkeys(self.schedule.sources[key.source].name for key in own_missing)
+        self._slow_start.tell(lambda: f"making the first rows of {some_of(list(names))}")
 
     def _count_synchronous_exchange(self) -> None:
         count = self.totals.synchronous_exchanges + 1

@@ -5,7 +5,7 @@ All of it follows from the listing, so it is known before anything is read.
 
 from typing import NamedTuple
 
-from ..workers import WORKER_BYTES, MemoryBudget, most_workers
+from ..workers import WORKER_BYTES, MemoryBudget
 from .sources import ListedSources
 
 _SLABS_HELD = 3  # one being filled, and two on their way
@@ -23,10 +23,9 @@ class ReaderMemory(NamedTuple):
         return self.rows_bytes + (self.workers + 1) * WORKER_BYTES
 
 
-def reader_memory(data: ListedSources, readers: int, cores: int) -> ReaderMemory:
+def reader_memory(data: ListedSources, readers: int, workers: int) -> ReaderMemory:
     """Returns the budget, or what the open windows need if that is more, and the workers."""
     settings = data.settings.reader
-    workers = most_workers(settings.processes, cores)
     budget = MemoryBudget(settings.memory_bytes, workers)
     return ReaderMemory(max(budget.limit, least_bytes(data, readers)), workers)
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ..base import ConfigError, HostMetrics, Json, StateError
+from ..base import ConfigError, HostMetrics, Json, StateError, order
 from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, IndexedFile, KnownFiles
 from ..sources import (
@@ -31,6 +32,7 @@ from .access import SavedAccess
 from .agreement import agreed_identities, describe_source
 from .probing import make_tasks
 from .reader import wait_for
+from .slow_start import SlowStart, some_of
 from .sources import ListedSources, UsedTokenizer
 from .tokenizer_facts import tokenizer_facts
 from .transport import Transport, on_all_hosts, reader_for
@@ -63,7 +65,7 @@ class SourceOpener:
         self._tasks = tasks
         self._specs = settings.sources
         self._is_reader = transport.index in transport.readers
-        self._layout_sizes = LayoutSizes()
+        self._layout_sizes = LayoutSizes().for_mixture(len(self._specs))
         self._options = [options_of(spec, settings, storage) for spec in self._specs]
         self._excluded: dict[str, ExcludedValues] = {}  # by path, since sources often share them
         self._names = {spec.name for spec in self._specs}
@@ -73,6 +75,8 @@ class SourceOpener:
         if state:
             self._saved = {name: source.identity for name, source in state.sources.items()}
             tasks.pin(state.tokenizer_revision)
+        self._slow_start = SlowStart(storage.metrics)
+        self._slow_start.begin()
         self._listing: dict[int, Future[Listing]] = {}  # by the index of the source
         for index, spec in enumerate(self._specs):
             if self._is_mine(index) or (self._is_reader and _is_local(spec)):
@@ -186,7 +190,12 @@ class SourceOpener:
             if exclusion.path not in self._excluded:
                 self._excluded[exclusion.path] = ExcludedValues(exclusion, self._options[index])
             excluded.append(self._excluded[exclusion.path])
-        return dataclasses.replace(source, excluded=excluded)
+        if not excluded:
+            return source
+        columns = [exclusion.column for exclusion in source.spec.exclusions]
+        fingerprint = order.fingerprint(columns, [int(each.hashes.sum()) for each in excluded])
+        identity = source.identity._replace(excluded=fingerprint[:8])
+        return dataclasses.replace(source, excluded=excluded, identity=identity)
 
     def _is_mine(self, index: int) -> bool:
         return reader_for(self._transport, index) == self._transport.index
@@ -201,7 +210,12 @@ class SourceOpener:
 
     def _await(self, index: int) -> Listing:
         key = self._specs[index].key
-        return wait_for(self._listing[index], self._storage.metrics, self._settings, key)
+        tell = functools.partial(self._slow_start.tell, self._describe_listing)
+        return wait_for(self._listing[index], self._storage.metrics, self._settings, key, tell)
+
+    def _describe_listing(self) -> str:
+        names = [self._specs[i].name for i, future in self._listing.items() if not future.done()]
+        return f"listing and opening {some_of(names)}"
 
     def _list(self, index: int, revision: str) -> Listing:
         spec = self._specs[index]

@@ -97,6 +97,11 @@ class Reader:
             self._in_use[key] = self._ahead.pop(key)
         return self.futures[key].result()
 
+    def has(self, key: PlainKey) -> bool:
+        """Whether a window has been made."""
+        future = self.futures.get(key)
+        return future is not None and future.done()
+
     def summary(self, key: WindowKey) -> WindowSummary | None:
         """Returns None until the window has been made, or has failed while a step needs it."""
         if key in self._requested or not self.futures[key].done():
@@ -204,17 +209,30 @@ class Reader:
         self._needed.add(key)
 
 
-def wait_for(future: Future[T], metrics: HostMetrics, settings: DataSettings, what: str) -> T:
-    """Returns its result, unless all reading stalls first. `what` names the work in that error."""
+def wait_for(
+    future: Future[T],
+    metrics: HostMetrics,
+    settings: DataSettings,
+    what: str,
+    on_wait: Callable[[], None] = lambda: None,
+) -> T:
+    """Returns its result, unless all reading stalls first. `what` names the work in that error.
+
+    It calls `on_wait` every few seconds meanwhile.
+    """
     timeout_s = settings.storage.stall_timeout_s
     work_done = metrics.work_done()
-    while concurrent.futures.wait([future], timeout_s).not_done:
-        if work_done == metrics.work_done():
+    progressed_at = time.monotonic()
+    while concurrent.futures.wait([future], min(timeout_s, POLL_S)).not_done:
+        on_wait()
+        if work_done != metrics.work_done():
+            work_done = metrics.work_done()
+            progressed_at = time.monotonic()
+        elif time.monotonic() - progressed_at >= timeout_s:
             raise DataError(
                 f"Opening {metrics.oldest_read() or what} has made no progress for "
                 f"data_stall_timeout_s={timeout_s:g}. Check the storage, or raise the timeout."
             )
-        work_done = metrics.work_done()
     return future.result()
 
 

@@ -26,11 +26,13 @@ from ..windows import (
     load_late_fields,
 )
 from ..workers import Resources
+from .margins import margin_of_ratio, margin_of_share
 from .sources import ListedSources
 from .stored_counts import exact_amount, has_a_row_each, stored_counts
 
 _SAMPLED_WINDOWS = 3
-_MANY_SOURCES = 32  # Each of more than so many is sampled in one place only.
+_MANY_SOURCES = 32  # Each of more than so many is timed in one place only.
+_WINDOWS_FOR_A_PLAN = 512  # to count the rows of all its sources
 _TIMED_LATE_ROWS = 4
 # What the trainer's process spends on a token, to schedule it and pass it to a device.
 _SERIAL_S_PER_TOKEN = 10e-9
@@ -50,6 +52,9 @@ class Size(NamedTuple):
     epoch_rows: float
     tokens: float  # in a row, on average
     documents: float  # likewise
+    # The true rows and tokens of an epoch are within these shares of the estimates, 19 times in 20.
+    rows_error: float = 0
+    tokens_error: float = 0
 
 
 class Sample(NamedTuple):
@@ -58,9 +63,13 @@ class Sample(NamedTuple):
     epoch_rows: float
     tokens: float
     documents: float
+    rows_error: float
+    tokens_error: float
     truncated: float  # tokens
     too_long: float  # not for a row: the share of the documents that are longer than one
+    too_long_error: float  # to add to that share, or take from it
     cpu_s: float
+    cost_error: float  # the share by which this and the next three may be off
     gil_s: float  # with the GIL held in the trainer's process
     requests: float
     bytes: float  # that are read
@@ -79,7 +88,11 @@ def sample_source(data: ListedSources, index: int) -> Sample:
     maker = data.makers[index]
     with Resources(on_threads) as resources:
         before = data.metrics.totals()
-        windows = list(_sampled_windows(data, index, resources))
+        windows = []
+        cpu_until = [_cpu_seconds(before)]  # each window was made
+        for window in _sampled_windows(data, index, resources):
+            windows.append(window)
+            cpu_until.append(_cpu_seconds(data.metrics.totals()))
         rows = sum(window.summary.rows for window in windows)
         per_row = collections.defaultdict[str, float](float)
         for name, total in data.metrics.totals().items():
@@ -87,27 +100,38 @@ def sample_source(data: ListedSources, index: int) -> Sample:
 
         source = data.sources[index]
         sampled = _size_of([window.summary for window in windows], _measure_of(source))
-        size = _with_exact_amount(sampled, source)
+        fair_share = _WINDOWS_FOR_A_PLAN // len(data.sources)
+        most_windows = min(max(fair_share, _SAMPLED_WINDOWS), _LEAST_COUNTED_WINDOWS)
         if maker.spec.is_filtered or not rows:  # What a filter keeps may lie in a few places.
-            size = estimate_size(data, index, resources)
+            most_windows = _MOST_COUNTED_WINDOWS
+        size = estimate_size(data, index, resources, most_windows)
 
     summaries = [window.summary for window in windows]
     documents = sum(map(_documents_read, summaries))
     truncated = sum(int(window.rows.counts[-1, 2]) for window in windows)
-    stages = ("read", "decode", "tokenize", "pack")
+    too_long = sum(each.too_long for each in summaries)
+    window_rows = [each.rows for each in summaries]
     load_s = max(_seconds_to_load(maker, window) for window in windows)
     return Sample(
         *size,
         truncated=truncated / max(rows, 1),
-        too_long=sum(each.too_long for each in summaries) / max(documents, 1),
-        cpu_s=sum(per_row[f"cpu/{stage}"] for stage in stages) + load_s,
+        too_long=too_long / max(documents, 1),
+        too_long_error=margin_of_share(too_long, documents),
+        cpu_s=_cpu_seconds(per_row) + load_s,
+        cost_error=margin_of_ratio(np.diff(cpu_until).tolist(), window_rows),
         gil_s=_gil_seconds(data, maker, per_row, sampled.tokens),
         requests=per_row["requests"],
         bytes=per_row["bytes"],
     )
 
 
-def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size:
+def _cpu_seconds(totals: dict[str, float]) -> float:
+    return sum(totals.get(f"cpu/{stage}", 0) for stage in ("read", "decode", "tokenize", "pack"))
+
+
+def estimate_size(
+    data: ListedSources, index: int, resources: Resources, most_windows: int = _MOST_COUNTED_WINDOWS
+) -> Size:
     """Makes windows of the first epoch, until the error is likely under half a percent."""
     source = data.scheduled[index]
     measure = _measure_of(data.sources[index])
@@ -121,7 +145,9 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
 
     join_factor = source.choose_join_factor(summaries_of)
     bundles = range(0, source.bundles, joined_bundles(join_factor, source.bundle_windows))
-    visits = order.stratified(len(bundles), _LEAST_COUNTED_WINDOWS, seed).tolist()
+    visits = order.stratified(
+        len(bundles), min(most_windows, _LEAST_COUNTED_WINDOWS), seed
+    ).tolist()
     to_make = collections.deque((bundles[i], 0) for i in visits)
     least = _LEAST_COUNTED_WINDOWS
     if data.sources[index].layout.sequential:
@@ -129,8 +155,8 @@ def estimate_size(data: ListedSources, index: int, resources: Resources) -> Size
     least = min(least, source.bundles * source.bundle_windows)
 
     seen: list[WindowSummary] = []
-    while to_make and len(seen) < _MOST_COUNTED_WINDOWS:
-        count = min(len(to_make), _LEAST_COUNTED_WINDOWS // 3)
+    while to_make and len(seen) < most_windows:
+        count = min(len(to_make), _LEAST_COUNTED_WINDOWS // 3, most_windows - len(seen))
         places = [to_make.popleft() for _ in range(count)]
         summaries = summaries_of(places, join_factor)
         for (bundle, window), summary in zip(places, summaries, strict=True):
@@ -173,10 +199,12 @@ def _with_exact_amount(size: Size, source: Source) -> Size:
     exact = exact_amount(source)
     if not exact or not exact.documents:
         return size
-    rows = size.epoch_rows
     if has_a_row_each(source):
-        rows = exact.documents
-    return Size(epoch_rows=rows, tokens=exact.tokens / rows, documents=exact.documents / rows)
+        size = size._replace(epoch_rows=exact.documents, rows_error=0)
+    rows = size.epoch_rows
+    return size._replace(
+        tokens=exact.tokens / rows, documents=exact.documents / rows, tokens_error=0
+    )
 
 
 def _is_close_enough(seen: list[WindowSummary], measure: _Measure) -> bool:
@@ -191,13 +219,20 @@ def _is_close_enough(seen: list[WindowSummary], measure: _Measure) -> bool:
 def _size_of(summaries: list[WindowSummary], measure: _Measure | None) -> Size:
     """Scales these windows up to their source. With no measure, they are the whole source."""
     rows = sum(each.rows for each in summaries)
-    epoch_rows = float(rows)
-    if measure:
-        epoch_rows = rows * measure.total / max(sum(map(measure.of, summaries)), 1)
-    return Size(
-        epoch_rows=max(1, epoch_rows),
+    size = Size(
+        epoch_rows=max(1, rows),
         tokens=sum(each.tokens for each in summaries) / max(rows, 1),
         documents=max(sum(each.documents for each in summaries), 1) / max(rows, 1),
+    )
+    if measure is None:
+        return size
+    units = list(map(measure.of, summaries))
+    seen_share = max(sum(units), 1) / max(measure.total, 1)
+    unseen_factor = max(0.0, 1 - seen_share) ** 0.5  # What has been seen is no estimate.
+    return size._replace(
+        epoch_rows=max(1, rows / seen_share),
+        rows_error=unseen_factor * margin_of_ratio([each.rows for each in summaries], units),
+        tokens_error=unseen_factor * margin_of_ratio([each.tokens for each in summaries], units),
     )
 
 

@@ -122,6 +122,7 @@ class ListedSources:
             batch_rows=batching.rows,
             ramp=batching.ramp,
             tokenizer_revision=self.tokenizer.revision,
+            schedule_keys=self.settings.schedule.saved_keys(),
             sources=saved,
         )
 

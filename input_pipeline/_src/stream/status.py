@@ -143,12 +143,21 @@ class StatusExchange:
     def all_have_late_fields(self, total: np.ndarray) -> bool:
         return bool(total[_LATE_LOADED] == self._transport.count)
 
-    def wait_for(self, missing: list[WindowKey], in_flight: Sequence[SentStatus]) -> None:
-        """Exchanges tables with no batch, at least once and until these summaries are known."""
+    def wait_for(
+        self,
+        missing: list[WindowKey],
+        in_flight: Sequence[SentStatus],
+        on_wait: Callable[[list[WindowKey]], None],
+    ) -> None:
+        """Exchanges tables with no batch, at least once and until these summaries are known.
+
+        Every few seconds it calls `on_wait` with those that this host has yet to make.
+        """
         idle_since = time.perf_counter()
         while True:
             if not self.is_leaving:
                 own = [key for key in missing if self._summaries.is_mine(key)]
+                on_wait(own)
                 idle_since = self._reader.wait(own, idle_since)
             status = self.write(ask_first=missing)
             self.read(status, self._transport.total(status.table), in_flight)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base import Json
+from ..base import Json, peak_memory
 from ..config import DataSettings, SourceSpec
 from ..sources import TaskFactory
 from ..state import State, check_keys, codec
 from ..storage import Storage
 from ..workers import Resources
 from .checks import SourceChecks
+from .diagnosis import Situation
 from .loop import HostLoop
 from .memory import least_bytes
 from .opening import SourceOpener
@@ -25,6 +26,8 @@ from .sources import ListedSources
 from .stats import stats_of
 from .transport import BatchExchange, Transport, on_all_hosts
 from .weights import check_some_weight, checked_weights, with_weights
+
+_ALWAYS_COUNTED = ("requests", "bytes", "retries", "hedged_reads", "replaced_workers")
 
 
 class _Current(NamedTuple):
@@ -194,6 +197,25 @@ class HostStream:
                 delivered=np.array([each.delivered for each in saved]),
             )
         return stats_of(self.data.scheduled, totals)
+
+    def own_stats(self) -> dict[str, float | str]:
+        """Returns the figures that differ from host to host. It runs no collective."""
+        workers = self.resources.workers.pids()
+        stats: dict[str, float | str] = dict.fromkeys(_ALWAYS_COUNTED, 0)
+        stats |= self.metrics.totals()
+        stats["workers"] = len(workers)
+        stats["peak_memory_bytes"] = peak_memory() + sum(map(peak_memory, workers))
+        if self.data.makers:
+            with self._lock:
+                stats["steps_ahead"] = self.loop.steps_ready()
+        if any(maker.task.inputs.tokenizes for maker in self.data.makers):
+            backend = self.tasks.tokenizer.backend
+            stats["tokenizer_backend"] = backend.name
+            stats["tokenizer_backend_reason"] = backend.reason
+        return stats
+
+    def situation(self) -> Situation:
+        return Situation(self.data, self._transport.count, len(self._transport.readers))
 
     def start_prefetch(self) -> None:
         """Starts reading, unless `next` has something to do first."""

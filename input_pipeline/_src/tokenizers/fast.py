@@ -29,11 +29,11 @@ _PROBES = [
     "\x00\x01\x1b[0m\x7f <b>tag</b> [x] Ġ",
     "\u2581 a\u2581b \u2581\u2581",
 ]
+NOT_INSTALLED = "gigatoken is not installed; it comes with input-pipeline[fast]"
 SHORT_TEXT_BYTES = 2000  # The reference tokenizes so much in about a millisecond.
 _CHECK_ONE_IN = 509  # texts of any length. A prime, so that no round length is favoured.
-_MOST_CACHED_BYTES = (
-    256 << 20
-)  # of text. Then the cache of its words is dropped, since it has no limit of its own.
+# After so much text the cache of its words is dropped, since that has no limit of its own.
+_MOST_CACHED_BYTES = 256 << 20
 
 
 def coverage_of(reference: Tokenizer, files: TokenizerFiles) -> Coverage:
@@ -43,7 +43,7 @@ def coverage_of(reference: Tokenizer, files: TokenizerFiles) -> Coverage:
     if isinstance(reference, HuggingFace) and reference.compiled:
         raise UnsupportedModel("from version 1.0 on, tokenizers is about as fast as gigatoken")
     if not importlib.util.find_spec("gigatoken"):
-        raise UnsupportedModel("gigatoken is not installed; it comes with input-pipeline[fast]")
+        raise UnsupportedModel(NOT_INSTALLED)
     if isinstance(reference, HuggingFace):
         return huggingface_coverage(reference.outline)
     return sentencepiece_coverage(files.model)

@@ -1,5 +1,6 @@
 """Finds a tokenizer's files: on disk, in a bucket, among MaxText's assets or on the Hub."""
 
+import functools
 import hashlib
 import json
 import os
@@ -53,7 +54,7 @@ class TokenizerFiles:
     beside: Callable[[str], bytes | None]  # reads another file of a Hugging Face tokenizer
     revision: str = ""  # the commit that they come from, if they are on the Hub
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.model).hexdigest()[:16]
 

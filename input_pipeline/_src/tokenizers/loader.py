@@ -8,7 +8,7 @@ from ..base import log
 from ..config import TokenizerSettings
 from ..storage import Storage
 from .coverage import Coverage, UnsupportedModel
-from .fast import coverage_of, load_fast
+from .fast import NOT_INSTALLED, coverage_of, load_fast
 from .files import Remembered, TokenizerFiles, find_tokenizer
 from .reference import Reference, Tokenizer, load_reference
 
@@ -19,6 +19,11 @@ class Backend:
 
     name: str
     reason: str
+
+    @property
+    def lacks_extra(self) -> bool:
+        """Whether only the `fast` extra keeps the faster library from being tried."""
+        return self.reason == NOT_INSTALLED
 
     def __str__(self) -> str:
         return f"{self.name} ({self.reason})"

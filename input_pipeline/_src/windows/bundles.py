@@ -1,6 +1,7 @@
 """Fetches the records of a window from files that can be entered anywhere."""
 
 import abc
+import bisect
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -83,10 +84,17 @@ class IndexedBundle(Bundle):
     """Each window is a few blocks, taken evenly from the bundle's slices."""
 
     def fetch(self, window: int) -> Fetched:
-        start = len(self._blocks) * window // self._windows
-        stop = len(self._blocks) * (window + 1) // self._windows
-        parts = self._files.read_each(self._fetch_block, self._blocks[start:stop])
-        return join_fetched(parts, last=window >= self._windows - 1)
+        last_window = len(self._edges) - 2
+        if window > last_window:
+            return join_fetched([], last=True)
+        blocks = self._blocks[self._edges[window] : self._edges[window + 1]]
+        parts = self._files.read_each(self._fetch_block, blocks)
+        return join_fetched(parts, last=window == last_window)
+
+    def window_of(self, file: int, block: int) -> int:
+        """Returns the window that has one of the bundle's blocks."""
+        place = self._blocks.index(_BlockAddress(file, block))
+        return bisect.bisect_right(self._edges, place) - 1
 
     def _fetch_block(self, address: _BlockAddress) -> Fetched:
         block = self._read_block(address.file, address.block)
@@ -107,7 +115,17 @@ class IndexedBundle(Bundle):
         return [blocks[i] for i in order.stratified(len(blocks), len(slices), seed).tolist()]
 
     @functools.cached_property
-    def _windows(self) -> int:
+    def _edges(self) -> list[int]:
+        """Where each window starts in `_blocks`, and where the last ends."""
+        windows = self._count_windows()
+        edges = [len(self._blocks) * window // windows for window in range(windows + 1)]
+        small_edge = edges[1] // self._layout.sizes.first_window_divisor
+        is_whole_source = windows == 1 and self._layout.bundles == 1
+        if self._number == 0 and 0 < small_edge < edges[1] and not is_whole_source:
+            edges.insert(1, small_edge)
+        return edges
+
+    def _count_windows(self) -> int:
         """It goes by bytes, since a bundle of tiny files has many blocks and little data."""
         files = self._files.listing.files
         size = sum(

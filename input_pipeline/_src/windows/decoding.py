@@ -4,7 +4,9 @@ There are two ways. A task that needs only one column of texts or ids gets it wh
 column. All other records are decoded, transformed and read row by row.
 """
 
+import collections
 import dataclasses
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,6 +68,17 @@ class Decoder:
     columns: WantedColumns
     epoch_seed: int
     left_out: LeftOut
+    _transform_seconds: dict[int, float] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(float)
+    )
+
+    def seconds_by_transform(self) -> dict[str, float]:
+        """Returns the time spent so far in each transform, by its number and its class."""
+        transforms = self.task.inputs.spec.transforms
+        return {
+            f"{number}:{type(transforms[number]).__name__}": seconds
+            for number, seconds in self._transform_seconds.items()
+        }
 
     def values_of(self, batch: RecordBatch) -> TaskValues:
         """Takes a whole column if the task can, and reads only its irregular records as rows."""
@@ -122,7 +135,8 @@ class Decoder:
             raise RecordFault(DataError, origin, f": {culprit} raised {describe(error)}") from error
 
     def _transform_and_read(self, stored: Record, origin: Origin) -> object:
-        record = transformed(stored, self.task.inputs.spec, origin, self.epoch_seed)
+        spec = self.task.inputs.spec
+        record = transformed(stored, spec, origin, self.epoch_seed, self._transform_seconds)
         if record is None:
             self.left_out.filtered += 1
             return None
@@ -148,20 +162,34 @@ def _merged(regular: TaskValues, others: TaskValues) -> TaskValues:
     return TaskValues(indices[in_order], [values[index] for index in in_order.tolist()])
 
 
-def transformed(record: Record, spec: SourceSpec, origin: Origin, epoch_seed: int) -> Record | None:
-    """Applies a source's transforms to a record. Returns None if one filters it out."""
+def transformed(
+    record: Record,
+    spec: SourceSpec,
+    origin: Origin,
+    epoch_seed: int,
+    seconds: dict[int, float] | None = None,
+) -> Record | None:
+    """Applies a source's transforms to a record. Returns None if one filters it out.
+
+    It adds the time that each takes to `seconds`, under the transform's number.
+    """
     if not spec.transforms:
         return record
     value = dict(record)
     for number, transform in enumerate(spec.transforms):
+        began_at = time.perf_counter()
+        is_kept = True
         if hasattr(transform, "filter"):
-            if not transform.filter(value):
-                return None
+            is_kept = transform.filter(value)
         elif hasattr(transform, "random_map"):
             rng = generator_of(order.seed_of(epoch_seed, *origin, number))
             value = transform.random_map(value, rng)
         else:
             value = transform.map(value)
+        if seconds is not None:
+            seconds[number] += time.perf_counter() - began_at
+        if not is_kept:
+            return None
     if isinstance(value, Mapping):
         return value
     return {spec.columns[0]: value}

@@ -50,6 +50,10 @@ class WindowEncoder:
         return self.task.is_random or has_random_transform or self.rules.fim is not None
 
     @property
+    def _source_name(self) -> str:
+        return self.task.inputs.spec.name
+
+    @property
     def _kept_tokens(self) -> int | None:
         """How many tokens of each document are kept, if the rest is truncated."""
         if self.rules.long_records == "truncate":
@@ -66,11 +70,14 @@ class WindowEncoder:
         if self.task.inputs.file_class.skips_filtered:
             left_out = LeftOut(filtered=fetched.blanks)
 
-        with metrics.stage("decode"):
+        with metrics.stage("decode", self._source_name):
             selection = self._select(fetched.records, left_out, is_first=False)
             batch = selection.records
-            taken = Decoder(self.task, self.columns, epoch_seed, left_out).values_of(batch)
-        with metrics.stage("tokenize"):
+            decoder = Decoder(self.task, self.columns, epoch_seed, left_out)
+            taken = decoder.values_of(batch)
+        for name, seconds in decoder.seconds_by_transform().items():
+            metrics.add(**{f"sources/{self._source_name}/transforms/{name}/seconds": seconds})
+        with metrics.stage("tokenize", self._source_name):
             traced = self._tokenize(taken.values, batch.origins[taken.indices], left_out)
         traced = self._fit(traced, left_out)
         self._check_vocabulary(traced)
@@ -214,7 +221,7 @@ class WindowEncoder:
 
         Exclusions change the rows, but not the summary.
         """
-        with metrics.stage("pack"):
+        with metrics.stage("pack", self._source_name):
             provenance = Provenance(encoded.origins, encoded.firsts)
             if seed is not None and not self.rules.recuts(provenance):
                 encoded = _shuffled(encoded, seed)

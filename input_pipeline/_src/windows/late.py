@@ -34,7 +34,7 @@ def load_late_fields(maker: WindowMaker, row: LateRow) -> dict[str, np.ndarray]:
     if not values:
         return {}
     try:
-        with maker.metrics.stage("decode"):
+        with maker.metrics.stage("decode", maker.spec.name):
             loaded = maker.task.load(values)
             return {name: _words_of(maker, name, value) for name, value in loaded.items()}
     except ConfigError:

@@ -76,6 +76,11 @@ class OpenBundle:
         if not key.is_joined:
             self.layout_bundles[key.bundle].expect(key.window)
 
+    def fetch(self, number: int, window: int) -> Fetched:
+        """Returns the records of a window of one of the layout's bundles."""
+        with self.maker.metrics.stage("fetch", self.maker.spec.name):
+            return self.layout_bundles[number].fetch(window)
+
     def compute(self, work: Callable[[], T]) -> T:
         """Waits until a core has done the work."""
 
@@ -107,7 +112,7 @@ def make_window(bundle: OpenBundle, plan: WindowPlan) -> Window:
     if maker.layout.bundles == 1 and key.window == 0 and not maker.encoder.is_random:
         encoded = _encode_or_reuse(bundle, plan)
         return bundle.compute(lambda: maker.pack(encoded, seed))
-    fetched = bundle.layout_bundles[key.bundle].fetch(key.window)
+    fetched = bundle.fetch(key.bundle, key.window)
     return bundle.compute(lambda: maker.pack(_encode(maker, fetched, plan), seed))
 
 
@@ -153,7 +158,7 @@ def _encode_or_reuse(bundle: OpenBundle, plan: WindowPlan) -> EncodedWindow:
     with maker.whole_source_lock:
         if maker.whole_source:
             return maker.whole_source
-        fetched = bundle.layout_bundles[0].fetch(0)
+        fetched = bundle.fetch(0, 0)
         encoded = bundle.compute(lambda: _encode_to_hold(maker, fetched, plan))
         if encoded.summary.last and bundle.budget.hold(maker, encoded.documents.nbytes):
             maker.whole_source = encoded
@@ -181,7 +186,7 @@ def _encode_parts(bundle: OpenBundle, plan: WindowPlan) -> list[JoinedPart]:
 def _encode_part(bundle: OpenBundle, plan: WindowPlan, number: int, window: int) -> JoinedPart:
     """Encodes one of the layout's windows. Of a remainder, it gives only what is undelivered."""
     maker = bundle.maker
-    fetched = bundle.layout_bundles[number].fetch(window)
+    fetched = bundle.fetch(number, window)
     origins = fetched.records.origins
     left = None
     if plan.remainders and plan.key.is_remainder:

@@ -2,6 +2,6 @@
 
 from .executor import WindowExecutor
 from .growth import WORKER_BYTES, most_workers
-from .jobs import CheckSource, LoadLateFields
+from .jobs import CallFunction, CheckSource, LoadLateFields
 from .memory import MemoryBudget
 from .resources import Resources

@@ -51,7 +51,14 @@ class CheckSource(NamedTuple):
     """Raises what a run would raise at the first block. Gives whether the source has a record."""
 
 
-Job = MakeWindow | FindUndelivered | LoadLateFields | CheckSource
+class CallFunction(NamedTuple):
+    """Gives `function(maker, *arguments)`, for a command's own work on a source."""
+
+    function: Callable[..., object]  # A worker imports it by its name.
+    arguments: tuple[object, ...]
+
+
+Job = MakeWindow | FindUndelivered | LoadLateFields | CheckSource | CallFunction
 
 
 class JobRunner:
@@ -81,6 +88,8 @@ class JobRunner:
                 return functools.partial(self._load_late_fields, maker, job)
             case CheckSource():
                 return functools.partial(check_first_block, maker, self._cores)
+            case CallFunction(function, arguments):
+                return functools.partial(function, maker, *arguments)
 
     def close_bundles(self, bundle_ids: Iterable[int]) -> None:
         """Closes their files, and stops the work on their windows."""

@@ -22,6 +22,7 @@ from .arena import Arena, Region
 from .user_modules import ModuleSnapshot, module_of, modules_to_send
 
 _COMMON_TYPES = (TokenizerLoader, Storage, ExcludedValues)
+_PLAIN_TYPES = frozenset([str, int, bool, float, tuple, list, dict, type(None)])
 _MOST_COPIED_BYTES = 256 << 20  # Each worker gets a copy of all but the large arrays.
 _LEAST_SHARED_BYTES = 1 << 20
 
@@ -104,6 +105,8 @@ class Sharer:
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, value: object) -> Shared | None:
+                if type(value) in _PLAIN_TYPES:  # This is called for every value of every file.
+                    return None
                 if isinstance(value, _COMMON_TYPES) and value is not content:
                     return share_common(value)
                 module = module_of(value)

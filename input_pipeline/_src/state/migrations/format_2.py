@@ -6,6 +6,7 @@ import re
 
 from ...base import Json
 from ...config import USE_TRUNCATION
+from ...sources import NOT_KNOWN
 from .present import Present
 
 _REVISION = 1  # of the stream, under formats 1 and 2
@@ -32,6 +33,8 @@ def migrate(content: dict[str, Json], present: Present) -> None:
         return
     settings = content["settings"]
     content["stream_revision"] = _REVISION
+    content["schedule"] = ""
+    content["geometry"]["first_window_divisor"] = 1
     content["capacity"] = content.pop("slots") * _tokens_in_a_row(settings)
     # Pairs were cut whatever the key said.
     was_truncating = settings.pop("use_truncation") or settings["use_dpo"]
@@ -45,6 +48,7 @@ def migrate(content: dict[str, Json], present: Present) -> None:
         source["changes"] = json.dumps(changes)
         source["default_long_records"] = rule if was_truncating else ""
         source["tokenizer"] = _tokenizer(source["tokenizer"], content, present)
+        source.update(exact_share="", exclusions=NOT_KNOWN)
         source.update(access="direct", checksums="", remainders="null", older_windows="[]")
         source.update(
             truncated_documents=0, dropped=0, dropped_tokens=0, repeated=0, seen_extra_rows=0

@@ -1,0 +1,183 @@
+"""Finds the steps and rows in which a run trained on some records.
+
+It replays only the intervals between checkpoints in which a record may have been read.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..schedule import EPOCH
+from ..state import State
+from ..stream import ListedSources
+from ..windows import PlainKey, Window, WindowKey
+from .checkpoints import Checkpoint
+from .history import History, Interval, ReplayedBatch
+from .places import Locator, Stage, Standing, may_be_read_between
+from .search import Match
+
+_LOOK_EVERY = 16  # batches, to see whether a replay may stop
+_MOST_WATCHED = 64  # With more matches, looking would cost more than it saves.
+
+
+class Delivery(NamedTuple):
+    step: int
+    row: int
+
+
+class Trace(NamedTuple):
+    """Each list has an entry for each match."""
+
+    deliveries: list[list[Delivery]]
+    is_to_come: list[bool]  # whether the run had not yet passed it in its first epoch
+    replayed_batches: int
+
+
+def trace(
+    history: History, matches: Sequence[Match], batches: int, on_batch: Callable[[], None]
+) -> Trace:
+    """Follows the run's first so many `batches`, and calls `on_batch` for each that it replays."""
+    return _Tracer(history, matches, batches, on_batch).run()
+
+
+class _Tracer:
+    """It refers to a match by its index."""
+
+    def __init__(
+        self, history: History, matches: Sequence[Match], batches: int, on_batch: Callable[[], None]
+    ) -> None:
+        self._history = history
+        self._matches = matches
+        self._batches = batches
+        self._on_batch = on_batch
+        self._locator = Locator(matches)
+        self._traced = [i for i, match in enumerate(matches) if match.left_out != "held_out"]
+        self._deliveries: list[list[Delivery]] = [[] for _ in matches]
+        self._replayed = 0
+        # The matches by their source and file, and then by their numbers.
+        self._in_file = collections.defaultdict[tuple[str, str], dict[int, int]](dict)
+        for index in self._traced:
+            match = matches[index]
+            self._in_file[match.source, match.file.path][match.number] = index
+
+    def run(self) -> Trace:
+        earlier: dict[int, Standing] = {}
+        for interval in self._history.intervals:
+            if interval.first_batch >= self._batches or not self._traced:
+                break
+            later = self._standings_at(interval.later)
+            wanted = [
+                index
+                for index in self._traced
+                if (index in later or interval.later is None)
+                and may_be_read_between(earlier.get(index), later.get(index))
+            ]
+            reached = {}
+            if wanted:
+                reached = self._replay(interval, wanted, later)
+            if interval.later and interval.later.batches <= self._batches:
+                reached = later
+            earlier |= reached
+        is_to_come = [_is_to_come(earlier.get(index)) for index in range(len(self._matches))]
+        return Trace(self._deliveries, is_to_come, self._replayed)
+
+    def _standings_at(self, checkpoint: Checkpoint | None) -> dict[int, Standing]:
+        if checkpoint is None:
+            return {}
+        return self._standings(*self._history.layout_at(checkpoint), self._traced)
+
+    def _standings(
+        self, data: ListedSources, state: State, indices: Sequence[int]
+    ) -> dict[int, Standing]:
+        """Leaves out the matches whose source the run did not have at that time."""
+        source_indices = {source.spec.name: index for index, source in enumerate(data.sources)}
+        standings = {}
+        for index in indices:
+            match = self._matches[index]
+            if match.source in source_indices:
+                saved = state.sources[match.source]
+                source = source_indices[match.source]
+                standings[index] = self._locator.standing(match, data, source, saved)
+        return standings
+
+    def _replay(
+        self, interval: Interval, wanted: list[int], later: dict[int, Standing]
+    ) -> dict[int, Standing]:
+        """Notes the deliveries in an interval, and returns the standings where it stopped."""
+        last: ReplayedBatch | None = None
+
+        def is_done(batch: ReplayedBatch) -> bool:
+            if batch.number + 1 >= self._batches:
+                return True
+            if batch.number % _LOOK_EVERY or len(wanted) > _MOST_WATCHED:
+                return False
+            now = self._standings(batch.data, batch.state_after(), wanted)
+            return not any(self._is_awaited(batch, i, now.get(i), later.get(i)) for i in wanted)
+
+        rows_of: dict[PlainKey, dict[int, list[int]]] = {}  # of the windows in use
+        for batch in self._history.replay(interval, is_done):
+            for index, row in self._delivered_in(batch, rows_of):
+                step, micro_batch = divmod(batch.number, self._history.per_step)
+                rows = batch.data.settings.schedule.batching.rows_at(batch.number)
+                self._deliveries[index].append(Delivery(step, micro_batch * rows + row))
+            self._replayed += 1
+            self._on_batch()
+            last = batch
+        for deliveries in self._deliveries:
+            deliveries.sort()
+        if last is None:
+            return {}
+        return self._standings(last.data, last.state_after(), self._traced)
+
+    def _is_awaited(
+        self, batch: ReplayedBatch, index: int, now: Standing | None, later: Standing | None
+    ) -> bool:
+        """Whether a match may yet be read in this interval."""
+        if now is None or later is not None:
+            return may_be_read_between(now, later)
+        schedule = batch.loop.schedule
+        source = [each.name for each in schedule.sources].index(self._matches[index].source)
+        end = schedule.end_of(source, batch.loop.totals.position.sources[source])
+        has_another_epoch = schedule.cycles or (now.epoch + 1) * EPOCH < end
+        return has_another_epoch or now.stage in (Stage.AHEAD, Stage.NEAR)
+
+    def _delivered_in(
+        self, batch: ReplayedBatch, rows_of: dict[PlainKey, dict[int, list[int]]]
+    ) -> Iterator[tuple[int, int]]:
+        """Yields each match in a batch, with its row. `rows_of` remembers the windows' matches."""
+        destinations = iter(batch.plan.destinations.tolist())
+        for key, first, stop in batch.plan.taken():
+            if key not in rows_of:
+                rows_of[key] = self._matches_by_row(batch, WindowKey(*key))
+            for row in range(first, stop):
+                destination = next(destinations)
+                for index in rows_of[key].get(row, ()):
+                    yield index, destination
+        for key in batch.plan.finished:
+            rows_of.pop(key, None)
+
+    def _matches_by_row(self, batch: ReplayedBatch, key: WindowKey) -> dict[int, list[int]]:
+        window: Window = batch.loop.reader.window(key)
+        maker = batch.data.maker_at(key.source, key.epoch)
+        rows = window.rows
+        piece_origins = window.origins[rows.pieces[:, 0]]
+        by_row = collections.defaultdict[int, list[int]](list)
+        for file in np.unique(piece_origins[:, 0]).tolist():
+            numbers = self._in_file.get((maker.spec.name, maker.layout.listing.files[file].path))
+            if not numbers:
+                continue
+            is_match = (piece_origins[:, 0] == file) & np.isin(piece_origins[:, 1], list(numbers))
+            for piece in np.flatnonzero(is_match).tolist():
+                row = int(rows.first_pieces.searchsorted(piece, "right")) - 1
+                index = numbers[int(piece_origins[piece, 1])]
+                if index not in by_row[row]:
+                    by_row[row].append(index)
+        return by_row
+
+
+def _is_to_come(standing: Standing | None) -> bool:
+    if standing is None or standing.stage is Stage.ABSENT:
+        return True
+    return standing.epoch == 0 and standing.stage is not Stage.PASSED
