@@ -31,6 +31,8 @@ nav:
       - maxtext-data.md
       - tunix.md
       - tpu.md
+      - slow-loader.md
+      - past-runs.md
       - preparing.md
   - Reference:
       - api.md
@@ -39,6 +41,7 @@ nav:
       - configuration.md
       - tokenizers.md
       - formats.md
+      - storage.md
       - long-records.md
       - selection.md
       - mixtures.md
