@@ -24,6 +24,19 @@ def test_a_long_permutation_loses_nothing_just_past_a_power_of_four(size):
     assert (np.sort(order.permute(np.arange(size), size, 1)) == np.arange(size)).all()
 
 
+@given(st.integers(1, 5000), seeds)
+def test_unpermute_finds_where_each_entry_went(size, seed):
+    entries = order.permute(np.arange(size), size, seed)
+    assert order.unpermute(entries, size, seed).tolist() == list(range(size))
+
+
+@given(st.integers(1, 200), st.integers(1, 40))
+def test_an_index_lies_between_the_edges_of_its_part(size, parts):
+    for index in range(size):
+        part = order.part_of(index, size, parts)
+        assert size * part // parts <= index < size * (part + 1) // parts
+
+
 @given(seeds)
 def test_each_round_of_a_stratified_order_visits_every_stratum(seed):
     rounds = (order.stratified(120, 12, seed) // 10).reshape(10, 12)

@@ -1,4 +1,7 @@
+import concurrent.futures
 import json
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -157,6 +160,58 @@ def test_plan_foresees_tokens_epochs_and_the_end(tmp_path, call, criterion):
     shown = call("plan", *keys, "--hosts=4", "expansion_factor_real_data=2", "--step-time=0.5")
     assert all(words in shown for words in ("R.R.", "[b]ig", "small loses", "The data ends near"))
     assert "small is repeated" in call("plan", *keys, "stop_criterion=cycle_forever")
+
+
+@pytest.mark.parametrize("criterion", ["first_dataset_exhausted", "cycle_forever"])
+def test_plan_says_when_each_source_first_runs_out(tmp_path, call, criterion):
+    rows = [[number] * 32 for number in range(400)]
+    mixture = {
+        "a": {"path": write(tmp_path / "a.jsonl", rows), "weight": 1},
+        "b": {"path": write(tmp_path / "b.jsonl", rows[:120]), "weight": 3},
+    }
+    keys = [f"mixture={json.dumps(mixture)}", f"stop_criterion={criterion}", "global_batch_size=8"]
+    report = call("plan", *KEYS, *keys, "steps=1000", "--json")
+    steps = [source["runs_out_at_step"] for source in report["sources"]]
+    assert steps == pytest.approx([400 / 2, 120 / 6], abs=1)
+
+
+def test_the_truth_lies_within_plans_errors(tmp_path, call, small_windows):
+    documents = id_documents(6000)
+    files = write_shards(tmp_path / "a", "jsonl", documents, 4)
+    keys = [f"grain_train_files={files}", "global_batch_size=8", "steps=10000"]
+    report = call("plan", *KEYS, *keys, "--json")
+    [source] = report["sources"]
+    tokens = sum(map(len, documents))
+    assert 0 < source["estimated_tokens_error"] < tokens / 10
+    assert source["estimated_tokens"] == pytest.approx(tokens, abs=source["estimated_tokens_error"])
+    steps = len(load(files))
+    assert report["data_ends_at_step"] == pytest.approx(
+        steps, abs=report["data_ends_at_step_error"] + 1
+    )
+
+
+def test_plan_recommends_only_the_workers_that_are_needed(tmp_path, call):
+    keys = [*KEYS, f"grain_train_files={write(tmp_path / 'a.jsonl', IDS)}", "steps=5", "--json"]
+    keys += ["global_batch_size=8", "--cores-per-host=64"]
+    assert call("plan", *keys, "--step-time=1000")["per_reader"]["workers"] == 0
+    assert 1 < call("plan", *keys, "--step-time=1e-7")["per_reader"]["workers"] <= 64
+
+
+@pytest.mark.processes
+def test_a_command_joins_the_cluster_of_maxtexts_variables_for_gpus(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    cluster = {"JAX_COORDINATOR_IP": "127.0.0.1", "JAX_COORDINATOR_PORT": str(port), "NNODES": "2"}
+    keys = [*KEYS, f"grain_train_files={write(tmp_path / 'a.jsonl', IDS)}", "global_batch_size=8"]
+
+    def run_host(rank):
+        return run("benchmark", *keys, env=os.environ | cluster | {"NODE_RANK": rank})
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run_host, "01")
+    assert "hosts: 2" in first.stdout
+    assert "This is host 1 of 2." in second.stderr
 
 
 def test_inspect_replays_from_the_nearest_checkpoint_and_its_advice_skips_that_batch(

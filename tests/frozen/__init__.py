@@ -4,6 +4,7 @@ A version's folder never changes once it is released. `python -m tests.frozen` w
 folder of a new version.
 """
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -69,6 +70,7 @@ def cases():
         "a": {"path": "$DATA/jsonl.gz", "repetitions": 0.7},
         "b": {"path": "$DATA/tfrecord", "repetitions": 1.5},
     }
+    fim = {"rate": 0.7, "spm_rate": 0.5, "tokens": [3, 4, 5]}
     found |= {
         "txt": {"files": "$DATA/txt", "use_truncation": False, **text},
         "prepared": {"files": "$DATA/prepared", **text},
@@ -85,6 +87,9 @@ def cases():
         },
         "documents": {"files": "$DATA/jsonl,0.3;$DATA/bin,0.7"},
         "blend": {"mixture": blend},
+        "fim": {"mixture": {"a": {"path": "$DATA/txt", "fim": fim}}, **text},
+        "lengths": {"mixture": {"a": {"path": "$DATA/jsonl", "min_tokens": 5, "max_tokens": 20}}},
+        "small first windows": {"files": "$DATA/jsonl", "sizes": {"first_window_divisor": 3}},
         "sft": {
             "files": "$DATA/chat.jsonl",
             "train_data_columns": ["prompt", "completion"],
@@ -164,6 +169,7 @@ def freeze(scratch):
         # Small windows make the small data reach every rule. A state carries its sizes, so a test
         # that resumes it needs no patch.
         sizes = SMALL.func if name.startswith("large") else SMALL
+        sizes = functools.partial(sizes, **keys.pop("sizes", {}))
         with mock.patch("input_pipeline._src.stream.opening.LayoutSizes", sizes):
             earlier = iterator(**resolve(keys | before, scratch))
             train = iterator(**resolve(keys, scratch))

@@ -10,7 +10,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.formats import unpacked
-from input_pipeline._src.sources import access
+from input_pipeline._src.sources import access, layout
 from input_pipeline._src.storage import read_ahead
 from tests.support.data import EOD, id_documents, text_documents, write, write_shards
 from tests.support.loading import digests, documents_of, iterator, iterators, load, take
@@ -219,3 +219,24 @@ def test_one_source_may_have_a_global_shuffle_and_a_state_knows(tmp_path):
     )
     with pytest.raises(ip.StateError, match="data_shuffle=global"):
         iterator(mixture={"train": {"path": path}}).set_state(state)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "array_record"])
+def test_the_small_first_windows_of_a_large_mixture_lose_nothing(
+    tmp_path, monkeypatch, small_windows, ending
+):
+    documents = id_documents(600)
+    files = write_shards(tmp_path / "a", ending, documents, 9)
+    usual = load(files, num_epoch=2)
+    monkeypatch.setattr(layout, "_MANY_SOURCES", 0)
+    with iterator(files, num_epoch=2) as train:
+        first = take(train, 2)
+        state = train.get_state()
+        rest = take(train)
+    assert digests(first + rest) != digests(usual)
+    assert sorted(documents_of(first + rest)) == sorted(documents * 2)
+
+    monkeypatch.setattr(layout, "_MANY_SOURCES", 100)  # as if most sources had been removed
+    with iterator(files, num_epoch=2) as train:
+        train.set_state(state)
+        assert digests(take(train)) == digests(rest)

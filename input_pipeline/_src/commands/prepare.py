@@ -169,7 +169,7 @@ def _may_be_on_jax_cluster() -> bool:
     variables = os.environ
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         return True
-    if "JAX_COORDINATOR_ADDRESS" in variables:
+    if "JAX_COORDINATOR_ADDRESS" in variables or "JAX_COORDINATOR_IP" in variables:
         return True
     if variables.get("JAX_PLATFORMS") == "cpu":
         return False

@@ -16,6 +16,7 @@ from ..base import ConfigError
 from ..config import DataSettings, SourceSpec
 from ..formats import FORMATS, WAYS_AROUND, WHOLE, FileInfo, KnownFiles, ReadOptions, UnpackedFile
 from ..storage import is_remote
+from .layout import INFLATED_BYTES_PER_TOKEN
 from .listing import DIRECT, FEW_FILES, Listing, list_source
 
 UNPACKED = "unpacked"
@@ -26,7 +27,6 @@ _BUFFERED_BYTES = 256 << 10  # However well so few are compressed, one shuffle b
 MOST_UNPACKED_BYTES = 4 * 10**9  # of one source, as stored
 _MOST_FOOTERS = 1024  # of all sources together
 _LEAST_WHOLE_FILES = 16  # With fewer, a source needs its row groups in order to mix.
-_INFLATED_BYTES_PER_TOKEN = 4
 
 
 def list_with_access(
@@ -97,7 +97,7 @@ def _unpacked(file: FileInfo, format: str, options: ReadOptions) -> FileInfo:
     file = file._replace(packed=file, sequential_parts=0, version=_version_of(file))
     copy = UnpackedFile(file, options, FORMATS[format])
     # A block should have as many inflated bytes as one of the file itself.
-    data_bytes = copy.inflated_bytes * FORMATS[format].bytes_per_token // _INFLATED_BYTES_PER_TOKEN
+    data_bytes = copy.inflated_bytes * FORMATS[format].bytes_per_token // INFLATED_BYTES_PER_TOKEN
     if file.subset:
         data_bytes = data_bytes * file.subset._replace(start=0, stop=WHOLE).size(WHOLE) // WHOLE
     file = file._replace(data_bytes=max(data_bytes, 1))

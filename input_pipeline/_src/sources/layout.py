@@ -16,7 +16,7 @@ from ..formats import FORMATS
 from .listing import Listing
 
 _COMPRESSED_BYTES_PER_TOKEN = 2
-_INFLATED_BYTES_PER_TOKEN = 4
+INFLATED_BYTES_PER_TOKEN = 4
 _MANY_SOURCES = 100
 
 
@@ -92,7 +92,7 @@ class Layout:
         wanted_tokens = min(sizes.window_rows * row_length, sizes.window_tokens)
         self.window_blocks = max(sizes.window_blocks, wanted_tokens // sizes.block_tokens)
         self.window_rows = max(1, self.window_blocks * sizes.block_tokens // row_length)
-        self.inflated_block_bytes = _INFLATED_BYTES_PER_TOKEN * sizes.block_tokens
+        self.inflated_block_bytes = INFLATED_BYTES_PER_TOKEN * sizes.block_tokens
         block_bytes = sizes.block_tokens * self._stored_bytes_per_token()
         self.window_bytes = self.window_blocks * block_bytes
 
