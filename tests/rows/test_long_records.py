@@ -94,7 +94,7 @@ def test_a_long_chat_is_refused_with_the_share_of_such_chats(tmp_path, keys):
     )
     with pytest.raises(
         ip.ConfigError,
-        match=r"line 2, has 40 tokens.*1 of the 4 read with it \(25.0%\).*long_records",
+        match=r"line 2, has 40 tokens.*Of the 4 documents read with it, 1 \(25.0%\).*long_records",
     ):
         run(files, **LABELLED, **keys)
 

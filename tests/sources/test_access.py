@@ -240,3 +240,11 @@ def test_the_small_first_windows_of_a_large_mixture_lose_nothing(
     with iterator(files, num_epoch=2) as train:
         train.set_state(state)
         assert digests(take(train)) == digests(rest)
+
+
+def test_a_file_with_no_version_is_unpacked_anew_over_its_last_copy(bucket, gcs, scratch):
+    url = f"{gcs.url}/web/{bucket[0].name}/a.jsonl.gz"
+    for documents in (SORTED, [(*each[:-1], 7, EOD) for each in SORTED], SORTED):
+        write(bucket[0] / "a.jsonl.gz", documents)
+        assert sorted(documents_of(run(url))) == sorted(documents)
+    assert len(scratch()) == 2  # one for each size

@@ -45,6 +45,7 @@ class FileInfo(NamedTuple):
     # this version of it from others. The other fields then describe the copy.
     packed: "FileInfo | None" = None
     version: str = ""
+    copied_since: float = 0  # If there is no version, a copy from before this time is replaced.
 
     @property
     def compression(self) -> str | None:

@@ -18,6 +18,8 @@ from .tables import typed_column, values_of
 from .text import TextFile, lines_of
 from .typed_columns import Scalars, TypedColumn, as_array, as_list
 
+_ONE_A_LINE = "JSON Lines has one whole object on each line"
+
 
 class _IsDocument(Exception):
     """Raised before the first block of a file that turns out not to be JSON Lines."""
@@ -99,8 +101,11 @@ class JsonLines(TextFile):
             record = json.loads(line.decode())
         except UnicodeDecodeError:
             return BadRecord("is not UTF-8")
+        except json.JSONDecodeError as error:
+            problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            return BadRecord(f"is not valid JSON ({problem}). {_ONE_A_LINE}")
         except (ValueError, RecursionError) as error:
-            return BadRecord(f"is not valid JSON ({getattr(error, 'msg', error)}). {AS_LINES}")
+            return BadRecord(f"is not valid JSON ({error}). {_ONE_A_LINE}")
         if not isinstance(record, dict):
             return BadRecord(f"is not a JSON object. {AS_LINES}")
         return record

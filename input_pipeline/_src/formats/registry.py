@@ -84,8 +84,8 @@ def infer_format(paths: list[str], key: str) -> str:
     if len(examples) > 1:
         found = ", ".join(f"{path} ({name or 'unknown'})" for name, path in examples.items())
         raise ConfigError(
-            f"{key} matches files of several formats: {found}. "
-            "Narrow the pattern, or set grain_file_type."
+            f"{key} matches files of several formats: {found}. Narrow the pattern. If they do "
+            "have one format, name it in a source's `format`."
         )
     [name] = examples
     if name:

@@ -44,10 +44,11 @@ class _Index(NamedTuple):
     checksums: list[int]
     inflated_bytes: int
     has_blanks: bool
+    begun_at: float  # the time at which the file was read
 
 
 class _Damaged(Exception):
-    """The copy is not as it was written."""
+    """The copy is not as it was written, or may be older than the file."""
 
 
 def open_file(file_class: type[DataFile], file: FileInfo, options: ReadOptions) -> DataFile:
@@ -146,12 +147,12 @@ class UnpackedFile(IndexedFile):
         """Returns the copy's index, and first makes the copy if there is none."""
         path = self._path()
         with contextlib.suppress(FileNotFoundError, _Damaged):
-            return _read_index(path)
+            return self._fresh_index(path)
         try:
             # Waiting for another process counts as a read, so that a worker is not taken for hung.
             with self.options.storage.metrics.reading(self.file.path), scratch.writing_alone(path):
                 with contextlib.suppress(FileNotFoundError, _Damaged):
-                    return _read_index(path)
+                    return self._fresh_index(path)
                 scratch.remove_unused_copies(path.parent)
                 return self._write_copy(path)
         except OSError as error:
@@ -161,6 +162,12 @@ class UnpackedFile(IndexedFile):
                     f"data_scratch_dir to a disk with more room. {WAYS_AROUND}"
                 )
             ) from error
+
+    def _fresh_index(self, path: Path) -> _Index:
+        index = _read_index(path)
+        if index.begun_at < self.file.copied_since:
+            raise _Damaged
+        return index
 
     def _write_copy(self, path: Path) -> _Index:
         """The draft has a fixed name, so one that a killed run has left is written over."""
@@ -177,6 +184,7 @@ class UnpackedFile(IndexedFile):
         return index
 
     def _write_parts(self, file: BinaryIO, folder: Path) -> _Index:
+        begun_at = max(time.time(), self.file.copied_since)  # Another host's clock may be ahead.
         counts = []
         sizes = []
         checksums = []
@@ -203,6 +211,7 @@ class UnpackedFile(IndexedFile):
             checksums=checksums,
             inflated_bytes=inflated_bytes,
             has_blanks=has_blanks,
+            begun_at=begun_at,
         )
 
     def _scanned_blocks(self) -> Iterator[Block]:

@@ -78,7 +78,9 @@ def _reply_ends(documents: Documents, index: int) -> np.ndarray:
 def refusal(tokens: int, long_documents: int, documents: int, row_length: int, task: str) -> str:
     """Explains the rule `error`, in words that go on from the place of a record."""
     problem = f"has {tokens:,} tokens, but max_target_length={row_length}"
-    choices = "whole_turns, truncate, drop or split"
+    choices = "split, truncate or drop"
+    if task == "sft":
+        choices = "whole_turns, truncate, drop or split"
     if task == "prompts":
         choices = "drop or truncate"
     if task == "dpo":
@@ -88,7 +90,8 @@ def refusal(tokens: int, long_documents: int, documents: int, row_length: int, t
         )
         choices = "truncate or drop"
     share = (
-        f"{long_documents:,} of the {documents:,} read with it ({long_documents / documents:.1%})"
+        f"Of the {documents:,} documents read with it, {long_documents:,} "
+        f"({long_documents / documents:.1%}) do not fit"
     )
     advice = f"Make the rows longer, or set long_records to {choices}"
-    return f", {problem}. Too long are {share}. {advice}."
+    return f", {problem}. {share}. {advice}."

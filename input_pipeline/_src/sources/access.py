@@ -9,7 +9,7 @@
 
 import os
 import re
-import uuid
+import time
 from collections.abc import Sequence
 
 from ..base import ConfigError
@@ -95,6 +95,8 @@ def _unpacked(file: FileInfo, format: str, options: ReadOptions) -> FileInfo:
     if not file.sequential_parts:
         return file
     file = file._replace(packed=file, sequential_parts=0, version=_version_of(file))
+    if not file.version:  # Any earlier copy may be stale.
+        file = file._replace(copied_since=time.time())
     copy = UnpackedFile(file, options, FORMATS[format])
     # A block should have as many inflated bytes as one of the file itself.
     data_bytes = copy.inflated_bytes * FORMATS[format].bytes_per_token // INFLATED_BYTES_PER_TOKEN
@@ -109,7 +111,7 @@ def _unpacked(file: FileInfo, format: str, options: ReadOptions) -> FileInfo:
 
 
 def _version_of(file: FileInfo) -> str:
-    """Returns what changes when a file is written again, so that no run reads a stale copy."""
+    """Returns what changes when a file is written again, or "" if its storage does not tell."""
     if not is_remote(file.path):
         status = os.stat(file.path)
         return f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -117,7 +119,7 @@ def _version_of(file: FileInfo) -> str:
         return file.generation
     if re.match(r"hf://.*@[0-9a-f]{40}/", file.path):
         return "the commit in its path"
-    return uuid.uuid4().hex  # Nothing tells, so each run makes a copy of its own.
+    return ""
 
 
 def unpack_here(listing: Listing, options: ReadOptions) -> None:

@@ -87,9 +87,10 @@ def _check(trained: Sequence[Source], evaluated: Sequence[Source]) -> list[str]:
         if not leaks:
             continue
         if not _repeats_training(source, trained) and not _is_a_set_of_training_files(source):
+            others = f" and {len(leaks) - 1:,} more" if len(leaks) > 1 else ""
             raise ConfigError(
                 f"{leaks[0].spec.key} would train on the evaluation data of {source.spec.key}: "
-                f"they share records of {len(leaks)} files, such as {redact(leaks[0].file.path)}. "
+                f"they share records of {redact(leaks[0].file.path)}{others}. "
                 f"Name separate files or slices, or use holdout. {_IF_MEANT}"
             )
         repeating.append(source.spec.key)

@@ -201,7 +201,7 @@ class HostStream:
     def own_stats(self) -> dict[str, float | str]:
         """Returns the figures that differ from host to host. It runs no collective."""
         workers = self.resources.workers.pids()
-        stats: dict[str, float | str] = dict.fromkeys(_ALWAYS_COUNTED, 0)
+        stats: dict[str, float | str] = dict.fromkeys(_ALWAYS_COUNTED, 0.0)
         stats |= self.metrics.totals()
         stats["workers"] = len(workers)
         stats["peak_memory_bytes"] = peak_memory() + sum(map(peak_memory, workers))

@@ -125,11 +125,11 @@ def _kind_of(path: str, settings: TokenizerSettings, storage: Storage, may_be_on
         return "tiktoken"
     if path.endswith(".json") or os.path.isdir(path):
         return "huggingface"
-    if not settings.prefer_hub or path.endswith(".model"):
+    if path.endswith(".model"):
         return settings.kind
     if is_remote(path) and storage.read_if_there(join_path(path, "tokenizer.json")) is not None:
         return "huggingface"
-    if may_be_on_hub:
+    if may_be_on_hub and settings.prefer_hub:
         return "huggingface"
     return settings.kind
 

@@ -87,8 +87,9 @@ class WindowMaker:
         """Logs the first bad records if they are being skipped. Raises if the keys are to blame."""
         if self.source.settings.schedule.max_bad_records > 0:
             count = encoded.summary.bad
+            among = f" (one of {count:,} read together)" if count > 1 else ""
             for problem in self.problems(encoded):
-                log.warning("Skipping a bad record (one of %d read together): %s", count, problem)
+                log.warning("Skipping a bad record%s: %s", among, problem)
         elif encoded.bad.first and encoded.bad.are_mismatches:
             raise ConfigError(self.problems(encoded)[0])
 
