@@ -56,7 +56,7 @@ def train(config, folder, steps):
 def find(config, folder, document, step, steps):
     """Returns the seconds of the search and of all else, and the steps that were replayed."""
     start = time.perf_counter()
-    history = History(config, find_checkpoints(str(folder), config), devices=1)
+    history = History(config, find_checkpoints(str(folder), config), devices=None)
     search_start = time.perf_counter()
     query = Query({"id": ExcludedValues.of_values([document])}, phrases=[], shown_columns=[])
     matches = search(history.today, query).matches

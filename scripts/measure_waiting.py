@@ -36,24 +36,40 @@ KEYS = [
 
 
 def timed_steps(make_iterator, steps, step_s):
-    """Returns the iterator, the seconds to its first batch, and the share of waiting after that."""
+    """Returns the iterator, the seconds to its first batch, and the shares of waiting after it.
+
+    `next()` also copies the rows, and on the CPU backend it does the devices' work. Our iterator
+    tells the time for which it had no data apart from that.
+    """
     import jax
 
     start = time.perf_counter()
     train = make_iterator()
     jax.block_until_ready(next(train))
     first_at = time.perf_counter()
+    is_ours = hasattr(train, "stats")
+    waited_at_first = seconds_without_data(train) if is_ours else 0
     waits = []
     for _ in range(steps):
         time.sleep(step_s)
         called_at = time.perf_counter()
         jax.block_until_ready(next(train))
         waits.append(time.perf_counter() - called_at)
-    return train, {
+    seconds = time.perf_counter() - first_at
+    report = {
         "first_batch_s": first_at - start,
-        "waiting": sum(waits) / (time.perf_counter() - first_at),
+        "in_next": sum(waits) / seconds,
         "longest_s": max(waits, default=0),
     }
+    if is_ours:
+        own = train.stats(this_host=True)
+        report["without_data"] = (seconds_without_data(train) - waited_at_first) / seconds
+        report["hedged"] = own["hedged_reads"] / max(own["requests"] - own["hedged_reads"], 1)
+    return train, report
+
+
+def seconds_without_data(train):
+    return train.stats(this_host=True).get("seconds/wait", 0)
 
 
 def train_here(job):
@@ -77,7 +93,6 @@ def train_here(job):
 
     train, report = timed_steps(make_iterator, job["steps"], job["step_s"])
     state_file.write_text(json.dumps(train.get_state()))
-    report["held_up"] = train.stats()["seconds_waited"]
     train.close()
     return report
 
@@ -121,9 +136,8 @@ class Measurements:
             "is_maxtext": maxtext_files is not None,
             "files": maxtext_files,
         }
-        self.server.take_log()
-        report = run(["-m", "scripts.measure_waiting", "--job", json.dumps(job)])
-        return report | {"requests": self.server.count_requests()}
+        self.server.take_log()  # It would grow without end.
+        return run(["-m", "scripts.measure_waiting", "--job", json.dumps(job)])
 
     def slow(self):
         """200 files, and one request in a hundred takes 10 s."""
@@ -131,15 +145,8 @@ class Measurements:
             keys = [*KEYS, f"grain_train_files={self.linked(ending, ending, 200)}"]
             if ending == "npy":
                 keys.append("mmap_eod_id=2")
-            self.server.set_faults(LATENCY)
-            calm = self.train(keys, self.steps, step_s=0)
             self.server.set_faults(LATENCY, SLOW_REQUESTS)
-            slow = self.train(keys, self.steps)
-            print(
-                f"{ending}: {describe(slow)}, {slow['requests']:,} requests, "
-                f"{slow['requests'] / calm['requests'] - 1:+.1%} over a run with no slow one",
-                flush=True,
-            )
+            print(f"{ending}: {describe(self.train(keys, self.steps))}", flush=True)
 
     def maxtext(self):
         """MaxText beside ours on the same objects, at 8 rows every 0.4 s."""
@@ -156,12 +163,11 @@ class Measurements:
                 f"grain_train_files={url}/part-*",
             ]
             theirs = [*both, "grain_worker_count=1"]
-            for title, faults in (("calm", [LATENCY]), ("slow", [LATENCY, SLOW_REQUESTS])):
-                self.server.set_faults(*faults)
-                steps = self.steps // 3
-                their_run = self.train(theirs, steps, 0.4, maxtext_files=files)
-                print(f"{ending}, {title}, MaxText: {describe(their_run)}", flush=True)
-            print(f"{ending}, slow, ours: {describe(self.train(both, steps, 0.4))}", flush=True)
+            self.server.set_faults(LATENCY, SLOW_REQUESTS)
+            steps = self.steps // 3
+            their_run = self.train(theirs, steps, 0.4, maxtext_files=files)
+            print(f"{ending}, MaxText: {describe(their_run)}", flush=True)
+            print(f"{ending}, ours: {describe(self.train(both, steps, 0.4))}", flush=True)
 
     def sources(self):
         """300 sources of 40 files, with weights from 1 to 1,000 in equal ratios."""
@@ -233,13 +239,13 @@ def distance_from_uniform(batch):
 
 
 def describe(report):
-    held_up = ""
-    if "held_up" in report:
-        held_up = f", {report['held_up']:.1f} s in all for data"
-    return (
-        f"first batch {report['first_batch_s']:.1f} s, then {report['waiting']:.1%} of the time in "
-        f"next() (longest {report['longest_s']:.2f} s{held_up})"
+    text = (
+        f"first batch {report['first_batch_s']:.1f} s, then {report['in_next']:.1%} of the time in "
+        f"next() (longest {report['longest_s']:.2f} s)"
     )
+    if "without_data" in report:
+        text += f", {report['without_data']:.1%} without data, {report['hedged']:.1%} more requests"
+    return text
 
 
 def main():

@@ -15,7 +15,8 @@ for argument in "$@"; do
     esac
 done
 converge=("${PYTHON:-python3}" -m input_pipeline converge ${arguments[@]+"${arguments[@]}"})
-[[ " $* " == *" dataset_type="* || ${1:-} == *.y*ml ]] || exec "${converge[@]}"
+names_data=' (dataset_type|grain_train_files|grain_train_mixture_config_path|mixture|hf_path|dataset_name)[.=]'
+[[ " $* " =~ $names_data || ${1:-} == *.y*ml ]] || exec "${converge[@]}"
 
 for phase in ${PHASES:-all quarter killed resumed report}; do
     echo "== $phase"

@@ -438,3 +438,52 @@ def test_an_extra_column_that_is_not_numbers_for_tokens_is_refused(tmp_path, tex
     config = text_config(grain_train_files=files, extra_columns={"id": "any"}, packing=False)
     prepare(config, tmp_path / "out", status=1)
     assert "which 'id' is not" in capsys.readouterr().err
+
+
+def test_a_later_filter_holds_for_the_held_out_part_too(tmp_path, text_config):
+    config = text_config(
+        grain_train_files=write_records(tmp_path / "text", "jsonl", 200, 2),
+        holdout=0.2,
+        eval_interval=5,
+    )
+    prepared = prepare(config, tmp_path / "out", "--keep-columns=score")
+    later = {"train_filters": [["score", ">=", 0.5]]}
+    assert documents(prepared, **later) == documents(config, **later) != documents(config)
+
+
+@pytest.mark.parametrize("name", ["a[1]", "a${x}"])
+def test_a_folder_that_a_config_cannot_name_is_refused(tmp_path, text_config, capsys, name):
+    config = text_config(grain_train_files=write_records(tmp_path / "text", "jsonl", 20, 1))
+    prepare(config, tmp_path / name, status=1)
+    assert "Choose another folder" in capsys.readouterr().err and not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_an_edit_in_the_middle_of_a_file_is_not_taken_for_done(tmp_path, bucket, capsys, is_remote):
+    ids = id_documents(20_000)
+    config = write_config(
+        tmp_path / "a.yml",
+        grain_train_files=write(tmp_path / "a.jsonl", ids),
+        tokenize_train_data=False,
+    )
+    output = f"{bucket[1]}/out" if is_remote else tmp_path / "out"
+    prepare(config, output)
+    prepare(config, output)
+    ids[5000] = ids[5000][::-1]
+    write(tmp_path / "a.jsonl", ids)
+    prepare(config, output, status=1)
+    assert "a.jsonl was written to after it was prepared" in capsys.readouterr().err
+
+
+def test_an_edited_transform_is_not_taken_for_done(tmp_path, text_config, capsys, monkeypatch):
+    code = "class Keep:\n    def filter(self, record):\n        return record['id'] != 'doc-{}'\n"
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_transform.py").write_text(code.format(10**6))
+    config = text_config(
+        grain_train_files=write_records(tmp_path / "text", "jsonl", 20, 1),
+        train_transforms=["edited_transform.Keep"],
+    )
+    prepare(config, tmp_path / "out")
+    (tmp_path / "edited_transform.py").write_text(code.format(10**7))
+    prepare(config, tmp_path / "out", status=1)
+    assert "tokenizer, code or columns" in capsys.readouterr().err

@@ -194,3 +194,74 @@ def test_workers_find_what_threads_do(tmp_path, capsys):
     on_threads = run.ask(capsys, "find", "--where=score=4", "--json")
     run.keys["data_worker_processes"] = 2
     assert run.ask(capsys, "find", "--where=score=4", "--json") == on_threads
+
+
+def test_a_phrase_is_found_in_any_column_that_a_chat_may_use(tmp_path, capsys, hf_tokenizer):
+    chats = [{"system": f"rule {n}.", "messages": chat("why?", "so.")} for n in range(8)]
+    keys = {"grain_train_files": write(tmp_path / "a.parquet", chats), "max_target_length": 256}
+    keys |= {"tokenizer_path": hf_tokenizer, "tokenize_train_data": True, "use_sft": True}
+    run = Run(tmp_path)
+    run.leg(keys | {"train_data_columns": ["messages"]}, 1)
+    [match] = run.ask(capsys, "find", "--text=rule 5.", "--json")["matches"]
+    assert match["status"] == "trained"
+
+
+class WithTitle:
+    def map(self, record):
+        return {"text": f"{record['title']} {record['text']}"}
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_phrase_is_found_in_what_a_transform_reads(tmp_path, capsys, hf_tokenizer, ending):
+    records = [{"title": f"title {n}.", "text": "river"} for n in range(8)]
+    keys = {
+        "grain_train_files": write(tmp_path / f"a.{ending}", records),
+        "tokenize_train_data": True,
+    }
+    run = Run(tmp_path)
+    run.leg(
+        keys | {"tokenizer_path": hf_tokenizer, "train_transforms": [f"{__name__}.WithTitle"]}, 1
+    )
+    [match] = run.ask(capsys, "find", "--text=title 5.", "--json")["matches"]
+    assert match["status"] == "trained"
+
+
+def test_it_names_a_source_that_was_trained_on_and_removed(tmp_path, capsys):
+    sources = sources_in(tmp_path, random.Random(0))
+    run = Run(tmp_path)
+    run.leg({"mixture": {name: sources[name] for name in ("lines", "table")}}, 7)
+    run.leg({"mixture": {"renamed": sources["lines"]}}, 4)
+    expected = run.deliveries()
+    name = next(name for name in expected if int(name.removeprefix("doc-")) >= 300)
+    assert run.ask(capsys, "find", f"--where=id={name}", "--json")["removed_sources"] == ["table"]
+    run.keys["mixture"]["table"] = sources["table"] | {"weight": 0}
+    report = run.ask(capsys, "find", f"--where=id={name}", "--json")
+    assert (report["removed_sources"], report["matches"][0]["trained"]) == ([], expected[name])
+
+
+@pytest.mark.parametrize("change", ["batch size", "exclusions"])
+def test_a_change_whose_checkpoint_is_not_there(tmp_path, capsys, change):
+    (tmp_path / "banned.txt").write_text("".join(f"doc-{n}\n" for n in range(0, 400, 2)))
+    records = marked_records(400, 0, random.Random(0))
+    keys = {"grain_train_files": write(tmp_path / "a.jsonl", records)}
+    run = Run(tmp_path)
+    if change == "batch size":
+        run.leg(keys, 7)
+        run.leg(keys | {"global_batch_size": 4}, 5, keeps_last=False)
+    else:
+        run.leg(keys, 10, keeps_last=False)
+        run.leg(keys | {"train_exclude": {"column": "id", "values": f"{tmp_path}/banned.txt"}}, 8)
+    asked = [f"--where=score={score}" for score in range(10)]
+    matches = run.ask(capsys, "find", *asked, f"--until={len(run.batches)}", "--json")["matches"]
+    numbers = [int(match["record"].removeprefix("line ")) - 1 for match in matches]
+    found = {f"doc-{n}": match["trained"] for n, match in zip(numbers, matches, strict=True)}
+    assert {name: own for name, own in found.items() if own} == run.deliveries()
+
+
+def test_a_document_of_evaluations_own_data_is_held_out(tmp_path, capsys):
+    path = write(tmp_path / "a.jsonl", marked_records(300, 0, random.Random(0)))
+    keys = {"grain_train_files": path, "grain_eval_files": path, "eval_interval": 5}
+    run = Run(tmp_path)
+    run.leg(keys | {"train_split": "train[:50%]", "eval_split": "train[50%:]"}, 3)
+    [match] = run.ask(capsys, "find", "--where=id=doc-289", "--json")["matches"]
+    assert (match["status"], match["trained"]) == ("held_out", [])

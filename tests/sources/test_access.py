@@ -221,12 +221,12 @@ def test_one_source_may_have_a_global_shuffle_and_a_state_knows(tmp_path):
         iterator(mixture={"train": {"path": path}}).set_state(state)
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "array_record"])
+@pytest.mark.parametrize("ending", ["jsonl", "array_record", "parquet"])
 def test_the_small_first_windows_of_a_large_mixture_lose_nothing(
     tmp_path, monkeypatch, small_windows, ending
 ):
     documents = id_documents(600)
-    files = write_shards(tmp_path / "a", ending, documents, 9)
+    files = write_shards(tmp_path / "a", ending, documents, 30)
     usual = load(files, num_epoch=2)
     monkeypatch.setattr(layout, "_MANY_SOURCES", 0)
     with iterator(files, num_epoch=2) as train:
@@ -248,3 +248,11 @@ def test_a_file_with_no_version_is_unpacked_anew_over_its_last_copy(bucket, gcs,
         write(bucket[0] / "a.jsonl.gz", documents)
         assert sorted(documents_of(run(url))) == sorted(documents)
     assert len(scratch()) == 2  # one for each size
+
+
+def test_small_files_beside_a_large_one_do_not_make_its_hold_out_unfair(tmp_path):
+    write(tmp_path / "data" / "a.jsonl.gz", SORTED[:-9])
+    for number, document in enumerate(SORTED[-9:]):
+        write(tmp_path / "data" / f"b{number}.jsonl.gz", [document])
+    _, evaluation = iterators(tmp_path / "data", holdout=0.2, eval_interval=1)
+    assert distance_from_uniform(documents_of(take(evaluation))) < 0.2

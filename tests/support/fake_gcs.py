@@ -6,6 +6,7 @@ whose last commit in sorted order is the head.
 """
 
 import base64
+import datetime
 import json
 import os
 import random
@@ -72,10 +73,6 @@ class FakeGcs:
         """The requests since the last call: client, kind, name, bytes, status."""
         return self._call("log")
 
-    def count_requests(self):
-        """The requests that have come since `take_log`, also those that are not answered yet."""
-        return self._call("count")
-
     def close(self):
         self._process.kill()
         self._process.communicate()
@@ -140,9 +137,6 @@ class Handler(BaseHTTPRequestHandler):
         if "/upload/" in self.path:
             self.uploaded = body
             return self.do_GET()
-        if self.path.endswith("count"):
-            return self.reply(200, len(server.arrivals))
-        server.arrivals = []
         if self.path.endswith("faults"):
             server.faults = json.loads(body)
         log, server.log = server.log, []
@@ -158,7 +152,6 @@ class Handler(BaseHTTPRequestHandler):
         )
         if path.startswith("/upload/"):
             target += f" {self.uploaded_name()}"
-        self.server.arrivals.append(target)
         if self.headers.get("Authorization"):
             target += " with credentials"
         for fault in self.server.faults:
@@ -258,7 +251,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def describe(self, bucket, name):
         status = (bucket / name).stat()
-        size, moment = str(status.st_size), "2020-01-01T00:00:00.000Z"
+        size = str(status.st_size)
+        written = datetime.datetime.fromtimestamp(status.st_mtime, datetime.UTC)
+        moment = written.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         described = {"kind": "storage#object", "bucket": bucket.name, "name": name, "size": size}
         described["generation"] = generation(bucket / name)
         described["crc32c"] = crc32c(bucket / name, status)
@@ -356,7 +351,6 @@ class Server(ThreadingHTTPServer):
 if __name__ == "__main__":
     server = Server(("127.0.0.1", 0), Handler)
     server.root, server.faults, server.log = Path(sys.argv[1]), [], []
-    server.arrivals = []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_address[1], flush=True)
     sys.stdin.read()  # until the parent is gone

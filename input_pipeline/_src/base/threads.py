@@ -148,6 +148,7 @@ class Pools:
         self.listers = Pool("list", CORES + 48)
         self.requests = Pool("request", 96)
         self.ranges = Pool("range", 96)
+        self.decoders = Pool("decode", CORES)  # for bytes that are there
         self._detached = Pool("callback", 256, awaited_at_exit=False)
 
     def until_exit(self, function: Callable[..., T], *arguments: object) -> T:
@@ -161,7 +162,7 @@ class Pools:
         return result.result(timeout=0)
 
     def close(self) -> None:
-        for pool in (self.listers, self.requests, self.ranges, self._detached):
+        for pool in (self.listers, self.requests, self.ranges, self.decoders, self._detached):
             pool.close(wait_s=0.1)
 
 

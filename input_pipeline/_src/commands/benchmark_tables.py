@@ -31,7 +31,7 @@ def show_benchmark(report: Report, warm_up_steps: int) -> None:
         "Summed over hosts and threads", ["stage", "seconds", "CPU seconds"], stages
     )
     _show_sources(hosts)
-    _show_advice(report)
+    _show_advice(report, warm_up_steps)
 
 
 def _summary_lines(report: Report, warm_up_steps: int) -> list[tuple[str, str]]:
@@ -118,12 +118,17 @@ def _show_sources(hosts: list[Report]) -> None:
         terminal.print_table(title, ["source", *_SOURCE_STAGES], lines)
 
 
-def _show_advice(report: Report) -> None:
+def _show_advice(report: Report, warm_up_steps: int) -> None:
     diagnoses = [host["slowest"] for host in report["hosts"] if host["slowest"]]
     if not diagnoses:
         return
     if report.get("waiting_fraction", 1) < _KEEPING_UP:
         terminal.say("The loader keeps up with this trainer.", "bold")
         return
+    if report["steps"] > warm_up_steps and not report["synchronous_exchanges_after_warm_up"]:
+        terminal.say(
+            "The data was ready for every step after the warm-up. What follows would shorten only "
+            "the start, or matter only to a longer run."
+        )
     slowest = max(diagnoses, key=lambda diagnosis: diagnosis["waited"])
     terminal.say(slowest["text"], "bold")

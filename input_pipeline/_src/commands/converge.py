@@ -36,7 +36,11 @@ _HOSTS_PER_READER = {"all": 1, "quarter": 4, "killed": 2, "resumed": 2}  # in ea
 def configure(parser: argparse.ArgumentParser) -> None:
     terminal.add_config(parser, with_json=False)
     cluster.add_hosts(parser)
-    parser.add_argument("--phase", choices=(*convergence_report.PHASES, "report"))
+    parser.add_argument(
+        "--phase",
+        choices=(*convergence_report.PHASES, "report"),
+        help="do only this part, on the cluster",
+    )
     parser.add_argument(
         "--loss-threshold", type=float, help="the final evaluation loss must also be below this"
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from ..base import ConfigError, Json, redact, write_atomically
 from ..config import Config, Exclusion, load_config
 from ..formats import ReadOptions
-from ..replay import Delivery, History, Match, Query, search, trace
+from ..replay import Delivery, History, Match, Query, refuse_vain_search, search, trace
 from ..sources import ExcludedValues
 from . import terminal
 from .past_run import add_run, history_of
@@ -20,7 +21,7 @@ _STATUS_TEXTS = {
     "held_out": "held out for evaluation",
     "excluded": "excluded by this config",
     "filtered": "dropped by this config's filters",
-    "to_come": "still to come",
+    "to_come": "still to come, if the run gets to it",
     "passed": "passed over: it gave no row, or its step was skipped",
 }
 
@@ -71,17 +72,24 @@ def run(arguments: argparse.Namespace) -> None:
     )
     batches = _batches_to_look_at(arguments, config, history)
     with terminal.progress_bar(not arguments.json) as bar:
-        found = search(history.today, query, lambda jobs: bar.track(jobs, description="searching"))
+        track = functools.partial(bar.track, description="searching")
+        found = search(history.today, query, track)
+        refuse_vain_search(history.today, query, found)
         if arguments.write_exclusions:  # A replay that fails must not lose the search.
             _write_exclusions(found.matches, *arguments.write_exclusions)
-        replaying = bar.add_task("replaying", total=None)
-        traced = trace(history, found.matches, batches, lambda: bar.advance(replaying))
+        matches = found.matches
+        evaluation = history.evaluation_data()
+        if evaluation:
+            matches = matches + search(evaluation, query, track).matches
+        replaying = bar.add_task("replaying, at most", total=batches)
+        traced = trace(history, matches, batches, lambda: bar.advance(replaying))
 
     report = {
-        "matches": list(map(_describe, found.matches, traced.deliveries, traced.is_to_come)),
+        "matches": list(map(_describe, matches, traced.deliveries, traced.is_to_come)),
         "until_step": batches // history.per_step,
         "replayed_steps": traced.replayed_batches // history.per_step,
         "unsearched_sources": found.unsearched,
+        "removed_sources": history.removed_sources(),
     }
     if arguments.json:
         terminal.print_json(report)
@@ -90,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.write_exclusions:
         column, path = arguments.write_exclusions
         terminal.say(
-            f"To leave them out, resume with train_exclude={{column: {column}, values: {path}}}"
+            f"To leave them out, resume with 'train_exclude={{column: {column}, values: {path}}}'"
         )
 
 
@@ -187,3 +195,10 @@ def _show(report: terminal.Report) -> None:
     if report["unsearched_sources"]:
         names = ", ".join(report["unsearched_sources"])
         terminal.say(f"Not searched, since they have no such column or text: {names}", "yellow")
+    if report["removed_sources"]:
+        names = ", ".join(report["removed_sources"])
+        terminal.say(
+            f"Not searched, although the run trained on them: {names}. To search them, put them "
+            "back in the config with weight 0.",
+            "yellow",
+        )

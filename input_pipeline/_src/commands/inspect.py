@@ -1,6 +1,7 @@
 """Shows what some steps trained on. It replays from the checkpoint before them, with no devices."""
 
 import argparse
+import json
 import re
 from collections.abc import Iterator, Sequence
 
@@ -156,7 +157,7 @@ def _check_found(
 
 
 def _write_batches(path: str, batches: dict[int, list[Batch]]) -> None:
-    """Writes each column as `[steps, rows, ...]`. One of objects is written as text."""
+    """Writes each column as `[steps, rows, ...]`. One of objects is written as strings."""
     steps = {
         step: {name: np.concatenate([each[name] for each in own]) for name in own[0]}
         for step, own in batches.items()
@@ -172,12 +173,20 @@ def _write_batches(path: str, batches: dict[int, list[Batch]]) -> None:
     stacked = {name: np.stack([columns[name] for columns in steps.values()]) for name in shapes}
     for name, column in stacked.items():
         if column.dtype == object:  # Loading it would need a pickle.
-            stacked[name] = np.vectorize(str, otypes=[object])(column).astype(str)
+            stacked[name] = _as_texts(column)
     try:
         with write_atomically(path) as file:
             np.savez(file, **stacked)  # type: ignore[arg-type]
     except OSError as error:
         raise ConfigError(f"--output cannot write {path}: {error.strerror}.") from None
+
+
+def _as_texts(column: np.ndarray) -> np.ndarray:
+    """Keeps a column of strings as it is, and writes each value of any other as JSON."""
+    values = column.ravel().tolist()
+    if not all(isinstance(value, str) for value in values):
+        values = [json.dumps(terminal.plain(value)) for value in values]
+    return np.array(values, str).reshape(column.shape)
 
 
 def _show(report: terminal.Report, full: bool) -> None:

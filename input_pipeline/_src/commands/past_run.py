@@ -16,7 +16,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--devices",
         type=terminal.positive_int,
-        help="of the run, if no checkpoint gives its batch size",
+        help="of the run, if neither a checkpoint nor global_batch_size gives its batch size",
     )
 
 
@@ -29,4 +29,4 @@ def history_of(arguments: argparse.Namespace, config: Config) -> History:
     checkpoints = []
     if arguments.checkpoint:
         checkpoints = find_checkpoints(arguments.checkpoint, config)
-    return History(config, checkpoints, arguments.devices or 1)
+    return History(config, checkpoints, arguments.devices)

@@ -22,6 +22,7 @@ from ..preparing import (
     import_ray,
     plan_preparation,
     read_counts,
+    refuse_edited_files,
     refuse_unknown_columns,
     run_here,
     run_on_ray,
@@ -247,15 +248,18 @@ def _make_share(job: Job, share: Share, arguments: argparse.Namespace, is_shown:
     """Makes the parts of a share that are not done, and returns how many those were."""
     done = [begin(preparation) for preparation in job.preparations]
     own = job.share(share.job, share.jobs)
+    own_done = [
+        {key.part for key in own if key.preparation == index} & parts
+        for index, parts in enumerate(done)
+    ]
+    for preparation, parts in zip(job.preparations, own_done, strict=True):
+        refuse_edited_files(preparation, parts)
     keys = [key for key in own if key.part not in done[key.preparation]]
     if not keys:
         return 0
 
     # The bad records of earlier runs count too. Other jobs' are added when all parts are done.
-    counts = []
-    for index, preparation in enumerate(job.preparations):
-        own_parts = {key.part for key in own if key.preparation == index}
-        counts.append(read_counts(preparation, own_parts & done[index]))
+    counts = list(map(read_counts, job.preparations, own_done))
     check_bad_records(job.preparations, counts)
 
     with prepare_report.JobProgress(job, keys, counts, is_shown) as progress:

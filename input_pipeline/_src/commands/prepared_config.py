@@ -61,7 +61,13 @@ class ConfigFile(NamedTuple):
 
 
 def check_config_file(storage: Storage, output: str) -> None:
-    """Refuses to replace a config that `prepare` did not write."""
+    """Refuses a folder that a config cannot name, or whose config `prepare` did not write."""
+    special = re.search(r"[*?[]|\$\{", output)
+    if special:
+        raise ConfigError(
+            f"--output {output} has {special[0]!r}, which would have another meaning in the "
+            "config that names it. Choose another folder."
+        )
     path = join_path(output, PREPARED_CONFIG)
     stored = storage.read_if_there(path)
     if stored is not None and not stored.startswith(_HEADER.encode()):
@@ -128,7 +134,10 @@ def _evaluation_keys(
     for each in evaluated:
         keys = inherited[each.source.spec.name]
         sets[each.source.spec.name] = _without(keys, _SHARE_KEYS) | {"path": each.folder}
-    return {"eval_sets": sets}
+    if config.eval_filters and config.eval_filters != config.train_filters:
+        return {"eval_sets": sets}
+    # On the text, a later filter for training would hold for the held-out parts too.
+    return {"eval_sets": sets, "train_filters": [], "eval_filters": "${train_filters}"}
 
 
 def _mixture(entries: Json, preparations: Sequence[Preparation]) -> Keys:

@@ -1,5 +1,6 @@
 """Parquet files. Only the wanted columns are fetched."""
 
+import collections
 import functools
 import itertools
 import math
@@ -197,14 +198,21 @@ class Parquet(TableFile):
         batch_rows = math.ceil(run.rows / blocks)
         batches = file.iter_batches(batch_rows, run.groups, columns, use_threads=False)
         rows_before = edges[0] - self._group_starts[run.groups[0]]
-        decoded = _recut(batches, rows_before, np.diff(edges).tolist())
+        decoded = map(self._narrowed, _recut(batches, rows_before, np.diff(edges).tolist()))
         if blocks > _HELD_BLOCKS:
             return decoded
         if self._is_slow and not self._read_ahead:  # PyArrow would wait for each chunk in turn.
             fetched.update(self._fetch_chunks(run.groups, columns))
-        try:
-            with self.options.storage.metrics.stage("decode"):
-                return iter(list(decoded))
+        storage = self.options.storage
+
+        def decode_all() -> Iterator[dict[str, Column]]:
+            with storage.metrics.stage("decode"):
+                return _emptying(collections.deque(decoded))
+
+        if not fetched:
+            return decode_all()
+        try:  # Hundreds of threads may wait for requests, but only a few should hold a decoder.
+            return storage.pools.decoders.submit(decode_all).result()
         finally:
             fetched.clear()
 
@@ -269,6 +277,12 @@ class Parquet(TableFile):
         if block.columns:
             return None
         return np.ones(len(block.numbers), bool)
+
+
+def _emptying(blocks: collections.deque[dict[str, Column]]) -> Iterator[dict[str, Column]]:
+    """Yields the blocks, and holds on to none that it has given."""
+    while blocks:
+        yield blocks.popleft()
 
 
 def _byte_range(chunk: Any) -> tuple[int, int]:

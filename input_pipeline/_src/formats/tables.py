@@ -78,6 +78,17 @@ class TableFile(DataFile):
 
         return RangedFile(read, self.file.size)
 
+    def _narrowed(self, columns: dict[str, Column]) -> dict[str, Column]:
+        """Copies 64-bit ids into fewer bits, so that a shuffle buffer of them is small.
+
+        A user's code reads all columns, and gets them in their stored types.
+        """
+        for name in self.options.columns.names or ():
+            column = columns.get(name)
+            if isinstance(column, Ragged) and column.values.dtype == np.int64:
+                columns[name] = Ragged(_in_fewest_bits(column.values), column.starts, column.stops)
+        return columns
+
     def _choose_columns(self, names: list[str]) -> ChosenColumns:
         """Chooses among a file's columns. If it lacks a wanted one, all are read."""
         wanted = self.options.columns
@@ -86,6 +97,15 @@ class TableFile(DataFile):
             sized = list(wanted.names)
         extra = [name for name in wanted.extra if name in names and name not in sized]
         return ChosenColumns(sized=sized, read=sized + extra)
+
+
+def _in_fewest_bits(numbers: np.ndarray) -> np.ndarray:
+    """Converts int64 to the narrower of uint16 and uint32 that holds them all, if either does."""
+    largest = numbers.view(np.uint64).max(initial=0)  # A negative number looks huge.
+    for dtype in (np.uint16, np.uint32):
+        if largest <= np.iinfo(dtype).max:
+            return numbers.astype(dtype)
+    return numbers
 
 
 def typed_column(column: Column, ids: bool) -> TypedColumn:

@@ -20,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 import google_crc32c
 import numpy as np
 
-from ..base import DataError, Ragged, log, offsets_of, order, redact
+from ..base import DataError, Ragged, Texts, log, offsets_of, order, redact
 from ..storage import scratch
 from .data_file import Block, DataFile, FileInfo, IndexedFile, ReadOptions, RecordPlace
 from .records import RecordBatch, slice_column
@@ -31,6 +31,7 @@ WAYS_AROUND = (
     "shuffled already."
 )
 _PART_BYTES = 128 << 10  # once inflated
+_BYTES_PER_ID = 4
 _POSITION_BYTES = 8
 _CHECK_ROOM_EVERY_BYTES = 256 << 20
 _TELL_EVERY_S = 10
@@ -236,8 +237,9 @@ class UnpackedFile(IndexedFile):
         """A column with a dictionary may be far larger than its file says."""
         names = self.options.columns.names or batch.columns
         columns = [batch.columns.get(name) for name in names if name]
-        decoded = sum(each.values.nbytes for each in columns if isinstance(each, Ragged))
-        return max(stored_size, decoded)
+        texts = sum(len(each.values) for each in columns if isinstance(each, Texts))
+        ids = sum(len(each.values) for each in columns if type(each) is Ragged)
+        return max(stored_size, texts + _BYTES_PER_ID * ids)
 
 
 def _read_index(path: Path) -> _Index:

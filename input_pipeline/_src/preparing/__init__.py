@@ -6,7 +6,14 @@
 begins and finishes a source's output.
 """
 
-from .folder import begin, check_bad_records, done_parts, read_counts, write_totals
+from .folder import (
+    begin,
+    check_bad_records,
+    done_parts,
+    read_counts,
+    refuse_edited_files,
+    write_totals,
+)
 from .job import Job, PartKey, Progress
 from .local import run_here
 from .on_ray import import_ray, run_on_ray

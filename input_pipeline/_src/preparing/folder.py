@@ -47,6 +47,27 @@ def begin(preparation: Preparation) -> set[int]:
     return set()
 
 
+def refuse_edited_files(preparation: Preparation, done: Iterable[int]) -> None:
+    """Raises if a local file of these parts was written to after the preparing began.
+
+    The manifest has checksums of objects on GCS, but only a few samples of local files.
+    """
+    storage = preparation.storage
+    files = preparation.source.listing.files
+    paths = {files[piece.file].path for part in done for piece in preparation.parts[part].pieces}
+    local_paths = sorted(paths & storage.stamps.keys())
+    if not local_paths:
+        return
+    manifest = join_path(preparation.folder, MANIFEST)
+    began = storage.ask(manifest, lambda: storage.filesystem(manifest).modified(manifest))
+    for path in local_paths:
+        if storage.stamps[path].modified_ns / 1e9 > began.timestamp():
+            raise ConfigError(
+                f"{path} was written to after it was prepared into {preparation.folder}. "
+                f"{_ANOTHER_FOLDER} If it was only copied, copy it with its time, as `cp -p` does."
+            )
+
+
 def check_manifest(preparation: Preparation) -> None:
     """Raises unless this machine sees the manifest that `begin` wrote."""
     stored = read_manifest(preparation.folder, preparation.storage)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base import ConfigError, DataError, order, redact, suggest
-from ..config import PackingSettings
+from ..config import PackingSettings, load_object
 from ..formats import (
     FORMATS,
     BadRecord,
@@ -35,6 +35,7 @@ from ..sources.prepared_keys import document_fields
 from ..storage import Storage
 from ..tasks import MarkedReplies, WholePairs
 from ..windows import SourceFiles, WindowMaker
+from ..workers import code_fingerprint
 from .encoding import ChunkEncoder, EncodedChunk
 from .parts import Part, PartSizes, cut_into_parts
 from .reading import Chunk, read_part
@@ -126,8 +127,13 @@ def refuse_unknown_columns(preparations: Sequence[Preparation], names: Sequence[
         file_class = FORMATS[first.source.listing.format]
         rows = file_class.decode(batch, options.columns._replace(names=None))
         known = {str(each) for row in rows if isinstance(row, Mapping) for each in row}
-        advice = suggest(name, known) or " Check its name."
-        raise ConfigError(f"--keep-columns has {name!r}, but no source has that column.{advice}")
+        advice = suggest(name, known) or (
+            " Check its name. If only later records have it, give the first a null for it."
+        )
+        raise ConfigError(
+            f"--keep-columns has {name!r}, but no source has that column in its first records."
+            f"{advice}"
+        )
 
 
 def refuse_bad_records(counts: Counts, limit: int, blames_the_keys: bool = False) -> None:
@@ -254,7 +260,9 @@ def _fingerprint(preparation: Preparation) -> str:
     settings = maker.task.inputs.settings
     listing = source.listing
     fields = document_fields(source.spec)
-    fields.pop("transforms", None)  # The manifest has their names, and a sample of their work.
+    fields.pop(
+        "transforms", None
+    )  # Their code counts, and the manifest has a sample of their work.
     fields.pop("exclusions", None)  # Their values count, and not where their files lie.
     parts: list[object] = [
         listing.fingerprint(),
@@ -271,13 +279,18 @@ def _fingerprint(preparation: Preparation) -> str:
         template = settings.template
         parts += [template.completion_only, template.arguments, template.ignored]
         parts += [settings.formatter_path, dict(settings.formatter_arguments)]
+    modules = [type(transform).__module__ for transform in source.spec.transforms]
+    if settings.formatter_path and settings.name != "pretrain":
+        modules.append(load_object(settings.formatter_path, "formatting_func_path").__module__)
+    if modules:
+        parts.append(code_fingerprint(modules))
     if maker.encoder.is_random:
         parts.append(preparation.encoder.seed)
     return order.fingerprint(*parts)
 
 
 def _sample(preparation: Preparation) -> EncodedChunk | None:
-    """Encodes the first records. Only the result tells two versions of a transform apart."""
+    """Encodes the first records. That shows if a transform's own data has changed."""
     with contextlib.closing(preparation.read(0)) as chunks:
         chunk = next(chunks, None)
     if chunk is None:

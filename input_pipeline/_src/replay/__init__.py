@@ -7,5 +7,5 @@
 from .checkpoints import find_checkpoints
 from .history import History, ReplayedBatch, without_batches
 from .record_columns import columns_of_records
-from .search import Match, Query, search
+from .search import Match, Query, refuse_vain_search, search
 from .tracing import Delivery, trace

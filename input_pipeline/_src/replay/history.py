@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from ..base import ConfigError, PipelineError, StateError, log, order
-from ..config import Config, DataSettings, resolve
+from ..config import Config, DataSettings, resolve, sources_of
 from ..schedule import StepPlan
 from ..sources import row_format_of
 from ..state import State, check_keys, codec, saved_names
@@ -30,7 +30,7 @@ from ..stream import (
 )
 from ..workers import Resources
 from .checkpoints import Checkpoint
-from .past_keys import PastKeys, past_keys, sized_by
+from .past_keys import PastKeys, past_keys, sized_by, unsized
 
 NewExchange = Callable[[DataSettings], BatchExchange]
 
@@ -77,21 +77,29 @@ def without_batches(settings: DataSettings) -> BatchExchange:
 
 
 class History:
-    """A run, as its checkpoints tell it. `devices` sizes the batch if there are none.
+    """A run, as its checkpoints tell it.
+
+    `devices` is for the batch size of today's config. Without it, `per_device_batch_size` is taken
+    to give the batch of the last checkpoint.
 
     Attributes:
       today: The config's sources, with the files of the last checkpoint.
       intervals: From the beginning to the first checkpoint, and so on to after the last.
     """
 
-    def __init__(self, config: Config, checkpoints: Sequence[Checkpoint], devices: int) -> None:
+    def __init__(
+        self, config: Config, checkpoints: Sequence[Checkpoint], devices: int | None
+    ) -> None:
         self._config = config
+        self._checkpoints = checkpoints
         self._last = checkpoints[-1] if checkpoints else None
-        if self._last:
-            state = self._last.state
-            self.today = open_sources(sized_by(config, state), SingleHost(), state)
+        state = self._last.state if self._last else None
+        has_own_size = config.global_batch_size and not config.enable_rampup_batch_size
+        if state and not (devices or has_own_size):
+            settings = sized_by(config, state)
         else:
-            self.today = open_sources(resolve(config, True, devices), SingleHost())
+            settings = resolve(config, True, devices or 1)
+        self.today = open_sources(settings, SingleHost(), state)
         ends = [None, *checkpoints, None]
         self.intervals = list(map(Interval, ends, ends[1:]))
         self.per_step = self.today.settings.schedule.batching.per_step
@@ -139,6 +147,23 @@ class History:
         if interval.later:
             with self._asking_for_the_config(interval):
                 self._check_arrival(start, interval)
+
+    def evaluation_data(self) -> ListedSources | None:
+        """Lists today's data for evaluation, unless there is none beside the held-out parts."""
+        config = self._config
+        if config.eval_interval <= 0 or sources_of(config, train=False)[0].is_held_out:
+            return None
+        return open_sources(unsized(config, train=False), SingleHost())
+
+    def removed_sources(self) -> list[str]:
+        """Lists the sources that the run has trained on, and that today's config does not have."""
+        todays = self.today.beginning().sources
+        removed = set()
+        for checkpoint in self._checkpoints:
+            saved = self.today.decode_state(checkpoint.saved).present_sources
+            trained = {name for name, source in saved.items() if source.delivered.rows}
+            removed |= trained - set(saved_names(todays, saved).values())
+        return sorted(removed)
 
     def layout_at(self, checkpoint: Checkpoint) -> tuple[ListedSources, State]:
         """Returns the sources as they were laid out then, and the state with today's names.
@@ -203,7 +228,7 @@ class History:
         assert later
         if reached is None or _places(reached.state) != _places(later.state):
             changed_at = later.state.overrides.known_from
-            cause = "A key must have been another."
+            cause = "Either a key was another, or the run called reset()."
             if len(_legs_of(interval)) > 1:
                 cause = f"Its config changed at batch {changed_at}, where no checkpoint is kept."
             raise StateError(f"A replay does not arrive at the next checkpoint. {cause}")
@@ -220,7 +245,7 @@ class History:
             step = interval.later.batches // self.per_step
             raise ConfigError(
                 f"The run before step {step:,} cannot be replayed with this config. {error} Give "
-                "the config of that time, and the checkpoints of that time alone."
+                "the config of that time. If later checkpoints do not fit that, leave them out."
             ) from None
 
 

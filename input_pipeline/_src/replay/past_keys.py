@@ -24,10 +24,15 @@ class PastKeys(NamedTuple):
     is_certain: bool  # False if a state of an older format has only some digits of a weight
 
 
+def unsized(config: Config, train: bool) -> DataSettings:
+    """Returns a config's settings with some batch size, so that no mesh is needed."""
+    keys = {"global_batch_size": None, "enable_rampup_batch_size": False}
+    return resolve(config.model_copy(update=keys), train, devices=_MANY_DEVICES)
+
+
 def sized_by(config: Config, state: State) -> DataSettings:
-    """Returns a config's settings with the batch size of a state, so that no mesh is needed."""
-    unsized = {"global_batch_size": None, "enable_rampup_batch_size": False}
-    settings = resolve(config.model_copy(update=unsized), True, devices=_MANY_DEVICES)
+    """Returns the settings of training, with the batch size of a state."""
+    settings = unsized(config, train=True)
     batching = settings.schedule.batching._replace(
         rows=state.batch_rows, loaded_rows=state.batch_rows, ramp=state.ramp
     )
@@ -46,7 +51,9 @@ def past_keys(
     names = {name: saved for name, saved in names.items() if saved in present}
     missing = [name for name in present if name not in names.values()]
     if missing and (is_for_replay or not names):
-        raise ConfigError(f"It had the source {missing[0]!r}, which this config does not have.")
+        raise ConfigError(
+            f"It had the source {missing[0]!r}. It may be enough to put that back with weight 0."
+        )
 
     recipe = next(iter(present.values())).recipe
     lengths: dict[str, object] = {"max_target_length": recipe.row_length}

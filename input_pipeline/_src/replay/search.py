@@ -71,6 +71,7 @@ class Match(NamedTuple):
 class Findings(NamedTuple):
     matches: list[Match]
     unsearched: list[str]  # the sources that have neither text nor any of the columns
+    seen_columns: set[str]  # of those that the query names
 
 
 class _Piece(NamedTuple):
@@ -112,12 +113,23 @@ def search(data: ListedSources, query: Query, track: Callable[[list], Any] = ite
             seen_columns |= found.seen_columns
             if found.seen_columns & query.values.keys():
                 searched.add(maker.spec.name)
-    for column in query.values.keys() - seen_columns:
-        raise ConfigError(f"No source has the column {column!r}. Check its name.")
-    if not searched:
-        raise ConfigError("Every source holds ids, and no text. Search by a column, with --where.")
     unsearched = [maker.spec.name for maker in data.makers if maker.spec.name not in searched]
-    return Findings(matches, unsearched)
+    return Findings(matches, unsearched, seen_columns)
+
+
+def refuse_vain_search(data: ListedSources, query: Query, found: Findings) -> None:
+    """Raises if the search could not have found anything, so that it does not pass for a miss."""
+    is_prepared = any(maker.files.listing.format == PREPARED for maker in data.makers)
+    for column in query.values.keys() - found.seen_columns:
+        cure = "Check its name."
+        if is_prepared:
+            cure = "Prepared data has only the columns of its filters and of --keep-columns."
+        raise ConfigError(f"No source has the column {column!r}. {cure}")
+    if len(found.unsearched) == len(data.makers):
+        cure = "Search by a column, with --where."
+        if is_prepared:
+            cure = "Search the text with the config that was prepared, and then --where its ids."
+        raise ConfigError(f"Every source holds ids, and no text. {cure}")
 
 
 def _has_text(maker: WindowMaker) -> bool:
@@ -178,12 +190,17 @@ class _Searcher:
         self._file_class = maker.files.file_class
         self._phrases = query.phrases if _has_text(maker) else ()
         self._wanted = self._wanted_columns()
+        # Otherwise any column may be trained on: a chat's system prompt, or what a transform reads.
+        is_plain = maker.task.inputs.settings.name == "pretrain"
+        self._text_columns = maker.spec.columns if is_plain and self._wanted.names else ()
 
     def _wanted_columns(self) -> WantedColumns:
         usual = self._maker.files.options.columns
         asked = [*self._query.values, *self._query.shown_columns]
         stored = [each for name in asked for each in stored_names(name)]
-        names = usual.names or self._maker.spec.columns
+        names = usual.names
+        if not self._phrases:
+            names = names or self._maker.spec.columns
         if issubclass(self._file_class, TableFile) and not self._phrases:
             names = (stored_names(asked[0])[-1],)
         return usual._replace(names=names, extra=tuple(dict.fromkeys([*usual.extra, *stored])))
@@ -243,9 +260,8 @@ class _Searcher:
         if not self._phrases:
             return has_phrase
         others = np.arange(len(batch))
-        columns = self._maker.spec.columns
-        if len(columns) == 1:
-            column = self._file_class.column(batch, columns[0], ids=False)
+        if len(self._text_columns) == 1:
+            column = self._file_class.column(batch, self._text_columns[0], ids=False)
             others = np.flatnonzero(column.is_irregular)
             if len(others) < len(batch):
                 has_phrase[~column.is_irregular] = _hold_any(column.values, self._phrases)
@@ -263,7 +279,7 @@ class _Searcher:
         """Returns every string in the columns that a record is trained on, however nested."""
         if not isinstance(row, Mapping):
             return []
-        columns = [row[name] for name in self._maker.spec.columns if name in row]
+        columns = [row[name] for name in self._text_columns if name in row]
         return list(_strings_in(columns or row))
 
     def _describe(
@@ -284,11 +300,13 @@ class _Searcher:
             origin=opened.origin(number),
             columns={name: as_list(values)[0] for name, values in scalars.columns.items()},
             phrases=phrases,
-            left_out="held_out" if piece.is_held_out else self._why_left_out(record),
+            left_out=self._why_left_out(record, piece),
         )
 
-    def _why_left_out(self, record: RecordBatch) -> str:
+    def _why_left_out(self, record: RecordBatch, piece: _Piece) -> str:
         maker = self._maker
+        if piece.is_held_out or not maker.source.settings.is_training:
+            return "held_out"
         with contextlib.suppress(SelectionMismatch):  # A run would refuse it, and name the cause.
             selection = select(record, maker.spec, self._file_class, self._wanted, is_first=False)
             if selection.filtered:

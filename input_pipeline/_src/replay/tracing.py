@@ -118,6 +118,8 @@ class _Tracer:
 
         rows_of: dict[PlainKey, dict[int, list[int]]] = {}  # of the windows in use
         for batch in self._history.replay(interval, is_done):
+            if last and batch.loop is not last.loop:  # Other keys give the same windows other rows.
+                rows_of.clear()
             for index, row in self._delivered_in(batch, rows_of):
                 step, micro_batch = divmod(batch.number, self._history.per_step)
                 rows = batch.data.settings.schedule.batching.rows_at(batch.number)

@@ -241,8 +241,8 @@ class Draw:
             return FailedWindow(self.last_bad)
         return DataError(
             f"The source {self.source.name!r} gave no rows in a whole epoch: its records are all "
-            "empty, bad, filtered out, or dropped by long_records. Remove the source, mend its "
-            "data, filters or transforms, or widen its holdout or slice."
+            "empty, bad, filtered out, or dropped by long_records, min_tokens or max_tokens. "
+            "Remove the source, mend its data or those keys, or widen its holdout or slice."
         )
 
     # Entering windows.

@@ -25,6 +25,7 @@ def choose_join_factor(
     row_length: int,
     least_rows: int,
     eager: bool,
+    first_window_divisor: int = 1,
 ) -> int:
     """Returns 1, unless the source's first windows have few rows and those are badly filled.
 
@@ -38,6 +39,7 @@ def choose_join_factor(
         row_length: The tokens that a row has room for.
         least_rows: A window with fewer has few rows. With 0, windows are never joined.
         eager: Whether to join windows of few rows even if those are well filled.
+        first_window_divisor: The very first window is so many times smaller than the others.
     """
     if not least_rows or windows == 1:
         return 1
@@ -46,7 +48,8 @@ def choose_join_factor(
         if any(summary.failed for summary in seen):
             return 1
         if any(summary.rows for summary in seen):
-            if not _have_few_rows(seen, least_rows):
+            expected_rows = least_rows if count > 1 else least_rows // first_window_divisor
+            if not _have_few_rows(seen, expected_rows):
                 return 1
             # A single window may be well filled by chance.
             if not eager and count > 1 and _are_well_filled(seen, row_length):

@@ -81,6 +81,7 @@ class ScheduledSource:
     row_length: int = 1
     least_rows: int = 0  # Badly filled windows with fewer are joined.
     joins_eagerly: bool = False  # whether well filled ones are joined too
+    first_window_divisor: int = 1  # as in `LayoutSizes`
     may_be_empty: bool = False  # whether an epoch with no row is no fault
     # If the source gets a new layout: the first epoch of that, and the source from then on.
     successor: "tuple[int, ScheduledSource] | None" = None
@@ -108,6 +109,7 @@ class ScheduledSource:
             row_length=self.row_length,
             least_rows=self.least_rows,
             eager=self.joins_eagerly,
+            first_window_divisor=self.first_window_divisor,
         )
 
     def is_weighted_after(self, step: int) -> bool:

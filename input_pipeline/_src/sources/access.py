@@ -23,6 +23,7 @@ UNPACKED = "unpacked"
 WHOLE_FILES = "whole_files"
 
 _ENOUGH_ENTRIES = 8  # A source with so many files or row groups mixes as it is.
+_MOST_SHARE_OF_AN_ENTRY = 0.25  # of the source's bytes. With more, the small ones do not help.
 _BUFFERED_BYTES = 256 << 10  # However well so few are compressed, one shuffle buffer has them all.
 MOST_UNPACKED_BYTES = 4 * 10**9  # of one source, as stored
 _MOST_FOOTERS = 1024  # of all sources together
@@ -66,20 +67,27 @@ def _access_for(spec: SourceSpec, settings: DataSettings, listing: Listing, most
     if listing.format == "parquet" and most_files < len(files) <= FEW_FILES:
         return WHOLE_FILES
     sequential_bytes = sum(file.size for file in files if file.sequential_parts)
-    entries = sum(max(file.sequential_parts, 1) for file in files)
-    if spec.data_shuffle == "stream" or not sequential_bytes or entries >= _ENOUGH_ENTRIES:
+    if spec.data_shuffle == "stream" or not sequential_bytes or _has_enough_entries(files):
         return DIRECT
     needs_mixing = bool(settings.shuffle) or spec.has_fraction
     if not spec.holdout and not (needs_mixing and sequential_bytes > _BUFFERED_BYTES):
         return DIRECT
     if sequential_bytes > MOST_UNPACKED_BYTES and settings.storage.limits_unpacking:
         raise ConfigError(
-            f"The source {spec.name!r} has {sequential_bytes / 1e9:.1f} GB that can be read from "
-            f"only {entries} places, so its batches and its hold-out would not be fair samples. "
+            f"The source {spec.name!r} has {sequential_bytes / 1e9:.1f} GB that can be entered in "
+            "too few places, so its batches and its hold-out would not be fair samples. "
             f"That is over the {MOST_UNPACKED_BYTES / 1e9:g} GB that a reader unpacks by itself. "
             f"{WAYS_AROUND}"
         )
     return UNPACKED
+
+
+def _has_enough_entries(files: Sequence[FileInfo]) -> bool:
+    """Whether there are many places at which to start reading, spread over all the data."""
+    entries = sum(max(file.sequential_parts, 1) for file in files)
+    largest = max(file.size / file.sequential_parts for file in files if file.sequential_parts)
+    total_bytes = sum(file.size for file in files)
+    return entries >= _ENOUGH_ENTRIES and largest <= _MOST_SHARE_OF_AN_ENTRY * total_bytes
 
 
 def _with_access(listing: Listing, access: str, options: ReadOptions) -> Listing:

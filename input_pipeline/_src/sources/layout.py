@@ -32,16 +32,17 @@ class LayoutSizes:
     slice_bytes: int = 64 << 20
     strata: int = 48  # equal parts of the source, which the open bundles cover evenly
     sequential_streams: int = 4  # slices in a bundle of sequential files
-    buffer_windows: int = 24  # in the shuffle buffers of a sequential source; at least 3 a bundle
+    buffer_windows: int = 24  # in the shuffle buffers of a sequential source
+    least_buffer_windows: int = 3  # in that of each of its bundles
     open_bundles: int = 16  # at least; large batches get one for every four rows
     # The first window of an epoch of indexed files is so many times smaller than the others.
     first_window_divisor: int = 1
 
     def for_mixture(self, sources: int) -> "LayoutSizes":
-        """Gives a large mixture small first windows, since its first batch needs one a row."""
+        """Makes the first windows of a large mixture cheap, since a batch needs nearly one a row."""
         if sources <= _MANY_SOURCES:
             return self
-        return dataclasses.replace(self, first_window_divisor=3)
+        return dataclasses.replace(self, first_window_divisor=6, least_buffer_windows=1)
 
     @property
     def least_rows(self) -> int:
@@ -112,7 +113,9 @@ class Layout:
         self.bundle_windows = max(1, round(windows / self.bundles))
         self.buffer_windows = 1
         if shuffle:
-            self.buffer_windows = max(3, sizes.buffer_windows // self.bundles)
+            self.buffer_windows = max(
+                sizes.least_buffer_windows, sizes.buffer_windows // self.bundles
+            )
 
     def slices_of(self, bundle: int, epoch_seed: int) -> list[FileSlice]:
         """Returns a bundle's slices. Consecutive bundles together cover the source evenly."""

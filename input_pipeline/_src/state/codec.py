@@ -55,6 +55,7 @@ _LAYOUT_SIZES = {
     "stream_lanes": "sequential_streams",
     "open_runs": "open_bundles",
     "first_window_divisor": "first_window_divisor",
+    "least_buffer_windows": "least_buffer_windows",
 }
 _IDENTITY = {
     "files": "files",

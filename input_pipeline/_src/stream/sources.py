@@ -238,6 +238,7 @@ def _scheduled_under(source: Source, layout: Layout) -> ScheduledSource:
         bundle_windows=layout.bundle_windows,
         row_length=row_length,
         least_rows=least_rows,
+        first_window_divisor=layout.sizes.first_window_divisor,
         joins_eagerly=has_other_length or spec.is_filtered,
         may_be_empty=spec.is_held_out,
     )

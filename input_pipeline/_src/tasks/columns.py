@@ -121,7 +121,8 @@ def column_of(record: Record, column: str, spec: SourceSpec) -> Any:
     if column not in record:
         names = [str(name) for name in record]
         found = f"has the columns {', '.join(names[:20])}" if names else "has no columns"
-        problem = f"{found}, but {spec.columns_key}={list(spec.columns)}.{suggest(column, names)}"
+        advice = suggest(column, names) or " Set that key to the column to train on."
+        problem = f"{found}, but {spec.columns_key}={list(spec.columns)}.{advice}"
         raise MismatchError(problem.removesuffix("."))
     if record[column] is None:
         raise BadRecordError(f"has null in the column {column!r}")

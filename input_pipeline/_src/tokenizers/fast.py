@@ -1,6 +1,5 @@
 """gigatoken, for the texts on which it gives the reference library's ids."""
 
-import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,16 +48,27 @@ def coverage_of(reference: Tokenizer, files: TokenizerFiles) -> Coverage:
     return sentencepiece_coverage(files.model)
 
 
+def convert_sentencepiece(files: TokenizerFiles) -> bytes:
+    """Returns the model as gigatoken loads it. For Gemma's, that takes longer than the loading."""
+    from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
+
+    return sentencepiece_to_tokenizer_json(files.model).encode()
+
+
 def load_fast(
-    reference: Tokenizer, files: TokenizerFiles, coverage: Coverage, is_alone: bool
+    reference: Tokenizer, converted: Callable[[], bytes], coverage: Coverage, is_alone: bool
 ) -> "FastTokenizer":
-    """Loads the model into gigatoken and tries it on fixed texts, or raises `UnsupportedModel`."""
+    """Loads the model into gigatoken and tries it on fixed texts, or raises `UnsupportedModel`.
+
+    `converted` gives what `convert_sentencepiece` does.
+    """
     import gigatoken
 
-    if isinstance(reference, HuggingFace):
-        load = functools.partial(gigatoken.Tokenizer.from_json, reference.definition)
-    else:
-        load = functools.partial(gigatoken.Tokenizer.from_sentencepiece, files.model)
+    def load() -> Any:
+        if isinstance(reference, HuggingFace):
+            return gigatoken.Tokenizer.from_json(reference.definition)
+        return gigatoken.Tokenizer.from_json(converted())
+
     probes = Texts.encode(_PROBES)
     probes = probes.take(np.flatnonzero(coverage.covers(probes))).compact()
     try:

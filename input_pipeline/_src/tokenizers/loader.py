@@ -8,9 +8,9 @@ from ..base import log
 from ..config import TokenizerSettings
 from ..storage import Storage
 from .coverage import Coverage, UnsupportedModel
-from .fast import NOT_INSTALLED, coverage_of, load_fast
+from .fast import NOT_INSTALLED, FastTokenizer, convert_sentencepiece, coverage_of, load_fast
 from .files import Remembered, TokenizerFiles, find_tokenizer
-from .reference import Reference, Tokenizer, load_reference
+from .reference import Reference, SentencePiece, Tokenizer, load_reference
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,22 @@ class TokenizerLoader:
             tokenizer, reason = self._choice
         return Backend(name=tokenizer.library, reason=reason)
 
+    @property
+    def is_faster_in_workers(self) -> bool:
+        """Whether a worker would tokenize faster than a thread does. It loads nothing to tell."""
+        if "_choice" not in vars(self):
+            return False
+        tokenizer, _reason = self._choice
+        return isinstance(tokenizer, FastTokenizer) and isinstance(self.reference, SentencePiece)
+
     @functools.cached_property
     def _choice(self) -> tuple[Tokenizer, str]:
         if not self.settings.allow_fast:
             return self.reference, "tokenizer_backend=reference"
         try:
-            fast = load_fast(self.reference, self.files, self._coverage, self.is_in_worker)
+            fast = load_fast(
+                self.reference, lambda: self._converted, self._coverage, self.is_in_worker
+            )
         except UnsupportedModel as error:
             log.info("Tokenizing with %s: %s.", self.reference.library, error)
             return self.reference, str(error)
@@ -93,3 +103,8 @@ class TokenizerLoader:
     def _coverage(self) -> Coverage:
         """It goes to the workers with the loader, so that they need not study the model again."""
         return coverage_of(self.reference, self.files)
+
+    @functools.cached_property
+    def _converted(self) -> bytes:
+        """It goes to the workers too."""
+        return convert_sentencepiece(self.files)

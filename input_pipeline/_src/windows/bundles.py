@@ -119,9 +119,9 @@ class IndexedBundle(Bundle):
         """Where each window starts in `_blocks`, and where the last ends."""
         windows = self._count_windows()
         edges = [len(self._blocks) * window // windows for window in range(windows + 1)]
-        small_edge = edges[1] // self._layout.sizes.first_window_divisor
+        small_edge = max(1, edges[1] // self._layout.sizes.first_window_divisor)
         is_whole_source = windows == 1 and self._layout.bundles == 1
-        if self._number == 0 and 0 < small_edge < edges[1] and not is_whole_source:
+        if self._number == 0 and small_edge < edges[1] and not is_whole_source:
             edges.insert(1, small_edge)
         return edges
 

@@ -10,6 +10,8 @@ WORKER_BYTES = 400 * 10**6  # the allowance for each: about what one takes with 
 _FEW_CORES = 4
 _TRAINER_CORES = 2
 _PERIOD_S = 1.0  # Starting a worker costs about as much, so less work is not worth one.
+# A worker for remote files must also load their client. With few cores, that holds up the start.
+_LONG_FIRST_PERIOD_S = 8.0
 _FULL_SHARE = 0.8  # of the cores; if the trainer's process uses more, none is left for a worker
 _BUSY_SHARE = 0.5
 _BUSY_TOTALS = ("cpu/read", "seconds/decode", "seconds/tokenize", "seconds/pack")
@@ -51,7 +53,8 @@ class Growth:
     """Gives the number of workers that are wanted. It never falls, unless workers cannot start.
 
     `auto` begins with none. It doubles them after a period in which jobs were waiting all the time,
-    the threads or workers were busy computing, and a core was left for another worker.
+    the threads or workers were busy computing, and a core was left for another worker. No core need
+    be left if the tokenizer is faster in a worker.
     """
 
     def __init__(self, processes: int | None) -> None:
@@ -59,32 +62,42 @@ class Growth:
         self.wanted = 0
         self._is_auto = processes is None
         self._cores = usable_cores()
+        self._needs_free_core = True  # unless a worker does the same work in less time
+        self._first_period_s = _PERIOD_S
+        self._period_ends_at = 0.0
         self._period_start: _Clocks | None = None
         self._has_caught_up = False  # at any time in this period
 
     def note_job(self, maker: WindowMaker) -> None:
+        if maker.task.inputs.tokenizer.is_faster_in_workers:
+            self._needs_free_core = False
         if not self._is_auto:
             self.wanted = self.limit
         elif is_bound_by_the_gil(maker):
             self.wanted = min(self.limit, max(self.wanted, 2))
+        elif self._cores < _FEW_CORES and maker.files.is_slow and not maker.spec.tokenize:
+            self._first_period_s = _LONG_FIRST_PERIOD_S
 
     def note_backlog(self, unfinished_jobs: int, ready_workers: int, metrics: HostMetrics) -> None:
         if unfinished_jobs <= ready_workers:
             self._has_caught_up = True
         start = self._period_start
-        if self.wanted >= self.limit or (start and time.monotonic() < start.wall + _PERIOD_S):
+        if self.wanted >= self.limit or time.monotonic() < self._period_ends_at:
             return
         now = _Clocks.now(metrics)
         is_behind = not self._has_caught_up
         self._period_start = now
         self._has_caught_up = False
         if start is None:
+            self._period_ends_at = now.wall + self._first_period_s
             return
+        self._period_ends_at = now.wall + _PERIOD_S
         elapsed = now.wall - start.wall
         is_busy = now.busy - start.busy > _BUSY_SHARE * max(ready_workers, 1) * elapsed
         has_free_core = now.process_cpu - start.process_cpu < _FULL_SHARE * self._cores * elapsed
         are_all_ready = ready_workers >= self.wanted
-        if is_busy and has_free_core and are_all_ready and is_behind:
+        would_help = has_free_core or not self._needs_free_core
+        if is_busy and would_help and are_all_ready and is_behind:
             self.wanted = min(self.limit, max(2, 2 * self.wanted))
 
     def stop_at(self, workers: int) -> None:

@@ -19,11 +19,12 @@ import sysconfig
 import time
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ..base import DataError
+from ..base import DataError, order
 
 _OWN_PACKAGE = __name__.partition(".")[0]
 _STARTED_AT = time.time()  # about when the program imported its modules
@@ -108,6 +109,14 @@ def modules_to_send(names: Iterable[str]) -> list[str]:
             used = map(module_of, list(vars(sys.modules[name]).values()))
             to_visit.update(each for each in used if each)
     return sorted(found)
+
+
+def code_fingerprint(modules: Iterable[str]) -> str:
+    """Hashes the files of these modules, and of the user's own that they use."""
+    named = set(modules)
+    hashed = [name for name in modules_to_send(named) if name in named or _is_users(name)]
+    files = filter(os.path.isfile, map(_file_of, hashed))
+    return order.fingerprint([Path(file).read_bytes().hex() for file in files])
 
 
 def module_of(value: object) -> str | None:

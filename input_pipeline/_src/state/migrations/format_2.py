@@ -35,6 +35,7 @@ def migrate(content: dict[str, Json], present: Present) -> None:
     content["stream_revision"] = _REVISION
     content["schedule"] = ""
     content["geometry"]["first_window_divisor"] = 1
+    content["geometry"]["least_buffer_windows"] = 3
     content["capacity"] = content.pop("slots") * _tokens_in_a_row(settings)
     # Pairs were cut whatever the key said.
     was_truncating = settings.pop("use_truncation") or settings["use_dpo"]
