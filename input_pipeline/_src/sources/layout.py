@@ -39,7 +39,7 @@ class LayoutSizes:
     first_window_divisor: int = 1
 
     def for_mixture(self, sources: int) -> "LayoutSizes":
-        """Makes the first windows of a large mixture cheap, since a batch needs nearly one a row."""
+        """Makes a large mixture's first windows cheap, since a batch needs nearly one a row."""
         if sources <= _MANY_SOURCES:
             return self
         return dataclasses.replace(self, first_window_divisor=6, least_buffer_windows=1)

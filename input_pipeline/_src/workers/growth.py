@@ -1,5 +1,6 @@
 """Decides how many workers a reader should have."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ _TRAINER_CORES = 2
 _PERIOD_S = 1.0  # Starting a worker costs about as much, so less work is not worth one.
 # A worker for remote files must also load their client. With few cores, that holds up the start.
 _LONG_FIRST_PERIOD_S = 8.0
+_FIRST_BATCH_S = 2.5  # after the tokenizer has loaded. Workers that start sooner would delay it.
 _FULL_SHARE = 0.8  # of the cores; if the trainer's process uses more, none is left for a worker
 _BUSY_SHARE = 0.5
 _BUSY_TOTALS = ("cpu/read", "seconds/decode", "seconds/tokenize", "seconds/pack")
@@ -62,7 +64,7 @@ class Growth:
         self.wanted = 0
         self._is_auto = processes is None
         self._cores = usable_cores()
-        self._needs_free_core = True  # unless a worker does the same work in less time
+        self._needs_free_core_until = math.inf
         self._first_period_s = _PERIOD_S
         self._period_ends_at = 0.0
         self._period_start: _Clocks | None = None
@@ -70,7 +72,8 @@ class Growth:
 
     def note_job(self, maker: WindowMaker) -> None:
         if maker.task.inputs.tokenizer.is_faster_in_workers:
-            self._needs_free_core = False
+            soon = time.monotonic() + _FIRST_BATCH_S
+            self._needs_free_core_until = min(self._needs_free_core_until, soon)
         if not self._is_auto:
             self.wanted = self.limit
         elif is_bound_by_the_gil(maker):
@@ -96,7 +99,7 @@ class Growth:
         is_busy = now.busy - start.busy > _BUSY_SHARE * max(ready_workers, 1) * elapsed
         has_free_core = now.process_cpu - start.process_cpu < _FULL_SHARE * self._cores * elapsed
         are_all_ready = ready_workers >= self.wanted
-        would_help = has_free_core or not self._needs_free_core
+        would_help = has_free_core or now.wall > self._needs_free_core_until
         if is_busy and would_help and are_all_ready and is_behind:
             self.wanted = min(self.limit, max(2, 2 * self.wanted))
 
