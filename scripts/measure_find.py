@@ -62,7 +62,7 @@ def find(config, folder, document, step, steps):
     matches = search(history.today, query).matches
     search_s = time.perf_counter() - search_start
     traced = trace(history, matches, steps, on_batch=lambda: None)
-    if traced.deliveries != [[(step, 0)]]:
+    if traced.deliveries != [[(step, 0, 0, ROW_LENGTH)]]:
         raise SystemExit(f"Document {document} was at step {step}, not {traced.deliveries}.")
     return search_s, time.perf_counter() - start - search_s, traced.replayed_batches
 

@@ -265,3 +265,16 @@ def test_a_document_of_evaluations_own_data_is_held_out(tmp_path, capsys):
     run.leg(keys | {"train_split": "train[:50%]", "eval_split": "train[50%:]"}, 3)
     [match] = run.ask(capsys, "find", "--where=id=doc-289", "--json")["matches"]
     assert (match["status"], match["trained"]) == ("held_out", [])
+
+
+def test_each_piece_of_a_split_record_has_its_tokens(tmp_path, capsys):
+    records = [{"id": "long", "text": list(range(2000, 2100))}]
+    records += marked_records(60, 0, random.Random(0))
+    run = Run(tmp_path)
+    run.leg({"grain_train_files": write(tmp_path / "a.jsonl", records), "global_batch_size": 64}, 1)
+    [match] = run.ask(capsys, "find", "--where=id=long", "--json")["matches"]
+    assert sum(piece["tokens"] for piece in match["pieces"]) == 100
+    for piece in match["pieces"]:
+        row = run.batches[0]["inputs"][piece["row"]]
+        first = 2000 + piece["first_token"]
+        assert set(range(first, first + piece["tokens"])) <= set(row.tolist())

@@ -21,7 +21,7 @@ _STATUS_TEXTS = {
     "held_out": "held out for evaluation",
     "excluded": "excluded by this config",
     "filtered": "dropped by this config's filters",
-    "to_come": "still to come, if the run gets to it",
+    "to_come": "still to come at step {until_step:,}. To look further, give --until",
     "passed": "passed over: it gave no row, or its step was skipped",
 }
 
@@ -161,11 +161,13 @@ def _describe(match: Match, deliveries: list[Delivery], is_to_come: bool) -> ter
         status = match.left_out
     else:
         status = "to_come" if is_to_come else "passed"
+    places = dict.fromkeys((each.step, each.row) for each in deliveries)
     return {
         "source": match.source,
         "file": redact(match.origin.path),
         "record": match.origin.record,
-        "trained": [each._asdict() for each in deliveries],
+        "trained": [{"step": step, "row": row} for step, row in places],
+        "pieces": [each._asdict() for each in deliveries],
         "status": status,
         "columns": terminal.plain(match.columns),
         "phrases": match.phrases,
@@ -174,18 +176,21 @@ def _describe(match: Match, deliveries: list[Delivery], is_to_come: bool) -> ter
 
 def _show(report: terminal.Report) -> None:
     for match in report["matches"]:
-        terminal.say(f"{match['source']}: {match['file']}, {match['record']}", "cyan")
+        terminal.say(
+            f"{match['file']}, {match['record']}, of the source {match['source']!r}", "cyan"
+        )
         for name, value in match["columns"].items():
             terminal.say(f"  {name}: {str(value)[:_SHOWN_CHARACTERS]}")
         for phrase in match["phrases"]:
             terminal.say(f"  holds: {phrase[:_SHOWN_CHARACTERS]}")
-        trained = match["trained"]
+        trained = match["pieces"]
         for each in trained[:_MOST_SHOWN_DELIVERIES]:
-            terminal.say(f"  trained at step {each['step']}, row {each['row']}")
+            extent = f"{each['tokens']:,} tokens from token {each['first_token']:,}"
+            terminal.say(f"  trained at step {each['step']}, row {each['row']}: {extent}")
         if len(trained) > _MOST_SHOWN_DELIVERIES:
             terminal.say(f"  and {len(trained) - _MOST_SHOWN_DELIVERIES:,} more; --json has all")
         if not trained:
-            terminal.say(f"  {_STATUS_TEXTS[match['status']]}")
+            terminal.say("  " + _STATUS_TEXTS[match["status"]].format(**report))
     trained_on = sum(match["status"] == "trained" for match in report["matches"])
     terminal.say(
         f"Matches: {len(report['matches']):,}. Trained on before step {report['until_step']:,}: "

@@ -149,7 +149,10 @@ def _check_found(
     rows = [row for report in reports for row in report["rows"]]
     missing_rows = set(arguments.rows or ()) - {row["row"] for row in rows}
     if missing_rows:
-        raise ConfigError(f"--rows has {min(missing_rows)}, but no such row has data. Lower it.")
+        raise ConfigError(
+            f"--rows has {min(missing_rows)}, but the batch has no such row, or that row is "
+            "padding. Rows count from 0."
+        )
     documents = [document for row in rows for document in row["documents"]]
     for name in arguments.columns:
         if documents and not any(name in each.get("fields", ()) for each in documents):
@@ -194,7 +197,9 @@ def _show(report: terminal.Report, full: bool) -> None:
     terminal.say(
         f"Step {report['step']:,}, replayed from step {report['replayed_from']:,}.", "bold"
     )
-    terminal.say(f"skip_steps=[[{report['skip_step']},{report['skip_step']}]] would pass over it.")
+    terminal.say(
+        f"To make a run skip it, set skip_steps=[[{report['skip_step']},{report['skip_step']}]]."
+    )
     for row in report["rows"]:
         terminal.say()
         terminal.say(f"row {row['row']}: {row['source']}, epoch {row['epoch']}", "bold")

@@ -23,8 +23,21 @@ _MOST_WATCHED = 64  # With more matches, looking would cost more than it saves.
 
 
 class Delivery(NamedTuple):
+    """A piece of a record in a batch. A record that is not split is one piece."""
+
     step: int
     row: int
+    first_token: int  # in the record's document
+    tokens: int
+
+
+class _Piece(NamedTuple):
+    match: int
+    first_token: int
+    tokens: int
+
+
+_PiecesByRow = dict[int, list[_Piece]]
 
 
 class Trace(NamedTuple):
@@ -116,14 +129,15 @@ class _Tracer:
             now = self._standings(batch.data, batch.state_after(), wanted)
             return not any(self._is_awaited(batch, i, now.get(i), later.get(i)) for i in wanted)
 
-        rows_of: dict[PlainKey, dict[int, list[int]]] = {}  # of the windows in use
+        rows_of: dict[PlainKey, _PiecesByRow] = {}  # of the windows in use
         for batch in self._history.replay(interval, is_done):
             if last and batch.loop is not last.loop:  # Other keys give the same windows other rows.
                 rows_of.clear()
-            for index, row in self._delivered_in(batch, rows_of):
+            for piece, row in self._delivered_in(batch, rows_of):
                 step, micro_batch = divmod(batch.number, self._history.per_step)
                 rows = batch.data.settings.schedule.batching.rows_at(batch.number)
-                self._deliveries[index].append(Delivery(step, micro_batch * rows + row))
+                delivery = Delivery(step, micro_batch * rows + row, piece.first_token, piece.tokens)
+                self._deliveries[piece.match].append(delivery)
             self._replayed += 1
             self._on_batch()
             last = batch
@@ -146,26 +160,26 @@ class _Tracer:
         return has_another_epoch or now.stage in (Stage.AHEAD, Stage.NEAR)
 
     def _delivered_in(
-        self, batch: ReplayedBatch, rows_of: dict[PlainKey, dict[int, list[int]]]
-    ) -> Iterator[tuple[int, int]]:
-        """Yields each match in a batch, with its row. `rows_of` remembers the windows' matches."""
+        self, batch: ReplayedBatch, rows_of: dict[PlainKey, _PiecesByRow]
+    ) -> Iterator[tuple[_Piece, int]]:
+        """Yields each piece of a match in a batch, with its row. `rows_of` is a cache."""
         destinations = iter(batch.plan.destinations.tolist())
         for key, first, stop in batch.plan.taken():
             if key not in rows_of:
                 rows_of[key] = self._matches_by_row(batch, WindowKey(*key))
             for row in range(first, stop):
                 destination = next(destinations)
-                for index in rows_of[key].get(row, ()):
-                    yield index, destination
+                for piece in rows_of[key].get(row, ()):
+                    yield piece, destination
         for key in batch.plan.finished:
             rows_of.pop(key, None)
 
-    def _matches_by_row(self, batch: ReplayedBatch, key: WindowKey) -> dict[int, list[int]]:
+    def _matches_by_row(self, batch: ReplayedBatch, key: WindowKey) -> _PiecesByRow:
         window: Window = batch.loop.reader.window(key)
         maker = batch.data.maker_at(key.source, key.epoch)
         rows = window.rows
         piece_origins = window.origins[rows.pieces[:, 0]]
-        by_row = collections.defaultdict[int, list[int]](list)
+        by_row = collections.defaultdict[int, list[_Piece]](list)
         for file in np.unique(piece_origins[:, 0]).tolist():
             numbers = self._in_file.get((maker.spec.name, maker.layout.listing.files[file].path))
             if not numbers:
@@ -174,8 +188,8 @@ class _Tracer:
             for piece in np.flatnonzero(is_match).tolist():
                 row = int(rows.first_pieces.searchsorted(piece, "right")) - 1
                 index = numbers[int(piece_origins[piece, 1])]
-                if index not in by_row[row]:
-                    by_row[row].append(index)
+                _, start, stop = rows.pieces[piece].tolist()
+                by_row[row].append(_Piece(match=index, first_token=start, tokens=stop - start))
         return by_row
 
 
