@@ -81,6 +81,13 @@ def fresh_warnings():
     warn_once.cache_clear()
 
 
+@pytest.fixture(autouse=True)
+def patient_reads(monkeypatch):
+    """Keeps a busy machine from causing hedged reads, since tests count requests and bytes."""
+    for name in ("_FIRST_DELAY_S", "_LEAST_DELAY_S"):
+        monkeypatch.setattr(f"input_pipeline._src.storage.hedging.{name}", 15)
+
+
 @pytest.fixture
 def gcs(request):
     server = request.config.gcs

@@ -266,7 +266,7 @@ def test_a_kept_column_may_be_nested_missing_or_of_several_types(tmp_path, text_
 def test_a_column_that_is_not_there_is_refused(tmp_path, text_config, capsys):
     config = text_config(grain_train_files=write(tmp_path / "a.jsonl", records(20)))
     prepare(config, tmp_path / "out", "--keep-columns=scor", status=1)
-    assert "no source has that column. Did you mean 'score'?" in capsys.readouterr().err
+    assert "that column in its first records. Did you mean 'score'?" in capsys.readouterr().err
     prepared = prepare(config, tmp_path / "out")
     with pytest.raises(ip.ConfigError, match="train_filters needs .* --keep-columns score"):
         documents(prepared, train_filters=[["score", ">", 0]])

@@ -170,7 +170,7 @@ def test_a_state_keeps_its_order_and_its_hold_out(tmp_path, saved, now, name):
 def test_too_much_to_unpack_is_refused_with_both_ways_on(tmp_path, monkeypatch):
     path = write_sorted(tmp_path, "jsonl.gz")
     monkeypatch.setattr(access, "MOST_UNPACKED_BYTES", 1000)
-    with pytest.raises(ip.ConfigError, match="only 1 places.*prepare.*data_shuffle=stream"):
+    with pytest.raises(ip.ConfigError, match="too few places.*prepare.*data_shuffle=stream"):
         iterator(path)
     assert sorted(documents_of(run(path, data_shuffle="stream"))) == SORTED
 

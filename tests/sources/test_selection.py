@@ -77,7 +77,7 @@ def test_slices_of_plain_files_are_complements_in_the_files_order(tmp_path, endi
         in_last = sum(len(record["text"]) for record in RECORDS[666:])
         assert len(tail) == pytest.approx(in_last * sum(sizes) / 10 / sizes[-1], rel=0.15)
     assert "same data" not in caplog.text
-    with pytest.raises(ip.ConfigError, match=r"records of 1 files.*allow_eval_overlap"):
+    with pytest.raises(ip.ConfigError, match=r"records of \S+part-002\S+ Name.*allow_eval_overlap"):
         iterators(files, eval_interval=1, train_split="train[:90%]", eval_split="train[80%:]")
 
 

@@ -25,8 +25,9 @@ SILENT = {"delay": 3600}
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def impatient(monkeypatch, patient_reads):
     monkeypatch.setattr(hedging, "_FIRST_DELAY_S", 0.25)
+    monkeypatch.setattr(hedging, "_LEAST_DELAY_S", 0.25)
 
 
 @pytest.mark.parametrize("ending", ["array_record", "jsonl", "jsonl.zst", "parquet", "npy", "bin"])
@@ -53,6 +54,22 @@ def test_hedges_are_a_few_percent_of_the_reads_when_all_are_slow(monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(50) as pool:
         list(pool.map(lambda _: hedger.first_answer(read, 0), range(1000)))
     assert 1020 < len(calls) <= 1060
+
+
+def test_a_burst_of_slow_reads_leaves_a_hedge_for_one_that_stays_slow(monkeypatch):
+    monkeypatch.setattr(hedging.Hedger, "_delay", lambda self: 0.001)
+    monkeypatch.setattr(hedging, "_HEDGES_PER_READ", 0)
+    monkeypatch.setattr(hedging, "_OVERDUE_S", 3600)
+    monkeypatch.setattr(hedging, "SILENCE_S", 3600)
+    hedger = hedging.Hedger(HostMetrics())
+    for _ in range(30):
+        hedger.first_answer(lambda: time.sleep(0.02), 0)
+
+    monkeypatch.setattr(hedging, "_OVERDUE_S", 0.1)
+    is_over = threading.Event()
+    calls = iter([lambda: is_over.wait(30), lambda: "second"])
+    assert hedger.first_answer(lambda: next(calls)(), 0) == "second"
+    is_over.set()
 
 
 def test_a_lost_request_is_sent_again_though_no_hedge_is_left(monkeypatch):

@@ -148,6 +148,7 @@ def test_hosts_that_have_loaded_in_time_need_no_collective_but_the_batch(tmp_pat
                 if step == 10:
                     host.gather = lambda value: gathers.append(value) or gather(value)
                 batches.append(next(train))
+                concurrent.futures.wait(train.loop.reader.futures.values(), 60)
                 concurrent.futures.wait(train.loop._late._loading.values(), 60)
             return gathers, digests(batches)
 

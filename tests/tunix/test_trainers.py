@@ -93,7 +93,7 @@ def test_a_stopped_trainer_resumes_to_the_same_batches_and_losses(
     capsys.readouterr()
     arguments = [str(tmp_path / "my.yml"), f"--checkpoint={folder}", "--step=3", "--json"]
     assert main(["inspect", *arguments]) == 0
-    assert json.loads(capsys.readouterr().out)["replayed_from"] == 4
+    assert json.loads(capsys.readouterr().out)["replayed_from"] == 2  # which is batch 4
 
 
 @pytest.mark.slow

@@ -63,16 +63,17 @@ DOCUMENT_MARK_KEYS = tuple(key for key in TokenFileSettings._fields if key != "t
 """The keys that say where the documents of a token file end, and what follows from that."""
 
 
-_SAVED_SCHEDULE_KEYS = (
-    "unit",
-    "criterion",
-    "max_bad_records",
-    "pad_after_end",
-    "passes",
-    "stop_first",
-    "drop_remainder",
-    "skip_steps",
-)
+# A state leaves out a key that has its value here, so these values must never change.
+_USUAL_SCHEDULE_KEYS: Keys = {
+    "unit": "rows",
+    "criterion": "first_dataset_exhausted",
+    "max_bad_records": 0,
+    "pad_after_end": False,
+    "passes": 1,
+    "stop_first": False,
+    "drop_remainder": False,
+    "skip_steps": [],
+}
 
 
 class ScheduleSettings(NamedTuple):
@@ -92,8 +93,15 @@ class ScheduleSettings(NamedTuple):
 
     def saved_keys(self) -> str:
         """Returns as JSON those that may change at a resume, so that a replay can have them."""
-        keys = {name: getattr(self, name) for name in _SAVED_SCHEDULE_KEYS}
-        return json.dumps(keys, separators=(",", ":"))
+        keys = self._replace(skip_steps=list(self.skip_steps))._asdict()
+        unusual = {
+            name: keys[name] for name, usual in _USUAL_SCHEDULE_KEYS.items() if keys[name] != usual
+        }
+        return json.dumps(unusual, separators=(",", ":"))
+
+    def with_saved_keys(self, saved: str) -> "ScheduleSettings":
+        """Returns these settings with the keys that `saved_keys` gave."""
+        return self._replace(**_USUAL_SCHEDULE_KEYS | json.loads(saved))
 
 
 class DataSettings(NamedTuple):

@@ -79,7 +79,7 @@ def past_keys(
 def _with_schedule_of(settings: DataSettings, then: State) -> DataSettings:
     if not then.schedule_keys:  # An older format has none.
         return settings
-    schedule = settings.schedule._replace(**json.loads(then.schedule_keys))
+    schedule = settings.schedule.with_saved_keys(then.schedule_keys)
     return settings._replace(schedule=schedule, token_file_unit=schedule.unit)
 
 

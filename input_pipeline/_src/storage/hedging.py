@@ -24,6 +24,9 @@ _BYTES_PER_LATENCY = 4 << 20  # To transfer so many takes about as long as to ge
 # Each read earns a share of a hedge, so that an outage does not double the load.
 _HEDGES_PER_READ = 0.04
 _MOST_SAVED_HEDGES = 20
+# When this process is held up, all its reads look slow. So some hedges wait for reads that stay so.
+_RESERVED_HEDGES = 8
+_OVERDUE_S = 2.0
 SILENCE_S = 15
 """After so long a request counts as lost, and is sent again even if no hedge has been earned."""
 _MOST_COPIES = 4
@@ -57,8 +60,9 @@ class Hedger:
                 answer = done.pop().result()
                 self._note_read(answer.seconds / size_factor)
                 return answer.value
-            is_lost = time.monotonic() - sent_at > size_factor * SILENCE_S
-            if len(copies) < _MOST_COPIES and (is_lost or self._spend_a_hedge()):
+            waited_s = (time.monotonic() - sent_at) / size_factor
+            is_lost = waited_s > SILENCE_S
+            if len(copies) < _MOST_COPIES and (is_lost or self._spend_a_hedge(waited_s)):
                 self._metrics.add(requests=1, hedged_reads=1)
                 copies.append(self._pool.submit(_timed, read))
                 sent_at = time.monotonic()
@@ -80,9 +84,10 @@ class Hedger:
             self._timings.append(seconds)
             self._saved_hedges = min(self._saved_hedges + _HEDGES_PER_READ, _MOST_SAVED_HEDGES)
 
-    def _spend_a_hedge(self) -> bool:
+    def _spend_a_hedge(self, waited_s: float) -> bool:
+        reserved = 0 if waited_s > _OVERDUE_S else _RESERVED_HEDGES
         with self._lock:
-            if self._saved_hedges < 1:
+            if self._saved_hedges < reserved + 1:
                 return False
             self._saved_hedges -= 1
             return True
