@@ -135,7 +135,9 @@ WITH_EXAMPLES = [
     page
     for page in PAGES
     if page not in TESTED_APART
-    and re.search(r"^(```(python|yaml)$|input-pipeline )", page.read_text(), re.MULTILINE)
+    and re.search(
+        r"^```(python|yaml)$|^```sh\n[^`]*^input-pipeline ", page.read_text(), re.MULTILINE
+    )
 ]
 
 
