@@ -198,7 +198,8 @@ def main():
             ]
             keys += ["global_batch_size=32", *own]
             run = report_of("benchmark", *keys, f"--steps={steps}")
-            plan = report_of("plan", *keys, "--step-time=1", f"--cores-per-host={os.cpu_count()}")
+            workers = f"data_worker_processes={run['hosts'][0]['workers']}"
+            plan = report_of("plan", *keys, workers, "--step-time=1")
         peak = run["hosts"][0]["peak_memory_bytes"]
         allowed = plan["per_reader"]["memory_bytes"]
         print(
