@@ -148,6 +148,12 @@ class Measurements:
             self.server.set_faults(LATENCY, SLOW_REQUESTS)
             print(f"{ending}: {describe(self.train(keys, self.steps))}", flush=True)
 
+    def floor(self):
+        """What `next()` costs with no request and next to no reading: token files on disk."""
+        self.linked("npy", "npy", 200)
+        keys = [*KEYS, f"grain_train_files={self.folder / 'bucket' / 'npy'}", "mmap_eod_id=2"]
+        print(f"npy on disk: {describe(self.train(keys, self.steps))}", flush=True)
+
     def maxtext(self):
         """MaxText beside ours on the same objects, at 8 rows every 0.4 s."""
         for ending, kind in (("parquet", "parquet"), ("array_record", "arrayrecord")):
@@ -252,7 +258,7 @@ def main():
     if sys.argv[1:2] == ["--job"]:
         print("\n" + json.dumps(train_here(json.loads(sys.argv[2]))), flush=True)
         end_with_workers()
-    names = ["slow", "sources", "disk", "mixing", "maxtext"]
+    names = ["slow", "floor", "sources", "disk", "mixing", "maxtext"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -72,6 +72,7 @@ def run_examples(page):
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
             run_block(kind, text, page, names)
         printed = out.getvalue()
+        print(printed, end="")
     return len(blocks), names
 
 
