@@ -58,7 +58,7 @@ def find(config, folder, document, step, steps):
     start = time.perf_counter()
     history = History(config, find_checkpoints(str(folder), config), devices=None)
     search_start = time.perf_counter()
-    query = Query({"id": ExcludedValues.of_values([document])}, phrases=[], shown_columns=[])
+    query = Query({"id": ExcludedValues.of_values([str(document)])}, phrases=[], shown_columns=[])
     matches = search(history.today, query).matches
     search_s = time.perf_counter() - search_start
     traced = trace(history, matches, steps, on_batch=lambda: None)
