@@ -155,25 +155,26 @@ class Measurements:
         print(f"npy on disk: {describe(self.train(keys, self.steps))}", flush=True)
 
     def maxtext(self):
-        """MaxText beside ours on the same objects, at 8 rows every 0.4 s."""
-        for ending, kind in (("parquet", "parquet"), ("array_record", "arrayrecord")):
-            url = self.linked(ending, ending, 200)
-            files = [f"{url}/part-{number:03}.{ending}" for number in range(200)]
-            both = [
-                "dataset_type=grain",
-                "per_device_batch_size=8",
-                "max_target_length=2048",
-                "tokenize_train_data=false",
-                f"tokenizer_path={self.tokenizer}",
-                f"grain_file_type={kind}",
-                f"grain_train_files={url}/part-*",
-            ]
-            theirs = [*both, "grain_worker_count=1"]
-            self.server.set_faults(LATENCY, SLOW_REQUESTS)
-            steps = self.steps // 3
-            their_run = self.train(theirs, steps, 0.4, maxtext_files=files)
-            print(f"{ending}, MaxText: {describe(their_run)}", flush=True)
-            print(f"{ending}, ours: {describe(self.train(both, steps, 0.4))}", flush=True)
+        """MaxText beside ours on the same ArrayRecord objects, at 8 rows every 0.4 s.
+
+        It reads Parquet with PyArrow's own client, which opens no file of the fake GCS.
+        """
+        url = self.linked("array_record", "array_record", 200)
+        files = [f"{url}/part-{number:03}.array_record" for number in range(200)]
+        both = [
+            "dataset_type=grain",
+            "per_device_batch_size=8",
+            "max_target_length=2048",
+            "tokenize_train_data=false",
+            f"tokenizer_path={self.tokenizer}",
+            f"grain_train_files={url}/part-*",
+        ]
+        self.server.set_faults(LATENCY, SLOW_REQUESTS)
+        steps = self.steps // 10
+        ours = self.train(both, steps, 0.4)
+        print(f"ours: {describe(ours)}", flush=True)
+        theirs = self.train([*both, "grain_worker_count=1"], steps, 0.4, maxtext_files=files)
+        print(f"MaxText: {describe(theirs)}", flush=True)
 
     def sources(self):
         """300 sources of 40 files, with weights from 1 to 1,000 in equal ratios."""
