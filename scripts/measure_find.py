@@ -26,7 +26,7 @@ ROWS = 8
 ROW_LENGTH = 256
 FILES = 32
 SAVE_EVERY = 500
-SOUGHT = 5  # documents near each step
+SOUGHT = 2  # documents near each step
 STEPS_APART = 41
 
 
@@ -93,7 +93,8 @@ def main():
             search_s, rest_s, replayed = map(statistics.median, zip(*results, strict=True))
             print(
                 f"near step {near:,}: search {search_s:.2f} s, all else {rest_s:.2f} s, "
-                f"{replayed:,} steps replayed"
+                f"{replayed:,} steps replayed",
+                flush=True,
             )
 
 

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -159,8 +160,14 @@ class Measurements:
 
         It reads Parquet with PyArrow's own client, which opens no file of the fake GCS.
         """
-        url = self.linked("array_record", "array_record", 200)
-        files = [f"{url}/part-{number:03}.array_record" for number in range(200)]
+        # It fails on ids that are longer than a row, and these files have none.
+        originals = sorted((self.corpus / "ids").iterdir())
+        folder = self.folder / "bucket" / "short"
+        folder.mkdir(parents=True)
+        for path in originals:
+            shutil.copy(path, folder)
+        url = "gs://bucket/short"
+        files = [f"{url}/{path.name}" for path in originals]
         both = [
             "dataset_type=grain",
             "per_device_batch_size=8",
