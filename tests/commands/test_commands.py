@@ -55,6 +55,7 @@ def test_the_benchmark_reports_each_host(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_installed_command_finds_a_transform_in_its_folder_and_log_lines_name_their_host(
     tmp_path,
 ):
@@ -198,6 +199,7 @@ def test_plan_recommends_only_the_workers_that_are_needed(tmp_path, call):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_command_joins_the_cluster_of_maxtexts_variables_for_gpus(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

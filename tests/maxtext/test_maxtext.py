@@ -141,6 +141,7 @@ def test_the_losses_of_the_sources_make_up_the_whole_loss(tmp_path, hf_tokenizer
     )
 
 
+@pytest.mark.slow
 def test_the_end_of_the_data_is_success_after_one_ramp_up_and_a_damaged_file_is_not(tmp_path):
     files = write(tmp_path / "a.array_record", [[5] * 128] * 30)
     keys = [

@@ -48,7 +48,7 @@ def changed(keys, rng, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(2, 8)))]
 )
 @pytest.mark.large
 def test_campaigns_with_changes_of_plan(tmp_path, capsys, monkeypatch, seed):

@@ -221,7 +221,9 @@ def test_one_source_may_have_a_global_shuffle_and_a_state_knows(tmp_path):
         iterator(mixture={"train": {"path": path}}).set_state(state)
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "array_record", "parquet"])
+@pytest.mark.parametrize(
+    "ending", ["jsonl", pytest.param("array_record", marks=pytest.mark.slow), "parquet"]
+)
 def test_the_small_first_windows_of_a_large_mixture_lose_nothing(
     tmp_path, monkeypatch, small_windows, ending
 ):
