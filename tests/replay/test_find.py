@@ -79,7 +79,12 @@ def test_campaigns_with_changes_of_plan(tmp_path, capsys, monkeypatch, seed):
 
 @pytest.mark.parametrize(
     ("ending", "shuffle"),
-    [("jsonl", "block"), ("parquet", "block"), ("jsonl.gz", "stream"), ("array_record", "global")],
+    [
+        ("jsonl", "block"),
+        ("jsonl.gz", "stream"),
+        pytest.param("parquet", "block", marks=pytest.mark.slow),
+        pytest.param("array_record", "global", marks=pytest.mark.slow),
+    ],
 )
 def test_only_the_steps_near_a_document_are_replayed(tmp_path, capsys, ending, shuffle):
     records = marked_records(1500, 0, random.Random(0))
