@@ -70,6 +70,8 @@ def simulate(hosts, expansion, rows, sources, moving):
     routes = plan_routes(Cluster(devices, slices, readers), rows, rows // len(devices), row_bytes)
     exchanged = sum(stage.peers * stage.capacity for stage in routes.stages) or rows
     identity = SourceIdentity(
+        access="direct",
+        exact_share='{"weight":[[0,0.0123]]}',
         files="f" * 16,
         sample="f" * 8,
         checksums="f" * 16,
@@ -88,7 +90,7 @@ def simulate(hosts, expansion, rows, sources, moving):
         )
         for i, progress in enumerate(position.sources)
     }
-    state = codec.encode(State(position, {}, LayoutSizes(), rows, (), "", saved))
+    state = codec.encode(State(position, {}, LayoutSizes(), rows, (), "", "{}", saved))
     balance = np.array(cluster.fullest) * len(readers) / rows
     return [
         hosts,
