@@ -148,7 +148,7 @@ class Pools:
         self.listers = Pool("list", CORES + 48)
         self.requests = Pool("request", 96)
         self.ranges = Pool("range", 96)
-        self.decoders = Pool("decode", CORES)  # for bytes that are there
+        self.decoders = Pool("decode", CORES)  # They decode bytes that have been fetched.
         self._detached = Pool("callback", 256, awaited_at_exit=False)
 
     def until_exit(self, function: Callable[..., T], *arguments: object) -> T:

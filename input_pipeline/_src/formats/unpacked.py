@@ -256,10 +256,7 @@ def _read_index(path: Path) -> _Index:
         pickled = file.read(max(end - file.tell(), 0))
     if not pickled or google_crc32c.Checksum(pickled).digest() != checksum:
         raise _Damaged
-    fields = pickle.loads(pickled)
-    if len(fields) != len(_Index._fields):  # It is from another checkout of this version.
-        raise _Damaged
-    return _Index(*fields)
+    return _Index(*pickle.loads(pickled))
 
 
 _VERSION = importlib.metadata.version("input-pipeline")  # Another may cut or pickle in other ways.

@@ -260,9 +260,7 @@ def _fingerprint(preparation: Preparation) -> str:
     settings = maker.task.inputs.settings
     listing = source.listing
     fields = document_fields(source.spec)
-    fields.pop(
-        "transforms", None
-    )  # Their code counts, and the manifest has a sample of their work.
+    fields.pop("transforms", None)  # Their code is hashed below.
     fields.pop("exclusions", None)  # Their values count, and not where their files lie.
     parts: list[object] = [
         listing.fingerprint(),

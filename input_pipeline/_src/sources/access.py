@@ -23,7 +23,7 @@ UNPACKED = "unpacked"
 WHOLE_FILES = "whole_files"
 
 _ENOUGH_ENTRIES = 8  # A source with so many files or row groups mixes as it is.
-_MOST_SHARE_OF_AN_ENTRY = 0.25  # of the source's bytes. With more, the small ones do not help.
+_MOST_SHARE_OF_AN_ENTRY = 0.25  # of the source's bytes, in any one file or row group
 _BUFFERED_BYTES = 256 << 10  # However well so few are compressed, one shuffle buffer has them all.
 MOST_UNPACKED_BYTES = 4 * 10**9  # of one source, as stored
 _MOST_FOOTERS = 1024  # of all sources together

@@ -33,13 +33,17 @@ class LayoutSizes:
     strata: int = 48  # equal parts of the source, which the open bundles cover evenly
     sequential_streams: int = 4  # slices in a bundle of sequential files
     buffer_windows: int = 24  # in the shuffle buffers of a sequential source
-    least_buffer_windows: int = 3  # in that of each of its bundles
+    least_buffer_windows: int = 3  # in the shuffle buffer of each bundle
     open_bundles: int = 16  # at least; large batches get one for every four rows
     # The first window of an epoch of indexed files is so many times smaller than the others.
     first_window_divisor: int = 1
 
     def for_mixture(self, sources: int) -> "LayoutSizes":
-        """Makes a large mixture's first windows cheap, since a batch needs nearly one a row."""
+        """Returns the sizes for a mixture of so many sources.
+
+        The first batch of a large mixture needs a window for nearly every row. So those windows
+        and their shuffle buffers are made small.
+        """
         if sources <= _MANY_SOURCES:
             return self
         return dataclasses.replace(self, first_window_divisor=6, least_buffer_windows=1)

@@ -24,7 +24,8 @@ _BYTES_PER_LATENCY = 4 << 20  # To transfer so many takes about as long as to ge
 # Each read earns a share of a hedge, so that an outage does not double the load.
 _HEDGES_PER_READ = 0.04
 _MOST_SAVED_HEDGES = 20
-# When this process is held up, all its reads look slow. So some hedges wait for reads that stay so.
+# When this process is held up, all its reads look slow, and would use up every saved hedge.
+# So some hedges are kept for reads that have waited for longer than `_OVERDUE_S`.
 _RESERVED_HEDGES = 8
 _OVERDUE_S = 2.0
 SILENCE_S = 15
