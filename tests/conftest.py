@@ -17,18 +17,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    """Starts the fake server, and points every client at it, before any test module is imported."""
+def _start_offline():
+    """Starts the fake server and points every client at it. Returns it and a temporary folder."""
     root = Path(tempfile.mkdtemp(prefix="input_pipeline_tests_"))
-    config.gcs = FakeGcs(root)
+    server = FakeGcs(root)
     # Unpacked copies go there too, and so end with the tests.
-    config.temporary = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="t")
+    temporary = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="t")
     maxtext_keys = [name for name in os.environ if name.startswith("M_")]
     for name in ["HF_TOKEN", "HF_HUB_OFFLINE", *maxtext_keys]:
         os.environ.pop(name, None)
-    os.environ.update(
-        config.gcs.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4"
-    )
+    os.environ.update(server.environment(), HF_HOME=str(root / "hf_home"), JAX_NUM_CPU_DEVICES="4")
+    return server, temporary
+
+
+# Clients read their variables at import, and pytest may import a folder's conftest before any hook.
+_SERVER, _TEMPORARY = _start_offline()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,10 +71,10 @@ def compile_each_program_once():
         yield
 
 
-def pytest_unconfigure(config):
-    config.gcs.close()
-    shutil.rmtree(config.gcs.root)
-    shutil.rmtree(config.temporary, ignore_errors=True)
+def pytest_unconfigure():
+    _SERVER.close()
+    shutil.rmtree(_SERVER.root)
+    shutil.rmtree(_TEMPORARY, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
@@ -89,11 +92,10 @@ def patient_reads(monkeypatch):
 
 
 @pytest.fixture
-def gcs(request):
-    server = request.config.gcs
-    server.take_log()
-    yield server
-    server.set_faults()
+def gcs():
+    _SERVER.take_log()
+    yield _SERVER
+    _SERVER.set_faults()
 
 
 @pytest.fixture
