@@ -190,6 +190,20 @@ def test_a_prompt_that_both_replies_hold_is_not_repeated(pairs, replies):
     assert pairs(replies | {"prompt": "p"}, *replies) == pairs(replies, *replies)
 
 
+def test_conversations_that_open_with_a_greeting_hold_their_prompt(pairs):
+    greeting = {"role": "assistant", "content": "hello"}
+    replies = {name: [greeting, *messages] for name, messages in WHOLE.items()}
+    assert pairs(replies | {"prompt": "p"}, "prompt", *replies) == pairs(replies, *replies)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@pytest.mark.parametrize("column", ["prompt_input_ids", "prompt_ids", "question"])
+def test_the_ids_of_a_prompt_that_is_not_named_are_not_lost(tmp_path, column, ending):
+    path = write(tmp_path / f"a.{ending}", [{column: [5, 6], "chosen": [7], "rejected": [8]}])
+    with pytest.raises(REFUSED, match=f"'{column}'"):
+        load(path, use_dpo=True, train_data_columns=["chosen", "rejected"])
+
+
 def test_a_prompt_that_is_not_named_follows_a_named_history(pairs):
     record = MESSAGES | {"history": chat("x", "y")}
     found = pairs(record, "history", "chosen", "rejected")
@@ -219,6 +233,9 @@ def test_a_pairs_instruction_gets_its_input(pairs, named):
         {"textRejected": " r", "textChosen": " c", "q": "p"},
         {"q": "p", "dispreferred": " r", "preferred": " c"},
         {"q": "p", "rejected": " r", "response": " c"},
+        {"prompt": "p", "response": " c", "non_preferred_response": " r"},
+        {"prompt": "p", "less_preferred": " r", "response": " c"},
+        {"prompt": "p", "harmless_rejected": " r", "harmless_chosen": " c"},
         {"q": "p", "first": " c", "second": " r"},
     ],
     ids=" ".join,

@@ -505,3 +505,52 @@ def test_a_state_of_dpo_is_refused_under_other_template_arguments(tmp_path, hf_t
         take(first, 1)
         with pytest.raises(ip.StateError, match="another tokenizer"):
             second.set_state(first.get_state())
+
+
+LANGCHAINS = {"name": "f", "args": {"n": "x"}}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        says("assistant", "", tool_calls=[LANGCHAINS | {"type": "tool_call"}]),
+        says("assistant", [LANGCHAINS | {"type": "tool_call"}]),
+        says("assistant", "", function_call=LANGCHAINS),
+        says("tool_call", json.dumps(LANGCHAINS)),
+    ],
+)
+def test_arguments_are_also_found_under_args(learnt, reply):
+    assert learnt({"messages": [ASKS, reply]}, train_data_columns=["messages"]) == [
+        ['[f {"n": "x"}]<|im_end|>']
+    ]
+
+
+@pytest.mark.parametrize("key", ["function_call", "tool_calls"])
+def test_arguments_under_an_unknown_key_are_refused(rows, key):
+    reply = says("assistant", "", **{key: {"name": "f", "kwargs": {"n": "x"}}})
+    with pytest.raises(ip.ConfigError, match="tool call with 'kwargs', but with no 'arguments'"):
+        rows({"messages": [ASKS, reply]})
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        (says("tool", []), "[]"),
+        (says("user", [{"type": "tool_result", "content": 0}]), "0"),
+        (says("user", [{"type": "tool_result", "output": "sunny"}]), "sunny"),
+    ],
+)
+def test_a_result_that_is_empty_or_zero_is_shown(texts, result, shown):
+    messages = [ASKS, says("assistant", "", tool_calls=[CALL]), result, ANSWERS]
+    [text] = texts({"messages": messages}, train_data_columns=["messages"])
+    [expected] = texts(
+        {"messages": [*messages[:2], says("tool", shown), ANSWERS]}, train_data_columns=["messages"]
+    )
+    assert text == expected
+
+
+def test_history_is_learnt_after_a_system_message_in_the_prompt(learnt):
+    record = {"prompt": [says("system", "s"), ASKS], "history": [["q", "h"]], "response": "b"}
+    assert learnt(record, train_data_columns=["prompt", "response"]) == [
+        ["h<|im_end|>", "b<|im_end|>"]
+    ]

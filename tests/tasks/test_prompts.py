@@ -183,6 +183,18 @@ def test_a_formatting_function_makes_the_prompt(keys_for):
     assert next(on_host(keys))["prompts"][0] == asked("5?")
 
 
+def with_the_last_word_as_answer(record):
+    return {"prompt": record["x"], "answer": record["answer"].split()[-1]}
+
+
+def test_a_formatting_function_may_repeat_an_extra_column_but_not_change_it(keys_for):
+    keys = {"formatting_func_path": f"{__name__}.with_the_last_word_as_answer"}
+    keys["extra_columns"] = ["answer"]
+    assert next(on_host(keys_for([{"x": "q", "answer": "72"}], **keys)))["answer"][0] == "72"
+    with pytest.raises(ip.ConfigError, match="another 'answer' from formatting_func_path"):
+        next(on_host(keys_for([{"x": "q", "answer": "so it is 72"}], **keys)))
+
+
 def test_without_a_template_a_text_follows_the_bos(keys_for, sentencepiece_model):
     keys = {"tokenizer_path": sentencepiece_model, "chat_template": ""}
     train = on_host(keys_for([{"prompt": "a b"}], **keys))

@@ -16,6 +16,7 @@ from .chat.columns import (
     ARGUMENTS,
     DOCUMENTS,
     HISTORY,
+    PROMPT_IDS,
     PROMPTS,
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
@@ -157,10 +158,13 @@ class DpoTask(Task):
             prompt = self._tokens.read(record, columns.prompt)
         chosen = self._tokens.read(record, columns.chosen)
         rejected = self._tokens.read(record, columns.rejected)
-        if prompt is None and holds_ids(record.get("prompt")):
-            unnamed = self._tokens.read(record, "prompt")
-            if not _starts_with(chosen, unnamed) or not _starts_with(rejected, unnamed):
-                refuse_unless_ignored("prompt", self.inputs)
+        if prompt is None:
+            for name in PROMPT_IDS:
+                if name in columns.names or not holds_ids(record.get(name)):
+                    continue
+                unnamed = self._tokens.read(record, name)
+                if not _starts_with(chosen, unnamed) or not _starts_with(rejected, unnamed):
+                    refuse_unless_ignored(name, self.inputs)
         return _Pair(form="ids", prompt=prompt, chosen=chosen, rejected=rejected)
 
     def _plain_texts(self, record: Record, columns: PairColumns) -> _Pair:
@@ -355,14 +359,12 @@ def _split(stored: _PairMessages, columns_key: str) -> _PairMessages:
     given, chosen, rejected = stored
     if not chosen or not rejected:
         raise MismatchError("has a reply with no messages")
-    repeats_prompt = all(
-        len(reply) > len(given) and reply[: len(given)] == given for reply in (chosen, rejected)
-    )
-    if given and not repeats_prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        return stored
     count = _shared_messages(chosen, rejected)
     said = [(message["role"], message["content"]) for message in chosen[:count]]
-    if not count or any((message["role"], message["content"]) not in said for message in given):
+    share_prompt = count and all((each["role"], each["content"]) in said for each in given)
+    if given and not share_prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        return stored
+    if not share_prompt:
         raise MismatchError(
             "has replies that are neither the assistant's alone, nor conversations that share its "
             f"prompt. Set {columns_key} to the prompt and the two replies, or to two conversations "

@@ -13,14 +13,19 @@ DOCUMENTS = "documents"
 ARGUMENTS = "chat_template_kwargs"
 INSTRUCTION = "instruction"
 PROMPTS = ("prompt", "question", INSTRUCTION, "query", "problem", "input")
+PROMPT_IDS = (*PROMPTS, "prompt_ids", "prompt_input_ids")  # of a pair that is tokenized already
 INPUTS = ("input", "context")  # what the user says after the prompt, as in Alpaca and Dolly
 
 _REPLIES = ("completion", "answer", "output", "response", "solution")
-_FOR_THE_TEMPLATE = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, HISTORY, DOCUMENTS, ARGUMENTS)
+FOR_THE_TEMPLATE = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, HISTORY, DOCUMENTS, ARGUMENTS)
 _CHOSEN = re.compile(r"chosen|accept|winner|(?<![a-z])(preferred|positive|good|better)", re.I)
-_REJECTED = re.compile(r"reject|dispreferred|loser|(?<![a-z])(negative|bad|worse)", re.I)
+_REJECTED = re.compile(
+    r"reject|dispreferred|loser"
+    r"|(?<![a-z])(negative|bad|worse|(non|not|un|less)[-_ ]?(preferred|chosen))",
+    re.I,
+)
 
-OPTIONAL_COLUMNS = tuple(dict.fromkeys([*_FOR_THE_TEMPLATE, *PROMPTS, *INPUTS]))
+OPTIONAL_COLUMNS = tuple(dict.fromkeys([*FOR_THE_TEMPLATE, *PROMPT_IDS, *INPUTS]))
 """A chat or a pair looks at these if its record has them, even if the config does not name them."""
 
 
@@ -55,7 +60,7 @@ class PromptColumns(NamedTuple):
 
 def prompt_columns(spec: SourceSpec) -> PromptColumns:
     """Sorts out the columns of a prompt, which may be named in any order."""
-    names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]
+    names = [name for name in spec.columns if name not in FOR_THE_TEMPLATE]
     if len(names) == 1:
         return PromptColumns(prompt=names[0])
     prompt = _first_of(PROMPTS, names)
@@ -70,7 +75,7 @@ def prompt_columns(spec: SourceSpec) -> PromptColumns:
 
 def chat_columns(spec: SourceSpec) -> ChatColumns:
     """Sorts out the columns of a chat for SFT, which may be named in any order."""
-    names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]
+    names = [name for name in spec.columns if name not in FOR_THE_TEMPLATE]
     if not names and HISTORY in spec.columns:
         return ChatColumns(reply=HISTORY)
     if len(names) == 1:
@@ -90,7 +95,7 @@ def chat_columns(spec: SourceSpec) -> ChatColumns:
 
 def pair_columns(spec: SourceSpec) -> PairColumns:
     """Sorts out the columns of a pair for DPO: by their names if those tell, else by position."""
-    names = [name for name in spec.columns if name not in _FOR_THE_TEMPLATE]
+    names = [name for name in spec.columns if name not in FOR_THE_TEMPLATE]
     inputs: tuple[str, ...] = ()
     if len(names) > 3:
         prompt = _first_of(PROMPTS, names)

@@ -5,13 +5,23 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...base import ConfigError, Json
 from ...config import RESERVED_ARGUMENTS, load_object
 from ...formats import Record
 from ...rows import MismatchError
 from ..columns import as_text, column_of
 from ..inputs import TaskInputs
-from .columns import ARGUMENTS, DOCUMENTS, HISTORY, SYSTEM_COLUMNS, TOOL_COLUMNS, ChatColumns
+from .columns import (
+    ARGUMENTS,
+    DOCUMENTS,
+    FOR_THE_TEMPLATE,
+    HISTORY,
+    SYSTEM_COLUMNS,
+    TOOL_COLUMNS,
+    ChatColumns,
+)
 from .messages import (
     MALFORMED,
     SYSTEM_ROLES,
@@ -25,6 +35,9 @@ from .messages import (
     without_nulls,
 )
 from .prompts import with_numbers_as_text, with_whole_prompt
+
+# The task itself reads these in what a formatting function returns.
+_FORMATTED_COLUMNS = ("messages", "prompt", "chosen", "rejected", *FOR_THE_TEMPLATE)
 
 
 class Conversation(NamedTuple):
@@ -54,10 +67,22 @@ class ConversationReader:
         result = self.formatter(dict(record))
         if not isinstance(result, Mapping):
             result = {"messages": result}
+        self._refuse_changed_extra_columns(record, result)
         kept = [ARGUMENTS]
         if not any(name in result for name in TOOL_COLUMNS):
             kept.extend(TOOL_COLUMNS)
         return {name: record[name] for name in kept if name in record} | dict(result)
+
+    def _refuse_changed_extra_columns(self, record: Record, result: Record) -> None:
+        """Extra columns come from the record, so the function's own values would be lost."""
+        for name in self._inputs.settings.extra_columns:
+            if name not in result or name in _FORMATTED_COLUMNS or result[name] is record.get(name):
+                continue
+            if not np.array_equal(result[name], record.get(name)):  # type: ignore[arg-type]
+                raise MismatchError(
+                    f"gets another {name!r} from formatting_func_path, but extra_columns takes "
+                    "the record's own. Change that column with a transform"
+                )
 
     def chat(self, record: Record, columns: ChatColumns) -> Conversation:
         """Reads the conversation in a record for SFT."""
@@ -80,11 +105,14 @@ class ConversationReader:
             if messages and column in record:
                 messages[:0] = self._system(record[column], column, messages)
         prompt_stop = len(messages) - len(rest)
+        prompt_start = prompt_stop - len(prompt)
+        if prompt and prompt[0]["role"] in SYSTEM_ROLES:
+            prompt_start += 1  # The history may lie between that message and the others.
         return Conversation(
             messages=messages,
             tools=self._tools(record),
             arguments=_as_json(variables_of(record)),
-            context=range(prompt_stop - len(prompt), prompt_stop),
+            context=range(prompt_start, prompt_stop),
         )
 
     def messages_in(self, record: Record, column: str, role: str) -> list[Message]:

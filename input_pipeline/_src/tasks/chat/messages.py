@@ -35,6 +35,9 @@ _NO_LOSS = {
     "masked": True,
 }
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+_CALL_LABELS = ("name", "type", "id", "call_id", "tool_call_id", "index", "status", "cache_control")
+_RESULT_KEYS = ("content", "value", "output", "result")
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _CALL = "tool_call"  # the role of a message that holds nothing but calls
 _ROLE_ALIASES = {
@@ -239,7 +242,7 @@ def _tidy(message: Message) -> list[Message]:
     for key in REASONING_KEYS:
         if message.get(key):
             thoughts.append(_text_of(message.pop(key)))
-    calls = objects_of(message.pop("tool_calls", None) or [])
+    calls = list(map(_with_usual_arguments, objects_of(message.pop("tool_calls", None) or [])))
     if "function_call" in message:
         calls.extend(map(_call_of, objects_of(message.pop("function_call") or [])))
 
@@ -308,6 +311,8 @@ def _tidy_result(message: Message) -> Message:
     """A tool's result may be any JSON, so only the types that we know make a list one of parts."""
     if not isinstance(message["content"], list):
         return message
+    if not message["content"]:  # It is a search with no hits, say, and not a list of no parts.
+        return message | {"content": "[]"}
     kinds = [str(item.get("type")) if isinstance(item, dict) else "" for item in message["content"]]
     for kind in kinds:
         if kind.removesuffix("_url") in _MEDIA_PARTS:
@@ -318,7 +323,10 @@ def _tidy_result(message: Message) -> Message:
 
 
 def _result_in_part(part: Json) -> Message:
-    result = {"role": "tool", "content": part.get("content") or ""}
+    content = next((part[key] for key in _RESULT_KEYS if part.get(key) is not None), "")
+    if isinstance(content, list) and not content:  # Here a list is one of parts.
+        content = ""
+    result = {"role": "tool", "content": content}
     if part.get("tool_use_id"):
         result["tool_call_id"] = part["tool_use_id"]
     return _tidy_result(result)
@@ -327,15 +335,40 @@ def _result_in_part(part: Json) -> Message:
 def _call_of(stored: Json) -> Json:
     """A call in OpenAI's form, from an object with a name and arguments."""
     function = function_of(stored)
-    arguments = {}
-    for key in ("arguments", "input", "parameters"):
-        if function.get(key) is not None:
-            arguments = function[key]
-            break
+    arguments = _arguments_of(function)
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if stored.get("id"):
         call["id"] = stored["id"]
     return call
+
+
+def _arguments_of(function: Json) -> Json:
+    """Finds a call's arguments. One that seems to hold them under another key is refused."""
+    for key in _ARGUMENT_KEYS:
+        if function.get(key) is not None:
+            return function[key]
+    unread = [key for key in function if key not in _CALL_LABELS and not is_blank(function[key])]
+    if unread and "name" in function:
+        raise MismatchError(
+            f"has a tool call with {', '.join(map(repr, unread))}, but with no 'arguments'. "
+            "Move them there with formatting_func_path"
+        )
+    return {}
+
+
+def _with_usual_arguments(call: Json) -> Json:
+    """An entry of `tool_calls`, whose arguments a template finds only under their usual key."""
+    function = function_of(call)
+    if function.get("arguments") is not None:
+        return call
+    arguments = _arguments_of(function)
+    if not any(function.get(key) is not None for key in _ARGUMENT_KEYS):
+        return call
+    renamed = {key: value for key, value in function.items() if key not in _ARGUMENT_KEYS}
+    renamed["arguments"] = arguments
+    if function is call:
+        return renamed
+    return call | {"function": renamed}
 
 
 def _calls_in_part(part: Json) -> list[Json]:
