@@ -47,6 +47,14 @@ def test_every_batch_is_full_and_only_the_last_repeats_a_prompt(make):
     assert [each for batch in batches for each in batch["tests"]] == [[n] * (n % 4) for n in ids]
 
 
+def test_drop_remainder_also_drops_what_the_gaps_leave_over(make, caplog):
+    real = sum(int(batch["prompt_mask"].max(axis=1).sum()) for batch in make(drop_remainder=True))
+    assert real % 6
+    ids = ids_in(TrainingPrompts(make(drop_remainder=True), drop_remainder=True))
+    assert len(ids) == len(set(ids)) == real - real % 6
+    assert f"dropping the last {real % 6} prompts" in caplog.text
+
+
 def test_evaluation_has_each_prompt_once_in_every_pass(make):
     assert sorted(ids_in(EvaluationPrompts(make()))) == KEPT
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import ConfigError, Json, StateError, order
+from ..base import ConfigError, Json, StateError, log, order
 from ..config import Config
 from ..devices import CheckpointableIterator, create_host_iterator
 from ..stream import Batch
@@ -45,7 +45,7 @@ def connect_learner(learner: Any, config: Config) -> tuple["TrainingPrompts", It
         if config.differs_from_default(key):
             raise ConfigError(f"Tunix's learners have no use for {key}. Remove it.")
     train, evaluation = create_host_iterator(config)
-    prompts = TrainingPrompts(train)
+    prompts = TrainingPrompts(train, config.drop_remainder)
     actor = learner.rl_engine.actor_trainer
     if resume(actor, train, config.allow_data_restart):
         prompts.read_again(actor._restored_custom_metadata.get(_WAITING, []))
@@ -60,13 +60,14 @@ def connect_learner(learner: Any, config: Config) -> tuple["TrainingPrompts", It
 class TrainingPrompts:
     """The batches of prompts for a learner. It also offers what steers and describes the data."""
 
-    def __init__(self, iterator: CheckpointableIterator) -> None:
+    def __init__(self, iterator: CheckpointableIterator, drop_remainder: bool = False) -> None:
         self.source_names = iterator.source_names
         self.tokenizer = iterator.tokenizer
         self.set_weights = iterator.set_weights
         self.stats = iterator.stats
         self.close = iterator.close
         self._iterator = iterator
+        self._drop_remainder = drop_remainder
         self._rows = 0  # of a batch, once one has been read
         self._waiting = collections.deque[_Prompt]()
         self._latest: list[_Prompt] = []  # the last batch that the learner got
@@ -76,11 +77,14 @@ class TrainingPrompts:
         return self
 
     def __next__(self) -> Batch:
-        """Returns a full batch. The last one of the data repeats its prompts until it is full."""
+        """Returns a full batch. The last one of the data is dropped, or repeats its prompts."""
         while not self._rows or len(self._waiting) < self._rows:
             try:
                 self._waiting += self._read()
             except StopIteration:
+                if self._waiting and self._drop_remainder:
+                    log.warning("drop_remainder: dropping the last %d prompts.", len(self._waiting))
+                    self._waiting.clear()
                 if not self._waiting:
                     raise
                 break
