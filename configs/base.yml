@@ -132,6 +132,7 @@ skip_steps: null  # (new) [[first, last], ...] skips the batches of these steps,
 mixture: null  # (new) {name: {path, weight or repetitions, ...}}, or a YAML or JSON file that holds such a mapping
 grain_train_mixture_config_path: ""  # MaxText's key for such a file
 mixture_unit: null  # (new) what weights count: rows or documents. null means rows for `mixture` and token files, else documents.
+eval_mixture_unit: null  # (new) the same for evaluation. null follows mixture_unit. Held-out parts always mix by rows.
 mixture_interpolation: step  # (new) how a weight moves between the points of its schedule: step or linear
 # When a mixture ends, and whether a source that has run out starts again.
 stop_criterion: first_dataset_exhausted  # (new) or all_datasets_exhausted, cycle_until_all_datasets_exhausted, cycle_forever

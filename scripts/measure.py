@@ -248,7 +248,7 @@ class Measurements:
         )
 
     def inflating(self):
-        """A resume near the end of one large compressed file."""
+        """A resume near the end of one large compressed file, which is not unpacked."""
         import pyarrow as pa
 
         import input_pipeline as ip
@@ -260,7 +260,9 @@ class Measurements:
         ):
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, f"a.jsonl.{ending}").write_bytes(member * 3)
-                config = ip.load_config(*self.keys, f"grain_train_files={folder}")
+                config = ip.load_config(
+                    *self.keys, f"grain_train_files={folder}", "data_shuffle=stream"
+                )
                 with ip.create_data_iterator(config, ip.create_mesh(config))[0] as train:
                     state = [train.get_state() for _ in train][-20]
                     start = time.perf_counter()

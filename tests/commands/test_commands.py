@@ -456,3 +456,42 @@ def test_inspect_refuses_to_replay_across_a_change(tmp_path, call):
         for row in rows
     ]
     assert shown == rows_of(batches[1:])
+
+
+def test_converge_does_not_replace_a_folder_for_having_a_readme(tmp_path, call):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first" / "README.txt").write_text("The checkpoints of our first run.")
+    shown = call("converge", f"base_output_directory={tmp_path}", "run_name=first", status=1)
+    assert "holds something else" in shown and (tmp_path / "first" / "README.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["benchmark", "--devices-per-host=2"],
+        ["maxtext", "--devices-per-host=2"],
+        ["converge", "--phase=all", "--devices-per-host=2"],
+        ["plan", "--cores-per-host=2"],
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(call, words):
+    flag = words[-1].partition("=")[0]
+    assert f"{flag} is for --" in call(*words, status=1)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["inspect", "--step=0", "--output=gs://b/x.npz"], ["find", "--write-exclusions=id=gs://b/x"]],
+)
+def test_a_url_is_not_taken_for_a_local_output(capsys, words):
+    with pytest.raises(SystemExit):
+        main(words)
+    assert "is a URL" in capsys.readouterr().err
+
+
+def test_plan_allows_some_empty_held_out_parts_but_not_all(tmp_path, call):
+    large = write(tmp_path / "a.jsonl", IDS)
+    small = write(tmp_path / "b.jsonl", id_documents(3))
+    keys = [*KEYS, "global_batch_size=4", "steps=5", "holdout=0.01", "eval_interval=1"]
+    assert call("plan", *keys, f"grain_train_files={large},1;{small},1", "--json")["sources"]
+    assert "holdout is too small" in call("plan", *keys, f"grain_train_files={small}", status=1)

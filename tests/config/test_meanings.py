@@ -197,3 +197,60 @@ def test_a_key_is_refused_if_other_data_would_be_read_than_it_names(keys, messag
 )
 def test_a_split_that_the_paths_choose_or_that_belongs_to_a_replaced_data_set_is_harmless(keys):
     assert resolve(config_for(**keys), train=True, devices=1).sources[0].paths == (keys["files"],)
+
+
+def test_a_bare_path_may_not_remove_the_other_keys_of_a_source(tmp_path):
+    (tmp_path / "a.yml").write_text("mixture: {web: {path: a*, holdout: 0.01}, code: {path: c*}}")
+    with pytest.raises(ip.ConfigError, match=r"would remove its holdout\. Give it as web\.path"):
+        ip.load_config(tmp_path / "a.yml", "mixture.web=b*")
+    config = ip.load_config(tmp_path / "a.yml", "mixture.web=none", "mixture.code=d*")
+    assert config.mixture == {"web": None, "code": "d*"}
+
+
+def test_a_variable_merges_and_may_name_the_model(tmp_path, monkeypatch):
+    (tmp_path / "a.yml").write_text("chat_template_kwargs: {a: 1, b: 2}")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "tiny.yml").write_text("vocab_size: 77")
+    monkeypatch.setenv("M_CHAT_TEMPLATE_KWARGS", "{b: 3}")
+    monkeypatch.setenv("M_MODEL_NAME", "tiny")
+    config = ip.load_config(tmp_path / "a.yml")
+    assert (config.chat_template_kwargs, config.vocab_size) == ({"a": 1, "b": 3}, 77)
+
+
+def test_the_access_token_may_come_from_a_variable(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "sesame")
+    config = ip.load_config("hf_access_token=${oc.env:MY_TOKEN}")
+    assert config.hf_access_token.get_secret_value() == "sesame"
+
+
+def test_long_records_auto_contradicts_truncation_unless_base_yml_lists_it():
+    with pytest.raises(ip.ConfigError, match="contradicts long_records=auto"):
+        sources_of(config_for("a", long_records="auto", use_truncation=True), train=True)
+    base = Path(__file__).parents[2] / "configs" / "base.yml"
+    config = ip.load_config(base, "grain_train_files=a", "use_truncation=true")
+    assert sources_of(config, train=True)[0].long_records == "use_truncation=true"
+
+
+def test_weights_inside_a_group_do_not_change_the_groups_share():
+    plain = {"mixture": {"x": "x", "y": "y"}}
+    weighted = {"mixture": {"p": {"path": "p", "weight": 3}, "q": {"path": "q", "weight": 1}}}
+    sources = sources_of(config_for(mixture={"a": plain, "b": weighted}), train=True)
+    assert [source.weight.at(0) for source in sources] == [0.5, 0.5, 0.75, 0.25]
+
+
+def test_hf_eval_split_is_not_ignored_for_a_set_on_the_hub():
+    sets = {"a": {"path": "org/set", "dataset_type": "hf"}}
+    config = config_for("a", eval_sets=sets, eval_interval=1, hf_eval_split="test")
+    with pytest.raises(ip.ConfigError, match=r"would read 'validation'\. Set eval_split"):
+        sources_of(config, train=False)
+
+
+def test_a_formatting_function_that_no_task_calls_gets_a_warning(tmp_path, caplog):
+    path = data.write(tmp_path / "a.jsonl", [[1, 2]])
+    load(mixture={"a": {"path": path, "task": "pretrain"}}, formatting_func_path="json.loads")
+    assert "formatting_func_path is set, but has no effect: no source has chats" in caplog.text
+
+
+def test_no_error_shows_a_password():
+    error = ip.ConfigError("The tokenizer https://me:sesame@host/a.model has no such token.")
+    assert str(error) == "The tokenizer https://***@host/a.model has no such token."

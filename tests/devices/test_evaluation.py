@@ -8,7 +8,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline._src.config import resolve
-from input_pipeline._src.stream import open_all_sources
+from input_pipeline._src.stream import SingleHost, open_all_sources
 from input_pipeline._src.stream.overlap import check_overlap
 from tests.presets.test_fixed_rows import write_olmo
 from tests.support.data import write
@@ -196,13 +196,15 @@ def test_evaluation_on_exactly_the_data_of_a_source_is_only_warned_of(folder, ca
     assert caplog.text.count("the same data as training has") == 2
 
 
-def test_a_named_set_may_pick_files_that_are_called_training_data(tmp_path, caplog):
+def test_a_set_may_pick_files_of_training_only_if_its_name_says_so(tmp_path, caplog):
     for name in ("train-0", "train-1", "valid"):
         write(tmp_path / f"{name}.jsonl", [[1, 2]])
-    iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={"seen": f"{tmp_path}/train-0*"})
-    assert "eval_sets.seen.path gives evaluation the same data" in caplog.text
-    with pytest.raises(ip.ConfigError, match="allow_eval_overlap"):
-        iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={"unseen": f"{tmp_path}/valid*"})
+    for name in ("seen", "web_train"):
+        iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={name: f"{tmp_path}/train-0*"})
+        assert f"eval_sets.{name}.path gives evaluation the same data" in caplog.text
+    for name in ("unseen", "val", "pretrain", "train_holdout", "not_seen"):
+        with pytest.raises(ip.ConfigError, match="allow_eval_overlap"):
+            iterators(f"{tmp_path}/*", eval_interval=1, eval_sets={name: f"{tmp_path}/train-1*"})
 
 
 def test_data_sets_overlap_only_if_they_are_one_object(caplog):
@@ -262,3 +264,41 @@ def test_olmo_evaluates_on_held_out_rows_or_is_refused(tmp_path, apart):
     trained = rows(take(train, 12))
     held = rows(take(evaluation))
     assert held and not held & trained and len(held | trained) == 48
+
+
+def test_two_sources_may_not_share_files_if_only_one_is_unpacked(tmp_path):
+    for number in range(10):
+        write(tmp_path / f"{number}.jsonl.gz", documents(40))
+    mixture = {"all": f"{tmp_path}/*.gz", "some": f"{tmp_path}/[01].jsonl.gz"}
+    with pytest.raises(ip.ConfigError, match="give both data_shuffle=stream"):
+        iterators(mixture=mixture, holdout=0.2)
+    iterators(mixture=mixture, holdout=0.2, data_shuffle="stream")
+
+
+@pytest.mark.parametrize("keys", [{"holdout": 0.3}, {"eval_split": "train[50%:]"}])
+def test_evaluation_cuts_a_slice_of_many_files_where_training_does(tmp_path, keys):
+    """The records grow longer, so half of the bytes are far more than half of the records."""
+    records = [[number] * (2 + number // 20) for number in range(1, 2601)]
+    for file in range(260):
+        write(tmp_path / f"{file:03}.array_record", records[10 * file :][:10])
+    keys = keys | {"train_split": "train[:50%]", "data_shuffle": "global", "eval_interval": 1}
+    sides = iterators(f"{tmp_path}/*", max_target_length=256, global_batch_size=64, **keys)
+    numbers = sorted(document[0] for side in sides for document in documents_of(take(side)))
+    assert numbers == list(range(1, 1301 if "holdout" in keys else 2601))
+
+
+def test_a_held_out_part_is_cut_as_in_training_however_many_sources_that_has(tmp_path, monkeypatch):
+    """Training has too many files to read their footers. Evaluation alone would unpack its own."""
+    monkeypatch.setattr("input_pipeline._src.sources.access._MOST_FOOTERS", 16)
+    records = [(number,) * 3 for number in range(1, 701)]
+    write(tmp_path / "a" / "large.parquet", records[:400], row_group=400)
+    for file in range(15):
+        write(tmp_path / "a" / f"{file}.parquet", records[400 + 20 * file :][:20])
+    other = write(tmp_path / "b.jsonl", [(999,) * 3])
+    mixture = {"a": {"path": f"{tmp_path}/a/*", "holdout": 0.2}, "b": other}
+    keys = {"mixture": mixture, "eval_interval": 1, "stop_criterion": "all_datasets_exhausted"}
+    found = [document for side in iterators(**keys) for document in documents_of(take(side))]
+    assert sorted(found) == [*records, (999,) * 3]
+    config = config_for(**keys)
+    sides = open_all_sources([resolve(config, train, 1) for train in (True, False)], SingleHost())
+    assert [side.sources[0].listing.access for side in sides] == ["whole_files"] * 2

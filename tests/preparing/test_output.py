@@ -4,9 +4,12 @@ import collections
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 
@@ -204,12 +207,34 @@ def test_the_config_keeps_the_trainers_keys_but_no_secret(
         wandb_api_key="hunter-3",
         uploads={"url": "https://me:hunter-4@127.0.0.1/runs"},
         tracker="${oc.env:TRACKER}",
+        tracker_flags="--as ${tracker}",
+        wandb_flags="--key ${wandb_api_key}",
     )
     prepared = prepare(config, tmp_path / "out")
-    assert "It lacks hf_access_token, wandb_api_key, uploads," in capsys.readouterr().out
+    assert (
+        "It lacks hf_access_token, wandb_api_key, uploads, wandb_flags," in capsys.readouterr().out
+    )
     assert not any(b"hunter" in path.read_bytes() for path in (tmp_path / "out").iterdir())
     loaded = ip.load_config(prepared)
     assert (loaded.learning_rate, loaded.tracker) == (0.25, "hunter-1")
+    assert loaded.tracker_flags == "--as hunter-1"
+
+
+@pytest.mark.parametrize("evaluation", ["holdout", "eval_sets", "grain_eval_files"])
+def test_each_side_keeps_what_its_weights_count(tmp_path, text_config, evaluation):
+    a, b, c, d = (write(tmp_path / f"{n}.jsonl", records(40, 100 * n)) for n in range(4))
+    keys = {
+        "holdout": {"grain_train_files": f"{a},1;{b},1", "holdout": 0.2},
+        "eval_sets": {"grain_train_files": f"{a},1;{b},1", "eval_sets": {"c": c, "d": d}},
+        "grain_eval_files": {"mixture": {"a": a, "b": b}, "grain_eval_files": f"{c},1;{d},1"},
+    }[evaluation]
+    expected = ["documents", "rows"]
+    if evaluation == "grain_eval_files":
+        expected.reverse()
+    config = text_config(eval_interval=1, **keys)
+    for path in (config, prepare(config, tmp_path / "out")):
+        loaded = ip.load_config(path)
+        assert [resolve(loaded, train, 1).schedule.unit for train in (True, False)] == expected
 
 
 def test_a_config_of_the_users_is_not_replaced(tmp_path, text_config, capsys):
@@ -487,3 +512,92 @@ def test_an_edited_transform_is_not_taken_for_done(tmp_path, text_config, capsys
     (tmp_path / "edited_transform.py").write_text(code.format(10**7))
     prepare(config, tmp_path / "out", status=1)
     assert "tokenizer, code or columns" in capsys.readouterr().err
+
+
+READS_A_LIST = {
+    "at import": """
+BLOCKED = set(open(PATH).read().split())
+class Keep:
+    def filter(self, record):
+        return record["id"] not in BLOCKED
+""",
+    "through a library": """
+import numpy
+class Keep:
+    def __init__(self):
+        self.blocked = set(numpy.loadtxt(PATH, str, ndmin=1))
+    def filter(self, record):
+        return record["id"] not in self.blocked
+""",
+    "at the first record": """
+import functools, pathlib
+@functools.cache
+def blocked():
+    return set(pathlib.Path(PATH).read_text().split())
+class Keep:
+    def filter(self, record):
+        return record["id"] not in blocked()
+""",
+}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("when", READS_A_LIST)
+def test_an_edited_file_of_a_transform_is_not_taken_for_done(
+    tmp_path, text_config, capsys, monkeypatch, when
+):
+    blocked = tmp_path / "blocked.txt"
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "reads_a_list.py").write_text(f"PATH = {str(blocked)!r}{READS_A_LIST[when]}")
+    config = text_config(
+        grain_train_files=write_records(tmp_path / "text", "jsonl", 300, 1),
+        train_transforms=["reads_a_list.Keep"],
+    )
+
+    def prepare_with(ids, status):
+        blocked.write_text(ids)
+        prepare(config, tmp_path / "out", status=status)
+        del sys.modules["reads_a_list"]  # Each command is a new process.
+
+    prepare_with("doc-298", status=0)
+    prepare_with("doc-298", status=0)
+    prepare_with("doc-299", status=1)
+    assert "blocked.txt, which your code reads, has changed" in capsys.readouterr().err
+    manifest = json.loads((tmp_path / "out" / "prepared.json").read_text())
+    assert list(manifest["user_files"]) == [str(blocked)]
+
+
+@pytest.mark.parametrize("edit", ["a value's module", "an instance's module", "another instance"])
+def test_all_the_code_behind_a_transform_counts(tmp_path, text_config, capsys, monkeypatch, edit):
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = {
+        "my_ids": "BLOCKED = {'doc-900'}",
+        "my_class": "from my_ids import BLOCKED\nclass Keep:\n"
+        "    def __init__(self, id): self.ids = BLOCKED | {id}\n"
+        "    def filter(self, record): return record['id'] not in self.ids",
+        "my_setup": "import my_class\none = my_class.Keep('doc-901')\nother = my_class.Keep('x')",
+    }
+    for name, code in modules.items():
+        (tmp_path / f"{name}.py").write_text(code)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    files = write_records(tmp_path / "text", "jsonl", 20, 1)
+    config = text_config(grain_train_files=files, train_transforms=["my_setup.one"])
+    prepare(config, tmp_path / "out")
+    prepare(config, tmp_path / "out")
+    more = []
+    if edit == "another instance":
+        more = ["train_transforms=[my_setup.other]"]
+    else:
+        name = "my_ids" if edit == "a value's module" else "my_setup"
+        (tmp_path / f"{name}.py").write_text(modules[name].replace("doc-9", "doc-8"))
+    prepare(config, tmp_path / "out", *more, status=1)
+    assert "tokenizer, code or columns" in capsys.readouterr().err
+
+
+def test_a_float32_in_a_kept_struct_keeps_its_type(tmp_path, text_config):
+    meta = pa.array([{"score": 0.7}, {"score": 0.6}], pa.struct({"score": pa.float32()}))
+    pq.write_table(pa.table({"text": text_documents(2), "meta": meta}), tmp_path / "a.parquet")
+    config = text_config(grain_train_files=tmp_path / "a.parquet")
+    prepared = prepare(config, tmp_path / "out", "--keep-columns=meta")
+    keys = {"train_filters": [["meta.score", ">=", 0.7]]}
+    assert documents(prepared, **keys) == documents(config, **keys) != documents(config)

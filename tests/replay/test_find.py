@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 
 import pytest
 
@@ -103,6 +104,23 @@ def test_only_the_steps_near_a_document_are_replayed(tmp_path, capsys, ending, s
     assert report["matches"][0]["trained"] == expected[late[0]]
 
 
+@pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz"])
+def test_a_window_that_is_open_at_many_checkpoints_is_not_replayed_whole(tmp_path, capsys, ending):
+    """With one row a step, a window lasts for over a hundred steps."""
+    rng = random.Random(0)
+    records = [each | {"text": each["text"][:8]} for each in marked_records(900, 0, rng)]
+    keys = {"grain_train_files": write_shards(tmp_path / "data", ending, records, 9)}
+    run = Run(tmp_path)
+    run.leg(keys | {"global_batch_size": 1, "packing": False}, 300, save_every=10)
+    expected = run.deliveries()
+    late = [name for name, own in expected.items() if own[0]["step"] > 100]
+    for name in rng.sample(late, 3):
+        report = run.ask(capsys, "find", f"--where=id={name}", "--json")
+        assert [match["trained"] for match in report["matches"]] == [expected[name]]
+        # the interval in which its window opens, and the one in which it comes
+        assert report["replayed_steps"] <= 20
+
+
 def test_it_says_why_a_document_was_not_trained_on(tmp_path, capsys):
     path = write(tmp_path / "a.jsonl", marked_records(400, 0, random.Random(0)))
     (tmp_path / "banned.txt").write_text("doc-1\ndoc-201\n")
@@ -146,6 +164,41 @@ def test_its_list_excludes_the_matches_and_the_past_stays_as_it_was(tmp_path, ca
     assert [each["trained"] for each in again] == [each["trained"] for each in before["matches"]]
 
 
+def test_the_list_that_a_run_excludes_by_is_never_lost(tmp_path, capsys):
+    banned = tmp_path / "banned.txt"
+    banned.write_text("doc-1\ndoc-2")
+    records = marked_records(40, 0, random.Random(0))
+    keys = {"grain_train_files": write(tmp_path / "a.jsonl", records)}
+    run = Run(tmp_path)
+    run.leg(keys | {"train_exclude": {"column": "id", "values": str(banned)}}, 1)
+
+    def write_list(column, path, status=0):
+        asked = ["--where=id=doc-2", "--where=id=doc-3", f"--write-exclusions={column}={path}"]
+        return run.ask(capsys, "find", *asked, status=status)
+
+    assert "already excludes" in write_list("id", tmp_path / "other.txt")
+    assert (tmp_path / "other.txt").read_text() == "doc-2\ndoc-3\n"
+    assert "is the list of train_exclude" in write_list("id", banned, status=1)
+    assert banned.read_text() == "doc-1\ndoc-2"
+
+
+def test_checkpoints_with_several_iterators_need_the_name_of_one(tmp_path, capsys):
+    run = Run(tmp_path)
+    records = marked_records(80, 0, random.Random(0))
+    run.leg({"grain_train_files": write(tmp_path / "a.jsonl", records)}, 8)
+    for state in list((tmp_path / "run").glob("*/*.json")):
+        for item in ("data", "eval"):
+            (state.parent / item).mkdir()
+            shutil.copy(state, state.parent / item)
+        state.unlink()
+    name, expected = next(iter(run.deliveries().items()))
+    asked = ["find", f"--where=id={name}"]
+    assert "several iterators: data, eval" in run.ask(capsys, *asked, status=1)
+    pattern = f"--checkpoint={tmp_path}/run/*/data"
+    report = run.ask(capsys, *asked, pattern, "--json", with_checkpoints=False)
+    assert (report["until_step"], report["matches"][0]["trained"]) == (8, expected)
+
+
 @pytest.mark.parametrize("ending", ["jsonl", "parquet", "csv", "array_record", "txt"])
 def test_a_phrase_is_found_as_it_is_written(tmp_path, capsys, sentencepiece_model, ending):
     texts = [f"river {number} stone" for number in range(60)]
@@ -179,6 +232,7 @@ def test_a_search_that_cannot_find_anything_is_refused(tmp_path, capsys):
     run.leg({"grain_train_files": write(tmp_path / "a.jsonl", records)}, 1)
     assert "No source has the column 'ID'" in run.ask(capsys, "find", "--where=ID=doc-1", status=1)
     assert "holds ids" in run.ask(capsys, "find", "--text=river", status=1)
+    assert "holds ids" in run.ask(capsys, "find", "--where=id=doc-1", "--text=river", status=1)
     assert "Say what to find" in run.ask(capsys, "find", status=1)
 
 
@@ -283,3 +337,13 @@ def test_each_piece_of_a_split_record_has_its_tokens(tmp_path, capsys):
         row = run.batches[0]["inputs"][piece["row"]]
         first = 2000 + piece["first_token"]
         assert set(range(first, first + piece["tokens"])) <= set(row.tolist())
+
+
+def test_a_source_that_got_other_filters_and_then_another_name(tmp_path, capsys):
+    path = write(tmp_path / "a.jsonl", marked_records(400, 0, random.Random(0)))
+    run = Run(tmp_path)
+    for name, least in [("old", 1), ("old", 3), ("new", 3)]:
+        run.leg({"mixture": {name: {"path": path, "filters": [["score", ">=", least]]}}}, 7)
+    matches = run.ask(capsys, "find", "--where=score=5", "--json")["matches"]
+    found = {f"doc-{int(each['record'][5:]) - 1}": each["trained"] for each in matches}
+    assert found == {name: run.deliveries()[name] for name in found} and any(found.values())

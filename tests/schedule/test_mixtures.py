@@ -452,3 +452,40 @@ def test_only_the_last_batch_is_short(paths, criterion):
     batches = load(mixture=weights, stop_criterion=criterion, packing=False)
     assert {len(documents_of([batch])) for batch in batches[:-1]} == {8}
     assert sorted(set(documents_of(batches))) == A + C
+
+
+def by_language(tmp_path, **languages):
+    """Sources over one file, whose records alternate between two languages."""
+    records = [{"text": ids, "lang": ["en", "de"][n % 2]} for n, ids in enumerate(A)]
+    path = tmp_path / "both.jsonl"
+    if not path.exists():
+        write(path, records)
+    return {
+        name: {"path": str(path), "filters": [["lang", "==", lang]], "weight": 1 + (lang == "en")}
+        for name, lang in languages.items()
+    }
+
+
+def test_sources_over_the_same_files_are_told_apart_by_their_filters(tmp_path, small_windows):
+    keys = {"stop_criterion": "all_datasets_exhausted"}
+    before = iterator(mixture=by_language(tmp_path, en="en", de="de"), **keys)
+    batches = take(before, 3)
+    after = iterator(mixture=by_language(tmp_path, german="de", english="en"), **keys)
+    after.set_state(before.get_state())
+    assert sorted(documents_of(batches + take(after))) == A
+
+
+def test_a_new_name_with_other_filters_does_not_take_a_removed_sources_place(tmp_path):
+    before = iterator(mixture=by_language(tmp_path, en="en"))
+    take(before, 1)
+    with pytest.raises(ip.StateError, match="keep 'en' in the mixture with weight 0"):
+        iterator(mixture=by_language(tmp_path, de="de")).set_state(before.get_state())
+
+
+def test_a_late_change_in_a_long_schedule_overrules_set_weights(paths, caplog):
+    schedule = {1000 * step: 0.125 for step in range(12)}
+    before = iterator(mixture=mixture(paths, a=schedule, b=1))
+    before.set_weights({"a": 5})
+    take(before, 1)
+    iterator(mixture=mixture(paths, a=schedule | {11000: 9}, b=1)).set_state(before.get_state())
+    assert "the config's weights take the place of those from set_weights" in caplog.text

@@ -238,6 +238,8 @@ def test_builders_with_files_and_saved_folders(tmp_path):
         },
     ):
         assert documents_of(load(dataset_type="hf", **keys, **IN_ORDER)) == IDS
+    with pytest.raises(ip.ConfigError, match=r"hf_name='en' has no effect .* save_to_disk"):
+        iterator(dataset_type="hf", hf_path=tmp_path / "one", hf_name="en")
 
 
 ODD_LAYOUTS = [

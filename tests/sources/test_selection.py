@@ -14,7 +14,7 @@ import input_pipeline as ip
 from tests import frozen
 from tests.stream.test_changes import WITH_COLUMNS, numbered, tokens_of, write_records
 from tests.support.data import text_documents, write, write_shards
-from tests.support.loading import documents_of, iterators, take
+from tests.support.loading import documents_of, iterator, iterators, take
 from tests.support.threads import numpy_iterator
 from tests.tasks.test_fine_tuning import chat
 
@@ -459,3 +459,11 @@ def test_a_record_is_bad_only_if_the_result_hangs_on_its_stray_value(tmp_path, s
     numbers, stats = numbers_of("", mixture=mixture, train_filters=shared, max_bad_records=80)
     assert numbers == passing(stray_meets=False)
     assert stats["records_skipped"] == len(passing(stray_meets=True)) - len(numbers)
+
+
+def test_a_whole_number_in_a_csv_file_matches_however_the_list_spells_it(tmp_path, hf_tokenizer):
+    (tmp_path / "a.csv").write_text("id,text\n7,a\n8,b\n9,c\n09,d\n")
+    keys = {"tokenizer_path": hf_tokenizer, "train_exclude": banning(tmp_path, "x.txt", "7.0", "9")}
+    with iterator(str(tmp_path / "a.csv"), **keys) as train:
+        take(train)
+        assert (train.stats()["documents"], train.stats()["documents_excluded"]) == (2, 2)

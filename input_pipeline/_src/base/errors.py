@@ -15,7 +15,10 @@ log = logging.getLogger("input_pipeline")
 
 
 class PipelineError(Exception):
-    """Base of the three public errors."""
+    """Base of the three public errors. It hides any secret in its message."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_SECRETS.sub("***", message))
 
 
 class ConfigError(PipelineError, ValueError):

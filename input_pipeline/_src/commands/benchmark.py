@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(*arguments.config)
+    cluster.check_hosts(arguments)
     status = cluster.relaunch(arguments)
     if status is not None:
         return status

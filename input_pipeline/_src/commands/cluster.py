@@ -38,6 +38,12 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check_hosts(arguments: argparse.Namespace) -> None:
+    """Refuses --devices-per-host where it would have no effect."""
+    if arguments.devices_per_host > 1 and not arguments.hosts:
+        raise ConfigError("--devices-per-host is for --hosts. Remove it.")
+
+
 def _local_host() -> _LocalHost | None:
     """Describes this process, if `start` began it."""
     if _LOCAL_HOST not in os.environ:

@@ -30,6 +30,9 @@ _DEFAULT_FOLDER = "convergence"
 _DEFAULT_HOSTS = 4
 _FEWEST_STEPS = 8
 _PACKAGES = ("optax", "orbax", "matplotlib")
+# The command knows a folder as its own by this file with this text.
+_MARKER = "README.txt"
+_MARKER_TEXT = b"`input-pipeline converge` replaces this folder when it runs again.\n"
 _HOSTS_PER_READER = {"all": 1, "quarter": 4, "killed": 2, "resumed": 2}  # in each phase
 
 
@@ -67,7 +70,10 @@ def run(arguments: argparse.Namespace) -> int:
         if status:
             return status
     elif arguments.phase != "report":
-        cluster.join()
+        cluster.check_hosts(arguments)
+        hosts_status = cluster.relaunch(arguments)
+        if hosts_status is not None:
+            return hosts_status
         _run_phase(config, arguments.phase, folder)
         return 0
     return convergence_report.report(folder, arguments.tolerance, arguments.loss_threshold)
@@ -95,15 +101,15 @@ def _run_locally(arguments: argparse.Namespace, config: Config, folder: epath.Pa
 
 def _make_empty_folder(folder: epath.Path) -> None:
     """Makes the folder for the results. It removes only one that this command made."""
-    marker = folder / convergence_report.MARKER
+    marker = folder / _MARKER
     if folder.exists():
-        if not marker.exists():
+        if not marker.exists() or marker.read_bytes() != _MARKER_TEXT:
             raise ConfigError(
                 f"{folder} holds something else. Set another run_name or base_output_directory."
             )
         folder.rmtree()
     folder.mkdir(parents=True)
-    marker.write_text("`input-pipeline converge` replaces this folder when it runs again.\n")
+    marker.write_bytes(_MARKER_TEXT)
 
 
 def _fewer_hosts(hosts: int) -> int:

@@ -8,7 +8,6 @@ from etils import epath
 from ..base import DataError, Json
 from . import terminal
 
-MARKER = "README.txt"  # the file by which the command knows a folder as its own
 PHASES = {
     "all": "All hosts read",
     "quarter": "A quarter of them read",

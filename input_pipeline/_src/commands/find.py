@@ -3,16 +3,15 @@
 import argparse
 import collections
 import functools
-import json
-from collections.abc import Sequence
 from pathlib import Path
 
-from ..base import ConfigError, Json, redact, write_atomically
+from ..base import ConfigError, Json, redact
 from ..config import Config, Exclusion, load_config
 from ..formats import ReadOptions
 from ..replay import Delivery, History, Match, Query, refuse_vain_search, search, trace
 from ..sources import ExcludedValues
 from . import terminal
+from .exclusion_list import advice_on_list, refuse_list_in_use, write_exclusions
 from .past_run import add_run, history_of
 
 _MOST_SHOWN_DELIVERIES = 8
@@ -46,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--write-exclusions",
-        type=_pair,
+        type=_pair_with_output,
         metavar="COLUMN=FILE",
         help="write the matches' values of a column, as a list for train_exclude",
     )
@@ -59,12 +58,19 @@ def _pair(text: str) -> tuple[str, str]:
     return column, value
 
 
+def _pair_with_output(text: str) -> tuple[str, str]:
+    column, path = _pair(text)
+    return column, terminal.local_output(path)
+
+
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(*arguments.config)
     phrases = _phrases(arguments)
     if not (phrases or arguments.where or arguments.where_file):
         raise ConfigError("Say what to find, with --where, --text, --where-file or --text-file.")
     history = history_of(arguments, config)
+    if arguments.write_exclusions:
+        refuse_list_in_use(history.today, path=arguments.write_exclusions[1])
     query = Query(
         values=_values(arguments, history.today.makers[0].files.options),
         phrases=phrases,
@@ -76,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
         found = search(history.today, query, track)
         refuse_vain_search(history.today, query, found)
         if arguments.write_exclusions:  # A replay that fails must not lose the search.
-            _write_exclusions(found.matches, *arguments.write_exclusions)
+            write_exclusions(found.matches, *arguments.write_exclusions)
         matches = found.matches
         evaluation = history.evaluation_data()
         if evaluation:
@@ -96,10 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     _show(report)
     if arguments.write_exclusions:
-        column, path = arguments.write_exclusions
-        terminal.say(
-            f"To leave them out, resume with 'train_exclude={{column: {column}, values: {path}}}'"
-        )
+        terminal.say(advice_on_list(history.today, *arguments.write_exclusions))
 
 
 def _phrases(arguments: argparse.Namespace) -> list[str]:
@@ -134,24 +137,6 @@ def _batches_to_look_at(arguments: argparse.Namespace, config: Config, history: 
     if config.steps < 1:
         raise ConfigError(f"steps={config.steps} does not say where the run ends. Give --until.")
     return config.steps * history.per_step
-
-
-def _write_exclusions(matches: Sequence[Match], column: str, path: str) -> None:
-    lines = []
-    for match in matches:
-        value = terminal.plain(match.columns[column])
-        if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
-            raise ConfigError(
-                f"{match.origin.path}, {match.origin.record}, has no string or number in the "
-                f"column {column!r}, so a list could not exclude it. Name another column."
-            )
-        is_plain = not isinstance(value, str) or (value.isprintable() and value[0] not in "'\"")
-        lines.append(str(value) if is_plain else json.dumps(value))
-    try:
-        with write_atomically(path) as file:
-            file.write("".join(f"{line}\n" for line in dict.fromkeys(lines)).encode())
-    except OSError as error:
-        raise ConfigError(f"--write-exclusions cannot write {path}: {error.strerror}.") from None
 
 
 def _describe(match: Match, deliveries: list[Delivery], is_to_come: bool) -> terminal.Report:
@@ -199,7 +184,9 @@ def _show(report: terminal.Report) -> None:
     )
     if report["unsearched_sources"]:
         names = ", ".join(report["unsearched_sources"])
-        terminal.say(f"Not searched, since they have no such column or text: {names}", "yellow")
+        terminal.say(
+            f"Not searched in full, since they lack the columns or hold no text: {names}", "yellow"
+        )
     if report["removed_sources"]:
         names = ", ".join(report["removed_sources"])
         terminal.say(

@@ -35,7 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--columns", nargs="+", default=[], metavar="NAME", help="show these of each record, as id"
     )
     parser.add_argument(
-        "--output", metavar="FILE.npz", help="write the batches, each column as [steps, rows, ...]"
+        "--output",
+        type=terminal.local_output,
+        metavar="FILE.npz",
+        help="write the batches, each column as [steps, rows, ...]",
     )
     parser.add_argument("--full", action="store_true", help="do not shorten long texts")
 

@@ -52,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    cluster.check_hosts(arguments)
     path, given = split_arguments(arguments.config)
     keys = merge(read_chain(path) if path else {}, given)
     name = arguments.trainer or _choose(keys)

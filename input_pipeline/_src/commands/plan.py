@@ -35,6 +35,7 @@ from .plan_tables import show_plan
 
 _HEADROOM = 2  # A reader should need half of what it has.
 _CORES_FOR_THREADS = 0.25  # So little work does not hold up the trainer, even under its GIL.
+_CORES_PER_HOST = 100
 _MANY_EPOCHS = 4
 _MUCH_TRUNCATED = 0.05
 _BUCKET_REQUESTS = 5000  # a second, until GCS has scaled a bucket up
@@ -53,7 +54,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="seconds; adds what a reader needs, and an expansion factor",
     )
     parser.add_argument(
-        "--cores-per-host", type=terminal.positive_int, default=100, help="default: 100"
+        "--cores-per-host",
+        type=terminal.positive_int,
+        help=f"with --step-time (default: {_CORES_PER_HOST})",
     )
 
 
@@ -61,13 +64,16 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(*arguments.config)
     if arguments.hosts % arguments.slices:
         raise ConfigError(f"--slices {arguments.slices} does not divide --hosts {arguments.hosts}.")
+    if arguments.cores_per_host and not arguments.step_time:
+        raise ConfigError("--cores-per-host is for --step-time. Give that too, or remove it.")
     report = _describe_pod(config, arguments.hosts, arguments.devices_per_host, arguments.slices)
     if data_keys(config):
         data, samples = _sample(config, report["devices"])
         report |= _describe_sources(data, samples, config.steps)
         report["warnings"] += _warnings_of_sources(report, config.steps)
         if arguments.step_time:
-            _add_needs(report, data, samples, arguments.step_time, arguments.cores_per_host)
+            cores = arguments.cores_per_host or _CORES_PER_HOST
+            _add_needs(report, data, samples, arguments.step_time, cores)
     if arguments.json:
         terminal.print_json(report)
     else:
@@ -110,7 +116,11 @@ def _sample(config: Config, devices: int) -> tuple[ListedSources, list[Sample]]:
     check_overlap([data, *evaluated], SingleHost())
     samples = _sample_each(data.without_refusing_long_records())
     for evaluation in evaluated:
-        _sample_each(evaluation)
+        if not any(sample.tokens for sample in _sample_each(evaluation)):
+            raise ConfigError(
+                "The holdout is too small to hold a record, so evaluation has no data. "
+                "Raise holdout."
+            )
     return data, samples
 
 

@@ -102,12 +102,12 @@ def _with_error(source: Report, key: str, format: str) -> str:
 def _show_needs(needs: Report) -> None:
     gil = f"holding the GIL {needs['share_of_gil']:.0%} of the time"
     rows = terminal.short(needs["rows_bytes"])
-    memory = f"{rows}B is rows and buffers"
+    memory = f"with that many workers. {rows}B is rows and buffers"
     traffic = f"{terminal.short(needs['bytes_per_second'])}B a second"
     lines = [
         ("cores", f"{needs['cores']:.2f}", gil),
         ("worker processes", needs["workers"], ""),
-        ("memory, at most", f"{terminal.short(needs['memory_bytes'])}B", memory),
+        ("memory", f"{terminal.short(needs['memory_bytes'])}B", memory),
         ("requests a second", f"{needs['requests_per_second']:.1f}", traffic),
     ]
     title = f"Each reader needs, on cores like this machine's (± {needs['error']:.0%})"

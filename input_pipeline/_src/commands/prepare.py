@@ -19,6 +19,7 @@ from ..preparing import (
     begin,
     check_bad_records,
     done_parts,
+    hashes_of,
     import_ray,
     plan_preparation,
     read_counts,
@@ -26,6 +27,7 @@ from ..preparing import (
     refuse_unknown_columns,
     run_here,
     run_on_ray,
+    watching_user_files,
     write_totals,
 )
 from ..sources import EVALUATION_FOLDER, Counts, Source, read_manifest, source_seed_of
@@ -42,7 +44,7 @@ from . import cluster, prepare_report, terminal
 from .prepared_config import check_config_file, write_config_file
 
 _KEYS_WITH_FIELDS = ("use_multimodal", "is_offline_distillation")
-# No part depends on these. A batch's keys might not suit the one device that stands in for a mesh.
+# These keys do not change the output. They are overridden so that any config suits one device.
 _FIXED_KEYS: Keys = {
     "enable_data_shuffling": False,
     "enable_rampup_batch_size": False,
@@ -153,8 +155,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     given = [flag for flag, is_given in ways.items() if is_given]
     if len(given) > 1:
         raise ConfigError(f"{given[0]} and {given[1]} each divide the work. Remove one.")
-    if arguments.devices_per_host > 1 and not arguments.hosts:
-        raise ConfigError("--devices-per-host is for --hosts. Remove it.")
+    cluster.check_hosts(arguments)
     if arguments.engine == "ray":
         import_ray()
 
@@ -191,6 +192,16 @@ def _jax_hosts() -> Transport:
 
 def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
     """Lists the sources and cuts them into parts. It writes nothing."""
+    with watching_user_files() as paths:
+        preparations = _plan_sources(config, output, arguments)
+    hashes = hashes_of(paths)
+    return Job(
+        preparations=[each.with_user_files(hashes) for each in preparations],
+        allows_fast_tokenizer=config.tokenizer_backend == "auto",
+    )
+
+
+def _plan_sources(config: Config, output: str, arguments: argparse.Namespace) -> list[Preparation]:
     settings = list(map(_unpacking_only_for_holdouts, _settings_of_sides(config, arguments.eval)))
     sides = open_all_sources(settings, SingleHost())
     if not arguments.eval:
@@ -204,7 +215,7 @@ def _plan(config: Config, output: str, arguments: argparse.Namespace) -> Job:
         parent = join_path(output, EVALUATION_FOLDER)
         preparations += _plan_side(evaluation, parent, False, arguments.keep_columns)
     refuse_unknown_columns(preparations, arguments.keep_columns)
-    return Job(preparations, allows_fast_tokenizer=config.tokenizer_backend == "auto")
+    return preparations
 
 
 def _unpacking_only_for_holdouts(settings: DataSettings) -> DataSettings:

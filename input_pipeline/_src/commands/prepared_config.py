@@ -24,7 +24,7 @@ from ..config import (
     split_arguments,
     yaml_files,
 )
-from ..config.references import resolve_references
+from ..config.references import keys_behind, resolve_references
 from ..preparing import Preparation, write_small_file
 from ..sources import PREPARED_CONFIG
 from ..storage import Storage, is_remote, join_path, local_path
@@ -83,7 +83,8 @@ def write_config_file(
     """Writes the config for these sources. `arguments` are those that `config` was loaded from."""
     trained = [each for each in preparations if each.source.settings.is_training]
     evaluated = [each for each in preparations if not each.source.settings.is_training]
-    others = _other_keys(config, arguments, trained[0].encoder.maker.task.inputs.tokenizer.revision)
+    written = _written_keys(arguments)
+    others = _other_keys(config, written, trained[0].encoder.maker.task.inputs.tokenizer.revision)
 
     keys: Keys = {}
     if _may_name_base(arguments, output):
@@ -92,7 +93,9 @@ def write_config_file(
     keys["dataset_type"] = "grain"
     keys |= _training_keys(config, trained)
     keys |= _evaluation_keys(config, trained, evaluated)
-    secret_keys = [key for key, value in others.items() if _holds_secret(key, value)]
+    if len(evaluated) > 1:  # Evaluation would otherwise follow training's unit.
+        keys["eval_mixture_unit"] = evaluated[0].source.settings.schedule.unit
+    secret_keys = _secret_keys(others, written)
     keys |= _without(others, [*keys, *secret_keys])
 
     text = _HEADER + yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=100)
@@ -199,11 +202,16 @@ def _is_one_path(mixture: Keys, name: str) -> bool:
     return not re.search("[,;]", mixture[name]["path"])
 
 
-def _other_keys(config: Config, arguments: Sequence[str], tokenizer_revision: str) -> Keys:
-    """Returns the keys that are set and still have work to do, the trainer's among them."""
+def _written_keys(arguments: Sequence[str]) -> Keys:
+    """Returns the keys with their `${...}` references still in them."""
     path, written = split_arguments(arguments)
     if path:
-        written = merge(read_chain(path), written)
+        return merge(read_chain(path), written)
+    return written
+
+
+def _other_keys(config: Config, written: Keys, tokenizer_revision: str) -> Keys:
+    """Returns the keys that are set and still have work to do, the trainer's among them."""
     keys = {}
     for key, value in config:
         if key not in config.model_fields_set or _SPENT_KEYS.fullmatch(key):
@@ -213,9 +221,21 @@ def _other_keys(config: Config, arguments: Sequence[str], tokenizer_revision: st
             keys[key] = _pinned_tokenizer(value, tokenizer_revision)
         if key == "hf_access_token":
             keys[key] = value.get_secret_value()
-        if key not in Config.model_fields and "${oc.env:" in str(written.get(key)):
+        if _comes_from_a_variable(key, written):
             keys[key] = written[key]  # The variable may hold a secret, whatever the key is called.
     return keys
+
+
+def _comes_from_a_variable(key: str, written: Keys) -> bool:
+    """Tells whether a key of the trainer's takes an environment variable, by way of such keys."""
+    trainers = _without(written, Config.model_fields)
+    return any("${oc.env:" in str(trainers.get(each)) for each in keys_behind(key, trainers))
+
+
+def _secret_keys(keys: Keys, written: Keys) -> list[str]:
+    """Lists the keys that hold a secret, and those that refer to one of them."""
+    holders = {key for key, value in keys.items() if _holds_secret(key, value)}
+    return [key for key in keys if holders & keys_behind(key, written)]
 
 
 def _pinned_tokenizer(path: str, revision: str) -> str:

@@ -56,7 +56,7 @@ def _idle_data_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[I
     if config.eval_interval > 0:
         naming_keys += _EVALUATION_FILES
     else:
-        evaluation_keys = ["eval_sets", "eval_filters", *_EVALUATION_FILES]
+        evaluation_keys = ["eval_sets", "eval_filters", "eval_mixture_unit", *_EVALUATION_FILES]
         yield IdleKeys(evaluation_keys, "evaluation needs an eval_interval above 0")
     yield IdleKeys([key for key in naming_keys if key not in read_keys], unread)
     if "tfds" not in kinds:
@@ -102,6 +102,8 @@ def _idle_chat_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[I
             ["chat_template", "chat_template_path", "chat_template_kwargs"], "use_sft=false"
         )
         yield IdleKeys(["chat_ignore", "formatting_func_path"], "use_sft=false and use_dpo=false")
+    elif not any(_may_format(source, config) for source in sources):
+        yield IdleKeys(["formatting_func_path"], "no source has chats, pairs or prompts")
     if has_chats and not any(source.tokenize for source in sources):
         yield IdleKeys(["formatting_func_path"], "the chats are ids already")
     if config.chat_template:
@@ -110,6 +112,13 @@ def _idle_chat_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[I
         yield IdleKeys(["formatting_func_kwargs"], "formatting_func_path is empty")
     if not config.use_dpo and config.dpo.get("max_prompt_length"):
         yield IdleKeys(["dpo"], "use_dpo=false")
+
+
+def _may_format(source: SourceSpec, config: Config) -> bool:
+    """Tells whether the source's task is one that calls the formatting function."""
+    if source.task:
+        return source.task_name in ("sft", "dpo", "prompts")
+    return config.use_sft or config.use_dpo
 
 
 def _idle_batch_keys(config: Config, sources: Sequence[SourceSpec]) -> Iterator[IdleKeys]:

@@ -251,6 +251,7 @@ class Config(pydantic.BaseModel):
     mixture: Mixture = None
     grain_train_mixture_config_path: Text = ""
     mixture_unit: Literal["rows", "documents"] | None = None
+    eval_mixture_unit: Literal["rows", "documents"] | None = None
     mixture_interpolation: Literal["step", "linear"] = "step"
     stop_criterion: Criterion = "first_dataset_exhausted"
     end_of_data: Literal["redistribute", "stop_first"] = "redistribute"

@@ -13,7 +13,7 @@ from ..base import ConfigError, Json, redact
 from . import yaml_files
 from .keys import Config, Keys
 from .other_keys import maxtext_folder
-from .text_keys import FREE_TEXT_KEYS, MIXTURES
+from .text_keys import MIXTURES
 
 LISTED_DEFAULTS: Keys = {
     "use_truncation": True,
@@ -140,7 +140,7 @@ def _parse_argument(word: str) -> Keys:
 def _parse_value(key: str, text: str) -> Json:
     """Parses the value of an argument or a variable as YAML, unless it can only be text."""
     field = Config.model_fields.get(key)
-    takes_text = key in FREE_TEXT_KEYS or (field is not None and field.annotation is str)
+    takes_text = key == "hf_access_token" or (field is not None and field.annotation is str)
     is_pattern = text.startswith("*")  # YAML would take it for an alias.
     is_quoted = text.startswith(("'", '"'))
     if (takes_text or is_pattern) and not is_quoted and text != "null":
@@ -182,6 +182,8 @@ def merge(
             old = _as_mapping(base.get(key), value, key, parent)
             if old:
                 merged[key] = merge(old, value, key)
+        elif parent in MIXTURES:
+            _refuse_lost_keys(key, base.get(key), value)
     return merged
 
 
@@ -200,6 +202,19 @@ def _as_mapping(
     if is_mixture_file and any(map(_is_partial, new.values())):
         return yaml_files.read(os.fspath(old), key, at=("mixture",))
     return None
+
+
+def _refuse_lost_keys(name: Json, old: Json, new: Json) -> None:
+    """Refuses a bare path in the place of a source that has more keys, such as its exclusions."""
+    is_removed = new is None or str(new).lower() == "none"
+    if is_removed or not isinstance(old, Mapping) or "path" not in old:
+        return
+    lost = [str(key) for key in old if key != "path"]
+    if lost:
+        raise ConfigError(
+            f"A bare path for the source {name!r} would remove its {', '.join(lost)}. "
+            f"Give it as {name}.path, which keeps them."
+        )
 
 
 def _is_partial(source: object) -> bool:

@@ -48,10 +48,11 @@ def as_config(config: object) -> Config:
 def _from_file(path: str, given: Keys) -> Config:
     """Stacks the layers as MaxText does: files, the model's file, arguments, `M_*` variables."""
     stored = read_chain(path) if path else {}
-    stored = merge(stored, model_keys(path, merge(stored, given), given))
+    naming_the_model = merge(stored, given) | environment_keys({"model_name"}, given)
+    stored = merge(stored, model_keys(path, naming_the_model, given))
     _refuse_idle_batch_size(stored, given, where=path)
     keys = merge(stored, given)
-    keys |= environment_keys({*keys, *Config.model_fields, *REFUSED}, given)
+    keys = merge(keys, environment_keys({*keys, *Config.model_fields, *REFUSED}, given))
     keys = resolve_references(keys)
     trainers_keys = stored.keys() - Config.model_fields.keys()
     return Config(**_marked(keys, trainers_keys, checked=False))

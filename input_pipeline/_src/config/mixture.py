@@ -17,7 +17,7 @@ from .fim import parse_fim
 from .keys import Config, Data, DataShuffle, FileType, LongRecords, Names, Text, Transform
 from .lengths import LengthLimits, parse_lengths
 from .selection import both_of, parse_exclusions, parse_filters, parse_share
-from .source_spec import SourceSpec, task_of, transforms_of, with_data
+from .source_spec import SourceSpec, dotted_names_in, task_of, transforms_of, with_data
 from .weights import ONE, amount, nest, parse_weight
 
 _DEEPEST_MIXTURE = 20
@@ -81,21 +81,33 @@ def mixture_of(
         for name, entry in parsed.items()
     }
     _refuse_missing_weights(list(specs.values()))
-    sources = []
+    of_entries = []  # the sources of each
+    count = 0
     for name, entry in parsed.items():
         spec = specs[name]
+        own = [spec]
         if "mixture" in entry.model_fields_set:
             inner_key = f"{key}.{name}.mixture"
             members = mixture_of(entry.mixture, inner_key, spec, config, prefix=f"{spec.name}/")
-            sources += _as_members_of(spec, members)
-        else:
-            sources.append(spec)
-        if prefix and len(sources) > _LARGEST_GROUP:
+            own = _as_members_of(spec, members)
+        of_entries.append(own)
+        count += len(own)
+        if prefix and count > _LARGEST_GROUP:
             raise ConfigError(
                 f"{key} is over the limit of {_LARGEST_GROUP:,} sources in a nested mixture. "
                 "Use fewer."
             )
-    return sources
+    if any(source.weight for own in of_entries for source in own):
+        of_entries = list(map(_sharing_one_weight, of_entries))
+    return [source for own in of_entries for source in own]
+
+
+def _sharing_one_weight(members: list[SourceSpec]) -> list[SourceSpec]:
+    """Gives a group with no weights the share that a group beside it has with weights inside."""
+    if len(members) == 1 or any(each.weight or each.repetitions is not None for each in members):
+        return members
+    weights = nest(ONE, [ONE] * len(members))
+    return [member._replace(weight=weight) for member, weight in zip(members, weights, strict=True)]
 
 
 def _parse_entries(entries: Data, key: str) -> dict[str, _Entry]:
@@ -226,7 +238,10 @@ def _with_task_keys(spec: SourceSpec, entry: _Entry, key: str) -> SourceSpec:
     """Sets the transforms, the task and `fim`. A task may have a usual column of its own."""
     given = entry.model_fields_set
     if "transforms" in given:
-        spec = spec._replace(transforms=transforms_of(entry.transforms, f"{key}.transforms"))
+        spec = spec._replace(
+            transforms=transforms_of(entry.transforms, f"{key}.transforms"),
+            transform_names=dotted_names_in(entry.transforms),
+        )
     if "task" in given:
         spec = spec._replace(task=task_of(entry.task, f"{key}.task"))
         has_default_column = "columns" not in given and spec.columns == ("text",)

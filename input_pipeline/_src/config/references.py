@@ -31,6 +31,22 @@ def resolve_references(keys: Keys) -> Keys:
     return {key: resolver.resolve(value, (key,), depth=0) for key, value in keys.items()}
 
 
+def keys_behind(key: str, keys: Keys) -> set[str]:
+    """Returns a key, and all that it refers to, however indirectly.
+
+    >>> sorted(keys_behind("a", {"a": "--x ${b.y}", "b": {"y": "${c}"}, "c": 1, "d": 2}))
+    ['a', 'b', 'c']
+    """
+    found = {key}
+    to_visit = [key]
+    while to_visit:
+        references = _REFERENCE.findall(str(keys.get(to_visit.pop())))
+        names = {each.partition(".")[0] for each in references if not each.startswith(_ENVIRONMENT)}
+        to_visit += names - found
+        found |= names
+    return found
+
+
 class _Resolver:
     """Follows references, up to a limit on the size of all that they stand for."""
 

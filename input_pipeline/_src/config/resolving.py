@@ -64,7 +64,7 @@ def resolve(config: Config, train: bool, devices: int) -> DataSettings:
         vocabulary_limit=_vocabulary_limit(config),
         knows_eod_id="mmap_eod_id" in config.model_fields_set,
         allows_eval_overlap=config.allow_eval_overlap,
-        token_file_unit=_token_file_unit(config, unit),
+        token_file_unit=_token_file_unit(config, unit, train),
         exchange=config.data_exchange,
         fixed_keys=_fixed_keys(config, task, shuffling),
     )
@@ -122,15 +122,22 @@ def _mixture_unit(config: Config, sources: Sequence[SourceSpec], train: bool) ->
     """Returns what weights count: rows with our own keys, and documents with MaxText's."""
     if sources[0].is_held_out:  # By documents, a set of short ones would get hardly any rows.
         return "rows"
-    if config.mixture_unit:
-        return config.mixture_unit
+    given = _given_unit(config, train)
+    if given:
+        return given
     named_sources = config.mixture if train else config.eval_sets
     return "rows" if named_sources else "documents"
 
 
-def _token_file_unit(config: Config, unit: str) -> str:
+def _given_unit(config: Config, train: bool) -> str | None:
+    if train:
+        return config.mixture_unit
+    return config.eval_mixture_unit or config.mixture_unit
+
+
+def _token_file_unit(config: Config, unit: str, train: bool) -> str:
     """Returns what weights count among token files, of which MaxText mixes whole packed rows."""
-    if config.packing and not config.mixture_unit:
+    if config.packing and not _given_unit(config, train):
         return "rows"
     return unit
 

@@ -50,6 +50,7 @@ class SourceSpec(NamedTuple):
 
     # What becomes of its records.
     transforms: tuple[Transform, ...] = ()
+    transform_names: tuple[str, ...] = ()  # of those that the config gives by a dotted name
     task: Any = None  # a name or a user's `Task`; None: the config's
     long_records: str | None = None  # what the keys say; None if they say nothing
     fim: FimSettings | None = None
@@ -62,6 +63,7 @@ class SourceSpec(NamedTuple):
     lengths: LengthLimits = LengthLimits()
     exclusions: tuple[Exclusion, ...] = ()  # those of the config and its groups, then its own
     slice: Shares | None = None  # of the listing
+    slices_by_records: bool = False  # even if it has so many files that counting takes long
     holdout: float = 0
     is_held_out: bool = False  # whether this is the part that `holdout` keeps from training
 
@@ -199,6 +201,10 @@ def transforms_of(values: Transform, key: str) -> tuple[Transform, ...]:
             )
         transforms.append(transform)
     return tuple(transforms)
+
+
+def dotted_names_in(values: Transform) -> tuple[str, ...]:
+    return tuple(value for value in _as_list(values) if isinstance(value, str))
 
 
 def task_of(value: object, key: str) -> Any:

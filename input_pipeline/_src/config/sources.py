@@ -15,7 +15,7 @@ from .maxtext_sources import maxtext_sources
 from .mixture import mixture_of
 from .preset import chosen_preset
 from .selection import parse_exclusions, parse_filters, parse_slice
-from .source_spec import SourceSpec, transforms_of
+from .source_spec import SourceSpec, dotted_names_in, transforms_of
 from .weights import ONE
 
 _MIXTURE_FILE = "grain_train_mixture_config_path"
@@ -61,6 +61,7 @@ def _base_source(config: Config, train: bool) -> SourceSpec:
         split=_split_of(config, train),
         format=_format_of(config),
         transforms=transforms_of(getattr(config, f"{name}_transforms"), f"{name}_transforms"),
+        transform_names=dotted_names_in(getattr(config, f"{name}_transforms")),
         filters=parse_filters(getattr(config, f"{name}_filters"), f"{name}_filters"),
         filters_key=f"{name}_filters",
         long_records=long_records_of(config),
@@ -107,6 +108,18 @@ def _reads_the_hub(config: Config) -> bool:
     return is_parquet and bool(config.hf_path) and not config.grain_eval_files
 
 
+def _refuse_unread_hub_split(config: Config, sources: list[SourceSpec]) -> None:
+    """Refuses `hf_eval_split` if an entry of `eval_sets` on the Hub would read `eval_split`."""
+    if _reads_the_hub(config) or config.hf_eval_split in ("", config.eval_split):
+        return
+    for source in sources:
+        if source.dataset_type == "hf" and source.split == config.eval_split:
+            raise ConfigError(
+                f"hf_eval_split={config.hf_eval_split!r} holds only with dataset_type=hf, so "
+                f"{source.key} would read {source.split!r}. Set eval_split in its place."
+            )
+
+
 def _named_sources(config: Config, base: SourceSpec, train: bool) -> list[SourceSpec]:
     """Returns the sources that the keys of training or of evaluation name, checked."""
     if base.preset.has_own_rows:
@@ -118,6 +131,8 @@ def _named_sources(config: Config, base: SourceSpec, train: bool) -> list[Source
         sources = mixture_of(getattr(config, mixture_key), mixture_key, base, config)
     else:
         sources = maxtext_sources(config, base, train)
+    if not train:
+        _refuse_unread_hub_split(config, sources)
     if len({source.name for source in sources}) < len(sources):
         raise ConfigError(
             f"{sources[0].key} gives two sources the same name or files. Remove or rename one."
@@ -159,7 +174,19 @@ def _with_slice(source: SourceSpec, config: Config) -> SourceSpec:
             f"new_files={config.new_files} would move the slice {source.split!r} of {source.key} "
             "over other records. Use holdout, which new files do not move."
         )
-    return source._replace(split=split.name, slice=split.shares)
+    return source._replace(
+        split=split.name,
+        slice=split.shares,
+        slices_by_records=bool(split.shares) and _is_counted_for_training(source, config),
+    )
+
+
+def _is_counted_for_training(source: SourceSpec, config: Config) -> bool:
+    """Tells whether training counts such a source's records. Evaluation must then cut it alike."""
+    shuffle = source.data_shuffle or config.data_shuffle
+    if config.enable_data_shuffling and shuffle == "global":
+        return True
+    return source.has_fraction and source.may_count_rows_by_records and not config.packing
 
 
 def _check_weights(sources: Sequence[SourceSpec], key: str, train: bool) -> None:
@@ -220,7 +247,8 @@ def _held_out_sources(config: Config) -> list[SourceSpec]:
     if _differs_from_training(config, "tokenize_eval_data"):
         changes |= {"tokenize": evaluation.tokenize, "tokenize_key": evaluation.tokenize_key}
     if _differs_from_training(config, "eval_transforms"):
-        changes |= {"transforms": evaluation.transforms}
+        changes["transforms"] = evaluation.transforms
+        changes["transform_names"] = evaluation.transform_names
     trained = _named_sources(config, base, train=True)
     return [source._replace(**changes) for source in trained if source.holdout]
 

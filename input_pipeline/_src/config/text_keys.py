@@ -9,7 +9,7 @@ from .keys import FILE_KEYS, Config
 Place = tuple[str, ...]
 
 MIXTURES = ("mixture", "eval_sets")
-FREE_TEXT_KEYS = ("chat_template", "hf_access_token")
+FREE_TEXT_KEYS = ("chat_template",)
 """The keys whose text is taken just as it is, with no `${...}` in it replaced."""
 
 _NAMES = (

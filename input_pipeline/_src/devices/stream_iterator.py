@@ -52,7 +52,7 @@ def checked_together(
         warn_of_idle_keys(config, [source.spec for source in sources], token_formats)
     if len(streams) == 1:
         return iterators[0], None
-    streams[0].also_check(streams[1])
+    streams[0].pair_with(streams[1])
     return iterators[0], iterators[1]
 
 

@@ -156,5 +156,11 @@ def overlaps(one: FileInfo, other: FileInfo) -> bool:
             return False
     first = one.subset or _WHOLE_FILE
     second = other.subset or _WHOLE_FILE
-    are_complements = first._replace(is_held_out=not first.is_held_out) == second
+    # Which records a file holds out depends on where it can be entered.
+    are_cut_alike = _entries_of(one) == _entries_of(other)
+    are_complements = are_cut_alike and first._replace(is_held_out=not first.is_held_out) == second
     return max(first.start, second.start) < min(first.stop, second.stop) and not are_complements
+
+
+def _entries_of(file: FileInfo) -> tuple[bool, int]:
+    return bool(file.packed), file.sequential_parts

@@ -264,9 +264,12 @@ class Parquet(TableFile):
         ]
 
     def _bounds(self, group: int) -> dict[str, Bounds]:
-        """Returns the bounds of the columns for which a row group has statistics."""
+        """Returns the bounds of the filters' columns, where a row group has statistics."""
+        filtered = {each.column for conditions in self.options.filters for each in conditions}
         bounds = {}
         for chunk in self._chunks(group):
+            if chunk.path_in_schema not in filtered:  # Python may have no type for its bounds.
+                continue
             statistics = chunk.statistics
             if statistics is not None and statistics.has_min_max:
                 bounds[chunk.path_in_schema] = Bounds(low=statistics.min, high=statistics.max)

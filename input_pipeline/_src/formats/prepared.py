@@ -142,10 +142,18 @@ def _names_after(prefix: str, table: Any) -> list[str]:
 
 
 def _float32_columns(table: Any) -> frozenset[str]:
+    """Returns their names, which have dots if they are nested."""
     import pyarrow as pa
 
-    names = _names_after(KEPT, table)
-    return frozenset(name for name in names if table.schema.field(KEPT + name).type == pa.float32())
+    found = set()
+    fields = [field for field in table.schema if field.name.startswith(KEPT)]
+    while fields:
+        field = fields.pop()
+        if pa.types.is_struct(field.type):
+            fields += field.flatten()
+        elif field.type == pa.float32():
+            found.add(field.name.removeprefix(KEPT))
+    return frozenset(found)
 
 
 def _kept_rows(table: Any) -> list[dict[str, Any]]:

@@ -182,8 +182,15 @@ def _list_offsets(array: Any) -> np.ndarray:
 
 def _flat_array(column: Column | None) -> Any:
     """Returns a top-level column as scalars, or None if they must be looked for in the rows."""
+    import pyarrow as pa
+
     if isinstance(column, Texts):
         return column.to_arrow()
+    if isinstance(column, TypedList) and len(column.arrow_types) == 1:
+        [arrow_type] = column.arrow_types
+        if pa.types.is_struct(arrow_type):  # Its values alone would not say which are float32.
+            with contextlib.suppress(pa.ArrowException):
+                return pa.array(column, arrow_type)
     if isinstance(column, list):
         return as_array(column)
     return None

@@ -65,7 +65,7 @@ class KeyKeeper:
         chosen = {*self._written, *in_environment, *self.given}
 
         keys = self._with_text_restored(raw_keys, in_environment)
-        keys = keys | environment_keys(only_ours, {}) | self.given
+        keys = merge(keys, environment_keys(only_ours, {})) | self.given
         for key in keys.keys() - only_ours - theirs:
             check_other_key(key, keys[key], strict=False)
         keys = {key: _with_null_for_none(value) for key, value in keys.items()}

@@ -16,7 +16,7 @@ from ..sources import (
     read_manifest,
 )
 from ..storage import find_files, join_path
-from .preparation import Preparation, refuse_bad_records
+from .preparation import USER_FILES, Preparation, refuse_bad_records
 from .writing import remove_drafts, write_small_file
 
 _ANOTHER_FOLDER = "Give --output an empty folder."
@@ -28,15 +28,22 @@ def begin(preparation: Preparation) -> set[int]:
     # A job writes the manifest first. So if this listing has any of its files, that is there too.
     sizes = find_files(preparation.storage, join_path(folder, "*"))
     stored = read_manifest(folder, preparation.storage)
-    if stored and _is_same_data(stored, preparation.manifest):
-        return _done_among(sizes, preparation)
+    holds_only_a_manifest = stored is not None and len(sizes) <= 1  # Its job made no part.
+    if stored:
+        changed = _changed_user_file(stored, preparation.manifest)
+        if changed and not holds_only_a_manifest:
+            raise ConfigError(
+                f"{changed}, which your code reads, has changed since the data in {folder} was "
+                f"prepared. {_ANOTHER_FOLDER}"
+            )
+        if _is_same_data(stored, preparation.manifest):
+            return _done_among(sizes, preparation)
 
     if stored and stored["version"] < MANIFEST_VERSION:
         raise ConfigError(
             f"{folder} already holds data that an earlier release prepared. If that is finished, "
             f"train on it as it is. To prepare it anew: {_ANOTHER_FOLDER.lower()}"
         )
-    holds_only_a_manifest = stored is not None and len(sizes) <= 1  # Its job made no part.
     if sizes and not holds_only_a_manifest:
         raise ConfigError(
             f"{folder} already holds other files, or data prepared from another source, "
@@ -163,9 +170,20 @@ def _used_by_another(preparation: Preparation) -> ConfigError:
 
 
 def _is_same_data(stored: Manifest, ours: Manifest) -> bool:
-    return _fingerprint(stored) == _fingerprint(ours)
+    return _fingerprint(stored) == _fingerprint(ours) and not _changed_user_file(stored, ours)
+
+
+def _changed_user_file(stored: Manifest, ours: Manifest) -> str | None:
+    """Compares only the files that both jobs have read. Each may have temporary ones of its own."""
+    before = stored.get(USER_FILES, {})
+    for path, content in ours.get(USER_FILES, {}).items():
+        if path in before and before[path] != content:
+            return path
+    return None
 
 
 def _fingerprint(manifest: Manifest) -> str:
-    """The name of the tokenizer's file does not matter."""
-    return order.fingerprint(json.dumps(manifest | {"tokenizer_name": ""}, sort_keys=True))
+    """Hashes all but the name of the tokenizer's file, and the user's files."""
+    content = manifest | {"tokenizer_name": ""}
+    content.pop(USER_FILES, None)
+    return order.fingerprint(json.dumps(content, sort_keys=True))

@@ -35,10 +35,13 @@ from ..sources.prepared_keys import document_fields
 from ..storage import Storage
 from ..tasks import MarkedReplies, WholePairs
 from ..windows import SourceFiles, WindowMaker
-from ..workers import code_fingerprint
+from ..workers import code_fingerprint, is_users_module
 from .encoding import ChunkEncoder, EncodedChunk
 from .parts import Part, PartSizes, cut_into_parts
 from .reading import Chunk, read_part
+
+USER_FILES = "user_files"
+"""The manifest's key for the hashes of the files that the user's code has read, by path."""
 
 _TASKS = ("pretrain", "sft", "dpo")
 _MOST_NARROW_IDS = 1 << 16
@@ -68,6 +71,12 @@ class Preparation:
     @property
     def max_bad_records(self) -> int:
         return self.source.settings.schedule.max_bad_records
+
+    def with_user_files(self, hashes: Mapping[str, str]) -> "Preparation":
+        """Notes these files in the manifest, if the source runs any of the user's code."""
+        if not hashes or not _user_modules(self):
+            return self
+        return dataclasses.replace(self, manifest=self.manifest | {USER_FILES: dict(hashes)})
 
     def read(self, part: int) -> Generator[Chunk, None, None]:
         options = self.encoder.maker.files.options._replace(columns=self.encoder.wanted)
@@ -277,14 +286,28 @@ def _fingerprint(preparation: Preparation) -> str:
         template = settings.template
         parts += [template.completion_only, template.arguments, template.ignored]
         parts += [settings.formatter_path, dict(settings.formatter_arguments)]
-    modules = [type(transform).__module__ for transform in source.spec.transforms]
-    if settings.formatter_path and settings.name != "pretrain":
-        modules.append(load_object(settings.formatter_path, "formatting_func_path").__module__)
+    modules = _user_modules(preparation)
     if modules:
         parts.append(code_fingerprint(modules))
     if maker.encoder.is_random:
         parts.append(preparation.encoder.seed)
     return order.fingerprint(*parts)
+
+
+def _user_modules(preparation: Preparation) -> list[str]:
+    """Names the modules of the source's transforms and of its formatter."""
+    spec = preparation.source.spec
+    settings = preparation.encoder.maker.task.inputs.settings
+    modules = [type(transform).__module__ for transform in spec.transforms]
+    names = list(spec.transform_names)
+    if settings.formatter_path and settings.name != "pretrain":
+        modules.append(load_object(settings.formatter_path, "formatting_func_path").__module__)
+        names.append(settings.formatter_path)
+    for name in names:  # The module that makes an instance may not be the one that has its class.
+        parts = name.replace(":", ".").split(".")
+        prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
+        modules += filter(is_users_module, prefixes)
+    return modules
 
 
 def _sample(preparation: Preparation) -> EncodedChunk | None:

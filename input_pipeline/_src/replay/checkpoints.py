@@ -1,6 +1,8 @@
 """Finds the iterator states in a run's checkpoints."""
 
+import collections
 import json
+import posixpath
 from typing import NamedTuple
 
 from ..base import HostMetrics, Json, StateError
@@ -45,16 +47,35 @@ def find_checkpoints(path: str, config: Config) -> list[Checkpoint]:
     contents = storage.pools.requests.map(storage.read_if_there, files)
     storage.close()
     by_batches = {}
+    state_files = []
     for file, content in zip(files, contents, strict=True):
         if content and f'"{codec.FORMAT}"'.encode() in content:
             checkpoint = _read_checkpoint(file, content)
             by_batches[checkpoint.batches] = checkpoint
+            state_files.append(file)
+    _refuse_several_iterators(state_files)
     if not by_batches:
         raise StateError(
             f"--checkpoint {path} is missing or holds no state. Give the folder with the step "
             "numbers."
         )
     return [by_batches[batches] for batches in sorted(by_batches)]
+
+
+def _refuse_several_iterators(state_files: list[str]) -> None:
+    """Refuses checkpoints that have more than one state, since one may be of evaluation."""
+    items = collections.defaultdict[str, set[str]](set)  # of each checkpoint
+    for file in state_files:
+        checkpoint, item = posixpath.split(posixpath.dirname(file))
+        is_step = any(character.isdigit() for character in item)
+        if not is_step:
+            items[checkpoint].add(item)
+    for checkpoint, names in items.items():
+        if len(names) > 1:
+            raise StateError(
+                f"{checkpoint} holds the states of several iterators: {', '.join(sorted(names))}. "
+                "Name that of training in --checkpoint, with a * for the step, as in 'run/*/data'."
+            )
 
 
 def _read_checkpoint(file: str, content: bytes) -> Checkpoint:

@@ -16,7 +16,7 @@ from ..base import order
 from ..sources import FileSlice, Layout
 from ..state import SavedSource
 from ..stream import ListedSources
-from ..windows import BufferBudget, IndexedBundle, WindowMaker, open_bundle, reading_of
+from ..windows import BufferBudget, IndexedBundle, Recipe, WindowMaker, open_bundle, reading_of
 from .search import Match
 
 _BUFFER_BYTES = 500 * 10**6
@@ -31,12 +31,40 @@ class Stage(enum.Enum):
     ABSENT = enum.auto()  # The epoch does not have its file.
 
 
+class WindowId(NamedTuple):
+    """Names a window with all that decides which records are in which of its rows."""
+
+    source: str
+    epoch: int
+    join_factor: int
+    bundle: int
+    window: int
+    checksum: int
+    recipe: Recipe
+    excluded: str  # as in `SourceIdentity`
+
+
+class OpenWindow(NamedTuple):
+    """The window that has a record, and how far a run has come in it."""
+
+    window: WindowId
+    next_row: int
+
+
 class Standing(NamedTuple):
     """A record's stage at one point of a run."""
 
     epoch: int
     stage: Stage
     mark: object  # It stays the same for as long as no row is taken that may hold the record.
+
+    def narrowed(self, rows: Sequence[int]) -> "Standing":
+        """Takes into account which `rows` of the record's open window hold it."""
+        assert isinstance(self.mark, OpenWindow)
+        rows_to_come = [row for row in rows if row >= self.mark.next_row]
+        if rows and not rows_to_come:
+            return self._replace(stage=Stage.PASSED)
+        return self._replace(mark=(self.mark.window, rows_to_come))
 
 
 class _BundleKey(NamedTuple):
@@ -79,8 +107,7 @@ class Locator:
         key = _BundleKey(layout, seed, _bundle_of(match, file, layout, seed))
         if key.bundle >= progress.next_bundle:
             return Standing(progress.epoch, Stage.AHEAD, rows)
-        for cursor in progress.cursors.tolist():
-            bundle, window, _, _ = cursor
+        for bundle, window, next_row, checksum in progress.cursors.tolist():
             reading = reading_of(
                 bundle,
                 progress.join_factor,
@@ -92,10 +119,23 @@ class Locator:
             if not ranges:
                 continue
             own_window = self._window_of(match, file, maker, key)
-            if own_window >= max(each.stop for each in ranges):
+            is_untouched = bundle >= 0 and not next_row and not checksum
+            first_window = min(each.start for each in ranges)
+            next_window = first_window if is_untouched else max(each.stop for each in ranges)
+            if own_window >= next_window:
                 return Standing(progress.epoch, Stage.AHEAD, rows)
-            if own_window >= min(each.start for each in ranges):
-                return Standing(progress.epoch, Stage.NEAR, (cursor, saved.recipe))
+            if own_window >= first_window:
+                window_id = WindowId(
+                    source=match.source,
+                    epoch=progress.epoch,
+                    join_factor=progress.join_factor,
+                    bundle=bundle,
+                    window=window,
+                    checksum=checksum,
+                    recipe=saved.recipe,
+                    excluded=saved.identity.excluded,
+                )
+                return Standing(progress.epoch, Stage.NEAR, OpenWindow(window_id, next_row))
         return Standing(progress.epoch, Stage.PASSED, rows)
 
     def file_index(self, layout: Layout, match: Match) -> int | None:

@@ -35,7 +35,7 @@ from ..workers import CallFunction, Resources
 
 _LEAST_PIECE_BYTES = 4 << 20
 _PIECES_PER_CORE = 16
-_LEAST_BYTES_FOR_WORKERS = 64 << 20  # Threads search less before a worker has started.
+_LEAST_BYTES_FOR_WORKERS = 64 << 20  # With less, threads finish before a worker has started.
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_AT_ONCE = 8
 _PHRASES_AT_ONCE = 500  # in one regular expression
@@ -70,7 +70,7 @@ class Match(NamedTuple):
 
 class Findings(NamedTuple):
     matches: list[Match]
-    unsearched: list[str]  # the sources that have neither text nor any of the columns
+    unsearched: list[str]  # the sources that lack text for the phrases, or all of the columns
     seen_columns: set[str]  # of those that the query names
 
 
@@ -99,7 +99,7 @@ def search(data: ListedSources, query: Query, track: Callable[[list], Any] = ite
     settings = data.settings._replace(reader=ReaderSettings(processes, memory_bytes=None))
 
     matches = []
-    searched = {maker.spec.name for maker in makers if query.phrases and _has_text(maker)}
+    with_columns = set()  # the names of sources
     seen_columns: set[str] = set()
     with Resources(settings) as resources:
         jobs = [
@@ -112,8 +112,13 @@ def search(data: ListedSources, query: Query, track: Callable[[list], Any] = ite
             matches += found.matches
             seen_columns |= found.seen_columns
             if found.seen_columns & query.values.keys():
-                searched.add(maker.spec.name)
-    unsearched = [maker.spec.name for maker in data.makers if maker.spec.name not in searched]
+                with_columns.add(maker.spec.name)
+    unsearched = []
+    for maker in data.makers:
+        lacks_text = query.phrases and not _has_text(maker)
+        lacks_columns = query.values and maker.spec.name not in with_columns
+        if lacks_text or lacks_columns:
+            unsearched.append(maker.spec.name)
     return Findings(matches, unsearched, seen_columns)
 
 
@@ -125,7 +130,7 @@ def refuse_vain_search(data: ListedSources, query: Query, found: Findings) -> No
         if is_prepared:
             cure = "Prepared data has only the columns of its filters and of --keep-columns."
         raise ConfigError(f"No source has the column {column!r}. {cure}")
-    if len(found.unsearched) == len(data.makers):
+    if query.phrases and not any(map(_has_text, data.makers)):
         cure = "Search by a column, with --where."
         if is_prepared:
             cure = "Search the text with the config that was prepared, and then --where its ids."
@@ -190,7 +195,7 @@ class _Searcher:
         self._file_class = maker.files.file_class
         self._phrases = query.phrases if _has_text(maker) else ()
         self._wanted = self._wanted_columns()
-        # Otherwise any column may be trained on: a chat's system prompt, or what a transform reads.
+        # Plain text is searched in its own columns. A chat or a transform may use any column.
         is_plain = maker.task.inputs.settings.name == "pretrain"
         self._text_columns = maker.spec.columns if is_plain and self._wanted.names else ()
 

@@ -1,6 +1,8 @@
 """Finds the steps and rows in which a run trained on some records.
 
-It replays only the intervals between checkpoints in which a record may have been read.
+It replays only the intervals between checkpoints in which a record may have been read. A state
+says only whether the record's window is open, which it may be for many intervals. But once a replay
+has made that window, the record's rows are known, and the other intervals are left out.
 """
 
 import collections
@@ -15,7 +17,7 @@ from ..stream import ListedSources
 from ..windows import PlainKey, Window, WindowKey
 from .checkpoints import Checkpoint
 from .history import History, Interval, ReplayedBatch
-from .places import Locator, Stage, Standing, may_be_read_between
+from .places import Locator, OpenWindow, Stage, Standing, WindowId, may_be_read_between
 from .search import Match
 
 _LOOK_EVERY = 16  # batches, to see whether a replay may stop
@@ -69,6 +71,8 @@ class _Tracer:
         self._traced = [i for i, match in enumerate(matches) if match.left_out != "held_out"]
         self._deliveries: list[list[Delivery]] = [[] for _ in matches]
         self._replayed = 0
+        # For each window that a replay has made, the rows of the matches in it.
+        self._rows: dict[WindowId, dict[int, list[int]]] = {}
         # The matches by their source and file, and then by their numbers.
         self._in_file = collections.defaultdict[tuple[str, str], dict[int, int]](dict)
         for index in self._traced:
@@ -85,7 +89,7 @@ class _Tracer:
                 index
                 for index in self._traced
                 if (index in later or interval.later is None)
-                and may_be_read_between(earlier.get(index), later.get(index))
+                and self._may_be_read(index, earlier.get(index), later.get(index))
             ]
             reached = {}
             if wanted:
@@ -93,8 +97,21 @@ class _Tracer:
             if interval.later and interval.later.batches <= self._batches:
                 reached = later
             earlier |= reached
-        is_to_come = [_is_to_come(earlier.get(index)) for index in range(len(self._matches))]
+        last = [self._narrowed(index, earlier.get(index)) for index in range(len(self._matches))]
+        is_to_come = [_is_to_come(standing) for standing in last]
         return Trace(self._deliveries, is_to_come, self._replayed)
+
+    def _may_be_read(self, index: int, earlier: Standing | None, later: Standing | None) -> bool:
+        return may_be_read_between(self._narrowed(index, earlier), self._narrowed(index, later))
+
+    def _narrowed(self, index: int, standing: Standing | None) -> Standing | None:
+        """Makes a standing more exact, if its window is one that a replay has made."""
+        if standing is None or not isinstance(standing.mark, OpenWindow):
+            return standing
+        rows = self._rows.get(standing.mark.window)
+        if rows is None:
+            return standing
+        return standing.narrowed(rows.get(index, []))
 
     def _standings_at(self, checkpoint: Checkpoint | None) -> dict[int, Standing]:
         if checkpoint is None:
@@ -151,8 +168,11 @@ class _Tracer:
         self, batch: ReplayedBatch, index: int, now: Standing | None, later: Standing | None
     ) -> bool:
         """Whether a match may yet be read in this interval."""
-        if now is None or later is not None:
-            return may_be_read_between(now, later)
+        if later is not None:
+            return self._may_be_read(index, now, later)
+        now = self._narrowed(index, now)
+        if now is None:
+            return True
         schedule = batch.loop.schedule
         source = [each.name for each in schedule.sources].index(self._matches[index].source)
         end = schedule.end_of(source, batch.loop.totals.position.sources[source])
@@ -167,6 +187,7 @@ class _Tracer:
         for key, first, stop in batch.plan.taken():
             if key not in rows_of:
                 rows_of[key] = self._matches_by_row(batch, WindowKey(*key))
+                self._rows[_window_id(batch, WindowKey(*key))] = _rows_by_match(rows_of[key])
             for row in range(first, stop):
                 destination = next(destinations)
                 for piece in rows_of[key].get(row, ()):
@@ -191,6 +212,29 @@ class _Tracer:
                 _, start, stop = rows.pieces[piece].tolist()
                 by_row[row].append(_Piece(match=index, first_token=start, tokens=stop - start))
         return by_row
+
+
+def _window_id(batch: ReplayedBatch, key: WindowKey) -> WindowId:
+    name = batch.data.sources[key.source].spec.name
+    saved = batch.start.sources[name]
+    return WindowId(
+        source=name,
+        epoch=key.epoch,
+        join_factor=key.join_factor,
+        bundle=key.bundle,
+        window=key.window,
+        checksum=batch.loop.reader.window(key).summary.checksum,
+        recipe=saved.recipe,
+        excluded=saved.identity.excluded,
+    )
+
+
+def _rows_by_match(pieces_by_row: _PiecesByRow) -> dict[int, list[int]]:
+    rows = collections.defaultdict[int, list[int]](list)
+    for row, pieces in pieces_by_row.items():
+        for piece in pieces:
+            rows[piece.match].append(row)
+    return rows
 
 
 def _is_to_come(standing: Standing | None) -> bool:

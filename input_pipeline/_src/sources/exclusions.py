@@ -108,7 +108,10 @@ def hashes_of(column: Values, name: str, is_text: bool) -> np.ndarray:
     hashes = _of_texts(texts)
     if pa.types.is_integer(column.type):
         return hashes + _NUMBER
-    if is_text:  # This is how pandas writes the whole numbers of a column that has gaps.
+    if is_text:
+        is_integer = pc.match_substring_regex(texts, _USUAL_INTEGER).fill_null(False)
+        hashes[is_integer.to_numpy(zero_copy_only=False)] += _NUMBER
+        # This is how pandas writes the whole numbers of a column that has gaps.
         is_number = pc.match_substring_regex(texts, _INTEGER_AS_FLOAT).fill_null(False)
         numbers = texts.filter(is_number).cast(pa.binary()).to_pylist()
         hashes[is_number.to_numpy(zero_copy_only=False)] = _of_numbers(numbers)

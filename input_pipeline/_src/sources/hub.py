@@ -82,6 +82,7 @@ def find(spec: SourceSpec, storage: Storage, revision: str) -> HubFiles:
     splits = spec.split.split("+")
     is_saved = "state.json" in sizes or "dataset_dict.json" in sizes
     if is_saved and not spec.hf_files:
+        _refuse_keys_of_a_card(spec, root)
         config = {}
         names = [name for split in splits for name in _saved_to_disk(split, root, sizes, storage)]
     else:
@@ -92,6 +93,15 @@ def find(spec: SourceSpec, storage: Storage, revision: str) -> HubFiles:
         revision=repository.revision,
         file_options=hub_card.file_options_of(config, spec),
     )
+
+
+def _refuse_keys_of_a_card(spec: SourceSpec, root: str) -> None:
+    for key in ("hf_name", "hf_data_dir"):
+        if getattr(spec, key):
+            raise ConfigError(
+                f"{key}={getattr(spec, key)!r} has no effect on {root}, which save_to_disk wrote: "
+                "all of its split is read. Remove the key, or name the folder that you want."
+            )
 
 
 def _list_repository(path: str, storage: Storage, revision: str) -> _Repository:

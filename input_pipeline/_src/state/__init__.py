@@ -2,5 +2,5 @@
 
 from .changes import settle_first_change, under_recipe
 from .migrations import Present, TokenizerFacts
-from .resuming import check_keys, other_files, resume, saved_names
+from .resuming import check_keys, other_files, refuse_doubtful_renaming, resume, saved_names
 from .state import Delivered, SavedSource, State

@@ -75,19 +75,43 @@ def _gives_other_batches(fresh: State, saved: State, names: Mapping[str, str]) -
 
 
 def saved_names(present: _Sources, saved: _Sources) -> dict[str, str]:
-    """Finds each source's name in the state: its own, or an unclaimed one that has its data."""
-    unclaimed = {name: source.identity for name, source in saved.items() if name not in present}
-    names = {}
-    for name, source in present.items():
-        if name in saved:
-            names[name] = name
-            continue
-        for old_name, identity in unclaimed.items():
-            if _is_same_data(identity, source.identity):
-                names[name] = old_name
-                del unclaimed[old_name]
-                break
+    """Finds each source's name in the state: its own, or an unclaimed one that has its data.
+
+    Several sources may have the same files. So those that select the same records are paired first.
+    """
+    names = {name: name for name in present if name in saved}
+    unclaimed = {name: source for name, source in saved.items() if name not in present}
+    for must_select_alike in (True, False):
+        for name, source in present.items():
+            if name in names:
+                continue
+            for old_name, old in unclaimed.items():
+                may_pair = _selects_alike(old, source) or not must_select_alike
+                if may_pair and _is_same_data(old.identity, source.identity):
+                    names[name] = old_name
+                    del unclaimed[old_name]
+                    break
     return names
+
+
+def _selects_alike(one: SavedSource, other: SavedSource) -> bool:
+    return (one.recipe.filters, one.recipe.lengths) == (other.recipe.filters, other.recipe.lengths)
+
+
+def refuse_doubtful_renaming(present: _Sources, saved: _Sources) -> None:
+    """Refuses a new name with other filters, which may well be another source over the same files.
+
+    If it took the old one's position, it would skip its own records in the part already read.
+    """
+    for name, old_name in saved_names(present, saved).items():
+        filters = present[name].recipe.filters
+        old_filters = saved[old_name].recipe.filters
+        if name != old_name and filters and old_filters and filters != old_filters:
+            raise StateError(
+                f"The source {name!r} has the files of {old_name!r} in this state, but other "
+                f"filters. If it is a new source, keep {old_name!r} in the mixture with weight 0. "
+                "If it is the same, change its name and its filters at different resumes."
+            )
 
 
 def _is_same_data(one: SourceIdentity, other: SourceIdentity) -> bool:
@@ -181,7 +205,13 @@ def _is_reweighted(sources: _Sources, saved: _Sources, names: Mapping[str, str])
     new_weights = {
         names.get(name, name): source.identity.weight for name, source in sources.items()
     }
-    return new_weights != old_weights
+    if new_weights != old_weights:
+        return True
+    # The words for a weight are rounded and shortened.
+    return not all(
+        _may_agree(sources[name].identity.exact_share, saved[old_name].identity.exact_share)
+        for name, old_name in names.items()
+    )
 
 
 def _describe_changes(sources: _Sources, saved: _Sources, names: Mapping[str, str]) -> list[str]:

@@ -241,7 +241,9 @@ class SourceOpener:
             settings,
             self._options[index],
             access,
-            count=is_global or (spec.has_fraction and may_give_a_row_each),
+            count=is_global
+            or spec.slices_by_records
+            or (spec.has_fraction and may_give_a_row_each),
             revision=revision,
             known=self._known_files(spec),
         )
@@ -294,7 +296,15 @@ def open_all_sources(
     """Lists the sources of training, and then those of evaluation, which has the same columns."""
     storage = Storage(iterators[0].storage, HostMetrics())
     tasks, fitted = make_tasks(iterators, transport, storage)
-    return [SourceOpener(each, transport, storage, tasks, state).finish() for each in fitted]
+    opened = []
+    access: dict[str, str] = {}  # of training's sources, whose held-out parts must be cut alike
+    for settings in fitted:
+        held_out = {spec.name for spec in settings.sources if spec.is_held_out}
+        given = {name: access[name] for name in held_out & access.keys()}
+        data = SourceOpener(settings, transport, storage, tasks, state, given).finish()
+        access = {source.spec.name: source.listing.access for source in data.sources}
+        opened.append(data)
+    return opened
 
 
 def _check_format(spec: SourceSpec, listing: Listing, settings: DataSettings) -> None:

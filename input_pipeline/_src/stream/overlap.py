@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from ..base import ConfigError, log, redact
 from ..config import SourceSpec
 from ..formats import FileInfo, Subset, overlaps
 from ..sources import Source
-from ..storage import file_name, is_remote, local_path
+from ..storage import is_remote, local_path
 from .sources import ListedSources
 from .transport import Transport, on_all_hosts
 
 _IF_MEANT = "If that is meant, set allow_eval_overlap=true."
+_WORDS_FOR_TRAINING_DATA = frozenset({"train", "training", "seen"})
 
 
 class _Part(NamedTuple):
@@ -86,7 +88,7 @@ def _check(trained: Sequence[Source], evaluated: Sequence[Source]) -> list[str]:
         leaks = [sharing[0] for sharing in map(files.sharing, _parts_of(source)) if sharing]
         if not leaks:
             continue
-        if not _repeats_training(source, trained) and not _is_a_set_of_training_files(source):
+        if not _repeats_training(source, trained) and not _is_named_for_training_data(source):
             others = f" and {len(leaks) - 1:,} more" if len(leaks) > 1 else ""
             raise ConfigError(
                 f"{leaks[0].spec.key} would train on the evaluation data of {source.spec.key}: "
@@ -108,7 +110,8 @@ def _refuse_training_on_held_out(source: Source, files: _TrainedFiles) -> None:
             raise ConfigError(
                 f"The source {others[0].spec.name!r} would train on what holdout={spec.holdout:g} "
                 f"of {spec.name!r} keeps for evaluation, in {redact(part.file.path)}. "
-                f"Give both the same holdout and split. {_IF_MEANT}"
+                "Give both the same holdout and split. If they have those, one is unpacked and "
+                f"the other is not: give both data_shuffle=stream. {_IF_MEANT}"
             )
 
 
@@ -119,13 +122,15 @@ def _repeats_training(source: Source, trained: Sequence[Source]) -> bool:
     return own in of_each or own == set().union(*of_each)
 
 
-def _is_a_set_of_training_files(source: Source) -> bool:
-    """Tells whether an entry of `eval_sets` picks only files that have "train" in their names.
+def _is_named_for_training_data(source: Source) -> bool:
+    """Tells whether an entry of `eval_sets` has a name that ends in a word such as "train".
 
-    People do that to see the loss on training data.
+    People make such a set to see the loss on training data.
     """
-    is_entry = source.spec.key.startswith("eval_sets.")
-    return is_entry and all("train" in file_name(file.path) for file in source.listing.files)
+    words = re.findall("[a-z]+", source.spec.name.lower())
+    if not source.spec.key.startswith("eval_sets.") or not words or "not" in words:
+        return False
+    return words[-1] in _WORDS_FOR_TRAINING_DATA
 
 
 def _extents_of(source: Source) -> set[_Extent]:

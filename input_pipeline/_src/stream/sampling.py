@@ -169,7 +169,7 @@ def estimate_size(
             break
     executor.close()
 
-    if not any(each.rows for each in seen):
+    if not any(each.rows for each in seen) and not source.may_be_empty:
         raise DataError(
             f"The source {source.name!r} gave no rows in {len(seen)} samples. Check its data and "
             "filters."
@@ -228,7 +228,8 @@ def _size_of(summaries: list[WindowSummary], measure: _Measure | None) -> Size:
         return size
     units = list(map(measure.of, summaries))
     seen_share = max(sum(units), 1) / max(measure.total, 1)
-    unseen_factor = max(0.0, 1 - seen_share) ** 0.5  # What has been seen is no estimate.
+    # The finite population correction: only the part that was not read is uncertain.
+    unseen_factor = max(0.0, 1 - seen_share) ** 0.5
     return size._replace(
         epoch_rows=max(1, rows / seen_share),
         rows_error=unseen_factor * margin_of_ratio([each.rows for each in summaries], units),

@@ -11,7 +11,7 @@ import numpy as np
 from ..base import Json, peak_memory
 from ..config import DataSettings, SourceSpec
 from ..sources import TaskFactory
-from ..state import State, check_keys, codec
+from ..state import State, check_keys, codec, refuse_doubtful_renaming
 from ..storage import Storage
 from ..workers import Resources
 from .checks import SourceChecks
@@ -97,9 +97,10 @@ class HostStream:
     def loop(self) -> HostLoop:
         return self._current.loop
 
-    def also_check(self, evaluation: "HostStream") -> None:
-        """Has the sources of evaluation checked along with those of training."""
+    def pair_with(self, evaluation: "HostStream") -> None:
+        """Has evaluation's sources checked with training's, and its hold-outs cut as theirs are."""
         self._evaluation = evaluation
+        evaluation.hold_out_as({each.spec.name: each.listing.access for each in self.data.sources})
 
     def next(self) -> Batch | None:
         """Returns the next batch, or None at the end of the data."""
@@ -131,6 +132,7 @@ class HostStream:
         """Moves to a saved state. If it raises, the stream stays as it was."""
         saved = self._listed.decode_state(state)
         check_keys(saved, self.settings.fixed_keys)
+        refuse_doubtful_renaming(self._listed.beginning().sources, saved.sources)
         with self._lock:
             if needs_listing(self._listed, saved):
                 self._leave_loop()

@@ -5,4 +5,4 @@ from .growth import WORKER_BYTES, most_workers
 from .jobs import CallFunction, CheckSource, LoadLateFields
 from .memory import MemoryBudget
 from .resources import Resources
-from .user_modules import code_fingerprint
+from .user_modules import code_fingerprint, is_users_module

@@ -7,9 +7,11 @@ A worker imports those modules anew, so it lacks what the program has done to th
   The worker then raises, and the source stays on threads.
 """
 
+import ast
 import contextlib
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
 import pickle
@@ -51,7 +53,7 @@ class ModuleSnapshot(NamedTuple):
     @classmethod
     def of(cls, module: str) -> "ModuleSnapshot":
         """Of an installed module, it takes only the functions that the user has put there."""
-        is_users = _is_users(module)
+        is_users = is_users_module(module)
         variables = {}
         code = {}
         for name, value in _attributes(module):
@@ -82,7 +84,7 @@ class ModuleSnapshot(NamedTuple):
         But a method that it lacks would be inherited without a word.
         """
         file = _file_of(self.module)
-        if _is_users(self.module) and os.path.getmtime(file) > self.written_before:
+        if is_users_module(self.module) and os.path.getmtime(file) > self.written_before:
             raise DataError(f"{file} was written to after the program started")
         here = dict(_attributes(self.module))
         for name, description in self.code.items():
@@ -105,18 +107,35 @@ def modules_to_send(names: Iterable[str]) -> list[str]:
         if name in found or is_left_out or name not in sys.modules:
             continue
         found.add(name)
-        if _is_users(name):
+        if is_users_module(name):
             used = map(module_of, list(vars(sys.modules[name]).values()))
             to_visit.update(each for each in used if each)
     return sorted(found)
 
 
 def code_fingerprint(modules: Iterable[str]) -> str:
-    """Hashes the files of these modules, and of the user's own that they use."""
+    """Hashes the files of these modules, and of the user's own that they use or import from."""
     named = set(modules)
-    hashed = [name for name in modules_to_send(named) if name in named or _is_users(name)]
-    files = filter(os.path.isfile, map(_file_of, hashed))
+    hashed: set[str] = set()
+    to_visit = set(named)
+    while to_visit:
+        used = [name for name in modules_to_send(to_visit) if name not in hashed]
+        new = {name for name in used if name in named or is_users_module(name)}
+        hashed |= new
+        to_visit = {each for name in new if is_users_module(name) for each in _imported_from(name)}
+    files = filter(os.path.isfile, map(_file_of, sorted(hashed)))
     return order.fingerprint([Path(file).read_bytes().hex() for file in files])
+
+
+def _imported_from(module: str) -> Iterator[str]:
+    """Yields the `x` of each top-level `from x import y`. A plain value `y` would not tell it."""
+    file = _file_of(module)
+    if not file.endswith(".py"):
+        return
+    for statement in ast.parse(Path(file).read_bytes()).body:
+        if isinstance(statement, ast.ImportFrom):
+            name = "." * statement.level + (statement.module or "")
+            yield importlib.util.resolve_name(name, sys.modules[module].__package__)
 
 
 def module_of(value: object) -> str | None:
@@ -156,7 +175,7 @@ def _is_users_function(value: object) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     module = function.__globals__.get("__name__", "")
-    return module == "__main__" or _is_users(module)
+    return module == "__main__" or is_users_module(module)
 
 
 def _description(value: object) -> str:
@@ -172,7 +191,7 @@ def _file_of(module: str) -> str:
     return getattr(sys.modules.get(module), "__file__", None) or ""
 
 
-def _is_users(module: str) -> bool:
+def is_users_module(module: str) -> bool:
     """Whether a module comes from a file that is not installed."""
     file = _file_of(module)
     is_ours = module.partition(".")[0] == _OWN_PACKAGE
