@@ -277,10 +277,10 @@ def test_two_sources_may_not_share_files_if_only_one_is_unpacked(tmp_path):
 
 @pytest.mark.parametrize("keys", [{"holdout": 0.3}, {"eval_split": "train[50%:]"}])
 def test_evaluation_cuts_a_slice_of_many_files_where_training_does(tmp_path, keys):
-    """The records grow longer, so half of the bytes are far more than half of the records."""
-    records = [[number] * (2 + number // 20) for number in range(1, 2601)]
-    for file in range(260):
-        write(tmp_path / f"{file:03}.array_record", records[10 * file :][:10])
+    """The later files have more records, so half of the bytes are not half of the records."""
+    for file in range(130):
+        write(tmp_path / f"a{file:03}.array_record", documents(3, first=1 + 3 * file))
+        write(tmp_path / f"b{file:03}.array_record", documents(17, first=391 + 17 * file))
     keys = keys | {"train_split": "train[:50%]", "data_shuffle": "global", "eval_interval": 1}
     sides = iterators(f"{tmp_path}/*", max_target_length=256, global_batch_size=64, **keys)
     numbers = sorted(document[0] for side in sides for document in documents_of(take(side)))
