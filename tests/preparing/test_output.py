@@ -562,9 +562,31 @@ def test_an_edited_file_of_a_transform_is_not_taken_for_done(
     prepare_with("doc-298", status=0)
     prepare_with("doc-298", status=0)
     prepare_with("doc-299", status=1)
-    assert "blocked.txt, which your code reads, has changed" in capsys.readouterr().err
+    assert "blocked.txt, which your code reads, was changed" in capsys.readouterr().err
     manifest = json.loads((tmp_path / "out" / "prepared.json").read_text())
     assert list(manifest["user_files"]) == [str(blocked)]
+
+
+@pytest.mark.parametrize(("before", "after"), [("a", "ab"), ("ab", "a"), ("", "b")])
+def test_a_list_that_is_added_or_removed_is_noticed(
+    tmp_path, text_config, capsys, monkeypatch, before, after
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "reads_lists.py").write_text(
+        "import pathlib\n"
+        "BLOCKED = {path.read_text() for path in pathlib.Path(__file__).parent.glob('*.ids')}\n"
+        "class Keep:\n    def filter(self, record): return record['id'] not in BLOCKED"
+    )
+    files = write_records(tmp_path / "text", "jsonl", 20, 1)
+    config = text_config(grain_train_files=files, train_transforms=["reads_lists.Keep"])
+    for names, status in ((before, 0), (after, 1)):
+        for path in tmp_path.glob("*.ids"):
+            path.unlink()
+        for name in names:
+            (tmp_path / f"{name}.ids").write_text(f"doc-{name}")
+        prepare(config, tmp_path / "out", status=status)
+        del sys.modules["reads_lists"]
+    assert "b.ids, which your code reads" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("edit", ["a value's module", "an instance's module", "another instance"])

@@ -29,15 +29,15 @@ def begin(preparation: Preparation) -> set[int]:
     sizes = find_files(preparation.storage, join_path(folder, "*"))
     stored = read_manifest(folder, preparation.storage)
     holds_only_a_manifest = stored is not None and len(sizes) <= 1  # Its job made no part.
-    if stored:
+    if stored and _fingerprint(stored) == _fingerprint(preparation.manifest):
         changed = _changed_user_file(stored, preparation.manifest)
-        if changed and not holds_only_a_manifest:
-            raise ConfigError(
-                f"{changed}, which your code reads, has changed since the data in {folder} was "
-                f"prepared. {_ANOTHER_FOLDER}"
-            )
-        if _is_same_data(stored, preparation.manifest):
+        if not changed:
             return _done_among(sizes, preparation)
+        if not holds_only_a_manifest:
+            raise ConfigError(
+                f"{changed}, which your code reads, was changed, added or removed since the data "
+                f"in {folder} was prepared. {_ANOTHER_FOLDER}"
+            )
 
     if stored and stored["version"] < MANIFEST_VERSION:
         raise ConfigError(
@@ -174,10 +174,12 @@ def _is_same_data(stored: Manifest, ours: Manifest) -> bool:
 
 
 def _changed_user_file(stored: Manifest, ours: Manifest) -> str | None:
-    """Compares only the files that both jobs have read. Each may have temporary ones of its own."""
+    """Names a file whose content only one of two jobs has read. Their paths may differ."""
     before = stored.get(USER_FILES, {})
-    for path, content in ours.get(USER_FILES, {}).items():
-        if path in before and before[path] != content:
+    now = ours.get(USER_FILES, {})
+    shared = set(before.values()) & set(now.values())
+    for path, content in [*now.items(), *before.items()]:
+        if content not in shared:
             return path
     return None
 
