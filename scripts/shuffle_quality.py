@@ -54,6 +54,7 @@ def variation(topics, tokenizer, folder):
             "dataset_type": "grain",
             "grain_train_files": write(folder / f"{count}", documents),
             "global_batch_size": 32,
+            "long_records": "truncate",  # Only a document's first token names its topic.
         }
         distances = {}
         for name, more in ORDERS.items():
