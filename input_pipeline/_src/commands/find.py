@@ -12,7 +12,7 @@ from ..replay import Delivery, History, Match, Query, refuse_vain_search, search
 from ..sources import ExcludedValues
 from . import terminal
 from .exclusion_list import advice_on_list, refuse_list_in_use, write_exclusions
-from .past_run import add_run, history_of
+from .past_run import add_run, history_of, local_output
 
 _MOST_SHOWN_DELIVERIES = 8
 _SHOWN_CHARACTERS = 80
@@ -60,7 +60,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 def _pair_with_output(text: str) -> tuple[str, str]:
     column, path = _pair(text)
-    return column, terminal.local_output(path)
+    return column, local_output(path)
 
 
 def run(arguments: argparse.Namespace) -> None:

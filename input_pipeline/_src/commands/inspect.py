@@ -14,7 +14,7 @@ from ..replay import History, ReplayedBatch, columns_of_records, without_batches
 from ..stream import Batch, BatchExchange
 from ..windows import WindowKey
 from . import terminal
-from .past_run import add_run, history_of
+from .past_run import add_run, history_of, local_output
 from .row_report import describe_documents
 
 _LONG_REPLAY = 100  # batches, from which it shows its progress
@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--output",
-        type=terminal.local_output,
+        type=local_output,
         metavar="FILE.npz",
         help="write the batches, each column as [steps, rows, ...]",
     )

@@ -1,10 +1,11 @@
-"""The options by which `inspect` and `find` are told of a run."""
+"""The options that `inspect` and `find` share."""
 
 import argparse
 
-from ..base import ConfigError
+from ..base import ConfigError, redact
 from ..config import Config
 from ..replay import History, find_checkpoints
+from ..storage import is_remote, local_path
 from . import terminal
 
 
@@ -18,6 +19,15 @@ def add_run(parser: argparse.ArgumentParser) -> None:
         type=terminal.positive_int,
         help="of the run, if neither a checkpoint nor global_batch_size gives its batch size",
     )
+
+
+def local_output(text: str) -> str:
+    """Parses the path of a file to write, which must not be a URL."""
+    if is_remote(text):
+        raise argparse.ArgumentTypeError(
+            f"{redact(text)} is a URL. Give a local path, and copy the file from there"
+        )
+    return local_path(text)
 
 
 def history_of(arguments: argparse.Namespace, config: Config) -> History:

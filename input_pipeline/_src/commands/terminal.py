@@ -11,8 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from ..base import Json, escape, redact
-from ..storage import is_remote, local_path
+from ..base import Json, escape
 
 Report = dict[str, Json]
 """What a command prints, as tables or with --json."""
@@ -30,15 +29,6 @@ def positive_float(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
     return float(text)
-
-
-def local_output(text: str) -> str:
-    """Parses the path of a file to write, which must not be a URL."""
-    if is_remote(text):
-        raise argparse.ArgumentTypeError(
-            f"{redact(text)} is a URL. Give a local path, and copy the file from there"
-        )
-    return local_path(text)
 
 
 def add_config(parser: argparse.ArgumentParser, with_json: bool = True) -> None:

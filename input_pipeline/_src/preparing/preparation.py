@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import sys
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -303,11 +304,16 @@ def _user_modules(preparation: Preparation) -> list[str]:
     if settings.formatter_path and settings.name != "pretrain":
         modules.append(load_object(settings.formatter_path, "formatting_func_path").__module__)
         names.append(settings.formatter_path)
-    for name in names:  # The module that makes an instance may not be the one that has its class.
-        parts = name.replace(":", ".").split(".")
-        prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
-        modules += filter(is_users_module, prefixes)
-    return modules
+    # The module that makes an instance may not be the one that has its class.
+    return modules + [each for each in map(_module_in, names) if is_users_module(each)]
+
+
+def _module_in(dotted_name: str) -> str:
+    """Returns the longest start of a name that is an imported module."""
+    name = dotted_name.partition(":")[0]
+    while name and name not in sys.modules:
+        name = name.rpartition(".")[0]
+    return name
 
 
 def _sample(preparation: Preparation) -> EncodedChunk | None:

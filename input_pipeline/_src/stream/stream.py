@@ -100,7 +100,10 @@ class HostStream:
     def pair_with(self, evaluation: "HostStream") -> None:
         """Has evaluation's sources checked with training's, and its hold-outs cut as theirs are."""
         self._evaluation = evaluation
-        evaluation.hold_out_as({each.spec.name: each.listing.access for each in self.data.sources})
+        access = _access_of(self.data)
+        held_out = [each for each in evaluation.data.sources if each.spec.is_held_out]
+        if any(each.listing.access != access[each.spec.name] for each in held_out):
+            evaluation.hold_out_as(access)
 
     def next(self) -> Batch | None:
         """Returns the next batch, or None at the end of the data."""
@@ -258,8 +261,7 @@ class HostStream:
     def _holds_out_other_records(self) -> bool:
         if not self._held_out_access:
             return False
-        present = {source.spec.name: source.listing.access for source in self.data.sources}
-        return present != self._held_out_access
+        return _access_of(self.data) != self._held_out_access
 
     def _list_again(self, state: State | None) -> None:
         opener = SourceOpener(
@@ -314,6 +316,10 @@ class HostStream:
         return self.data.new_loop(
             state, self._transport, self._exchange, self.resources, self._checks, windows_of
         )
+
+
+def _access_of(data: ListedSources) -> dict[str, str]:
+    return {source.spec.name: source.listing.access for source in data.sources}
 
 
 def _is_ever_read(spec: SourceSpec) -> bool:
