@@ -13,7 +13,9 @@ NO_TRUNCATION = "use_truncation=false"
 def long_records_of(config: Config) -> str | None:
     """Returns the value of `long_records`, one of the two above, or None if neither key is set."""
     is_set = "long_records" in config.model_fields_set
-    if config.long_records != "auto" or (is_set and config.use_truncation):
+    if is_set and config.use_truncation:  # Even `auto` contradicts that, once the user has set it.
+        _refuse_contradiction(config)
+    if config.long_records != "auto":
         _refuse_contradiction(config)
         return config.long_records
     if config.use_truncation is None:

@@ -128,7 +128,10 @@ def code_fingerprint(modules: Iterable[str]) -> str:
 
 
 def _imported_from(module: str) -> Iterator[str]:
-    """Yields the `x` of each top-level `from x import y`. A plain value `y` would not tell it."""
+    """Yields the module `x` of each top-level `from x import y`.
+
+    It reads the source, since a plain value such as a set does not know which module made it.
+    """
     file = _file_of(module)
     if not file.endswith(".py"):
         return

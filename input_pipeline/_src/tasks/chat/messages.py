@@ -311,7 +311,7 @@ def _tidy_result(message: Message) -> Message:
     """A tool's result may be any JSON, so only the types that we know make a list one of parts."""
     if not isinstance(message["content"], list):
         return message
-    if not message["content"]:  # It is a search with no hits, say, and not a list of no parts.
+    if not message["content"]:  # An empty list is a result, such as a search with no hits.
         return message | {"content": "[]"}
     kinds = [str(item.get("type")) if isinstance(item, dict) else "" for item in message["content"]]
     for kind in kinds:
@@ -324,7 +324,7 @@ def _tidy_result(message: Message) -> Message:
 
 def _result_in_part(part: Json) -> Message:
     content = next((part[key] for key in _RESULT_KEYS if part.get(key) is not None), "")
-    if isinstance(content, list) and not content:  # Here a list is one of parts.
+    if isinstance(content, list) and not content:  # Within a part, that means no text.
         content = ""
     result = {"role": "tool", "content": content}
     if part.get("tool_use_id"):
@@ -357,12 +357,13 @@ def _arguments_of(function: Json) -> Json:
 
 
 def _with_usual_arguments(call: Json) -> Json:
-    """An entry of `tool_calls`, whose arguments a template finds only under their usual key."""
+    """Moves the arguments of an entry of `tool_calls` to "arguments", where templates look."""
     function = function_of(call)
     if function.get("arguments") is not None:
         return call
-    arguments = _arguments_of(function)
-    if not any(function.get(key) is not None for key in _ARGUMENT_KEYS):
+    arguments = _arguments_of(function)  # This raises if they lie under an unknown key.
+    takes_none = all(function.get(key) is None for key in _ARGUMENT_KEYS)
+    if takes_none:
         return call
     renamed = {key: value for key, value in function.items() if key not in _ARGUMENT_KEYS}
     renamed["arguments"] = arguments
